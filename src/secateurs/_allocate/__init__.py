@@ -1,0 +1,1 @@
+"""Losses, costs and limits to widths. Pure numbers: no tensors and no modules."""

@@ -1,0 +1,1 @@
+"""Widths to multiply-adds, parameters, bytes and predicted time."""

@@ -1,0 +1,1 @@
+"""The user's model, batches and options, turned into one way to call the model."""

@@ -1,0 +1,133 @@
+"""One call of the user's model."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from secateurs._data import trees
+from secateurs._errors import SecateursError, summarise
+
+Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    forward: Forward | None = None
+
+    def fresh(self) -> "Call":
+        """A copy that the model may change in place."""
+        return trees.mapped(Tensor.clone, self)
+
+    def apply(self, model: nn.Module) -> Any:
+        if self.forward is None:
+            return model(*self.args, **self.kwargs)
+        return self.forward(model, *self.args, **self.kwargs)
+
+    def outputs(self, model: nn.Module) -> list[Tensor]:
+        with torch.no_grad():
+            return trees.tensors(self.fresh().apply(model))
+
+    @property
+    def size(self) -> int:
+        """The number of examples: the length of the first tensor's first axis."""
+        first = next((tensor for tensor in trees.tensors(self) if tensor.ndim), None)
+        return 1 if first is None else len(first)
+
+    def resized(self, size: int) -> "Call":
+        """The call with `size` examples, by dropping or repeating those that it has."""
+        return self.rows([row % self.size for row in range(size)])
+
+    def rows(self, index: list[int]) -> "Call":
+        return trees.mapped(lambda t: t[index] if t.shape[:1] == (self.size,) else t, self)
+
+    def outline(self, first_axis: int = 0) -> str:
+        """Equal for calls that differ only in their tensors' values, or before `first_axis`."""
+        return repr(trees.mapped(lambda tensor: (tensor.dtype, tensor.shape[first_axis:]), self))
+
+    def describe(self) -> str:
+        def shape(tensor: Tensor) -> str:
+            return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+        def argument(value: Any) -> str:
+            return " ".join(map(shape, trees.tensors(value))) or type(value).__name__
+
+        named = [f"{name}={argument(value)}" for name, value in self.kwargs.items()]
+        return f"({', '.join([*map(argument, self.args), *named])})"
+
+
+def as_call(inputs: Any, model: nn.Module, forward: Forward | None) -> Call:
+    """Arguments as the user gives them, moved to the model's device and floating type."""
+    if forward is not None and not callable(forward):
+        raise SecateursError(
+            f"forward must be a function such as `lambda model, x: model(x)`, but got {forward!r}."
+        )
+    weights = [*model.parameters()] or [torch.empty(0)]
+    types = {weight.dtype for weight in weights if weight.is_floating_point()}
+
+    def convert(array: Tensor | np.ndarray) -> Any:
+        tensor = as_tensor(array)
+        if not isinstance(tensor, Tensor):
+            return tensor
+        dtype = next(iter(types)) if tensor.is_floating_point() and len(types) == 1 else None
+        return tensor.to(weights[0].device, dtype)
+
+    inputs = trees.mapped(convert, inputs, Tensor | np.ndarray)
+    if isinstance(inputs, Mapping):
+        return Call((), dict(inputs), forward)
+    if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
+        return Call(tuple(inputs), {}, forward)
+    return Call((inputs,), {}, forward)
+
+
+def as_tensor(array: Tensor | np.ndarray) -> Any:
+    """A tensor outside any autograd graph. Arrays of text or objects stay as they are."""
+    if isinstance(array, Tensor):
+        return array.detach()
+    return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else array
+
+
+def positional_parameters(model: nn.Module, forward: Forward | None) -> list[inspect.Parameter]:
+    """The parameters that a batch's positional values fill, `*args` included."""
+    parameters = list(inspect.signature(forward or model.forward).parameters.values())
+    if forward is not None and parameters and parameters[0].kind != parameters[0].VAR_POSITIONAL:
+        parameters = parameters[1:]
+    return [each for each in parameters if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
+
+
+def rejection(call: Call, error: Exception) -> SecateursError:
+    if call.kwargs:
+        advice = (
+            "A mapping is passed as keyword arguments. If it holds more than the model takes, "
+            "name the inputs and the labels with unpack=, as in unpack=('image', 'mask') or "
+            "unpack=lambda batch: (inputs, labels). To pass it as one argument, put it in a tuple."
+        )
+    else:
+        advice = (
+            "Check the shapes and types, say how to read a batch with unpack=, "
+            "or say how to call the model with forward=."
+        )
+    return SecateursError(
+        f"The model rejected the inputs {call.describe()} with {summarise(error)}\n{advice}"
+    )
+
+
+def checked_outputs(call: Call, model: nn.Module) -> list[Tensor]:
+    """The outputs for inputs that came from the user, who is told if they do not fit."""
+    try:
+        outputs = call.outputs(model)
+    except Exception as error:
+        raise rejection(call, error) from error
+    if not outputs:
+        raise SecateursError(
+            "The model returned no tensor. Say which outputs matter with forward=, "
+            "as in forward=lambda model, x: model(x).logits."
+        )
+    return outputs

@@ -1,0 +1,1 @@
+"""The public calls, each a short sequence of the stages."""

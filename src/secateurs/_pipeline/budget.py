@@ -1,0 +1,66 @@
+"""What the user asks for."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from secateurs._errors import SecateursError, require_number
+
+
+@dataclass(frozen=True)
+class Budget:
+    speedup: float | None
+    latency_ms: float | None
+    macs: float | None
+    params: float | None
+    size_mb: float | None
+
+    def __post_init__(self) -> None:
+        share = (lambda x: 0 < x <= 1, "the share to keep, above 0 and at most 1")
+        allowed = {
+            "speedup": (lambda x: x > 1, "above 1 (2 means twice as fast)"),
+            "latency_ms": (lambda x: x > 0, "a time above 0"),
+            "macs": share,
+            "params": share,
+            "size_mb": (lambda x: x > 0, "a size above 0"),
+        }
+        if all(value is None for value in vars(self).values()):
+            raise SecateursError(
+                "There is no budget. Give at least one of speedup=2, latency_ms=5, macs=0.5, "
+                "params=0.5 and size_mb=10."
+            )
+        for name, value in vars(self).items():
+            if value is not None:
+                require_number(name, value, *allowed[name])
+
+    @property
+    def given(self) -> dict[str, float]:
+        return {name: float(value) for name, value in asdict(self).items() if value is not None}
+
+    @property
+    def is_timed(self) -> bool:
+        return self.speedup is not None or self.latency_ms is not None
+
+    @property
+    def is_measured(self) -> bool:
+        return self.is_timed or self.size_mb is not None
+
+    def misses(self, figures: dict[str, Any]) -> dict[str, float]:
+        """For each part that does not hold, the figure that was reached."""
+        before, after = figures["original"], figures["candidate"]
+        reached = after | {name: after[name] / max(before[name], 1) for name in ("macs", "params")}
+        reached["speedup"] = figures["speedup"]
+        return {
+            name: reached[name]
+            for name, asked in self.given.items()
+            if (reached[name] < asked if name == "speedup" else reached[name] > asked)
+        }
+
+    def explain(self, misses: dict[str, float]) -> str:
+        gaps = [
+            f"{name}={self.given[name]:g} was asked, but the closest cut has {name}={reached:.4g}"
+            for name, reached in misses.items()
+        ]
+        return (
+            f"The budget is out of reach: {'; '.join(gaps)}. That result is this error's `best`. "
+            "Ask for less, or see with secateurs.inspect which channels are pinned."
+        )

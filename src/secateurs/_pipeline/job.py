@@ -1,0 +1,127 @@
+"""Everything that `shrink` can check, and must prepare, before the long work."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from secateurs._data import trees
+from secateurs._data.batches import Batch, Reader, Unpack
+from secateurs._data.calls import Call, Forward, as_call, checked_outputs
+from secateurs._data.models import throwaway
+from secateurs._data.sampling import MOST_EXAMPLES_READ, draw_sample
+from secateurs._data.sources import open_source
+from secateurs._data.spool import Spool
+from secateurs._errors import SecateursError
+from secateurs._pipeline.budget import Budget
+from secateurs._pipeline.common import require_groups, sound_copy
+from secateurs._progress import Progress
+from secateurs._runtimes.deployment import Deployment, deploy
+from secateurs._runtimes.export import ExportError
+from secateurs._runtimes.target import Target
+from secateurs._structure.analysis import Analysis, analyse
+from secateurs._structure.protection import Protect
+
+_ACTIVATION_BYTES = 200e6  # of one batch, all layers together
+_LARGEST_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Examples:
+    calibration: Spool[Batch]
+    count: int  # of calibration examples
+    evaluation: Iterable[Batch]  # can be read once
+    evaluated_on: str
+    divisible: bool
+    notes: list[str]
+
+
+def read_examples(
+    model: nn.Module,
+    data: Any,
+    eval_data: Any,
+    forward: Forward | None,
+    unpack: Unpack | None,
+    protect: Protect,
+    max_examples: int,
+    seed: int,
+    progress: Progress,
+) -> tuple[Analysis, Examples]:
+    read = Reader(sound_copy(model), forward, unpack)
+    source = open_source(data, read, "data")
+    evaluation = None if eval_data is None else open_source(eval_data, read, "eval_data")
+    progress.say("Finding the coupled channels")
+    analysis = analyse(read.model, source.example.call.fresh(), protect, model)
+    require_groups(analysis)
+
+    progress.say("Sampling the examples")
+    batch_size = _batch_size(analysis)
+    sample = draw_sample(source, max_examples, evaluation is None, batch_size, seed)
+    count = sum(batch.size for batch in sample.calibration)
+    notes = []
+    if sample.stopped_early:
+        notes.append(
+            f"data has no length, so reading stopped after {MOST_EXAMPLES_READ:,} examples or more."
+        )
+    if evaluation is not None:
+        batches, origin = evaluation.regrouped(evaluation.stream, batch_size), "eval_data"
+    elif len(sample.held_out):
+        batches, origin = sample.held_out, "held_out"
+        notes.append(
+            "Without eval_data, these examples were set aside from data, and chose nothing."
+        )
+    else:
+        batches, origin = sample.calibration, "calibration"
+        notes.append("data was too small to set any aside, so these examples also chose the cut.")
+    return analysis, Examples(sample.calibration, count, batches, origin, source.divisible, notes)
+
+
+def _batch_size(analysis: Analysis) -> int:
+    made = {
+        v: n for n in analysis.trace.nodes if not n.op.is_view and not n.mutates for v in n.outputs
+    }
+    each = (
+        sum(value.bytes for value in made if value in analysis.trace.varying) / analysis.call.size
+    )
+    return int(min(_LARGEST_BATCH, max(1, _ACTIVATION_BYTES // max(each, 1))))
+
+
+def deploy_original(
+    analysis: Analysis,
+    examples: Examples,
+    target: Target | None,
+    budget: Budget,
+    progress: Progress,
+) -> tuple[Deployment, list[str]]:
+    """The original on the target, with any note that the report must make about it."""
+    chosen = Target() if target is None else target
+    if chosen.inputs is None:
+        call = _typical(examples, chosen.batch_size, analysis.model)
+    else:
+        call = as_call(chosen.inputs, analysis.model, analysis.call.forward).fresh()
+        checked_outputs(call, throwaway(analysis.model))
+    try:
+        progress.say(f"Preparing the original for {chosen.runtime}")
+        return deploy(analysis.model, call, chosen), []
+    except ExportError as error:
+        if target is not None or budget.is_measured:
+            raise SecateursError(
+                f"{error} To measure in PyTorch instead, pass target=Target(runtime='torch')."
+            ) from error
+        note = f"{error} Size and latency are those in PyTorch."
+        return deploy(analysis.model, call, replace(chosen, runtime="torch")), [note]
+
+
+def _typical(examples: Examples, batch_size: int, model: nn.Module) -> Call:
+    """From the batch that holds the example of median size."""
+    sizes = [
+        (sum(tensor.numel() for tensor in trees.tensors(batch.call)) / batch.size, number)
+        for number, batch in enumerate(examples.calibration)
+        for _ in range(batch.size)
+    ]
+    call = examples.calibration[sorted(sizes)[len(sizes) // 2][1]].call
+    if examples.divisible:
+        call = call.resized(batch_size)
+        checked_outputs(call, throwaway(model))
+    return call

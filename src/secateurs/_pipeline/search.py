@@ -1,0 +1,143 @@
+"""Correcting the cut until a measured budget holds, without cutting more than it needs.
+
+Time does not depend on the weights' values, so the search times cuts that have not been repaired.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from secateurs._pipeline.budget import Budget
+from secateurs._pipeline.choices import Allowance, Choice, Chooser
+from secateurs._progress import Progress
+from secateurs._runtimes.deployment import Deployment
+from secateurs._runtimes.timing import Comparison
+
+_TRIES = 6  # after which the best so far will do
+_MOST_TRIES = 12
+# How far beyond the budget to land: the least, the aim and the most. Timed again, a cut that only
+# just met it would miss every other time.
+_TIME_MARGINS = (1.03, 1.06, 1.10)
+_SIZE_MARGINS = (1.0, 1.005, 1.03)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    choice: Choice
+    # The budget as a multiple of what was measured, by the name of the allowance that steers it.
+    slack: dict[str, float]
+
+
+class Search:
+    def __init__(
+        self, choose: Chooser, original: Deployment, budget: Budget, progress: Progress
+    ) -> None:
+        self._choose, self._original, self._budget, self._progress = (
+            choose,
+            original,
+            budget,
+            progress,
+        )
+        self._trials: list[_Trial] = []
+        self._margins = {}
+        self._whole = {}
+        if budget.is_timed:
+            self._margins["effort"] = _TIME_MARGINS
+            self._whole["effort"] = self._time_slack(self._own_timing())
+        if budget.size_mb is not None:
+            self._margins["weight_bytes"] = _SIZE_MARGINS
+            self._whole["weight_bytes"] = budget.size_mb * 1e6 / original.size
+
+    def best(self) -> Choice:
+        """The largest cut model that meets the budget with a margin, or else the closest."""
+        if not self._budget.is_measured:
+            return self._choose(Allowance())
+        for _ in range(_MOST_TRIES):
+            choice = self._choose(
+                Allowance(**{name: self._next_share(name) for name in self._margins})
+            )
+            repeated = any(np.array_equal(choice.kept, each.choice.kept) for each in self._trials)
+            if repeated and self._passing():
+                break
+            trial = self._measure(choice)
+            if choice.is_narrowest and not self._passes(trial):
+                break
+            if self._is_snug(trial) or (self._passing() and len(self._trials) >= _TRIES):
+                break
+        if passing := self._passing():
+            return max(passing, key=lambda trial: sum(vars(trial.choice.used).values())).choice
+        return max(self._trials, key=lambda trial: min(trial.slack.values())).choice
+
+    def revise(self, choice: Choice, candidate: Deployment, timing: Comparison) -> bool:
+        """Take in a final measurement that missed. False if trying again could not help."""
+        self._trials = [trial for trial in self._trials if trial.choice is not choice]
+        self._trials.append(trial := _Trial(choice, self._slack(candidate, timing)))
+        stuck = any(each.choice.is_narrowest and not self._passes(each) for each in self._trials)
+        return not self._passes(trial) and not stuck
+
+    def _own_timing(self) -> Comparison:
+        if self._budget.latency_ms is None:
+            return Comparison(1, 1, 1, (1, 1))
+        timing = self._original.against(self._original)
+        return Comparison(timing.original_ms, timing.original_ms, 1, (1, 1))
+
+    def _measure(self, choice: Choice) -> _Trial:
+        candidate = self._original.of(choice.analysis.sketch(choice.kept))
+        timing = candidate.against(self._original) if self._budget.is_timed else None
+        speed = f", {timing.candidate_ms:.3g} ms, {timing.speedup:.2f}x as fast" if timing else ""
+        self._progress.say(f"Measured a cut: {candidate.size / 1e6:.3g} MB{speed}")
+        self._trials.append(_Trial(choice, self._slack(candidate, timing)))
+        return self._trials[-1]
+
+    def _slack(self, candidate: Deployment, timing: Comparison | None) -> dict[str, float]:
+        slack = {}
+        if timing and self._budget.is_timed:
+            slack["effort"] = self._time_slack(timing)
+        if self._budget.size_mb is not None:
+            slack["weight_bytes"] = self._budget.size_mb * 1e6 / candidate.size
+        return slack
+
+    def _time_slack(self, timing: Comparison) -> float:
+        return min(
+            timing.speedup / self._budget.speedup if self._budget.speedup else np.inf,
+            (self._budget.latency_ms or np.inf) / timing.candidate_ms,
+        )
+
+    def _passes(self, trial: _Trial) -> bool:
+        return all(trial.slack[name] >= least for name, (least, _, _) in self._margins.items())
+
+    def _passing(self) -> list[_Trial]:
+        return [trial for trial in self._trials if self._passes(trial)]
+
+    def _is_snug(self, trial: _Trial) -> bool:
+        tight = any(trial.slack[name] <= most for name, (_, _, most) in self._margins.items())
+        return self._passes(trial) and (tight or bool(trial.choice.kept.all()))
+
+    def _next_share(self, name: str) -> float:
+        points = [(getattr(each.choice.used, name), each.slack[name]) for each in self._trials]
+        return next_share([(1.0, self._whole[name]), *points], *self._margins[name][:2])
+
+
+def next_share(points: list[tuple[float, float]], least: float, aim: float) -> float:
+    """The share of a cost at which the slack should reach `aim`, given (share, slack) so far."""
+    failing = [point for point in points if point[1] < least]
+    if not failing:
+        return 1.0
+    high, high_slack = min(failing)
+    passing = [point for point in points if point[1] >= least and point[0] < high]
+    # What is measured is the inverse of the slack, and is about linear in the share.
+    if passing:
+        low, low_slack = max(passing)
+        part = (1 / aim - 1 / low_slack) / (1 / high_slack - 1 / low_slack)
+        return low + float(np.clip(part, 0.1, 0.9)) * (high - low)
+    slope = (1 / points[0][1] - 1 / high_slack) / (1 - high) if high < 1 else 1 / high_slack
+    step = (1 / high_slack - 1 / aim) / slope if slope > 0 else high
+    # Steps grow with each failure, so that a budget out of reach is soon known to be.
+    boldness = len(failing) - 1
+    return high - float(
+        np.clip(
+            step,
+            high * min(1, 0.01 * 2**boldness),
+            high * min(1, 0.6 + 0.2 * boldness) if high < 1 else 1,
+        )
+    )

@@ -1,0 +1,1 @@
+"""Better weights for a cut model, from the original and some data."""

@@ -1,0 +1,1 @@
+"""Plain dictionaries and rows, laid out for a terminal."""

@@ -1,0 +1,66 @@
+"""Weighted sums over a layer's rows, which add up from batch to batch."""
+
+import torch
+from torch import Tensor
+
+_BLOCK = 512
+_ROWS_AT_ONCE = 1024
+
+
+class Gram:
+    """The sum of outer products of rows that come as (groups, rows, columns)."""
+
+    def __init__(self) -> None:
+        self._upper: Tensor | None = None
+        self._waiting: list[Tensor] = []
+
+    def add(self, rows: Tensor) -> None:
+        # A few rows at a time would spend all their time reading and writing the sum.
+        self._waiting.append(rows)
+        if sum(each.shape[1] for each in self._waiting) >= min(_ROWS_AT_ONCE, rows.shape[2] // 4):
+            self._flush()
+
+    def total(self) -> Tensor:
+        self._flush()
+        assert self._upper is not None
+        return self._upper.triu().add_(self._upper.triu(1).mT)
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        rows = torch.cat(self._waiting, 1) if len(self._waiting) > 1 else self._waiting[0]
+        self._waiting = []
+        groups, _, columns = rows.shape
+        if self._upper is None:
+            self._upper = rows.new_zeros(groups, columns, columns)
+        for start in range(0, columns, _BLOCK):
+            stop = start + _BLOCK
+            self._upper[:, start:stop, start:] += rows[:, :, start:stop].mT @ rows[:, :, start:]
+
+
+def with_constant(rows: Tensor, weights: Tensor) -> Tensor:
+    """Rows with a last column of ones, each times the root of its weight."""
+    return torch.nn.functional.pad(rows.float(), (0, 1), value=1.0).mul_(weights.sqrt()[:, None])
+
+
+def centred(gram: Tensor) -> Tensor:
+    """The Gram matrix of the other columns, once the constant one has explained what it can."""
+    sums, count = gram[:, :-1, -1:], gram[:, -1:, -1:].clamp_min(torch.finfo(gram.dtype).tiny)
+    return torch.baddbmm(gram[:, :-1, :-1], sums / count, sums.mT, alpha=-1)
+
+
+def column_scales(gram: Tensor) -> Tensor:
+    """Each column's spread, with a floor for the dead ones."""
+    spread = gram.diagonal(dim1=1, dim2=2).clamp_min(0)
+    return (spread + 1e-4 * spread.mean(1, keepdim=True)).clamp_min(1e-30).sqrt()
+
+
+def damped_cholesky(matrix: Tensor, damping: float) -> Tensor:
+    """The factor of `matrix + damping * I`, damped further where rounding has made it indefinite."""
+    while True:
+        damped = matrix.clone()
+        damped.diagonal(dim1=1, dim2=2).add_(damping)
+        factor, failed = torch.linalg.cholesky_ex(damped)
+        if not failed.any() or damping > 1e30:
+            return factor
+        damping = max(10 * damping, 1e-6)

@@ -1,0 +1,83 @@
+"""How strongly the model's outputs respond to each layer's output, row by row.
+
+One backward pass takes a random direction of the outputs. The squared gradient is then an
+unbiased estimate of how much a small error at that place would move all of them.
+"""
+
+import torch
+from torch import Tensor
+
+from secateurs._data.calls import Call
+from secateurs._errors import SecateursError
+from secateurs._structure.replay import Program
+from secateurs._structure.sites import Site
+
+
+def inputs_and_gradients(program: Program, call: Call) -> dict[Site, tuple[Tensor, Tensor]]:
+    """For every site, its input and the gradient at its output."""
+    sites = {site.node: (key, site) for key, each in program.layers.items() for site in each}
+    inputs, probes, last = {}, {}, None
+    live = program.start(call)
+    with torch.enable_grad():
+        for node in program.trace.nodes:
+            if node.name == "detach" and node.inputs[0] in live:
+                live[node.outputs[0]] = live[node.inputs[0]]
+            else:
+                program.step(node, live)
+            if node in sites:
+                key, site = sites[node]
+                x, last = program.tensor(site.input, live).detach(), live[site.output]
+                _require_finite(last, f"the layer '{key}'")
+                overwritten = any(user.mutates for user in program.trace.users[site.input])
+                inputs[site] = x.clone() if overwritten else x
+                probes[site] = last.new_zeros(()).expand(last.shape).requires_grad_()
+                last = live[site.output] = last + probes[site]
+            program.forget(node, live)
+        if last is None:
+            return {}
+        outputs = [program.tensor(value, live) for value in program.trace.outputs]
+        # Hard decisions have no gradient, but they come from the last layer's output.
+        outputs = [each for each in outputs if each.requires_grad and each.numel()] or [last]
+        directions = [_direction(each.detach(), call) for each in outputs]
+        try:
+            gradients = torch.autograd.grad(
+                outputs, [*probes.values()], directions, materialize_grads=True
+            )
+        except RuntimeError:
+            # Code written for inference alone may have no backward pass. All rows then count alike.
+            gradients = tuple(
+                torch.randn_like(probe) / _size(inputs[s], probe) for s, probe in probes.items()
+            )
+    return {
+        site: (inputs[site], gradient) for site, gradient in zip(probes, gradients, strict=True)
+    }
+
+
+def _size(x: Tensor, output: Tensor) -> Tensor:
+    return x.float().square().mean().mul(output.numel()).sqrt().clamp_min(1e-12)
+
+
+def _direction(output: Tensor, call: Call) -> Tensor:
+    """Scaled so that every output counts alike, whatever its size and units."""
+    if output.isnan().any():
+        _require_finite(output, "the model's output")
+    finite = output.isfinite()
+    values = output.float().where(finite, 0)
+    direction = torch.randn_like(values) * finite
+    mask = call.kwargs.get("attention_mask")
+    if (
+        isinstance(mask, Tensor)
+        and output.ndim > mask.ndim
+        and output.shape[: mask.ndim] == mask.shape
+    ):
+        direction *= (mask != 0).view(*mask.shape, *[1] * (output.ndim - mask.ndim))
+    scale = values.square().mean().sqrt().clamp_min(1e-12) * (values.numel() / call.size) ** 0.5
+    return (direction / scale).to(output.dtype)
+
+
+def _require_finite(tensor: Tensor, where: str) -> None:
+    if not tensor.detach().sum(dtype=torch.float32).isfinite():
+        raise SecateursError(
+            f"The activations of {where} hold NaN or infinite values on some examples. "
+            "Check the data for such values, and that it is scaled as the model expects."
+        )

@@ -1,0 +1,160 @@
+"""Loss against width for every group, by Optimal Brain Surgeon on the layers that read it.
+
+Take a layer with weights W, the Gram matrix H of its inputs and the Gram matrix G of its output's
+gradients. Removing the columns S and refitting the others costs tr(G W_S ((H^-1)_SS)^-1 W_S^T),
+in the units of the model's output. Units go greedily by that cost, summed over their readers.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secateurs._scores.moments import centred, column_scales, damped_cholesky
+from secateurs._scores.statistics import LayerStatistics
+from secateurs._structure.analysis import Analysis
+from secateurs._structure.replay import Program
+from secateurs._structure.sites import Site
+from secateurs._structure.tails import offset_of
+
+_DAMPING = 0.01
+_ROUNDS = 48
+
+
+@dataclass(frozen=True)
+class Curve:
+    order: np.ndarray  # the units, the most needed first
+    losses: np.ndarray  # by width, from 0 to all
+
+
+@dataclass(frozen=True)
+class Reader:
+    """One layer's view of a group. Each unit has a run of columns."""
+
+    inverse: Tensor  # (groups, columns, columns), of H
+    weight: Tensor  # (groups, outputs, columns), times the root of G
+
+
+def loss_curves(
+    analysis: Analysis, statistics: dict[str, LayerStatistics], refitted: set[str]
+) -> list[Curve | None]:
+    """None for a group that no layer with weights reads, of which nothing can be said."""
+    program = Program(analysis.trace, analysis.tensors)
+    readers: dict[int, list[Reader]] = defaultdict(list)
+    waiting = {key: dict(_columns(analysis, sites[0])) for key, sites in analysis.layers.items()}
+    last_reader = {group: key for key in waiting for group in waiting[key]}
+    curves: list[Curve | None] = [None] * len(analysis.coupling.groups)
+    for key, columns_of in waiting.items():
+        if columns_of and key in statistics:
+            whole = _whole_layer(program, analysis.layers[key], statistics[key], key in refitted)
+            for group, columns in columns_of.items():
+                readers[group].append(_restricted(whole, columns))
+        for group in columns_of:
+            if last_reader[group] == key and group in readers:
+                curves[group] = eliminate(readers.pop(group), analysis.coupling.groups[group].width)
+    return curves
+
+
+def _columns(analysis: Analysis, site: Site) -> Iterator[tuple[int, Tensor]]:
+    """The groups that a layer reads, each with its columns, unit by unit."""
+    coupling, axes = analysis.coupling, analysis.flow.axes[site.weight]
+    for dim in site.column_dims:
+        if (labels := axes[dim]) is None or not coupling.can_cut(labels):
+            continue
+        shape = [-1 if each == dim else 1 for each in range(site.weight.ndim)]
+        spread = torch.from_numpy(coupling.unit_of[labels]).view(shape).expand(site.weight.shape)
+        table = site.weight_matrix(spread.int())[:, 0]
+        if (table != table[0]).any():
+            continue  # whole groups of a convolution pass their channels on, and mix nothing
+        units = table[0].numpy()
+        for group in np.unique(coupling.group_of[units[units >= 0]]):
+            columns = np.flatnonzero(coupling.group_of[units] == group)
+            yield int(group), torch.from_numpy(columns[np.argsort(units[columns], kind="stable")])
+
+
+def _whole_layer(
+    program: Program, sites: list[Site], seen: LayerStatistics, refitted: bool
+) -> Reader:
+    site = sites[0]
+    gram = seen.inputs.total() / max(seen.weight, 1e-30)
+    gram = centred(gram) if refitted and offset_of(program.trace, sites) else gram[:, :-1, :-1]
+    scales = column_scales(gram)
+    if refitted:
+        # With few rows for each column, columns seem to explain each other better than they do.
+        damping = _DAMPING + 0.1 * site.columns / max(seen.count, 1)
+        correlation = gram / scales[:, None] / scales[:, :, None]
+        inverse = torch.cholesky_inverse(damped_cholesky(correlation, damping))
+    else:
+        inverse = torch.diag_embed(torch.ones_like(scales))
+
+    constants = dict(program.trace.constants)
+    weight = site.weight_matrix(program.tensor(site.weight, program.peek([site.weight], constants)))
+    weight = weight.detach().float() * scales[:, None]
+    gradients = seen.gradients.total()
+    if gradients.shape[1] != weight.shape[1]:
+        return Reader(inverse, gradients.view(len(weight), -1, 1).sqrt() * weight)
+    size = gradients.diagonal(dim1=1, dim2=2).mean().clamp_min(1e-30)
+    return Reader(inverse, damped_cholesky(gradients / size, 1e-3).mT @ weight * size.sqrt())
+
+
+def _restricted(reader: Reader, columns: Tensor) -> Reader:
+    columns = columns.to(reader.weight.device)
+    inverse = reader.inverse.index_select(1, columns).index_select(2, columns)
+    return Reader(inverse, reader.weight.index_select(2, columns))
+
+
+def eliminate(readers: list[Reader], width: int) -> Curve:
+    """Remove all the units, the cheapest few at a time."""
+    runs = [reader.weight.shape[2] // width for reader in readers]
+    remaining = np.arange(width)
+    removed, losses = [], []
+    while len(remaining):
+        costs = sum(_lone_costs(reader, run) for reader, run in zip(readers, runs, strict=True))
+        order = np.argsort(costs, kind="stable")
+        going, staying = np.split(order, [math.ceil(width / _ROUNDS)])
+        staying.sort()
+        results = [_remove(*pair, going, staying) for pair in zip(readers, runs, strict=True)]
+        readers = [reader for reader, _ in results]
+        losses.append(sum(loss for _, loss in results))
+        removed.append(remaining[going])
+        remaining = remaining[staying]
+    return Curve(np.concatenate(removed)[::-1], np.append(np.hstack(losses).cumsum()[::-1], 0))
+
+
+def _lone_costs(reader: Reader, run: int) -> np.ndarray:
+    """What each unit would cost if it went alone."""
+    groups, outputs, _ = reader.weight.shape
+    units = reader.weight.shape[2] // run
+    blocks = reader.inverse.view(groups, units, run, units, run).diagonal(dim1=1, dim2=3)
+    if run == 1:
+        costs = reader.weight.square().sum(1) / blocks[:, 0, 0].clamp_min(1e-12)
+    else:
+        factors = damped_cholesky(blocks.permute(0, 3, 1, 2).flatten(0, 1), 0)
+        columns = reader.weight.mT.reshape(groups * units, run, outputs)
+        inner = torch.cholesky_inverse(factors) * (columns @ columns.mT)
+        costs = inner.sum((1, 2)).view(groups, units)
+    return costs.sum(0).double().cpu().numpy()
+
+
+def _remove(
+    reader: Reader, run: int, going: np.ndarray, staying: np.ndarray
+) -> tuple[Reader, np.ndarray]:
+    """The reader after the refit, and what each unit costs once those before it are gone."""
+    out, rest = (
+        torch.from_numpy((units[:, None] * run + np.arange(run)).ravel()).to(reader.weight.device)
+        for units in (going, staying)
+    )
+    rows = reader.inverse.index_select(1, out)
+    factor = damped_cholesky(rows.index_select(2, out), 0)
+    errors = torch.linalg.solve_triangular(
+        factor, reader.weight.index_select(2, out).mT, upper=False
+    )
+    spread = torch.linalg.solve_triangular(factor, rows.index_select(2, rest), upper=False)
+    after = _restricted(reader, rest)
+    after.inverse.baddbmm_(spread.mT, spread, alpha=-1)
+    after.weight.baddbmm_(errors.mT, spread, alpha=-1)
+    return after, errors.square().sum((0, 2)).view(-1, run).sum(1).double().cpu().numpy()

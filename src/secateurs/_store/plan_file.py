@@ -1,0 +1,79 @@
+"""A plan as versioned JSON."""
+
+import json
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+
+from secateurs._errors import SecateursError, summarise
+from secateurs._structure.plan import Cut, Kept, Plan, fits_result
+
+FORMAT = 1
+_KIND = "secateurs plan"
+# A cut model carries its plan, as text, so that a later cut can add to it.
+_ATTRIBUTE = "_secateurs_plan"
+
+
+def to_json(plan: Plan) -> str:
+    content = {
+        "kind": _KIND,
+        "format": FORMAT,
+        "original_shapes": plan._original_shapes,
+        "kept": plan.kept,
+        "removed": plan.removed,
+        "cuts": [vars(cut) for cut in plan._cuts],
+    }
+    return json.dumps(content, separators=(",", ":")) + "\n"
+
+
+def from_json(text: str | bytes) -> Plan:
+    try:
+        content = json.loads(text)
+        if content["kind"] != _KIND:
+            raise ValueError("it was written by another program")
+        if content["format"] > FORMAT:
+            raise SecateursError(
+                f"The plan has format {content['format']}, but this version of secateurs reads up "
+                f"to format {FORMAT}. Upgrade secateurs."
+            )
+        return Plan(
+            kept=_kept(content["kept"]),
+            removed=list(content["removed"]),
+            _original_shapes={
+                key: _whole(shape) for key, shape in content["original_shapes"].items()
+            },
+            _cuts=tuple(map(_cut, content["cuts"])),
+        )
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise SecateursError(f"The plan is damaged ({summarise(error)}).") from error
+
+
+def _cut(content: Any) -> Cut:
+    integers = dict(zip(content["integers"], _whole([*content["integers"].values()]), strict=True))
+    return Cut(_kept(content["kept"]), integers)
+
+
+def _kept(content: Any) -> Kept:
+    kept = {key: {int(a): _whole(i) for a, i in axes.items()} for key, axes in content.items()}
+    for key, axes in kept.items():
+        for axis, indices in axes.items():
+            if axis < 0 or not indices or any(a >= b for a, b in pairwise(indices)):
+                raise ValueError(f"the indices for '{key}' are not an ascending list")
+    return kept
+
+
+def _whole(numbers: Any) -> list[int]:
+    if not isinstance(numbers, list) or any(type(n) is not int or n < 0 for n in numbers):
+        raise ValueError("expected a list of whole numbers")
+    return numbers
+
+
+def attach(model: nn.Module, plan: Plan) -> None:
+    vars(model)[_ATTRIBUTE] = to_json(plan)
+
+
+def attached(model: nn.Module) -> Plan | None:
+    """None also if layers have been replaced since: the model is then an original of its own."""
+    plan = from_json(vars(model)[_ATTRIBUTE]) if _ATTRIBUTE in vars(model) else None
+    return plan if plan and fits_result(plan, model) else None

@@ -1,0 +1,1 @@
+"""Which channels go together, and how to take them out of the user's own module."""

@@ -1,0 +1,173 @@
+"""From a model and one call to its groups, and from a choice of units to a checked model."""
+
+import bisect
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor, nn
+
+from secateurs._data.calls import Call
+from secateurs._data.models import named_tensors, throwaway
+from secateurs._errors import SecateursError, summarise
+from secateurs._structure.bindings import Binding, edits, find_bindings
+from secateurs._structure.check import Fault, Verdict, check
+from secateurs._structure.concessions import narrowest_pin, ties
+from secateurs._structure.flow import Flow, follow_labels
+from secateurs._structure.groups import Concession, Coupling, couple
+from secateurs._structure.labels import Pin
+from secateurs._structure.plan import Cut
+from secateurs._structure.protection import Protect, protected_names
+from secateurs._structure.record import record
+from secateurs._structure.rehearsal import failed_rehearsal
+from secateurs._structure.sites import Site, find_layers
+from secateurs._structure.surgery import apply_cut, plain
+from secateurs._structure.trace import Node, Trace
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    model: nn.Module  # our own copy of the user's
+    plain_model: nn.Module  # the form that is recorded
+    call: Call
+    protected: set[str]
+    flow: Flow
+    layers: dict[str, list[Site]]
+    bindings: tuple[Binding, ...] = ()
+    pins: tuple[Concession, ...] = ()
+    ties: tuple[tuple[Node, list[Concession]], ...] = ()  # the first of each list is in force
+
+    @property
+    def trace(self) -> Trace:
+        return self.flow.trace
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return named_tensors(self.plain_model)
+
+    @cached_property
+    def coupling(self) -> Coupling:
+        in_force = [options[0] for _, options in self.ties if options]
+        return couple(self.flow, self.layers, [*in_force, *self.pins])
+
+    def cut(self, kept: np.ndarray) -> Cut:
+        indices = {}
+        for value, name in self.trace.weights.items():
+            masks = {dim: kept[a] for dim, a in enumerate(self.flow.axes[value]) if a is not None}
+            if axes := {d: np.flatnonzero(m).tolist() for d, m in masks.items() if not m.all()}:
+                indices[name] = axes
+        return Cut(indices, edits(self.bindings, kept))
+
+    def sketch(self, kept: np.ndarray) -> nn.Module:
+        """The cut model, unchecked, and sharing the uncut tensors with the original."""
+        small = throwaway(self.model)
+        apply_cut(small, self.cut(kept))
+        return small
+
+
+def analyse(
+    model: nn.Module, call: Call, protect: Protect = None, given: nn.Module | None = None
+) -> Analysis:
+    """Find the groups, and try a cut of all of them to see what the model's code can follow.
+
+    `model` is our own copy of `given`, to whose modules `protect` may refer.
+    """
+    plain_model = plain(model)
+    protected = protected_names(protect, model if given is None else given, plain_model)
+    try:
+        trace = record(plain_model, call)
+    except Exception as error:
+        raise SecateursError(
+            f"The model runs, but not while it is recorded ({summarise(error)}). A forward pass "
+            "that needs gradients cannot be recorded: choose a part of it with forward=."
+        ) from error
+    flow = follow_labels(trace, dict(plain_model.named_parameters()), protected)
+    analysis = Analysis(model, plain_model, call, protected, flow, find_layers(trace))
+    while analysis.coupling.groups:
+        kept = _trial(analysis.coupling)
+        analysis, faults = _bind(analysis, kept)
+        if not faults:
+            break
+        analysis = _concede(analysis, kept, faults)
+    return analysis
+
+
+def verify(
+    analysis: Analysis, kept: np.ndarray, calls: Sequence[Call] = ()
+) -> tuple[Analysis, bool]:
+    """Whether a cut is sound. If not, the new analysis has other groups, which avoid the fault."""
+    if kept.all():
+        return analysis, True
+    verdict = _check(analysis, plain(analysis.sketch(kept)), kept, thorough=True)
+    if verdict.faults:
+        analysis, faults = _bind(analysis, kept)
+        verdict = _check(analysis, plain(analysis.sketch(kept)), kept, thorough=True)
+        if faults := faults or verdict.faults[:1]:
+            return _concede(analysis, kept, faults), False
+
+    def failure(kept: np.ndarray, expected: list[Tensor] | None = None) -> str | None:
+        return failed_rehearsal(
+            analysis.model, analysis.sketch(kept), analysis.call, calls, expected
+        )
+
+    if (reason := failure(kept, verdict.outputs)) is None:
+        return analysis, True
+    group_of = analysis.coupling.group_of[analysis.coupling.unit_of]
+    cut_groups = np.unique(group_of[~kept])
+
+    def fails_up_to(group: int) -> bool:
+        partly = kept | (group_of > group)
+        return bool(
+            failure(partly, _check(analysis, plain(analysis.sketch(partly)), partly, True).outputs)
+        )
+
+    guilty = cut_groups[bisect.bisect_left(cut_groups[:-1], True, key=fails_up_to)]
+    concession = Concession(pins=[(np.flatnonzero(group_of == guilty), Pin(reason))])
+    return replace(analysis, pins=(*analysis.pins, concession)), False
+
+
+def _trial(coupling: Coupling) -> np.ndarray:
+    """A small cut in which groups of equal width differ, to show up code that equates them."""
+    seen: Counter[int] = Counter()
+    widths = []
+    for width in coupling.widths.tolist():
+        widths.append(width - 1 - seen[width] % max(1, width // 2))
+        seen[width] += 1
+    random = np.random.default_rng(0)
+    return coupling.keeping([random.permutation(width) for width in coupling.widths], widths)
+
+
+def _check(analysis: Analysis, small: nn.Module, kept: np.ndarray, thorough: bool) -> Verdict:
+    return check(small, analysis.call, analysis.flow, kept, analysis.tensors, thorough)
+
+
+def _bind(analysis: Analysis, kept: np.ndarray) -> tuple[Analysis, list[Fault]]:
+    sliced = throwaway(analysis.plain_model)
+    apply_cut(sliced, Cut(kept=analysis.cut(kept).kept))
+
+    def try_out(bindings: tuple[Binding, ...]) -> Verdict:
+        small = throwaway(sliced)
+        apply_cut(small, Cut(integers=edits(bindings, kept)))
+        return _check(analysis, small, kept, thorough=False)
+
+    bindings, faults = find_bindings(
+        analysis.plain_model, analysis.flow, kept, analysis.bindings, try_out
+    )
+    return replace(analysis, bindings=bindings), faults
+
+
+def _concede(analysis: Analysis, kept: np.ndarray, faults: list[Fault]) -> Analysis:
+    """Try each fault's next tie. When none is left, pin."""
+    options, pins = dict(analysis.ties), list(analysis.pins)
+    context = analysis.flow, analysis.coupling, kept, analysis.bindings
+    for fault in faults:
+        had_tie = bool(options.get(fault.node))
+        options[fault.node] = (
+            options[fault.node][1:] if fault.node in options else ties(fault, *context)
+        )
+        # Pin only under the plain coupling, or the pin would take in the tied channels too.
+        if not options[fault.node] and not had_tie:
+            pins.append(narrowest_pin(fault, *context))
+    return replace(analysis, ties=tuple(options.items()), pins=tuple(pins))

@@ -1,0 +1,65 @@
+"""What to give up when the model's code cannot follow a cut, from the least to the most."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from secateurs._structure.bindings import Binding
+from secateurs._structure.check import Fault
+from secateurs._structure.flow import Flow
+from secateurs._structure.groups import Concession, Coupling
+from secateurs._structure.labels import Labels, Pin
+
+_MOST_TIES = 2
+
+
+def ties(
+    fault: Fault, flow: Flow, coupling: Coupling, kept: np.ndarray, bindings: Sequence[Binding]
+) -> list[Concession]:
+    """Joins that would make the code right, as when it reshapes heads to its input's width."""
+    node = fault.node
+    own = sorted(filter(coupling.can_cut, flow.labels_at(node)), key=len)
+    bound = [binding.labels for binding in bindings if binding.integer.name in fault.names]
+    earlier = flow.visible_in(node.scope)
+    hinted = [
+        each for each in flow.labels_of(earlier) + bound if kept[each].sum() in fault.integers
+    ]
+    others = [*hinted, *flow.labels_of(node.scope.inputs)]
+
+    joins: dict[bytes, tuple[Labels, Labels]] = {}
+    if (rows := flow.facts[node].in_step) is not None:
+        joins[b""] = rows[:1], rows[1:]
+    for other in filter(coupling.can_cut, others):
+        units = coupling.unit_of[other]
+        multiple = next((labels for labels in own if len(labels) % len(other) == 0), None)
+        if multiple is not None and not np.isin(units, coupling.unit_of[multiple]).all():
+            joins.setdefault(units.tobytes(), (other, multiple.reshape(-1, len(other))))
+    return [Concession(joins=[pair]) for pair in joins.values()][:_MOST_TIES]
+
+
+def narrowest_pin(
+    fault: Fault, flow: Flow, coupling: Coupling, kept: np.ndarray, bindings: Sequence[Binding]
+) -> Concession:
+    node = fault.node
+    pin = Pin(
+        f"`{node.name}` cannot follow a cut: it relies on a number that is written into the code, "
+        "or that has another use too",
+        node.source,
+    )
+    for suspects in _widening(fault, flow, coupling, bindings):
+        if cut := [labels for labels in suspects if not kept[labels].all()]:
+            break
+    return Concession(pins=[(labels, pin) for labels in cut])
+
+
+def _widening(
+    fault: Fault, flow: Flow, coupling: Coupling, bindings: Sequence[Binding]
+) -> Iterator[list[Labels]]:
+    node = fault.node
+    # With the chosen factor of a product pinned, another factor gets its turn.
+    yield [coupling.chosen[each] for each in flow.facts[node].products if each in coupling.chosen]
+    yield flow.labels_at(node)
+    for scope in node.scope.outwards():
+        yield [b.labels for b in bindings if b.integer.address.rpartition(".")[0] == scope.path]
+        inside = flow.trace.nodes[scope.start : scope.end]
+        yield [labels for each in inside for labels in flow.labels_at(each)]

@@ -1,0 +1,144 @@
+"""Recording one real forward pass."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+
+from secateurs._data import trees
+from secateurs._data.calls import Call
+from secateurs._data.models import named_tensors, throwaway
+from secateurs._structure.intercept import Interceptor, is_identity
+from secateurs._structure.trace import Node, Scope, Trace, Value, found, replaced
+
+_NOT_THE_USERS = tuple(
+    str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
+)
+_LEAVE_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
+
+
+def record(model: nn.Module, call: Call) -> Trace:
+    # Models cache tensors while they run, and those made in inference mode would break training.
+    model, call = throwaway(model), call.fresh()
+    recorder = _Recorder(model)
+    inputs = [recorder.bind(tensor) for tensor in trees.tensors(call)]
+    for path, module in model.named_modules():
+        module.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True)
+        module.register_forward_hook(recorder.leave, always_call=True)
+    with recorder.running(), _EscapeWatcher(recorder):
+        output = call.apply(model)
+    recorder.scope.end = len(recorder.nodes)
+    return Trace(
+        nodes=recorder.nodes,
+        scopes=recorder.scopes,
+        inputs=inputs,
+        outputs=[recorder.value_of(tensor) for tensor in trees.tensors(output)],
+        weights=recorder.weights,
+        parameters=recorder.parameters,
+        constants={value: tensor.clone() for value, tensor in recorder.constants.items()},
+        escapes=recorder.escapes,
+        decisions=recorder.decisions,
+    )
+
+
+class _Recorder(Interceptor):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        self._known: dict[
+            int, tuple[Value, Tensor]
+        ] = {}  # the tensor is held so its id stays its own
+        self.scope = Scope("", None, 0)
+        self.scopes = [self.scope]
+        self.nodes: list[Node] = []
+        self.weights: dict[Value, str] = {}
+        self.parameters: set[Value] = set()
+        self.constants: dict[Value, Tensor] = {}
+        self.escapes: list[tuple[Value, str]] = []
+        self.decisions: dict[Node, Any] = {}
+
+    def bind(self, tensor: Tensor) -> Value:
+        place = (
+            (tensor.storage_offset(), *tensor.stride()) if tensor.layout == torch.strided else ()
+        )
+        value = Value(tuple(tensor.shape), tensor.dtype, place)  # type: ignore[arg-type]
+        self._known[id(tensor)] = value, tensor
+        return value
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if id(tensor) in self._known:
+            return self._known[id(tensor)][0]
+        value = self.bind(tensor)
+        if id(tensor) in self._names:
+            self.weights[value] = self._names[id(tensor)]
+            if isinstance(tensor, nn.Parameter):
+                self.parameters.add(value)
+        else:
+            self.constants[value] = tensor.detach().clone()
+        return value
+
+    def seen(self, tree: Any) -> list[Value]:
+        return [self._known[id(each)][0] for each in trees.tensors(tree) if id(each) in self._known]
+
+    def handle(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorded_args, recorded_kwargs = replaced((args, kwargs), Tensor, self.value_of)
+        result = op(*args, **kwargs)
+        if is_identity(op) and result is args[0]:
+            return result
+        outputs = replaced(result, Tensor, self.bind)
+        node = Node(
+            len(self.nodes), op, recorded_args, recorded_kwargs, outputs, self.scope, _source()
+        )
+        self.nodes.append(node)
+        if _decides(node):
+            self.decisions[node] = replaced(result, Tensor, _unless_floating)
+        return result
+
+    def enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.scope = Scope(path, self.scope, len(self.nodes), inputs=self.seen((args, kwargs)))
+        self.scopes.append(self.scope)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        assert self.scope.parent is not None
+        self.scope.end, self.scope.outputs = len(self.nodes), self.seen(output)
+        self.scope = self.scope.parent
+
+
+class _EscapeWatcher(TorchFunctionMode):
+    """Notices values that leave torch, where no operator shows what happens to them."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in _LEAVE_TORCH:
+            self._recorder.escapes += [(value, _source()) for value in self._recorder.seen(args)]
+        return func(*args, **(kwargs or {}))
+
+
+def _is_floating(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _decides(node: Node) -> bool:
+    if node.mutates or not any(_is_floating(value.dtype) for value in node.inputs):
+        return False
+    outputs = found(node.result, Value)
+    return not outputs or not all(_is_floating(value.dtype) for value in outputs)
+
+
+def _unless_floating(tensor: Tensor) -> Tensor | None:
+    return None if _is_floating(tensor.dtype) else tensor.clone()
+
+
+def _source() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

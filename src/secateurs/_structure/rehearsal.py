@@ -1,0 +1,52 @@
+"""Running a cut model as its user will: unobserved, with fused kernels, and in training mode."""
+
+import warnings
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from secateurs._data.calls import Call
+from secateurs._data.isolation import seeded
+from secateurs._data.models import throwaway
+from secateurs._errors import summarise
+from secateurs._structure.check import close
+from secateurs._structure.surgery import plain
+
+
+def failed_rehearsal(
+    original: nn.Module,
+    small: nn.Module,
+    call: Call,
+    other_calls: Sequence[Call],
+    expected: list[Tensor] | None,
+) -> str | None:
+    """Why the cut model fails where the original does not, if it does."""
+    runs = [(call, False), (call, True), *((other, False) for other in other_calls)]
+    for each, training in runs:
+        outcome = _run(small, each, training)
+        if isinstance(outcome, Exception):
+            if not isinstance(_run(original, each, training), Exception):
+                when = "in training mode" if training else f"on the inputs {each.describe()}"
+                return f"once they are cut, the model fails {when} ({summarise(outcome)})"
+        elif each is call and not training and expected is not None:
+            if _differ(outcome, expected) and not _differ(
+                _run(original, call, False), _run(plain(original), call, False)
+            ):
+                return "once they are cut, torch's fused kernels give other results"
+    return None
+
+
+def _run(model: nn.Module, call: Call, training: bool) -> list[Tensor] | Exception:
+    model = throwaway(model)
+    model.train(training)
+    try:
+        with seeded(0), warnings.catch_warnings(action="ignore"):
+            return call.outputs(model)
+    except Exception as error:
+        return error
+
+
+def _differ(first: list[Tensor] | Exception, second: list[Tensor] | Exception) -> bool:
+    if isinstance(first, Exception) or isinstance(second, Exception):
+        return True
+    return len(first) != len(second) or not all(map(close, first, second))

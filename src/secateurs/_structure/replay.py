@@ -1,0 +1,121 @@
+"""Running a recording again, a piece at a time, on other inputs and with the weights of today."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from secateurs._data import trees
+from secateurs._data.calls import Call, rejection
+from secateurs._data.models import named_tensors
+from secateurs._structure.record import record
+from secateurs._structure.sites import Site, find_layers
+from secateurs._structure.trace import Node, Trace, Value, execute, replaced
+
+Live = dict[Value, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    trace: Trace
+    weights: dict[str, Tensor]
+
+    @cached_property
+    def layers(self) -> dict[str, list[Site]]:
+        return find_layers(self.trace)
+
+    def start(self, call: Call) -> Live:
+        live = dict(zip(self.trace.inputs, trees.tensors(call.fresh()), strict=True))
+        return live | {value: tensor.clone() for value, tensor in self.trace.constants.items()}
+
+    def tensor(self, value: Value, live: Live) -> Tensor:
+        if value in self.trace.weights:
+            return self.weights[self.trace.weights[value]]
+        if value in self.trace.weight_views:
+            # Made anew each time, so that a view never outlives a change of its weight.
+            node = self.trace.makers[value]
+            return execute(node, lambda each: self.tensor(each, live))[node.outputs.index(value)]
+        return live[value]
+
+    def step(self, node: Node, live: Live) -> None:
+        if node.outputs and node.outputs[0] not in self.trace.weight_views:
+            outputs = execute(node, lambda value: self.tensor(value, live))
+            live.update(zip(node.outputs, outputs, strict=True))
+
+    def forget(self, node: Node, live: Live) -> None:
+        """Drop the tensors that no node after this one needs."""
+        for value in node.inputs:
+            if self.trace.users[value][-1] is node and value not in self.trace.outputs:
+                live.pop(value, None)
+
+    def advance(self, live: Live, start: int, stop: int) -> None:
+        for node in self.trace.nodes[start:stop]:
+            self.step(node, live)
+            self.forget(node, live)
+
+    def missing(self, wanted: Iterable[Value], live: Iterable[Value]) -> list[Node]:
+        """The nodes that must run to get from the live values to the wanted ones."""
+        known, nodes, waiting = {*live, *self.trace.weight_views}, set(), list(wanted)
+        while waiting:
+            if (value := waiting.pop()) not in known:
+                nodes.add(node := self.trace.makers[value])
+                known.update(node.outputs)
+                waiting += node.inputs
+        return sorted(nodes, key=lambda node: node.index)
+
+    def peek(self, wanted: Iterable[Value], live: Live) -> Live:
+        """The live values and the wanted ones, without changing anything that is live."""
+        ahead = dict(live)
+        for node in self.missing(wanted, live):
+            target = node.inputs[0] if node.mutates else None
+            untouched = ahead.get(target) if target else None
+            if target and untouched is not None:
+                ahead[target] = untouched.clone()
+            self.step(node, ahead)
+            if target and untouched is not None:
+                ahead[target] = untouched
+        return ahead
+
+
+class Programs:
+    """A model's program for any batch. Batches that take the same path share one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.weights = {name: tensor.detach() for name, tensor in named_tensors(model).items()}
+        self._by_shapes: dict[str, Program] = {}
+        self._by_path: dict[int, Program] = {}
+
+    def __call__(self, call: Call) -> Program:
+        shapes = call.outline()
+        if shapes in self._by_shapes:
+            return self._by_shapes[shapes]
+        try:
+            trace = record(self._model, call)
+        except Exception as error:
+            raise rejection(call, error) from error
+        program = Program(trace, self.weights)
+        if not _depends_on_values(trace):
+            self._by_shapes[shapes] = program
+        return self._by_path.setdefault(_fingerprint(trace), program)
+
+
+def _depends_on_values(trace: Trace) -> bool:
+    def steers(node: Node) -> bool:
+        data_shaped = torch.Tag.dynamic_output_shape in node.op.tags or "pack" in node.name
+        return data_shaped or not node.outputs or node.op.namespace != "aten"
+
+    return bool(trace.escapes) or any(
+        steers(node) and not trace.varying.isdisjoint(node.inputs) for node in trace.nodes
+    )
+
+
+def _fingerprint(trace: Trace) -> int:
+    def spelled(value: Value) -> object:
+        return value.shape, value.dtype, trace.weights.get(value)
+
+    nodes = [(n.op, replaced((n.args, n.kwargs, n.result), Value, spelled)) for n in trace.nodes]
+    constants = [each.tolist() for each in trace.constants.values()]
+    return hash(repr((nodes, constants, [*map(spelled, trace.inputs)])))

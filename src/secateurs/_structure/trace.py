@@ -1,0 +1,164 @@
+"""One recorded forward pass: its operators in order, and the tensors between them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor at one moment. An operator that works in place gives it a new `Value`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    place: tuple[int, ...]  # offset and strides, which tell apart the views of one weight
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Scope:
+    """One call of a module. It covers the nodes from `start` up to `end`."""
+
+    path: str
+    parent: "Scope | None"
+    start: int
+    end: int = 0
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def outwards(self) -> Iterator["Scope"]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    index: int
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    scope: Scope
+    source: str  # the user's file and line
+
+    @cached_property
+    def name(self) -> str:
+        return operator_name(self.op)
+
+    @cached_property
+    def inputs(self) -> list[Value]:
+        return found((self.args, tuple(self.kwargs.values())), Value)
+
+    @cached_property
+    def outputs(self) -> list[Value]:
+        return found(self.result, Value)
+
+    @cached_property
+    def named(self) -> dict[str, Any]:
+        """The arguments under their names in the operator's schema, defaults included."""
+        schema = self.op._schema.arguments
+        defaults = {argument.name: argument.default_value for argument in schema}
+        return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
+
+    @property
+    def mutates(self) -> bool:
+        return self.op._schema.is_mutable
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    nodes: list[Node]
+    scopes: list[Scope]
+    inputs: list[Value]
+    outputs: list[Value]
+    weights: dict[Value, str]  # the parameters and buffers that were used, by name
+    parameters: set[Value]
+    constants: dict[Value, Tensor]  # tensors that came from anywhere else
+    escapes: list[tuple[Value, str]]  # tensors that Python code read, with the file and line
+    decisions: dict[Node, Any]  # indices, masks and numbers computed from floating values
+
+    @cached_property
+    def users(self) -> dict[Value, list[Node]]:
+        users = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                users[value].append(node)
+        return users
+
+    @cached_property
+    def makers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def varying(self) -> set[Value]:
+        """Values that depend on the model's inputs."""
+        varying = set(self.inputs)
+        for node in self.nodes:
+            if not varying.isdisjoint(node.inputs):
+                varying.update(node.outputs)
+        return varying
+
+    @cached_property
+    def learned(self) -> dict[Value, str]:
+        """Values computed from parameters and not from inputs, with the first one's name."""
+        learned = {value: name for value, name in self.weights.items() if value in self.parameters}
+        for node in self.nodes:
+            name = next((learned[value] for value in node.inputs if value in learned), None)
+            if name is not None and self.varying.isdisjoint(node.inputs):
+                learned.update(dict.fromkeys(node.outputs, name))
+        return learned
+
+    @cached_property
+    def weight_views(self) -> dict[Value, str]:
+        """Weights and views of them, with the weight's name."""
+        views = dict(self.weights)
+        for node in self.nodes:
+            if node.op.is_view and len(node.inputs) == 1 and node.inputs[0] in views:
+                views.update(dict.fromkeys(node.outputs, views[node.inputs[0]]))
+        return views
+
+
+def operator_name(op: OpOverload) -> str:
+    """One name for all overloads, in place or not."""
+    name = op._schema.name.removeprefix("aten::")
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def found(nested: Any, kind: type) -> list[Any]:
+    """The instances of `kind` among an operator's arguments or results."""
+    if isinstance(nested, tuple | list):
+        return [each for item in nested for each in found(item, kind)]
+    return [nested] if isinstance(nested, kind) else []
+
+
+def replaced(nested: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    if isinstance(nested, tuple | list):
+        items = [replaced(item, kind, function) for item in nested]
+        return items if isinstance(nested, list) else tuple(items)
+    if isinstance(nested, dict):
+        return {key: replaced(item, kind, function) for key, item in nested.items()}
+    return function(nested) if isinstance(nested, kind) else nested
+
+
+def execute(node: Node, tensor_of: Callable[[Value], Tensor]) -> list[Tensor]:
+    """Run a recorded operator again, on other tensors."""
+    args, kwargs = replaced((node.args, node.kwargs), Value, tensor_of)
+    # The tensors may lie in memory otherwise than they did, which `view` would refuse.
+    op = torch.ops.aten.reshape.default if node.op is torch.ops.aten.view.default else node.op
+    return found(op(*args, **kwargs), Tensor)

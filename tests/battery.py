@@ -1,0 +1,63 @@
+"""The checks that every cut model must pass."""
+
+import copy
+
+import onnxruntime
+import pytest
+import torch
+from nets import same_weights, size
+from oracle import gap, leaves, run
+
+import secateurs as sec
+
+
+def check_cut(model, inputs, remove=0.3, at_least=0.0, tolerance=1e-5):
+    before = copy.deepcopy(model)
+    result = sec.prune(model, inputs, remove=remove)
+    assert type(result.model) is type(model)
+    assert same_weights(model, before)
+    assert size(result.model) < size(model) * (1 - at_least)
+    assert gap(model, result, inputs) < tolerance
+    return result
+
+
+def check_trains(result, inputs, training=True):
+    model = copy.deepcopy(result.model).train(training)
+    before = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+    sum(
+        each.float().square().mean() for each in run(model, inputs) if each.requires_grad
+    ).backward()
+    optimizer.step()
+    moved = zip(model.parameters(), before.parameters(), strict=True)
+    assert any(not torch.equal(new, old) for new, old in moved)
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def check_reloads(result, fresh, inputs, folder):
+    result.save(folder)
+    with torch.no_grad():
+        for parameter in fresh.parameters():
+            parameter.normal_()
+        expected = run(copy.deepcopy(result.model), inputs)
+        actual = run(sec.load(folder, fresh), inputs)
+    assert all(torch.equal(*pair) for pair in zip(actual, expected, strict=True))
+
+
+def check_onnx(result, inputs, folder):
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    feed = zip(session.get_inputs(), leaves(inputs), strict=True)
+    actual = session.run(None, {each.name: tensor.numpy() for each, tensor in feed})
+    with torch.no_grad():
+        expected = run(copy.deepcopy(result.model), inputs)
+    for got, wanted in zip(actual, expected, strict=True):
+        assert got == pytest.approx(wanted.numpy(), abs=1e-3 * wanted.abs().max().item())
+
+
+def check_everything(build, folder, at_least, training=True):
+    model, inputs = build()
+    result = check_cut(model, inputs, at_least=at_least)
+    check_trains(result, inputs, training)
+    check_reloads(result, build()[0], inputs, folder)
+    check_onnx(result, inputs, folder)
+    return result

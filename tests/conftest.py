@@ -1,0 +1,34 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from nets import ResidualNet, blobs, fit
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def quick_timing(monkeypatch):
+    """For tests that do not look at the times."""
+    monkeypatch.setattr("secateurs._runtimes.timing._SECONDS_EACH_INSTANCE", 0)
+    monkeypatch.setattr("secateurs._runtimes.timing._SECONDS_EACH_TURN", 1e-9)
+    monkeypatch.setattr("secateurs._runtimes.timing._INSTANCES", 1)
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """A trained CNN, with images and labels that it has not seen. Tests must not change it."""
+    torch.manual_seed(0)
+    images, labels = blobs(1400)
+    return fit(ResidualNet(), images[:800], labels[:800]), images[800:], labels[800:]

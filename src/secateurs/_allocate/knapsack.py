@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import block_diag
 
-# Bounds the solver's work by a count, not a time, so that its answer does not depend on the machine.
+# A count, not a time, so that the solver's answer does not depend on the machine.
 _MOST_NODES = 200
 
 

@@ -31,7 +31,7 @@ Limits = Sequence[tuple[Cost, float]]
 def choose_widths(menus: Sequence[Menu], limits: Limits) -> np.ndarray:
     """The widths that lose least within the limits, or if there are none the cheapest."""
     picks = _descend(menus, limits)
-    if _fits(_widths(menus, picks), limits):
+    if limits and _fits(_widths(menus, picks), limits):
         picks = _polish(menus, limits, picks)
     return _widths(menus, picks)
 

@@ -12,7 +12,7 @@ from secateurs._pipeline.shrink import shrink
 from secateurs._progress import Progress
 from secateurs._store.folder import require_replaceable
 
-_EPOCHS = 6
+_EPOCHS = 5
 _BATCH_SIZE = 64
 _TEST_EXAMPLES = 450
 
@@ -27,7 +27,7 @@ class Block(nn.Module):
 
 
 class DigitNet(nn.Module):
-    def __init__(self, width: int = 96) -> None:
+    def __init__(self, width: int = 64) -> None:
         super().__init__()
         self.stem = _convolution(1, width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(3)))
@@ -54,9 +54,8 @@ def run_demo(output: Path) -> None:
 
     result = shrink(model, images[train], speedup=2, eval_data=(images[test], labels[test]))
     result.save(output)
-    print(
-        f"\n{result.report}\n\nSaved in {output}: {', '.join(sorted(f.name for f in output.iterdir()))}"
-    )
+    files = ", ".join(sorted(file.name for file in output.iterdir()))
+    print(f"\n{result.report}\n\nSaved in {output}: {files}")
 
 
 def _trained(model: nn.Module, images: Tensor, labels: Tensor) -> nn.Module:

@@ -80,7 +80,7 @@ class Reader:
         assert self.unpack is not None
         try:
             if callable(self.unpack):
-                pair = self.unpack(batch)
+                pair: Any = self.unpack(batch)
             else:
                 pair = tuple(None if key is None else batch[key] for key in self.unpack)
         except Exception as error:

@@ -69,7 +69,7 @@ def as_call(inputs: Any, model: nn.Module, forward: Forward | None) -> Call:
         raise SecateursError(
             f"forward must be a function such as `lambda model, x: model(x)`, but got {forward!r}."
         )
-    weights = [*model.parameters()] or [torch.empty(0)]
+    weights: list[Tensor] = [*model.parameters()] or [torch.empty(0)]
     types = {weight.dtype for weight in weights if weight.is_floating_point()}
 
     def convert(array: Tensor | np.ndarray) -> Any:

@@ -7,7 +7,6 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
@@ -17,6 +16,7 @@ from secateurs._data.calls import checked_outputs
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, summarise
+from secateurs._metrics.closeness import close
 
 _ROWS_AT_ONCE = 64
 
@@ -128,17 +128,11 @@ def _examples_are_rows(batch: Batch, read: Reader) -> bool:
         with seeded(0):
             alone = batch.rows(probe).call.outputs(model)
         return all(
-            len(part) == len(probe) and _agree(part[-1], full[-1])
+            len(part) == len(probe) and close(part[-1], full[-1])
             for part, full in zip(alone, whole, strict=True)
         )
     except Exception:
         return False
-
-
-def _agree(first: Tensor, second: Tensor) -> bool:
-    tolerance = torch.finfo(first.dtype).eps ** 0.5 if first.is_floating_point() else 0.0
-    gap = (first.double() - second.double()).abs().max()
-    return first.shape == second.shape and bool(gap <= tolerance * second.double().abs().max())
 
 
 def _collated(example: Any) -> Any:

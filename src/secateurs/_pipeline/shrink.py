@@ -79,6 +79,8 @@ def shrink(
         analysis, examples = read_examples(
             model, data, eval_data, forward, unpack, protect, max_examples, seed, shown
         )
+    # Seeded anew, because a loader draws random numbers as it likes.
+    with isolated(seed):
         return _shrink(analysis, examples, budget, target, shown)
 
 

@@ -36,11 +36,11 @@ def best_change(fitting: Fold, checking: Fold, with_offset: bool) -> Tensor | No
     if fitting.cross is None or checking.cross is None:
         return None
     gram, unseen = fitting.gram.total(), checking.gram.total()
-    problem = _Problem(gram, fitting.cross, with_offset)
+    problem, unseen_cross = _Problem(gram, fitting.cross, with_offset), checking.cross
 
     def unseen_gain(ridge: float) -> float:
         change = problem.solve(ridge)
-        return (change * (2 * checking.cross - unseen @ change)).sum().nan_to_num(-torch.inf).item()
+        return (change * (2 * unseen_cross - unseen @ change)).sum().nan_to_num(-torch.inf).item()
 
     # The gain has one peak, so the search stops when it falls.
     best, most = None, 0.0

@@ -12,7 +12,7 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import own_copy, weights_file
 from secateurs._errors import SecateursError
-from secateurs._runtimes.export import Dynamic, Export, export
+from secateurs._runtimes.export import Export, export
 from secateurs._runtimes.sessions import Session, has_gpu_provider
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import Comparison, compare_speed
@@ -32,7 +32,7 @@ class Deployment:
 
     def of(self, model: nn.Module) -> "Deployment":
         """Another model, deployed in the same way."""
-        exported = export(model, self.call, self.exported.dynamic) if self.exported else None
+        exported = export(model, self.call, self.exported) if self.exported else None
         return Deployment(model, self.target, self.call, exported)
 
     def against(self, original: "Deployment") -> Comparison:
@@ -65,7 +65,7 @@ def deploy(model: nn.Module, call: Call, target: Target) -> Deployment:
     ):
         advice = "Install onnxruntime-gpu, or use" if on_onnx else "Use"
         raise SecateursError(f"{target.runtime} has no GPU on this machine. {advice} device='cpu'.")
-    return Deployment(model, target, call, export(model, call, Dynamic.ALL) if on_onnx else None)
+    return Deployment(model, target, call, export(model, call) if on_onnx else None)
 
 
 @contextmanager

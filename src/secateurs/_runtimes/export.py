@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +15,23 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
-from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, summarise
+from secateurs._metrics.closeness import close
+from secateurs._runtimes.free_axes import (
+    Axis,
+    free_axes,
+    length,
+    outputs_if_accepted,
+    resized,
+    variants,
+)
 from secateurs._runtimes.onnx_names import input_and_output_names
 from secateurs._runtimes.sessions import Session
 from secateurs._runtimes.target import Target
 from secateurs._structure.surgery import plain
 
 FILE_NAME = "model.onnx"
-
-
-class Dynamic(IntEnum):
-    NOTHING = 0
-    BATCH = 1
-    ALL = 2
 
 
 class ExportError(SecateursError):
@@ -42,7 +43,7 @@ class Export:
     """An ONNX file that has been checked against its model. It is deleted with this object."""
 
     folder: tempfile.TemporaryDirectory[str]
-    dynamic: Dynamic
+    axes: list[Axis]  # that are dynamic
 
     @property
     def file(self) -> Path:
@@ -58,21 +59,23 @@ class Export:
         return sum(file.stat().st_size for file in self.files)
 
 
-def export(model: nn.Module, call: Call, at_most: Dynamic = Dynamic.ALL) -> Export:
-    """The file takes `call`, and other sizes too where the model allows it."""
+def export(model: nn.Module, call: Call, like: Export | None = None) -> Export:
+    """The file takes `call`, and other sizes too where the model and the exporter allow it."""
     model = plain(model).cpu().eval()
     call = trees.mapped(Tensor.cpu, call)
-    for dynamic in sorted((each for each in Dynamic if each <= at_most), reverse=True):
-        exported = Export(tempfile.TemporaryDirectory(prefix="secateurs-"), dynamic)
-        try:
-            with _quiet():
+    with _quiet():
+        free = free_axes(model, call) if like is None else like.axes
+        for axes in dict.fromkeys([tuple(free), tuple(axis for axis in free if axis[0] == 0), ()]):
+            exported = Export(tempfile.TemporaryDirectory(prefix="secateurs-"), list(axes))
+            try:
                 _write(model, call, exported)
-            return exported
-        except OSError:
-            raise
-        except Exception as error:
-            exported.folder.cleanup()
-            failure = error
+                _check(model, call, exported)
+                return exported
+            except OSError:
+                raise
+            except Exception as error:
+                exported.folder.cleanup()
+                failure = error
     cause = failure.__cause__ or failure
     raise ExportError(f"The model does not export to ONNX ({summarise(cause)}).") from failure
 
@@ -91,13 +94,12 @@ class _Flat(nn.Module):
 
 def _write(model: nn.Module, call: Call, exported: Export) -> None:
     # Tracing takes an axis of length 1 for a constant.
-    traced = call.resized(2) if exported.dynamic and call.size == 1 else call
-    traced = traced if _torch_outputs(model, traced) else call
-    tensors = [
-        tensor.clone(memory_format=torch.contiguous_format) for tensor in trees.tensors(traced)
+    traced = resized(call, {axis: 2 for axis in exported.axes if length(call, axis) == 1})
+    tensors = [each.clone(memory_format=torch.contiguous_format) for each in trees.tensors(traced)]
+    shapes = [
+        {dim: torch.export.Dim.AUTO for dim, numbers in exported.axes if number in numbers}
+        for number in range(len(tensors))
     ]
-    free = [range(t.ndim if exported.dynamic == Dynamic.ALL else min(t.ndim, 1)) for t in tensors]
-    shapes = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in free]
     inputs, outputs = input_and_output_names(model, call, call.fresh().apply(throwaway(model)))
     for recurrent in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
         # What an earlier export left here would freeze the sequence length.
@@ -105,7 +107,7 @@ def _write(model: nn.Module, call: Call, exported: Export) -> None:
     program = torch.onnx.export(
         _Flat(throwaway(model), traced).eval(),
         (tensors,),
-        dynamic_shapes=(shapes,) if exported.dynamic else None,
+        dynamic_shapes=(shapes,) if exported.axes else None,
         input_names=inputs,
         output_names=outputs,
         verbose=False,
@@ -113,16 +115,6 @@ def _write(model: nn.Module, call: Call, exported: Export) -> None:
     assert program is not None
     _tidy(program.model)
     program.save(exported.file, external_data=False)
-
-    session = Session(exported.file, Target())
-    symbolic = [
-        [not isinstance(n, int) for n in value.shape] for value in program.model.graph.inputs
-    ]
-    for variant in _variants(call, traced, symbolic):
-        if expected := _torch_outputs(model, variant):
-            _require_agreement(
-                session.outputs(variant), expected, _torch_outputs(model, variant, 1)
-            )
 
 
 def _tidy(model: Any) -> None:
@@ -140,49 +132,31 @@ def _tidy(model: Any) -> None:
                 value.shape = type(value.shape)(["batch" if n == batch else n for n in value.shape])
 
 
-def _variants(call: Call, traced: Call, symbolic: list[list[bool]]) -> Iterator[Call]:
-    """The example, and other sizes along the axes that the file claims to leave free."""
-    yield call
-    if any(flags[:1] == [True] for flags in symbolic):
-        yield traced.resized(3 if call.size == 1 else 1)
-    if not any(any(flags[1:]) for flags in symbolic):
-        return
-    for resize in (lambda n: n - 1 if n > 2 else n + 1, lambda n: n // 2 if n > 3 else 2 * n):
-        tensors = []
-        for tensor, flags in zip(trees.tensors(call), symbolic, strict=True):
-            for dim in (dim for dim in range(1, tensor.ndim) if flags[dim]):
-                length = tensor.shape[dim]
-                tensor = tensor.index_select(dim, torch.arange(resize(length)) % length)
-            tensors.append(tensor)
-        yield trees.refilled(call, tensors)
-
-
-def _torch_outputs(model: nn.Module, call: Call, seed: int = 0) -> list[Tensor]:
-    """Empty if the model itself does not take inputs of this size."""
-    try:
-        with seeded(seed):
-            return call.outputs(throwaway(model))
-    except Exception:
-        return []
-
-
-def _require_agreement(actual: list[Tensor], expected: list[Tensor], again: list[Tensor]) -> None:
-    for got, wanted, reseeded in zip(actual, expected, again, strict=True):
-        if not torch.equal(wanted, reseeded):
-            agrees = got.shape == wanted.shape  # a model that draws random numbers
-        else:
-            precision = torch.finfo(wanted.dtype).eps if wanted.is_floating_point() else 0.0
-            scale = wanted.double().abs().nan_to_num(0, 0).max() if wanted.numel() else 0
-            agrees = got.shape == wanted.shape and torch.allclose(
-                got.double(), wanted.double(), 0, float(3 * precision**0.5 * scale), equal_nan=True
-            )
-        if not agrees:
-            raise ValueError("the exported file's outputs differ from PyTorch's")
+def _check(model: nn.Module, call: Call, exported: Export) -> None:
+    """On the example, and at other lengths, where the exporter may have assumed too much."""
+    session = Session(exported.file, Target())
+    batch = [axis for axis in exported.axes if axis[0] == 0]
+    others = [axis for axis in exported.axes if axis[0] != 0]
+    calls = [call, *(each for axes in (batch, others) if axes for each in variants(call, axes))]
+    # Other values too, in case the exporter has taken some that it saw for constants.
+    rolled = trees.mapped(lambda t: t.roll(1) if t.is_floating_point() else t, call)
+    for each in (*{each.outline(): each for each in calls}.values(), rolled):
+        if each is not call and not session.takes(each):
+            continue
+        if not (expected := outputs_if_accepted(model, each)):
+            continue
+        for number, (got, wanted) in enumerate(zip(session.outputs(each), expected, strict=True)):
+            if not close(got, wanted, slack=3):
+                is_random = not torch.equal(
+                    outputs_if_accepted(model, each, seed=1)[number], wanted
+                )
+                if got.shape != wanted.shape or not is_random:
+                    raise ValueError("the exported file's outputs differ from PyTorch's")
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter logs, warns and prints whole graphs, also about attempts that we recover from."""
+    """The exporter logs, warns and prints whole graphs, also for attempts that we get over."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     sink = io.StringIO()

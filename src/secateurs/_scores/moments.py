@@ -56,7 +56,7 @@ def column_scales(gram: Tensor) -> Tensor:
 
 
 def damped_cholesky(matrix: Tensor, damping: float) -> Tensor:
-    """The factor of `matrix + damping * I`, damped further where rounding has made it indefinite."""
+    """The factor of `matrix + damping * I`, damped more where rounding made it indefinite."""
     while True:
         damped = matrix.clone()
         damped.diagonal(dim1=1, dim2=2).add_(damping)

@@ -1,4 +1,4 @@
-"""One pass over the calibration data, which sums up what every layer sees and how much it matters."""
+"""One pass over the calibration data: what every layer sees, and how much it matters."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -22,6 +22,7 @@ from torch._ops import OpOverload
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
+from secateurs._metrics.closeness import close
 from secateurs._structure.flow import Flow
 from secateurs._structure.intercept import Interceptor, is_identity
 from secateurs._structure.trace import Node, Value, execute, found, replaced
@@ -206,7 +207,7 @@ class _Follower(Interceptor):
             _require(close(got, self._kept_part(value, wanted)))
 
     def _is_activation(self, value: Value) -> bool:
-        """Weights, masks and grids keep their values, for which alone an operator may be defined."""
+        """Weights, masks and grids keep their values, since an operator may take no others."""
         return bool(self._flow.labels_of([value])) and value not in self._trace.weights
 
     def _noise(self, value: Value, like: Tensor) -> Tensor:
@@ -247,16 +248,3 @@ def _running_frames() -> Iterable[FrameType]:
 def _require(condition: bool) -> None:
     if not condition:
         raise ValueError("the cut model differs from the original here")
-
-
-def close(actual: Tensor, expected: Tensor) -> bool:
-    """Equal to half the digits of the type, relative to the largest entry."""
-    if actual.shape != expected.shape:
-        return False
-    if torch.equal(actual, expected):
-        return True
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return False
-    tolerance = torch.finfo(expected.dtype).eps ** 0.5
-    scale = expected.abs().nan_to_num(0, 0).max().item()
-    return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)

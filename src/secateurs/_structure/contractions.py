@@ -34,7 +34,8 @@ def as_contraction(node: Node) -> Contraction:
         leading = _leading(first.ndim - 1)
         operands = [(first, (*leading, "i")), (second, (*leading, "j")), (weight, ("o", "i", "j"))]
         return Contraction(operands, (*leading, "o"), node.named["bias"])
-    bias, left, right = node.args[:3] if node.name in _WITH_BIAS else (None, *node.args[:2])
+    bias = node.args[0] if node.name in _WITH_BIAS else None
+    left, right = node.inputs[-2:]
     rows, columns = ("r",) * (left.ndim > 1), ("c",) * (right.ndim > 1)
     operands = [
         (left, (*_leading(left.ndim - 2), *rows, "i")),

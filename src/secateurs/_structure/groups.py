@@ -76,8 +76,8 @@ def couple(
     for concession in concessions:
         for first, second in concession.joins:
             links.join(first, second)
-        for labels, pin in concession.pins:
-            links.pin(labels, pin)
+        for labels, reason in concession.pins:
+            links.pin(labels, reason)
     chosen = resolve(links, [p for facts in flow.facts.values() for p in facts.products])
     roots = links.roots(np.arange(links.count))
     made = _made_channels(flow, layers)
@@ -100,7 +100,9 @@ def couple(
             for kind in set(kinds[roots[labels]].tolist()) & holders.keys():
                 holders[kind][_module_name(name)] = None
 
-    groups, pinned, unit_of, count = [], [], np.full(links.count, -1), 0
+    groups: list[Group] = []
+    pinned: list[Group] = []
+    unit_of, count = np.full(links.count, -1), 0
     for kind, members in units.items():
         number = pins[next(iter(members))]
         pin = None if number == FREE else links.pins[number]

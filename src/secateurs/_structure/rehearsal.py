@@ -9,7 +9,7 @@ from secateurs._data.calls import Call
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import summarise
-from secateurs._structure.check import close
+from secateurs._metrics.closeness import close
 from secateurs._structure.surgery import plain
 
 
@@ -28,10 +28,9 @@ def failed_rehearsal(
             if not isinstance(_run(original, each, training), Exception):
                 when = "in training mode" if training else f"on the inputs {each.describe()}"
                 return f"once they are cut, the model fails {when} ({summarise(outcome)})"
-        elif each is call and not training and expected is not None:
-            if _differ(outcome, expected) and not _differ(
-                _run(original, call, False), _run(plain(original), call, False)
-            ):
+        elif each is call and not training and expected and _differ(outcome, expected):
+            observed = _run(plain(original), call, False)
+            if not _differ(_run(original, call, False), observed):
                 return "once they are cut, torch's fused kernels give other results"
     return None
 

@@ -6,6 +6,7 @@ norm can express any result and is put back. The others cannot, and the result s
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,10 +33,12 @@ class Normed:
         return f"{self.name}_v" if self.hooked else f"parametrizations.{self.name}.original1"
 
 
+def _parametrizations(module: nn.Module) -> Any:
+    return module.parametrizations if parametrize.is_parametrized(module) else {}
+
+
 def computed_names(module: nn.Module) -> list[str]:
-    names = (
-        list(getattr(module, "parametrizations", ())) if parametrize.is_parametrized(module) else []
-    )
+    names = list(_parametrizations(module))
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, WeightNorm | SpectralNorm):
             names.append(hook.name)
@@ -47,7 +50,7 @@ def computed_names(module: nn.Module) -> list[str]:
 def weight_norms(module: nn.Module) -> list[Normed]:
     hooks = module._forward_pre_hooks.values()
     norms = [Normed(hook.name, hook.dim, True) for hook in hooks if isinstance(hook, WeightNorm)]
-    for name, steps in dict(module._modules.get("parametrizations") or {}).items():  # type: ignore[call-overload]
+    for name, steps in _parametrizations(module).items():
         if len(steps) == 1 and isinstance(steps[0], parametrizations._WeightNorm):
             norms.append(Normed(name, steps[0].dim, False))
     return norms

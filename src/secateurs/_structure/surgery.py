@@ -23,10 +23,10 @@ def plain(model: nn.Module) -> nn.Module:
 
 def apply_cut(model: nn.Module, cut: Cut) -> Kept:
     """Cut the model in place, and return what each entry of its state dict has kept."""
-    norms = {}
+    norms = []
     for path in dict.fromkeys(name.rpartition(".")[0] for name in cut.kept):
         module = model.get_submodule(path)
-        norms[path] = reparametrized.weight_norms(module)
+        norms += [(path, norm) for norm in reparametrized.weight_norms(module)]
         reparametrized.bake(module)
 
     tensors = all_names(model)
@@ -45,7 +45,7 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
         set_integer(model, address, value)
 
     by_key = {name: kept[id(tensor)] for name, tensor in tensors.items() if id(tensor) in kept}
-    for path, norm in ((path, norm) for path in norms for norm in norms[path]):
+    for path, norm in norms:
         reparametrized.restore(model.get_submodule(path), norm)
         prefix = f"{path}." if path else ""
         if axes := by_key.pop(prefix + norm.name, {}):

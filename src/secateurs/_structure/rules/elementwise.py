@@ -2,10 +2,8 @@
 
 from secateurs._structure.rules.step import Axes, Step, rule
 
-IDENTITIES = frozenset(
-    ("alias", "clone", "contiguous", "detach", "lift_fresh", "resolve_conj", "resolve_neg")
-    + ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
-)
+IDENTITIES = {"alias", "clone", "contiguous", "detach", "lift_fresh", "resolve_conj", "resolve_neg"}
+IDENTITIES |= {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
 
 
 # Every operator that torch tags as pointwise gets this rule too.

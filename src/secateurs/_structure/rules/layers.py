@@ -74,7 +74,8 @@ def embedding_bag(step: Step) -> tuple[Axes, ...]:
     _, width = step.pinned(step.axes(step["weight"]), [0], reason="`{op}` looks rows up by number")
     for value in step.node.inputs[1:]:
         step.pin(step.axes(value))
-    return [None, width], *([None] * value.ndim for value in step.node.outputs[1:])
+    others: list[Axes] = [[None] * value.ndim for value in step.node.outputs[1:]]
+    return [None, width], *others
 
 
 @rule("scaled_dot_product_attention")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -136,11 +136,12 @@ class Step:
 # A rule returns the axes that all outputs share, or a tuple with the axes of each.
 Rule = Callable[[Step], Axes | tuple[Axes, ...]]
 
+_AnyRule = TypeVar("_AnyRule", bound=Rule)
 _RULES: dict[str, Rule] = {}
 
 
-def rule(*operators: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*operators: str) -> Callable[[_AnyRule], _AnyRule]:
+    def register(function: _AnyRule) -> _AnyRule:
         _RULES.update(dict.fromkeys(operators, function))
         return function
 

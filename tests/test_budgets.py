@@ -1,0 +1,152 @@
+import json
+
+import pytest
+import torch
+from nets import Net, mlp, same_weights, shrink, size
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import secateurs as sec
+from secateurs._runtimes.deployment import Deployment
+from secateurs._runtimes.timing import Comparison, compare_speed
+
+pytestmark = pytest.mark.usefixtures("quick_timing")
+
+
+def macs(model, example):
+    with FlopCounterMode(display=False) as counter:
+        model(example[:1])
+    return counter.get_total_flops() // 2
+
+
+@pytest.mark.parametrize("share", [0.8, 0.5, 0.2])
+def test_counted_budgets_hold_and_are_used_up(trained, share):
+    model, images, _ = trained
+    result = shrink(model, images[:100], macs=share)
+    assert share - 0.03 < macs(result.model, images) / macs(model, images) <= share
+    assert result.report.to_dict()["candidate"]["macs"] == macs(result.model, images)
+    result = shrink(model, images[:100], params=share)
+    assert share - 0.03 < size(result.model) / size(model) <= share
+
+
+def test_all_budgets_hold_together(trained):
+    model, images, _ = trained
+    small = shrink(model, images[:100], macs=0.9, params=0.4).model
+    assert macs(small, images) <= 0.9 * macs(model, images)
+    assert size(small) <= 0.4 * size(model)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "file"), [("onnxruntime", "model.onnx"), ("torch", "model.safetensors")]
+)
+def test_size_is_that_of_the_deployed_file(runtime, file, tmp_path):
+    result = shrink(
+        mlp(8, 128, 128, 3), torch.randn(100, 8), size_mb=0.03, target=sec.Target(runtime=runtime)
+    )
+    result.save(tmp_path)
+    on_disk = (tmp_path / file).stat().st_size
+    assert 27_000 < on_disk <= 30_000
+    assert (
+        json.loads((tmp_path / "report.json").read_text())["candidate"]["size_mb"] == on_disk / 1e6
+    )
+
+
+def test_a_budget_that_already_holds_changes_nothing(trained):
+    model, images, _ = trained
+    assert same_weights(
+        shrink(model, images[:50], macs=1, size_mb=100, latency_ms=1e6).model, model
+    )
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A machine that takes 3 ms a call, and 7 more for the original's weights."""
+
+    def against(self, original):
+        ms = 3 + 7 * size(self.model) / size(original.model) + next(delays, 0)
+        timed.append(self.model)
+        return Comparison(10, ms, 10 / ms, (10 / ms, 10 / ms))
+
+    def start(*extra_ms):
+        nonlocal delays
+        delays = iter(extra_ms)
+        return timed
+
+    timed, delays = [], iter(())
+    monkeypatch.setattr(Deployment, "against", against)
+    return start
+
+
+WIDE = mlp(8, 512, 512, 3), torch.randn(60, 8)
+
+
+@pytest.mark.parametrize("budget", [{"speedup": 2}, {"latency_ms": 5}])
+def test_the_cut_is_corrected_until_the_measurement_holds(machine, budget):
+    timed = machine()
+    result = shrink(*WIDE, **budget)
+    assert 2 <= result.report.to_dict()["speedup"] <= 2.2
+    assert timed[-1] is result.model
+    assert all(layer.out_features % 4 == 0 for layer in result.model[:-1:2])
+
+
+def test_a_final_measurement_that_misses_is_not_reported_as_met(machine):
+    timed = machine()
+    first = shrink(*WIDE, speedup=2)
+    machine(*[0] * (len(timed) - 1), 1)
+    second = shrink(*WIDE, speedup=2)
+    assert second.report.to_dict()["speedup"] >= 2
+    assert size(second.model) < size(first.model)
+
+
+@pytest.mark.parametrize(
+    "budget", [{"speedup": 5}, {"latency_ms": 1}, {"macs": 1e-6}, {"size_mb": 1e-6}]
+)
+def test_an_unreachable_budget_carries_the_closest_result(machine, budget):
+    timed = machine()
+    with pytest.raises(sec.BudgetError, match=f"{next(iter(budget))}=.* was asked") as caught:
+        shrink(*WIDE, **budget)
+    best = caught.value.best
+    assert best.model[0].out_features <= 4
+    assert best.report.to_dict()["budget_met"] is False
+    assert len(timed) <= 6
+
+
+def test_timing_cancels_a_machine_that_slows_down(monkeypatch):
+    now = 0.0
+
+    def taking(seconds):
+        def run():
+            nonlocal now
+            now += seconds * (1 + now)
+
+        return lambda: run
+
+    monkeypatch.undo()
+    monkeypatch.setattr("time.perf_counter", lambda: now)
+    assert compare_speed(taking(2e-3), taking(1e-3)).speedup == pytest.approx(2, rel=0.02)
+
+
+def test_the_target_says_what_is_timed(trained):
+    model, images, _ = trained
+    for options, inputs in [
+        ({"batch_size": 5}, "[5, 3, 6, 6]"),
+        ({"inputs": torch.randn(1, 3, 9, 9)}, "[1, 3, 9, 9]"),
+    ]:
+        target = sec.Target(runtime="torch", threads=1, **options)
+        timed = shrink(model, images[:50], macs=0.5, target=target).report.to_dict()["target"]
+        assert inputs in timed["inputs"]
+        assert timed["threads"] == 1
+
+
+def test_a_model_that_does_not_export(tmp_path):
+    def forward(self, x):
+        return self.net(torch.tensor([sorted(row) for row in x.tolist()]))
+
+    model, x = Net(forward, net=mlp(8, 16, 3)), torch.randn(50, 8)
+    with pytest.raises(sec.SecateursError, match="runtime='torch'"):
+        shrink(model, x, speedup=2, target=None)
+    result = shrink(model, x, macs=0.5, target=None)
+    assert result.report.to_dict()["target"]["runtime"] == "torch"
+    with pytest.warns(UserWarning, match="no model.onnx"):
+        result.save(tmp_path)
+    assert same_weights(sec.load(tmp_path, model), result.model)

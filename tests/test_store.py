@@ -1,0 +1,190 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from battery import check_onnx
+from nets import Net, ResidualNet, blobs, fit, mlp, same_weights, shrink
+from oracle import gap
+from torch import nn
+
+import secateurs as sec
+
+FILES = {"model.onnx", "model.safetensors", "plan.json", "report.json"}
+
+
+@pytest.fixture(scope="module")
+def result(trained):
+    return shrink(trained[0], trained[1:], macs=0.5, max_examples=64, target=None)
+
+
+@pytest.fixture
+def saved(result, tmp_path):
+    result.save(tmp_path / "small")
+    return tmp_path / "small"
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def python(code, *args):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, args)], env=environment, check=False
+    )
+
+
+def test_the_folder(result, saved, trained):
+    assert contents(saved).keys() == FILES
+    assert json.loads((saved / "report.json").read_text()) == result.report.to_dict()
+    for private in (Path(__file__).parent, Path(torch.__file__).parent, "nets.py"):
+        assert not any(str(private).encode() in content for content in contents(saved).values())
+    for inputs in (trained[1][:1], trained[1][:7], torch.randn(2, 3, 11, 9)):
+        check_onnx(result, inputs, saved)
+
+
+def test_identical_outputs_in_a_new_process(result, saved, tmp_path):
+    code = """
+import sys, torch, nets, secateurs
+torch.save(secateurs.load(sys.argv[1], nets.ResidualNet())(nets.blobs(5)[0]), sys.argv[2])
+"""
+    assert python(code, saved, tmp_path / "out").returncode == 0
+    assert torch.equal(torch.load(tmp_path / "out"), result.model(blobs(5)[0]))
+
+
+def test_onnx_names(tmp_path):
+    class Named(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp(4, 8, 4)
+
+        def forward(self, first, second):
+            return self.net(first), self.net(second), {"extra": first.sum(1)}
+
+    sec.prune(Named(), (torch.randn(1, 4), torch.randn(1, 4))).save(tmp_path)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert [each.name for each in session.get_inputs()] == ["first", "second"]
+    assert [each.name for each in session.get_outputs()] == ["output", "output_1", "extra"]
+    assert session.get_inputs()[0].shape == ["batch", 4]
+
+
+def test_a_model_with_a_fixed_batch_size_exports(tmp_path):
+    model, x = Net(lambda m, x: m.net(x.view(3, 4)), net=mlp(4, 8, 2)), torch.randn(3, 4)
+    result = sec.prune(model, x)
+    result.save(tmp_path)
+    check_onnx(result, x, tmp_path)
+
+
+def test_plans_compose(trained, tmp_path):
+    model, x = trained[0], trained[1][:2]
+    sec.prune(model, x).save(tmp_path)
+    twice = sec.prune(sec.prune(sec.load(tmp_path, ResidualNet()), x).model, x)
+    twice.save(tmp_path)
+    assert twice.model.head.in_features == 7
+    assert same_weights(sec.load(tmp_path, ResidualNet()), twice.model)
+    assert gap(model, twice, x) < 1e-10
+
+
+def test_training_drops_the_stale_figures(trained, tmp_path, quick_timing):
+    model, images, labels = trained
+    result = shrink(model, (images, labels), macs=0.5, max_examples=32, target=None)
+    fit(result.model.train(), images, labels, steps=3)
+    result.save(tmp_path)
+    check_onnx(result, images[:4], tmp_path)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["candidate"].keys() == {"macs", "params"}
+    assert "churn" not in report
+    assert same_weights(sec.load(tmp_path, ResidualNet()), result.model)
+
+
+def test_the_wrong_model_is_told_the_first_tensor_that_differs(result, saved):
+    extra = ResidualNet()
+    extra.more = nn.Linear(1, 1)
+    for model, message in [
+        (ResidualNet(32), r"'stem.0.weight' has the shape \[32, 3, 3, 3\], but \[24, 3, 3, 3\]"),
+        (mlp(2, 2), "no tensor 'stem.0.weight'"),
+        (extra, "extra tensor 'more.weight'"),
+        (result.model, "original, uncut"),
+    ]:
+        with pytest.raises(sec.SecateursError, match=message):
+            sec.load(saved, model)
+
+
+def with_cut(**changes):
+    return lambda plan: plan | {"cuts": [plan["cuts"][0] | changes]}
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda plan: plan | {"format": 99}, "Upgrade"),
+        (lambda plan: [], "damaged"),
+        (with_cut(kept={"head.weight": {"1": [3, 2]}}), "ascending"),
+        (with_cut(kept={"head.weight": {"1": [999]}}), "does not fit"),
+        (with_cut(kept={}), "do not fit its plan"),
+        (with_cut(integers={"__class__.dump_patches": 1}), "does not fit"),
+    ],
+)
+def test_a_damaged_plan(saved, edit, message):
+    file = saved / "plan.json"
+    file.write_text(json.dumps(edit(json.loads(file.read_text()))))
+    with pytest.raises(sec.SecateursError, match=message):
+        sec.load(saved, ResidualNet())
+
+
+def test_missing_or_truncated_files(saved):
+    os.truncate(saved / "model.safetensors", 999)
+    for folder in (saved, saved / "elsewhere"):
+        with pytest.raises(sec.SecateursError, match="not a whole saved result"):
+            sec.load(folder, ResidualNet())
+
+
+def test_saving_loses_nothing_of_the_users(result, saved, tmp_path):
+    (saved / "notes.txt").write_text("mine")
+    result.save(saved)
+    assert contents(saved).keys() == FILES | {"notes.txt"}
+    for path in (tmp_path, saved / "notes.txt"):
+        with pytest.raises(sec.SecateursError, match="not a saved result"):
+            result.save(path)
+    assert (saved / "notes.txt").read_text() == "mine"
+
+
+def test_a_failed_save_leaves_the_previous_folder(result, saved, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    before = contents(saved)
+    monkeypatch.setattr("shutil.copyfile", full)
+    with pytest.raises(sec.SecateursError, match="No space left"):
+        result.save(saved)
+    assert contents(saved) == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.parametrize(
+    "sabotage",
+    [
+        "secateurs.Report.save = die",
+        # Where folders cannot be exchanged in one step, between the two renames.
+        "folder._exchange = lambda *_: False; rename = Path.rename; "
+        "Path.rename = lambda old, new: die() if old.name == 'new' else rename(old, new)",
+    ],
+)
+def test_a_killed_save_leaves_the_previous_result(result, saved, sabotage):
+    code = f"""
+import os, sys, torch, nets, secateurs
+from pathlib import Path
+from secateurs._store import folder
+def die(*_): os.kill(os.getpid(), 9)
+{sabotage}
+secateurs.prune(nets.mlp(4, 8, 2), torch.randn(2, 4)).save(sys.argv[1])
+"""
+    assert python(code, saved).returncode == -signal.SIGKILL
+    assert same_weights(sec.load(saved, ResidualNet()), result.model)

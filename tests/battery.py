@@ -1,11 +1,12 @@
 """The checks that every cut model must pass."""
 
 import copy
+from unittest import mock
 
 import onnxruntime
 import pytest
 import torch
-from nets import same_weights, size
+from nets import same_weights, shrink, size
 from oracle import gap, leaves, run
 
 import secateurs as sec
@@ -61,3 +62,26 @@ def check_everything(build, folder, at_least, training=True):
     check_reloads(result, build()[0], inputs, folder)
     check_onnx(result, inputs, folder)
     return result
+
+
+def like(inputs):
+    """Other inputs of the same kind."""
+    if isinstance(inputs, dict):
+        return {key: like(value) for key, value in inputs.items()}
+    if isinstance(inputs, tuple):
+        return tuple(map(like, inputs))
+    if inputs.is_floating_point():
+        return torch.randn_like(inputs)
+    return torch.randint_like(inputs, inputs.min(), inputs.max() + 1)
+
+
+def check_repair(model, inputs, batches=150, **options):
+    """On inputs that it has not seen, the refit must clearly beat the same cut without it."""
+    data = [(like(inputs), None) for _ in range(batches)]
+    repaired = shrink(model, data, params=0.6, **options)
+    with mock.patch("secateurs._pipeline.repair.refit"):
+        unrepaired = shrink(model, data, params=0.6, **options)
+    assert repaired.plan.kept == unrepaired.plan.kept
+    errors = [each.report.to_dict()["output_error"] for each in (repaired, unrepaired)]
+    assert errors[0] < 0.9 * errors[1]
+    return repaired

@@ -80,7 +80,10 @@ def _mask(tensor, axes):
 
 def _mixes_channels(module):
     names = " ".join(each.__name__ for each in type(module).__mro__)
-    return any(kind in names for kind in ("LayerNorm", "RMSNorm", "GroupNorm", "ResponseNorm"))
+    return any(
+        kind in names
+        for kind in ("LayerNorm", "RMSNorm", "GroupNorm", "ResponseNorm", "ChannelMean")
+    )
 
 
 def _on_kept_channels(norm, cuts):
@@ -91,6 +94,8 @@ def _on_kept_channels(norm, cuts):
     small.normalized_shape = (len(kept),)
     if isinstance(norm, nn.GroupNorm) and norm.num_groups == norm.num_channels:
         small.num_groups = len(kept)
+    if "ChannelMean" in type(norm).__name__:
+        return lambda x: small(x[:, kept])
     channels_first = isinstance(norm, nn.GroupNorm) or type(norm).__name__.endswith("2d")
     axis = 1 if channels_first or getattr(norm, "channel_dim", None) == 1 else -1
     return lambda x: torch.zeros_like(x).index_copy(axis, kept, small(x.index_select(axis, kept)))

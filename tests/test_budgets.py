@@ -3,7 +3,6 @@ import json
 import pytest
 import torch
 from nets import Net, mlp, same_weights, shrink, size
-from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import secateurs as sec

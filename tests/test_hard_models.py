@@ -1,5 +1,5 @@
 import pytest
-from battery import check_cut, check_everything
+from battery import check_cut, check_everything, check_repair
 from shared import shared_cases
 
 CASES = shared_cases("hard_models").CASES
@@ -48,3 +48,8 @@ def test_every_depth_of_cut(name):
         for remove in (0.05, 0.2, 0.5, 0.75, 0.9)
     ]
     assert sizes == sorted(sizes, reverse=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_repair(name, quick_timing):
+    check_repair(*CASES[name]())

@@ -19,10 +19,14 @@ _ROUNDS = 6
 
 @dataclass(frozen=True)
 class Menu:
-    """One group's ascending widths, and the loss at each."""
+    """One group's ascending widths, and the loss at each. A branch has the widths 0 and 1."""
 
     widths: np.ndarray
     losses: np.ndarray
+    inner: tuple[int, ...] = ()  # a branch's own menus, whose loss it takes over when it goes
+
+    def fixed_at(self, pick: int) -> "Menu":
+        return Menu(self.widths[[pick]], np.zeros(1))
 
 
 Limits = Sequence[tuple[Cost, float]]
@@ -31,9 +35,14 @@ Limits = Sequence[tuple[Cost, float]]
 def choose_widths(menus: Sequence[Menu], limits: Limits) -> np.ndarray:
     """The widths that lose least within the limits, or if there are none the cheapest."""
     picks = _descend(menus, limits)
-    if limits and _fits(_widths(menus, picks), limits):
-        picks = _polish(menus, limits, picks)
-    return _widths(menus, picks)
+    if not limits or not _fits(_widths(menus, picks), limits):
+        return _widths(menus, picks)
+    # Whole branches are too coarse for a linearised cost, and stay as the descent left them.
+    settled = {number for number, menu in enumerate(menus) if menu.widths[0] == 0}
+    settled.update(*(menus[number].inner for number in settled if picks[number] == 0))
+    menus = [menu.fixed_at(picks[n]) if n in settled else menu for n, menu in enumerate(menus)]
+    picks = [0 if number in settled else pick for number, pick in enumerate(picks)]
+    return _widths(menus, _polish(menus, limits, picks))
 
 
 def _widths(menus: Sequence[Menu], picks: Sequence[int]) -> np.ndarray:
@@ -52,7 +61,8 @@ def _descend(menus: Sequence[Menu], limits: Limits) -> list[int]:
     """Always take the step that loses least for what it saves."""
     picks = [len(menu.widths) - 1 for menu in menus]
     widths = _widths(menus, picks)
-    rates = np.array([_best_rate(menu, pick) for menu, pick in zip(menus, picks, strict=True)])
+    rates = np.array([_best_rate(menus, picks, number) for number in range(len(menus))])
+    outer = {inner: number for number, menu in enumerate(menus) for inner in menu.inner}
     while broken := [cost for cost, limit in limits if cost(widths) > limit]:
         savings = sum(cost.slopes(widths) / cost(widths) for cost in broken)
         prices = np.divide(rates, savings, np.full(len(menus), np.inf), where=savings > 0)
@@ -62,13 +72,16 @@ def _descend(menus: Sequence[Menu], limits: Limits) -> list[int]:
         # One option at a time towards the best, so as to stop as soon as the limits hold.
         picks[group] -= 1
         widths[group] = menus[group].widths[picks[group]]
-        rates[group] = _best_rate(menus[group], picks[group])
+        for changed in (group, outer.get(group, group)):
+            rates[changed] = _best_rate(menus, picks, changed)
     return picks
 
 
-def _best_rate(menu: Menu, pick: int) -> float:
+def _best_rate(menus: Sequence[Menu], picks: list[int], number: int) -> float:
     """The least loss for each unit removed, over all narrower options."""
-    rates = (menu.losses[:pick] - menu.losses[pick]) / (menu.widths[pick] - menu.widths[:pick])
+    menu, pick = menus[number], picks[number]
+    lost = menu.losses[pick] + sum(menus[each].losses[picks[each]] for each in menu.inner)
+    rates = (menu.losses[:pick] - lost) / (menu.widths[pick] - menu.widths[:pick])
     return rates.min(initial=np.inf)
 
 

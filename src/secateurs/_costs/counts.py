@@ -1,4 +1,7 @@
-"""The costs that can be counted from shapes."""
+"""The costs that can be counted from shapes.
+
+Each is a function of `Analysis.sizes`: the groups' widths, then 1 or 0 for each branch.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,11 +11,13 @@ from secateurs._costs.polynomial import Cost, Length, Term
 from secateurs._data.models import count_parameters
 from secateurs._structure.analysis import Analysis
 from secateurs._structure.labels import Axis
-from secateurs._structure.trace import Value
+from secateurs._structure.trace import Node, Value
 
-# What it takes to move one number through memory, in the time of a multiply-add on a CPU.
+# What it takes to move one number through memory, and to start a layer, in the time of a
+# multiply-add on a CPU.
 _PER_ACTIVATION = 20
 _PER_WEIGHT = 8
+_PER_LAYER = 200_000
 
 
 def macs(analysis: Analysis) -> Cost:
@@ -21,50 +26,67 @@ def macs(analysis: Analysis) -> Cost:
 
 
 def parameters(analysis: Analysis) -> Cost:
-    used = analysis.trace.parameters
-    terms = [_elements(analysis, value, 1) for value in analysis.trace.weights if value in used]
-    rest = count_parameters(analysis.model) - _cost(analysis, terms)(analysis.coupling.widths)
+    trace = analysis.trace
+    terms = [_weight(analysis, value, 1) for value in trace.weights if value in trace.parameters]
+    rest = count_parameters(analysis.model) - _cost(analysis, terms)(analysis.sizes)
     return _cost(analysis, [*terms, (rest, [])])
 
 
 def weight_bytes(analysis: Analysis) -> Cost:
     weights = analysis.trace.weights
-    return _cost(analysis, [_elements(analysis, value, value.dtype.itemsize) for value in weights])
+    return _cost(analysis, [_weight(analysis, value, value.dtype.itemsize) for value in weights])
 
 
 def effort(analysis: Analysis, batch_size: int) -> Cost:
     """A guide to where the time goes, for one example. Only measurement says how much there is."""
     terms = list(_mac_terms(analysis))
-    for sites in analysis.layers.values():
-        for site in sites:
-            terms.append(_elements(analysis, site.output, _PER_ACTIVATION / analysis.call.size))
-            terms.append(_elements(analysis, site.weight, _PER_WEIGHT / batch_size))
+    for site in (site for sites in analysis.layers.values() for site in sites):
+        present = _presence(analysis, site.node)
+        terms += [
+            (_PER_ACTIVATION / analysis.call.size, _lengths(analysis, site.output) + present),
+            (_PER_WEIGHT / batch_size, _lengths(analysis, site.weight) + present),
+            (_PER_LAYER / batch_size, present),
+        ]
     return _cost(analysis, terms)
 
 
 def _cost(analysis: Analysis, terms: Sequence[Term]) -> Cost:
-    return Cost(terms, len(analysis.coupling.groups))
+    return Cost(terms, len(analysis.sizes))
 
 
 def _mac_terms(analysis: Analysis) -> Iterator[Term]:
-    for facts in analysis.flow.facts.values():
+    for node, facts in analysis.flow.facts.items():
         for factor, axes in facts.macs:
-            yield factor / analysis.call.size, [_length(analysis, len(a), a) for a in axes]
+            lengths = [_length(analysis, len(labels), labels) for labels in axes]
+            yield factor / analysis.call.size, lengths + _presence(analysis, node)
 
 
-def _elements(analysis: Analysis, value: Value, factor: float) -> Term:
-    axes = zip(value.shape, analysis.flow.axes[value], strict=True)
-    return factor, [_length(analysis, length, labels) for length, labels in axes]
+def _weight(analysis: Analysis, value: Value, factor: float) -> Term:
+    users = analysis.trace.users.get(value)
+    number = analysis.branch_of.get(users[0]) if users else None
+    goes = number is not None and analysis.branches[number].holds(analysis.trace.weights[value])
+    return factor, _lengths(analysis, value) + (
+        _presence(analysis, users[0]) if users and goes else []
+    )
+
+
+def _presence(analysis: Analysis, node: Node) -> list[Length]:
+    """A factor that is 0 once the node's branch is gone."""
+    if node not in analysis.branch_of:
+        return []
+    return [Length(0, ((len(analysis.coupling.groups) + analysis.branch_of[node], 1),))]
+
+
+def _lengths(analysis: Analysis, value: Value) -> list[Length]:
+    return [
+        _length(analysis, *axis)
+        for axis in zip(value.shape, analysis.flow.axes[value], strict=True)
+    ]
 
 
 def _length(analysis: Analysis, length: int, labels: Axis) -> Length:
     if labels is None:
         return Length(length)
-    coupling = analysis.coupling
-    groups, counts = np.unique(coupling.group_of[coupling.unit_of[labels]], return_counts=True)
-    pairs = [
-        (int(g), count // coupling.widths[g])
-        for g, count in zip(groups, counts, strict=True)
-        if g >= 0
-    ]
-    return Length(counts[groups < 0].sum(), tuple(pairs))
+    groups, counts = np.unique(analysis.coupling.group_of_label[labels], return_counts=True)
+    per_unit = counts[groups >= 0] // analysis.coupling.widths[groups[groups >= 0]]
+    return Length(counts[groups < 0].sum(), tuple(zip(groups[groups >= 0], per_unit, strict=True)))

@@ -1,5 +1,6 @@
 """A cost as a function of the groups' widths."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -46,6 +47,12 @@ class Cost:
             others = self._factors * np.delete(lengths, column, 1).prod(1)
             by_axis += np.bincount(self._axes[:, column], others, len(by_axis))
         return by_axis @ self._per_unit
+
+    def in_terms_of(self, spread: np.ndarray) -> "Cost":
+        """The same cost, of other variables that `spread` maps to the widths."""
+        changed = copy.copy(self)
+        changed._per_unit = self._per_unit @ csr_array(spread)
+        return changed
 
     def _lengths(self, widths: np.ndarray) -> np.ndarray:
         return (self._fixed + self._per_unit @ widths)[self._axes]

@@ -1,8 +1,11 @@
 """The process's global state: set for our work, and given back as it was."""
 
+import io
+import logging
 import random
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
 import numpy as np
 import torch
@@ -37,3 +40,16 @@ def isolated(seed: int = 0) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For trial runs, whose logs, warnings and printed graphs say nothing to the user."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    sink = io.StringIO()
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(sink), redirect_stdout(sink):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,20 +1,22 @@
-"""From statistics and limits to a checked choice of units."""
+"""From statistics and limits to a checked choice of units and branches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import nn
 
-from secateurs._allocate.widths import Menu, choose_widths
-from secateurs._costs import counts
-from secateurs._costs.steps import width_choices
+from secateurs._allocate.widths import choose_widths
 from secateurs._data.calls import Call
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.common import require_groups
-from secateurs._recover.refit import refittable
+from secateurs._pipeline.options import Options, list_options
 from secateurs._scores.statistics import Statistics
-from secateurs._scores.surgeon import loss_curves
 from secateurs._structure.analysis import Analysis, verify
+from secateurs._structure.branches import Branch
+from secateurs._structure.plan import StandIns
+from secateurs._structure.removal import stands_in
+from secateurs._structure.uniform import linked_groups, verify_uniform
 
 
 @dataclass(frozen=True)
@@ -28,62 +30,113 @@ class Allowance:
 @dataclass(frozen=True)
 class Choice:
     analysis: Analysis
-    widths: np.ndarray
+    sizes: np.ndarray  # each group's width, then 1 or 0 for each branch
     kept: np.ndarray
+    stand_ins: StandIns
     used: Allowance
     is_narrowest: bool
 
+    @property
+    def removed(self) -> list[Branch]:
+        flags = self.sizes[len(self.analysis.coupling.groups) :]
+        return [
+            branch for branch, stays in zip(self.analysis.branches, flags, strict=True) if not stays
+        ]
+
+    @property
+    def is_whole(self) -> bool:
+        return np.array_equal(self.sizes, self.analysis.sizes)
+
+    def sketch(self) -> nn.Module:
+        return self.analysis.sketch(self.kept, self.stand_ins)
+
 
 class Chooser:
-    """Remembers the loss curves, and renews them when a check changes the groups."""
+    """Remembers the options, and narrows them whenever a check refuses a choice."""
 
     def __init__(
         self, analysis: Analysis, statistics: Statistics, budget: Budget, calls: Sequence[Call]
     ) -> None:
         """`calls` are those that the cut model must take, the timed one first."""
         self._statistics, self._budget, self._calls = statistics, budget, calls
-        self._score(analysis)
+        self._stand_ins: dict[str, StandIns | None] = {}  # by a branch's last layer; None: it stays
+        self._options = self._list(analysis)
 
     def __call__(self, allowance: Allowance) -> Choice:
         while True:
-            shares = self._budget.given | vars(allowance)
-            whole = self.analysis.coupling.widths
-            limits = [
-                (cost, np.floor(shares[name] * cost(whole)))
-                for name, cost in self._costs.items()
-                if shares.get(name, 1) < 1
-            ]
-            widths = choose_widths(self._menus, limits)
-            kept = self.analysis.coupling.keeping(self._orders, widths)
-            analysis, sound = verify(self.analysis, kept, self._calls)
+            choice = self._propose(allowance)
+            if any(self._stand_ins_for(branch) is None for branch in choice.removed):
+                continue
+            analysis, sound = verify(choice.analysis, choice.kept, self._calls)
             if sound:
-                self.analysis = analysis
-                return Choice(
-                    analysis, widths, kept, self._shares(widths), self._is_narrowest(widths)
-                )
-            require_groups(analysis)
-            self._score(analysis)
-
-    def _score(self, analysis: Analysis) -> None:
-        self.analysis, self._menus, self._orders = analysis, [], []
-        curves = loss_curves(analysis, self._statistics.layers, refittable(analysis))
-        for group, curve in zip(analysis.coupling.groups, curves, strict=True):
-            widths = width_choices(group, self._budget.is_timed)
-            self._menus.append(
-                Menu(widths, curve.losses[widths]) if curve else Menu(widths[-1:], np.zeros(1))
+                analysis, sound = verify_uniform(analysis, choice.kept, self._options.links)
+            if not sound:
+                self._options = self._list(analysis)
+                continue
+            self._options = replace(self._options, analysis=analysis)
+            choice = replace(
+                choice, analysis=analysis, stand_ins=self._all_stand_ins(choice.removed)
             )
-            self._orders.append(curve.order if curve else np.arange(group.width))
-        self._costs = {
-            "macs": counts.macs(analysis),
-            "params": counts.parameters(analysis),
-            "effort": counts.effort(analysis, self._calls[0].size),
-            "weight_bytes": counts.weight_bytes(analysis),
+            if self._branches_can_go(choice):
+                return choice
+
+    def _list(self, analysis: Analysis) -> Options:
+        analysis, links = linked_groups(analysis)
+        require_groups(analysis)
+        return list_options(
+            analysis, links, self._statistics, self._budget.is_timed, self._calls[0].size
+        )
+
+    def _propose(self, allowance: Allowance) -> Choice:
+        options = self._options
+        menus = options.menus_keeping(
+            {key for key, found in self._stand_ins.items() if found is None}
+        )
+        whole = np.array([menu.widths[-1] for menu in menus])
+        shares = self._budget.given | vars(allowance)
+        limits = [
+            (cost, np.floor(shares[name] * cost(whole)))
+            for name, cost in options.costs.items()
+            if shares.get(name, 1) < 1
+        ]
+        picked = choose_widths(menus, limits)
+        used = {
+            name: options.costs[name](picked) / options.costs[name](whole)
+            for name in vars(allowance)
+        }
+        effort = options.costs["effort"]
+        is_narrowest = effort(picked) <= effort(np.array([menu.widths[0] for menu in menus]))
+        sizes = options.spread @ picked
+        kept = options.analysis.coupling.keeping(options.orders, sizes[: len(options.orders)])
+        return Choice(options.analysis, sizes, kept, {}, Allowance(**used), is_narrowest)
+
+    def _stand_ins_for(self, branch: Branch) -> StandIns | None:
+        if branch.last_layer not in self._stand_ins:
+            model, call = self._options.analysis.model, self._options.analysis.call
+            working = (
+                each for each in branch.replacements if stands_in(model, [branch], each, call)
+            )
+            self._stand_ins[branch.last_layer] = next(working, None)
+        return self._stand_ins[branch.last_layer]
+
+    def _all_stand_ins(self, branches: Sequence[Branch]) -> StandIns:
+        return {
+            path: kind
+            for each in branches
+            for path, kind in (self._stand_ins_for(each) or {}).items()
         }
 
-    def _shares(self, widths: np.ndarray) -> Allowance:
-        whole = self.analysis.coupling.widths
-        costs = self._costs["effort"], self._costs["weight_bytes"]
-        return Allowance(*(cost(widths) / cost(whole) for cost in costs))
+    def _branches_can_go(self, choice: Choice) -> bool:
+        """Each could go alone from the whole model. Can all go together from the narrow one?"""
+        narrow, call = choice.analysis.sketch(choice.kept), choice.analysis.call
 
-    def _is_narrowest(self, widths: np.ndarray) -> bool:
-        return all(width == menu.widths[0] for width, menu in zip(widths, self._menus, strict=True))
+        def can_go(branches: Sequence[Branch]) -> bool:
+            return stands_in(narrow, branches, self._all_stand_ins(branches), call, self._calls)
+
+        if not choice.removed or can_go(choice.removed):
+            return True
+        for branch in [each for each in choice.removed if not can_go([each])] or choice.removed[
+            -1:
+        ]:
+            self._stand_ins[branch.last_layer] = None
+        return False

@@ -1,19 +1,28 @@
 """The steps with which the public calls begin and end."""
 
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from secateurs._costs import counts
-from secateurs._data.calls import Call, Forward, as_call, checked_outputs
+from secateurs._data.calls import Forward, as_call, checked_outputs
 from secateurs._data.models import count_parameters, own_copy, require_finite_weights, throwaway
 from secateurs._errors import SecateursError
 from secateurs._store.plan_file import attached
 from secateurs._structure.analysis import Analysis, analyse
-from secateurs._structure.plan import Plan, extended
+from secateurs._structure.configs import has_config
+from secateurs._structure.plan import Cut, Plan, StandIns, extended
 from secateurs._structure.protection import Protect
 from secateurs._structure.surgery import apply_cut
+from secateurs._structure.uniform import config_edits
+
+_NO_CONFIG = (
+    "The model's config cannot describe this cut, so from_pretrained will not open what "
+    "save_pretrained writes. Use result.save and secateurs.load, or cut with uniform=True."
+)
 
 
 def sound_copy(model: nn.Module) -> nn.Module:
@@ -26,7 +35,7 @@ def analyse_inputs(
     model: nn.Module, inputs: Any, forward: Forward | None, protect: Protect
 ) -> Analysis:
     own = sound_copy(model)
-    call: Call = as_call(inputs, own, forward).fresh()
+    call = as_call(inputs, own, forward).fresh()
     checked_outputs(call, throwaway(own))
     return analyse(own, call, protect, model)
 
@@ -35,24 +44,35 @@ def require_groups(analysis: Analysis) -> None:
     if analysis.coupling.groups:
         return
     pinned = analysis.coupling.pinned
-    reasons = [f"\n  {g.name}: {g.pin.reason} ({g.pin.source})" for g in pinned[:5] if g.pin]
+    reasons = "".join(f"\n  {g.name}: {g.pin.reason} ({g.pin.source})" for g in pinned[:5] if g.pin)
+    cause = f"all its channels are pinned.{reasons}" if pinned else "no layer with weights ran."
     raise SecateursError(
-        "The model has nothing to cut: "
-        + (
-            f"all its channels are pinned.{''.join(reasons)}"
-            if pinned
-            else "no layer with weights ran."
-        )
-        + "\nsecateurs.inspect(model, inputs) lists the channels, and why each stays."
+        f"The model has nothing to cut: {cause}\n"
+        "secateurs.inspect(model, inputs) lists the channels, and why each stays."
     )
 
 
-def operate(analysis: Analysis, kept: np.ndarray) -> tuple[nn.Module, Plan]:
+def final_cut(analysis: Analysis, kept: np.ndarray, stand_ins: StandIns) -> tuple[Cut, list[str]]:
+    """The cut with the edits to a Hugging Face config, or else with a note that it has none."""
+    cut = analysis.cut(kept, stand_ins)
+    if not has_config(analysis.model):
+        return cut, []
+    if stand_ins or (edits := config_edits(analysis, kept)) is None:
+        return cut, [_NO_CONFIG]
+    return replace(cut, integers=cut.integers | edits), []
+
+
+def warn_about_config(notes: list[str]) -> None:
+    if _NO_CONFIG in notes:
+        warnings.warn(_NO_CONFIG, stacklevel=3)
+
+
+def operate(analysis: Analysis, cut: Cut) -> tuple[nn.Module, Plan]:
     """A cut model that shares nothing with any other, and its plan."""
-    small, cut = own_copy(analysis.model), analysis.cut(kept)
+    small = own_copy(analysis.model)
     by_key = apply_cut(small, cut)
     return small, extended(attached(analysis.model), analysis.model, small, cut, by_key)
 
 
-def counted(analysis: Analysis, widths: np.ndarray, model: nn.Module) -> dict[str, Any]:
-    return {"macs": round(counts.macs(analysis)(widths)), "params": count_parameters(model)}
+def counted(analysis: Analysis, sizes: np.ndarray, model: nn.Module) -> dict[str, Any]:
+    return {"macs": round(counts.macs(analysis)(sizes)), "params": count_parameters(model)}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,14 +21,14 @@ from secateurs._runtimes.timing import Comparison
 def cost_figures(
     choice: Choice, original: Deployment, candidate: Deployment, timing: Comparison
 ) -> dict[str, Any]:
-    def side(deployment: Deployment, widths: Any, latency_ms: float) -> dict[str, Any]:
+    def side(deployment: Deployment, sizes: np.ndarray, latency_ms: float) -> dict[str, Any]:
         measured = {"size_mb": deployment.size / 1e6, "latency_ms": latency_ms}
-        return counted(choice.analysis, widths, deployment.model) | measured
+        return counted(choice.analysis, sizes, deployment.model) | measured
 
     target = original.target
     return {
-        "original": side(original, choice.analysis.coupling.widths, timing.original_ms),
-        "candidate": side(candidate, choice.widths, timing.candidate_ms),
+        "original": side(original, choice.analysis.sizes, timing.original_ms),
+        "candidate": side(candidate, choice.sizes, timing.candidate_ms),
         "speedup": timing.speedup,
         "speedup_interval": list(timing.interval),
         "target": {

@@ -21,13 +21,16 @@ class Structure:
         coupling = analysis.coupling
         macs, params = counts.macs(analysis), counts.parameters(analysis)
         parts = [
-            f"{type(analysis.model).__name__}: {count(params(coupling.widths))} parameters, "
-            f"{count(macs(coupling.widths))} MACs an example. "
+            f"{type(analysis.model).__name__}: {count(params(analysis.sizes))} parameters, "
+            f"{count(macs(analysis.sizes))} MACs an example. "
             f"Groups that can be cut: {len(coupling.groups)}. Pinned: {len(coupling.pinned)}."
         ]
         if coupling.groups:
-            savings = zip(macs.slopes(coupling.widths), params.slopes(coupling.widths), strict=True)
-            parts.append(groups_table(coupling.groups, list(savings)))
+            savings = zip(macs.slopes(analysis.sizes), params.slopes(analysis.sizes), strict=True)
+            parts.append(groups_table(coupling.groups, list(savings)[: len(coupling.groups)]))
+        if analysis.branches:
+            names = "\n".join(f"  {', '.join(branch.modules)}" for branch in analysis.branches)
+            parts.append(f"Residual branches that shrink may try to remove whole:\n{names}")
         if coupling.pinned:
             parts.append(pinned_table(coupling.pinned))
         self._text = "\n\n".join(parts)

@@ -10,11 +10,19 @@ from secateurs._audit.report import Report
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
 from secateurs._errors import require_number
-from secateurs._pipeline.common import analyse_inputs, counted, operate, require_groups
+from secateurs._pipeline.common import (
+    analyse_inputs,
+    counted,
+    final_cut,
+    operate,
+    require_groups,
+    warn_about_config,
+)
 from secateurs._scores.magnitude import magnitude_orders
 from secateurs._store.result import Result
 from secateurs._structure.analysis import verify
 from secateurs._structure.protection import Protect
+from secateurs._structure.uniform import linked_groups, verify_uniform, with_knobs
 
 
 def prune(
@@ -24,6 +32,7 @@ def prune(
     remove: float = 0.3,
     forward: Forward | None = None,
     protect: Protect = None,
+    uniform: bool = False,
 ) -> Result:
     """Remove a share of every group's units, those with the smallest weights.
 
@@ -35,21 +44,38 @@ def prune(
         remove: The share of each group to remove. It is rounded up, but one unit always stays.
         forward: A function of the model and the inputs, which returns the outputs that matter.
         protect: Modules, or patterns of their names, whose tensors stay whole.
+        uniform: For a Hugging Face model, cut only in ways that its config can describe, so that
+            `save_pretrained` and `from_pretrained` work.
     """
     require_number("remove", remove, lambda share: 0 <= share < 1, "a share from 0 to below 1")
     with isolated():
-        analysis, sound = analyse_inputs(model, inputs, forward, protect), False
+        analysis, sound = (
+            with_knobs(analyse_inputs(model, inputs, forward, protect), uniform),
+            False,
+        )
         while not sound:
+            analysis, links = linked_groups(analysis)
             require_groups(analysis)
-            whole = analysis.coupling.widths
-            # Rounded first, or 0.3 of 10 would be a little over 3.
-            widths = np.array([max(1, n - math.ceil(round(remove * n, 9))) for n in whole])
-            kept = analysis.coupling.keeping(magnitude_orders(analysis), widths)
+            sizes, orders = _reduced(analysis.sizes, links, remove), magnitude_orders(analysis)
+            kept = analysis.coupling.keeping(orders, sizes[: len(orders)])
             analysis, sound = verify(analysis, kept)
-        small, plan = operate(analysis, kept)
-        figures = {
-            "original": counted(analysis, whole, analysis.model),
-            "candidate": counted(analysis, widths, small),
-            "notes": [],
-        }
-        return Result(small, plan, Report(figures), analysis.call, None)
+            if sound:
+                analysis, sound = verify_uniform(analysis, kept, links)
+        cut, notes = final_cut(analysis, kept, {})
+        small, plan = operate(analysis, cut)
+    figures = {
+        "original": counted(analysis, analysis.sizes, analysis.model),
+        "candidate": counted(analysis, sizes, small),
+        "notes": notes,
+    }
+    warn_about_config(notes)
+    return Result(small, plan, Report(figures), analysis.example, None)
+
+
+def _reduced(sizes: np.ndarray, links: list[list[int]], remove: float) -> np.ndarray:
+    reduced = sizes.copy()
+    for link in links:
+        steps = math.gcd(*sizes[link])
+        # Rounded first, or 0.3 of 10 would be a little over 3.
+        reduced[link] = sizes[link] // steps * max(1, steps - math.ceil(round(remove * steps, 9)))
+    return reduced

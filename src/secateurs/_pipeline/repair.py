@@ -14,27 +14,26 @@ from secateurs._pipeline.job import Examples
 from secateurs._progress import Progress
 from secateurs._recover.refit import refit
 from secateurs._scores.statistics import Statistics
-from secateurs._structure.plan import Plan
+from secateurs._structure.plan import Cut, Plan
 
 _GUARD_EXAMPLES = 64
 
 
 def cut_and_repair(
-    choice: Choice, statistics: Statistics, examples: Examples, progress: Progress
+    choice: Choice, cut: Cut, statistics: Statistics, examples: Examples, progress: Progress
 ) -> tuple[nn.Module, Plan]:
-    small, plan = operate(choice.analysis, choice.kept)
-    if choice.kept.all():
+    analysis, batches = choice.analysis, examples.calibration
+    small, plan = operate(analysis, cut)
+    if choice.is_whole:
         return small, plan
-    refit(small, choice.analysis, choice.kept, statistics, examples.calibration, progress)
+    refit(small, analysis, choice.kept, choice.removed, statistics, batches, progress)
 
     def error(model: nn.Module) -> float:
-        runs = (
-            partial(Call.outputs, model=throwaway(each)) for each in (choice.analysis.model, model)
-        )
-        batches = islice(examples.calibration, 0, None, max(1, examples.count // _GUARD_EXAMPLES))
-        return compare_outputs(*runs, batches).output_error or 0.0
+        before, after = (partial(Call.outputs, model=throwaway(m)) for m in (analysis.model, model))
+        some = islice(batches, 0, None, max(1, examples.count // _GUARD_EXAMPLES))
+        return compare_outputs(before, after, some).output_error or 0.0
 
     is_finite = not any(tensor.isnan().any() for tensor in named_tensors(small).values())
-    if is_finite and error(small) <= error(choice.analysis.sketch(choice.kept)):
+    if is_finite and error(small) <= error(choice.sketch()):
         return small, plan
-    return operate(choice.analysis, choice.kept)
+    return operate(analysis, cut)

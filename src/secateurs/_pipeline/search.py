@@ -56,7 +56,7 @@ class Search:
             choice = self._choose(
                 Allowance(**{name: self._next_share(name) for name in self._margins})
             )
-            repeated = any(np.array_equal(choice.kept, each.choice.kept) for each in self._trials)
+            repeated = any(np.array_equal(choice.sizes, each.choice.sizes) for each in self._trials)
             if repeated and self._passing():
                 break
             trial = self._measure(choice)
@@ -82,7 +82,7 @@ class Search:
         return Comparison(timing.original_ms, timing.original_ms, 1, (1, 1))
 
     def _measure(self, choice: Choice) -> _Trial:
-        candidate = self._original.of(choice.analysis.sketch(choice.kept))
+        candidate = self._original.of(choice.sketch())
         timing = candidate.against(self._original) if self._budget.is_timed else None
         speed = f", {timing.candidate_ms:.3g} ms, {timing.speedup:.2f}x as fast" if timing else ""
         self._progress.say(f"Measured a cut: {candidate.size / 1e6:.3g} MB{speed}")
@@ -111,7 +111,7 @@ class Search:
 
     def _is_snug(self, trial: _Trial) -> bool:
         tight = any(trial.slack[name] <= most for name, (_, _, most) in self._margins.items())
-        return self._passes(trial) and (tight or bool(trial.choice.kept.all()))
+        return self._passes(trial) and (tight or trial.choice.is_whole)
 
     def _next_share(self, name: str) -> float:
         points = [(getattr(each.choice.used, name), each.slack[name]) for each in self._trials]

@@ -11,6 +11,7 @@ from secateurs._data.isolation import isolated
 from secateurs._errors import BudgetError, SecateursError, require_integer
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.choices import Chooser
+from secateurs._pipeline.common import final_cut, warn_about_config
 from secateurs._pipeline.figures import cost_figures, with_quality
 from secateurs._pipeline.job import Examples, deploy_original, read_examples
 from secateurs._pipeline.repair import cut_and_repair
@@ -22,6 +23,7 @@ from secateurs._store.result import Result
 from secateurs._structure.analysis import Analysis
 from secateurs._structure.protection import Protect
 from secateurs._structure.replay import Programs
+from secateurs._structure.uniform import with_knobs
 
 _ATTEMPTS = 4
 
@@ -41,6 +43,7 @@ def shrink(
     forward: Forward | None = None,
     unpack: Unpack | None = None,
     protect: Protect = None,
+    uniform: bool = False,
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
@@ -63,6 +66,8 @@ def shrink(
         forward: A function of the model and the inputs, which returns the outputs that matter.
         unpack: A function from a batch to `(inputs, labels)`, or the two keys that hold them.
         protect: Modules, or patterns of their names, whose tensors stay whole.
+        uniform: For a Hugging Face model, cut only in ways that its config can describe, so that
+            `save_pretrained` and `from_pretrained` work.
         seed: For the sample of examples and all other random choices.
         progress: Whether to show progress on standard error.
 
@@ -81,7 +86,11 @@ def shrink(
         )
     # Seeded anew, because a loader draws random numbers as it likes.
     with isolated(seed):
-        return _shrink(analysis, examples, budget, target, shown)
+        result, misses = _shrink(with_knobs(analysis, uniform), examples, budget, target, shown)
+    if misses:
+        raise BudgetError(budget.explain(misses), result)
+    warn_about_config(result.report.to_dict()["notes"])
+    return result
 
 
 def _shrink(
@@ -90,7 +99,7 @@ def _shrink(
     budget: Budget,
     target: Target | None,
     progress: Progress,
-) -> Result:
+) -> tuple[Result, dict[str, float]]:
     original, notes = deploy_original(analysis, examples, target, budget, progress)
     batches = progress.over(examples.calibration, "Collecting statistics")
     statistics = collect(Programs(analysis.plain_model), batches, examples.count)
@@ -100,7 +109,8 @@ def _shrink(
 
     for _ in range(_ATTEMPTS):
         choice = search.best()
-        small, plan = cut_and_repair(choice, statistics, examples, progress)
+        cut, cut_notes = final_cut(choice.analysis, choice.kept, choice.stand_ins)
+        small, plan = cut_and_repair(choice, cut, statistics, examples, progress)
         progress.say("Measuring the result")
         candidate = original.of(small)
         timing = candidate.against(original)
@@ -109,9 +119,6 @@ def _shrink(
         if not misses or not search.revise(choice, candidate, timing):
             break
 
-    figures |= {"budget": budget.given, "budget_met": not misses, "notes": notes}
+    figures |= {"budget": budget.given, "budget_met": not misses, "notes": notes + cut_notes}
     report = Report(with_quality(figures, original, candidate, examples, progress))
-    result = Result(small, plan, report, original.call, candidate.exported)
-    if misses:
-        raise BudgetError(budget.explain(misses), result)
-    return result
+    return Result(small, plan, report, original.call, candidate.exported), misses

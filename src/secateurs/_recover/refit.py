@@ -20,8 +20,9 @@ from secateurs._recover.residual import leverage, nearby_tail, skip_rows
 from secateurs._recover.ridge import Fold, best_change
 from secateurs._scores.statistics import Rows, Statistics
 from secateurs._structure.analysis import Analysis
+from secateurs._structure.branches import Branch
 from secateurs._structure.reparametrized import assign, can_assign
-from secateurs._structure.replay import Program, Programs
+from secateurs._structure.replay import Live, Program, Programs
 from secateurs._structure.sites import Site, owns_weight
 from secateurs._structure.surgery import plain
 from secateurs._structure.tails import offset_of
@@ -42,6 +43,7 @@ def refit(
     small: nn.Module,
     analysis: Analysis,
     kept: np.ndarray,
+    removed: list[Branch],
     statistics: Statistics,
     batches: Spool[Batch],
     progress: Progress,
@@ -53,7 +55,7 @@ def refit(
         closing(Cursor(statistics.programs, batches)) as teacher,
         closing(Cursor(own, batches)) as student,
     ):
-        for key in progress.over(_to_refit(small, analysis, kept), "Refitting the layers"):
+        for key in progress.over(_to_refit(small, analysis, kept, removed), "Refitting the layers"):
             if key in statistics.layers:
                 layer = _Layer(key, _kept_outputs(analysis, key, kept), statistics.layers[key].rows)
                 _refit_layer(small, layer, teacher, student, sizes, analysis.protected)
@@ -66,9 +68,12 @@ class _Layer:
     rows: dict[tuple[int, int], Rows]
 
 
-def _to_refit(small: nn.Module, analysis: Analysis, kept: np.ndarray) -> list[str]:
+def _to_refit(
+    small: nn.Module, analysis: Analysis, kept: np.ndarray, removed: list[Branch]
+) -> list[str]:
     """The layers whose input the cut has touched, in the order in which they run."""
-    flow, touched = analysis.flow, set()
+    flow, gone = analysis.flow, {node for branch in removed for node in branch.nodes}
+    touched = {value for node in gone for value in node.outputs}
     for node in analysis.trace.nodes:
         if any(
             v in touched or not all(kept[a].all() for a in flow.labels_of([v])) for v in node.inputs
@@ -79,6 +84,7 @@ def _to_refit(small: nn.Module, analysis: Analysis, kept: np.ndarray) -> list[st
         key
         for key, sites in analysis.layers.items()
         if key in allowed
+        and sites[0].node not in gone
         and any(site.input in touched for site in sites)
         and can_assign(small, key.partition("#")[0])
     ]
@@ -162,7 +168,7 @@ def _errors(
         yield inputs, errors, rows
 
 
-def _outputs(program: Program, site: Site, inputs: Tensor, live: dict, rows: Tensor) -> Tensor:
+def _outputs(program: Program, site: Site, inputs: Tensor, live: Live, rows: Tensor) -> Tensor:
     outputs = inputs @ site.weight_matrix(program.tensor(site.weight, live)).float().mT
     if site.bias is None:
         return outputs

@@ -1,11 +1,6 @@
 """Exporting to ONNX, with as many dynamic axes as turn out to work."""
 
-import io
-import logging
 import tempfile
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +10,7 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
+from secateurs._data.isolation import quiet
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, summarise
 from secateurs._metrics.closeness import close
@@ -63,7 +59,7 @@ def export(model: nn.Module, call: Call, like: Export | None = None) -> Export:
     """The file takes `call`, and other sizes too where the model and the exporter allow it."""
     model = plain(model).cpu().eval()
     call = trees.mapped(Tensor.cpu, call)
-    with _quiet():
+    with quiet():
         free = free_axes(model, call) if like is None else like.axes
         for axes in dict.fromkeys([tuple(free), tuple(axis for axis in free if axis[0] == 0), ()]):
             exported = Export(tempfile.TemporaryDirectory(prefix="secateurs-"), list(axes))
@@ -152,16 +148,3 @@ def _check(model: nn.Module, call: Call, exported: Export) -> None:
                 )
                 if got.shape != wanted.shape or not is_random:
                     raise ValueError("the exported file's outputs differ from PyTorch's")
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter logs, warns and prints whole graphs, also for attempts that we get over."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    sink = io.StringIO()
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(sink), redirect_stdout(sink):
-            yield
-    finally:
-        logging.disable(level)

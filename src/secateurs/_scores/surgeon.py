@@ -17,6 +17,7 @@ from torch import Tensor
 from secateurs._scores.moments import centred, column_scales, damped_cholesky
 from secateurs._scores.statistics import LayerStatistics
 from secateurs._structure.analysis import Analysis
+from secateurs._structure.branches import Branch
 from secateurs._structure.replay import Program
 from secateurs._structure.sites import Site
 from secateurs._structure.tails import offset_of
@@ -43,20 +44,29 @@ def loss_curves(
     analysis: Analysis, statistics: dict[str, LayerStatistics], refitted: set[str]
 ) -> list[Curve | None]:
     """None for a group that no layer with weights reads, of which nothing can be said."""
-    program = Program(analysis.trace, analysis.tensors)
     readers: dict[int, list[Reader]] = defaultdict(list)
     waiting = {key: dict(_columns(analysis, sites[0])) for key, sites in analysis.layers.items()}
     last_reader = {group: key for key in waiting for group in waiting[key]}
     curves: list[Curve | None] = [None] * len(analysis.coupling.groups)
     for key, columns_of in waiting.items():
         if columns_of and key in statistics:
-            whole = _whole_layer(program, analysis.layers[key], statistics[key], key in refitted)
+            whole = _whole_layer(analysis, analysis.layers[key], statistics[key], key in refitted)
             for group, columns in columns_of.items():
                 readers[group].append(_restricted(whole, columns))
         for group in columns_of:
             if last_reader[group] == key and group in readers:
                 curves[group] = eliminate(readers.pop(group), analysis.coupling.groups[group].width)
     return curves
+
+
+def removal_loss(
+    analysis: Analysis, statistics: dict[str, LayerStatistics], branch: Branch
+) -> float:
+    """All that the branch's last layer says beyond a constant, which later layers can make up."""
+    if (seen := statistics.get(branch.last_layer)) is None:
+        return math.inf
+    weight = _weighted(analysis, analysis.layers[branch.last_layer][0], seen)
+    return ((weight @ centred(_mean_gram(seen))) * weight).sum().item()
 
 
 def _columns(analysis: Analysis, site: Site) -> Iterator[tuple[int, Tensor]]:
@@ -77,28 +87,35 @@ def _columns(analysis: Analysis, site: Site) -> Iterator[tuple[int, Tensor]]:
 
 
 def _whole_layer(
-    program: Program, sites: list[Site], seen: LayerStatistics, refitted: bool
+    analysis: Analysis, sites: list[Site], seen: LayerStatistics, refitted: bool
 ) -> Reader:
-    site = sites[0]
-    gram = seen.inputs.total() / max(seen.weight, 1e-30)
-    gram = centred(gram) if refitted and offset_of(program.trace, sites) else gram[:, :-1, :-1]
+    gram = _mean_gram(seen)
+    gram = centred(gram) if refitted and offset_of(analysis.trace, sites) else gram[:, :-1, :-1]
     scales = column_scales(gram)
     if refitted:
         # With few rows for each column, columns seem to explain each other better than they do.
-        damping = _DAMPING + 0.1 * site.columns / max(seen.count, 1)
+        damping = _DAMPING + 0.1 * sites[0].columns / max(seen.count, 1)
         correlation = gram / scales[:, None] / scales[:, :, None]
         inverse = torch.cholesky_inverse(damped_cholesky(correlation, damping))
     else:
         inverse = torch.diag_embed(torch.ones_like(scales))
+    return Reader(inverse, _weighted(analysis, sites[0], seen) * scales[:, None])
 
-    constants = dict(program.trace.constants)
-    weight = site.weight_matrix(program.tensor(site.weight, program.peek([site.weight], constants)))
-    weight = weight.detach().float() * scales[:, None]
+
+def _mean_gram(seen: LayerStatistics) -> Tensor:
+    return seen.inputs.total() / max(seen.weight, 1e-30)
+
+
+def _weighted(analysis: Analysis, site: Site, seen: LayerStatistics) -> Tensor:
+    """The weight matrix, times the root of G."""
+    program = Program(analysis.trace, analysis.tensors)
+    live = program.peek([site.weight], analysis.trace.constants)
+    weight = site.weight_matrix(program.tensor(site.weight, live)).detach().float()
     gradients = seen.gradients.total()
     if gradients.shape[1] != weight.shape[1]:
-        return Reader(inverse, gradients.view(len(weight), -1, 1).sqrt() * weight)
+        return gradients.view(len(weight), -1, 1).sqrt() * weight
     size = gradients.diagonal(dim1=1, dim2=2).mean().clamp_min(1e-30)
-    return Reader(inverse, damped_cholesky(gradients / size, 1e-3).mT @ weight * size.sqrt())
+    return damped_cholesky(gradients / size, 1e-3).mT @ weight * size.sqrt()
 
 
 def _restricted(reader: Reader, columns: Tensor) -> Reader:

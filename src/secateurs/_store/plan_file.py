@@ -51,7 +51,8 @@ def from_json(text: str | bytes) -> Plan:
 
 def _cut(content: Any) -> Cut:
     integers = dict(zip(content["integers"], _whole([*content["integers"].values()]), strict=True))
-    return Cut(_kept(content["kept"]), integers)
+    stand_ins = {path: (kind, *_whole([n])) for path, (kind, n) in content["stand_ins"].items()}
+    return Cut(_kept(content["kept"]), integers, stand_ins)
 
 
 def _kept(content: Any) -> Kept:

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,12 +13,15 @@ from secateurs._data.calls import Call
 from secateurs._data.models import named_tensors, throwaway
 from secateurs._errors import SecateursError, summarise
 from secateurs._structure.bindings import Binding, edits, find_bindings
+from secateurs._structure.branches import Branch, find_branches
 from secateurs._structure.check import Fault, Verdict, check
 from secateurs._structure.concessions import narrowest_pin, ties
+from secateurs._structure.configs import Knob
 from secateurs._structure.flow import Flow, follow_labels
+from secateurs._structure.generation import with_padding
 from secateurs._structure.groups import Concession, Coupling, couple
 from secateurs._structure.labels import Pin
-from secateurs._structure.plan import Cut
+from secateurs._structure.plan import Cut, StandIns
 from secateurs._structure.protection import Protect, protected_names
 from secateurs._structure.record import record
 from secateurs._structure.rehearsal import failed_rehearsal
@@ -31,13 +34,16 @@ from secateurs._structure.trace import Node, Trace
 class Analysis:
     model: nn.Module  # our own copy of the user's
     plain_model: nn.Module  # the form that is recorded
-    call: Call
+    example: Call  # as the user gave it
+    call: Call  # as it was recorded
     protected: set[str]
     flow: Flow
     layers: dict[str, list[Site]]
     bindings: tuple[Binding, ...] = ()
     pins: tuple[Concession, ...] = ()
     ties: tuple[tuple[Node, list[Concession]], ...] = ()  # the first of each list is in force
+    knobs: tuple[Knob, ...] = ()
+    uniform: bool = False
 
     @property
     def trace(self) -> Trace:
@@ -52,29 +58,48 @@ class Analysis:
         in_force = [options[0] for _, options in self.ties if options]
         return couple(self.flow, self.layers, [*in_force, *self.pins])
 
-    def cut(self, kept: np.ndarray) -> Cut:
+    @cached_property
+    def branches(self) -> list[Branch]:
+        if self.uniform:
+            return []
+        return find_branches(self.plain_model, self.trace, self.layers, self.protected)
+
+    @cached_property
+    def branch_of(self) -> dict[Node, int]:
+        return {node: n for n, branch in enumerate(self.branches) for node in branch.nodes}
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Of the uncut model: each group's width, then 1 for each branch."""
+        return np.append(self.coupling.widths, np.ones(len(self.branches), np.int64))
+
+    def pinning(self, groups: Iterable[int], pin: Pin) -> "Analysis":
+        labels = np.flatnonzero(np.isin(self.coupling.group_of_label, list(groups)))
+        return replace(self, pins=(*self.pins, Concession(pins=[(labels, pin)])))
+
+    def cut(self, kept: np.ndarray, stand_ins: StandIns | None = None) -> Cut:
         indices = {}
         for value, name in self.trace.weights.items():
             masks = {dim: kept[a] for dim, a in enumerate(self.flow.axes[value]) if a is not None}
             if axes := {d: np.flatnonzero(m).tolist() for d, m in masks.items() if not m.all()}:
                 indices[name] = axes
-        return Cut(indices, edits(self.bindings, kept))
+        return Cut(indices, edits(self.bindings, kept), stand_ins or {})
 
-    def sketch(self, kept: np.ndarray) -> nn.Module:
+    def sketch(self, kept: np.ndarray, stand_ins: StandIns | None = None) -> nn.Module:
         """The cut model, unchecked, and sharing the uncut tensors with the original."""
         small = throwaway(self.model)
-        apply_cut(small, self.cut(kept))
+        apply_cut(small, self.cut(kept, stand_ins))
         return small
 
 
 def analyse(
-    model: nn.Module, call: Call, protect: Protect = None, given: nn.Module | None = None
+    model: nn.Module, example: Call, protect: Protect = None, given: nn.Module | None = None
 ) -> Analysis:
     """Find the groups, and try a cut of all of them to see what the model's code can follow.
 
     `model` is our own copy of `given`, to whose modules `protect` may refer.
     """
-    plain_model = plain(model)
+    plain_model, call = plain(model), with_padding(model, example)
     protected = protected_names(protect, model if given is None else given, plain_model)
     try:
         trace = record(plain_model, call)
@@ -84,7 +109,7 @@ def analyse(
             "that needs gradients cannot be recorded: choose a part of it with forward=."
         ) from error
     flow = follow_labels(trace, dict(plain_model.named_parameters()), protected)
-    analysis = Analysis(model, plain_model, call, protected, flow, find_layers(trace))
+    analysis = Analysis(model, plain_model, example, call, protected, flow, find_layers(trace))
     while analysis.coupling.groups:
         kept = _trial(analysis.coupling)
         analysis, faults = _bind(analysis, kept)
@@ -100,6 +125,7 @@ def verify(
     """Whether a cut is sound. If not, the new analysis has other groups, which avoid the fault."""
     if kept.all():
         return analysis, True
+    calls = [*calls, *([analysis.example] if analysis.example is not analysis.call else [])]
     verdict = _check(analysis, plain(analysis.sketch(kept)), kept, thorough=True)
     if verdict.faults:
         analysis, faults = _bind(analysis, kept)
@@ -114,7 +140,7 @@ def verify(
 
     if (reason := failure(kept, verdict.outputs)) is None:
         return analysis, True
-    group_of = analysis.coupling.group_of[analysis.coupling.unit_of]
+    group_of = analysis.coupling.group_of_label
     cut_groups = np.unique(group_of[~kept])
 
     def fails_up_to(group: int) -> bool:
@@ -124,8 +150,7 @@ def verify(
         )
 
     guilty = cut_groups[bisect.bisect_left(cut_groups[:-1], True, key=fails_up_to)]
-    concession = Concession(pins=[(np.flatnonzero(group_of == guilty), Pin(reason))])
-    return replace(analysis, pins=(*analysis.pins, concession)), False
+    return analysis.pinning([guilty], Pin(reason)), False
 
 
 def _trial(coupling: Coupling) -> np.ndarray:

@@ -57,6 +57,14 @@ class Coupling:
         """By unit, with a last entry for the unit -1."""
         return np.append(np.repeat(np.arange(len(self.groups)), self.widths), -1)
 
+    @cached_property
+    def group_of_label(self) -> np.ndarray:
+        return self.group_of[self.unit_of]
+
+    def widths_kept(self, kept: np.ndarray) -> np.ndarray:
+        units = np.unique(self.unit_of[kept & (self.unit_of >= 0)])
+        return np.bincount(self.group_of[units], minlength=len(self.groups))
+
     def can_cut(self, labels: Axis) -> bool:
         return labels is not None and bool((self.unit_of[labels] >= 0).any())
 

@@ -62,14 +62,22 @@ def _entries(holder: Any) -> dict[str, Any]:
     }
 
 
+def entries_within(holder: Any, address: str, depth: int = 2) -> Iterator[tuple[str, Any]]:
+    """Everything in a config, by address."""
+    for key, entry in _entries(holder).items():
+        yield f"{address}.{key}", entry
+        if depth:
+            yield from entries_within(entry, f"{address}.{key}", depth - 1)
+
+
 def set_integer(model: nn.Module, address: str, value: int) -> None:
-    """Raises KeyError unless the address leads to an integer."""
+    """Raises KeyError unless the address leads to an integer, or to None in the place of one."""
     _replace(model, address.split("."), value)
 
 
 def _replace(holder: Any, keys: list[str], value: int) -> Any:
     if not keys:
-        if type(holder) is not int:
+        if holder is not None and type(holder) is not int:
             raise KeyError("not an integer")
         return value
     key, *rest = keys

@@ -6,6 +6,7 @@ from torch import nn
 
 Kept = dict[str, dict[int, list[int]]]
 Shapes = dict[str, list[int]]
+StandIns = dict[str, tuple[str, int]]  # by module: a kind, and the length of a returned tuple or 0
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Cut:
 
     kept: Kept = field(default_factory=dict)  # by the name under which a module reads the tensor
     integers: dict[str, int] = field(default_factory=dict)  # new values, by address
+    stand_ins: StandIns = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,7 @@
 """Recording one real forward pass."""
 
 import sys
+import weakref
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,15 +34,17 @@ def record(model: nn.Module, call: Call) -> Trace:
     with recorder.running(), _EscapeWatcher(recorder):
         output = call.apply(model)
     recorder.scope.end = len(recorder.nodes)
+    outputs = [recorder.value_of(tensor) for tensor in trees.tensors(output)]
     return Trace(
         nodes=recorder.nodes,
         scopes=recorder.scopes,
         inputs=inputs,
-        outputs=[recorder.value_of(tensor) for tensor in trees.tensors(output)],
+        outputs=outputs,
         weights=recorder.weights,
         parameters=recorder.parameters,
         constants={value: tensor.clone() for value, tensor in recorder.constants.items()},
         escapes=recorder.escapes,
+        retained=recorder.survivors(),
         decisions=recorder.decisions,
     )
 
@@ -85,6 +88,12 @@ class _Recorder(Interceptor):
     def seen(self, tree: Any) -> list[Value]:
         return [self._known[id(each)][0] for each in trees.tensors(tree) if id(each) in self._known]
 
+    def survivors(self) -> set[Value]:
+        """Let go of the tensors, and see which ones something else still holds."""
+        references = [(value, weakref.ref(tensor)) for value, tensor in self._known.values()]
+        self._known.clear()
+        return {value for value, reference in references if reference() is not None}
+
     def handle(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorded_args, recorded_kwargs = replaced((args, kwargs), Tensor, self.value_of)
         result = op(*args, **kwargs)
@@ -106,6 +115,10 @@ class _Recorder(Interceptor):
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         assert self.scope.parent is not None
         self.scope.end, self.scope.outputs = len(self.nodes), self.seen(output)
+        if isinstance(output, Tensor):
+            self.scope.tuple_length = 0
+        elif type(output) is tuple and output and isinstance(output[0], Tensor):
+            self.scope.tuple_length = len(output)
         self.scope = self.scope.parent
 
 

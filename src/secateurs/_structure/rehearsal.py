@@ -1,15 +1,15 @@
 """Running a cut model as its user will: unobserved, with fused kernels, and in training mode."""
 
-import warnings
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from secateurs._data.calls import Call
-from secateurs._data.isolation import seeded
+from secateurs._data.isolation import quiet, seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import summarise
 from secateurs._metrics.closeness import close
+from secateurs._structure.generation import generating
 from secateurs._structure.surgery import plain
 
 
@@ -21,7 +21,8 @@ def failed_rehearsal(
     expected: list[Tensor] | None,
 ) -> str | None:
     """Why the cut model fails where the original does not, if it does."""
-    runs = [(call, False), (call, True), *((other, False) for other in other_calls)]
+    others = [*other_calls, *generating(original, call)]
+    runs = [(call, False), (call, True), *((other, False) for other in others)]
     for each, training in runs:
         outcome = _run(small, each, training)
         if isinstance(outcome, Exception):
@@ -39,7 +40,7 @@ def _run(model: nn.Module, call: Call, training: bool) -> list[Tensor] | Excepti
     model = throwaway(model)
     model.train(training)
     try:
-        with seeded(0), warnings.catch_warnings(action="ignore"):
+        with seeded(0), quiet():
             return call.outputs(model)
     except Exception as error:
         return error

@@ -12,7 +12,7 @@ from secateurs._data.calls import Call, rejection
 from secateurs._data.models import named_tensors
 from secateurs._structure.record import record
 from secateurs._structure.sites import Site, find_layers
-from secateurs._structure.trace import Node, Trace, Value, execute, replaced
+from secateurs._structure.trace import Node, Trace, Value, execute
 
 Live = dict[Value, Tensor]
 
@@ -99,7 +99,7 @@ class Programs:
         program = Program(trace, self.weights)
         if not _depends_on_values(trace):
             self._by_shapes[shapes] = program
-        return self._by_path.setdefault(_fingerprint(trace), program)
+        return self._by_path.setdefault(trace.fingerprint(), program)
 
 
 def _depends_on_values(trace: Trace) -> bool:
@@ -110,12 +110,3 @@ def _depends_on_values(trace: Trace) -> bool:
     return bool(trace.escapes) or any(
         steers(node) and not trace.varying.isdisjoint(node.inputs) for node in trace.nodes
     )
-
-
-def _fingerprint(trace: Trace) -> int:
-    def spelled(value: Value) -> object:
-        return value.shape, value.dtype, trace.weights.get(value)
-
-    nodes = [(n.op, replaced((n.args, n.kwargs, n.result), Value, spelled)) for n in trace.nodes]
-    constants = [each.tolist() for each in trace.constants.values()]
-    return hash(repr((nodes, constants, [*map(spelled, trace.inputs)])))

@@ -7,6 +7,7 @@ from secateurs._data.models import all_names, throwaway
 from secateurs._structure import attention, reparametrized
 from secateurs._structure.integers import set_integer
 from secateurs._structure.plan import Cut, Kept
+from secateurs._structure.stand_ins import swap_in
 from secateurs._structure.torch_layers import describe
 
 
@@ -52,6 +53,8 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
             by_key[prefix + norm.direction] = axes
         if norm.dim in axes:
             by_key[prefix + norm.length] = {norm.dim: axes[norm.dim]}
+    for path, stand_in in cut.stand_ins.items():
+        swap_in(model, path, *stand_in)
     return by_key
 
 

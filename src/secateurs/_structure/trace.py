@@ -39,6 +39,7 @@ class Scope:
     end: int = 0
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    tuple_length: int | None = None  # 0 if it returned a tensor, None if it did not lead with one
 
     def outwards(self) -> Iterator["Scope"]:
         scope: Scope | None = self
@@ -91,6 +92,7 @@ class Trace:
     parameters: set[Value]
     constants: dict[Value, Tensor]  # tensors that came from anywhere else
     escapes: list[tuple[Value, str]]  # tensors that Python code read, with the file and line
+    retained: set[Value]  # what outlived the pass: outputs, caches and other state
     decisions: dict[Node, Any]  # indices, masks and numbers computed from floating values
 
     @cached_property
@@ -115,6 +117,16 @@ class Trace:
         return varying
 
     @cached_property
+    def needed(self) -> set[Node]:
+        """The nodes that have any effect."""
+        needed, wanted = set(), self.retained | {value for value, _ in self.escapes}
+        for node in reversed(self.nodes):
+            if node.mutates or not node.outputs or not wanted.isdisjoint(node.outputs):
+                needed.add(node)
+                wanted.update(node.inputs)
+        return needed
+
+    @cached_property
     def learned(self) -> dict[Value, str]:
         """Values computed from parameters and not from inputs, with the first one's name."""
         learned = {value: name for value, name in self.weights.items() if value in self.parameters}
@@ -132,6 +144,16 @@ class Trace:
             if node.op.is_view and len(node.inputs) == 1 and node.inputs[0] in views:
                 views.update(dict.fromkeys(node.outputs, views[node.inputs[0]]))
         return views
+
+    def fingerprint(self) -> int:
+        """Equal for recordings that do the same with tensors of the same shapes."""
+
+        def spelled(value: Value) -> object:
+            return value.shape, value.dtype, self.weights.get(value)
+
+        nodes = [(n.op, replaced((n.args, n.kwargs, n.result), Value, spelled)) for n in self.nodes]
+        constants = [each.tolist() for each in self.constants.values()]
+        return hash(repr((nodes, constants, [*map(spelled, self.inputs)])))
 
 
 def operator_name(op: OpOverload) -> str:

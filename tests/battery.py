@@ -1,6 +1,7 @@
 """The checks that every cut model must pass."""
 
 import copy
+import dataclasses
 from unittest import mock
 
 import onnxruntime
@@ -68,6 +69,8 @@ def like(inputs):
     """Other inputs of the same kind."""
     if isinstance(inputs, dict):
         return {key: like(value) for key, value in inputs.items()}
+    if dataclasses.is_dataclass(inputs):
+        return type(inputs)(**like(vars(inputs)))
     if isinstance(inputs, tuple):
         return tuple(map(like, inputs))
     if inputs.is_floating_point():

@@ -32,6 +32,8 @@ def run(model, inputs):
 
 
 def doubled(tree):
+    if dataclasses.is_dataclass(tree):
+        return type(tree)(**doubled(vars(tree)))
     if isinstance(tree, dict):
         return {key: doubled(value) for key, value in tree.items()}
     if isinstance(tree, tuple | list):

@@ -51,7 +51,7 @@ def from_json(text: str | bytes) -> Plan:
 
 def _cut(content: Any) -> Cut:
     integers = dict(zip(content["integers"], _whole([*content["integers"].values()]), strict=True))
-    stand_ins = {path: (kind, *_whole([n])) for path, (kind, n) in content["stand_ins"].items()}
+    stand_ins = {path: (kind, _whole([n])[0]) for path, (kind, n) in content["stand_ins"].items()}
     return Cut(_kept(content["kept"]), integers, stand_ins)
 
 

@@ -1,0 +1,122 @@
+"""Choosing and repairing, on problems with a known answer."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from nets import Net, mlp, shrink
+from torch import nn
+
+from secateurs._data.calls import as_call
+from secateurs._recover.ridge import Fold, best_change
+from secateurs._scores.moments import Gram
+from secateurs._scores.surgeon import Reader, eliminate
+from secateurs._structure.replay import Programs
+
+pytestmark = pytest.mark.usefixtures("quick_timing")
+
+
+@pytest.mark.parametrize("run", [1, 3])
+def test_the_surgeons_losses_are_those_of_an_exact_refit(run):
+    width = 6
+    x = (
+        torch.randn(200, width * run, dtype=torch.float64)
+        @ torch.randn(width * run, width * run).double()
+    )
+    weight = torch.randn(4, width * run, dtype=torch.float64)
+    curve = eliminate([Reader((x.T @ x).inverse()[None].contiguous(), weight[None])], width)
+
+    def residual(units):
+        part = x.unflatten(1, (width, run))[:, units].flatten(1)
+        return (
+            (part @ torch.linalg.lstsq(part, x @ weight.T).solution - x @ weight.T).square().sum()
+        )
+
+    for count in range(1, width):
+        before = curve.order[: count + 1].tolist()
+        assert curve.losses[count] == pytest.approx(residual(before[:-1]))
+        assert curve.losses[count] == pytest.approx(
+            min(residual([unit for unit in before if unit != going]) for going in before)
+        )
+
+
+LAYERS = {
+    "linear": lambda: (nn.Linear(5, 3, bias=False), torch.randn(2, 4, 5)),
+    "einsum": lambda: (
+        Net(
+            lambda m, x: torch.einsum("bhi,hoi->boh", x, m.w), w=nn.Parameter(torch.randn(2, 3, 5))
+        ),
+        torch.randn(4, 2, 5),
+    ),
+    "dilated": lambda: (nn.Conv1d(4, 6, 3, 2, 3, dilation=2, bias=False), torch.randn(2, 4, 9)),
+    "same": lambda: (nn.Conv2d(2, 3, (2, 3), padding="same", bias=False), torch.randn(2, 2, 4, 5)),
+    "grouped": lambda: (
+        nn.Conv3d(4, 6, 2, padding=1, groups=2, bias=False),
+        torch.randn(2, 4, 3, 3, 2),
+    ),
+    "transposed": lambda: (
+        nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2, bias=False),
+        torch.randn(2, 4, 3, 4),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layer_is_a_matrix_product_of_its_rows(name):
+    layer, x = LAYERS[name]()
+    ((site,),) = Programs(layer)(as_call(x, layer, None)).layers.values()
+    rows = torch.arange(site.rows)
+    product = site.input_rows(x, rows) @ site.weight_matrix(next(layer.parameters())).mT
+    torch.testing.assert_close(product, site.output_rows(layer(x), rows))
+
+
+def test_a_gram_matrix_in_pieces_equals_the_whole():
+    rows, gram = torch.randn(2, 900, 700), Gram()
+    for piece in rows.split([1, 30, 400, 469], 1):
+        gram.add(piece)
+    torch.testing.assert_close(gram.total(), rows.mT @ rows, atol=1e-3, rtol=1e-4)
+
+
+def folds(x, errors):
+    fitting, checking = Fold(), Fold()
+    for fold, rows in ((fitting, slice(0, 400)), (checking, slice(400, None))):
+        fold.add(x[None, rows], errors[None, rows], torch.ones(len(x[rows])))
+    return fitting, checking
+
+
+def test_the_ridge_recovers_a_change_despite_dead_and_repeated_columns():
+    x = torch.randn(500, 6)
+    x[:, 0], x[:, 1] = 0, x[:, 2]
+    errors = x @ torch.randn(6, 3) + 2
+    (change,) = best_change(*folds(x, errors), with_offset=True)
+    torch.testing.assert_close(
+        F.linear(x, change[:, :-1], change[:, -1]), errors, atol=1e-2, rtol=0
+    )
+    assert change[:, 0].abs().max() == 0
+
+
+def test_a_change_that_does_not_carry_over_is_not_made():
+    x = torch.randn(500, 6)
+    errors = x * torch.where(torch.arange(500) < 400, 1, -1)[:, None]
+    assert best_change(*folds(x, errors), with_offset=False) is None
+
+
+def test_repeated_and_dead_units_go_for_free():
+    model = mlp(8, 24, 3)
+    with torch.no_grad():
+        for tensor in model[0].parameters():
+            tensor[8:16] = 3 * tensor[:8]
+        model[0].bias[16:] = -100
+    result = shrink(model, torch.randn(400, 8), macs=0.34)
+    assert sorted(unit % 8 for unit in result.plan.kept["0.bias"][0] if unit < 16) == [*range(8)]
+    assert result.report.to_dict()["output_error"] < 1e-2
+
+
+@pytest.mark.parametrize("count", [2, 8, 32])
+def test_few_examples_do_no_harm(trained, count, monkeypatch):
+    model, images, _ = trained
+    options = {"macs": 0.3, "eval_data": images[300:]}
+    repaired = shrink(model, images[:count], **options).report.to_dict()
+    monkeypatch.setattr("secateurs._pipeline.repair.refit", lambda *_: None)
+    unrepaired = shrink(model, images[:count], **options).report.to_dict()
+    assert repaired["output_error"] <= unrepaired["output_error"]

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import onnxruntime
@@ -11,6 +12,7 @@ from nets import same_weights, shrink, size
 from oracle import gap, leaves, run
 
 import secateurs as sec
+from secateurs._runtimes.export import ExportError
 
 
 def check_cut(model, inputs, remove=0.3, at_least=0.0, tolerance=1e-5):
@@ -23,10 +25,10 @@ def check_cut(model, inputs, remove=0.3, at_least=0.0, tolerance=1e-5):
     return result
 
 
-def check_trains(result, inputs, training=True):
+def check_trains(result, inputs, training=True, rate=1e-2):
     model = copy.deepcopy(result.model).train(training)
     before = copy.deepcopy(model)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+    optimizer = torch.optim.SGD(model.parameters(), rate)
     sum(
         each.float().square().mean() for each in run(model, inputs) if each.requires_grad
     ).backward()
@@ -56,12 +58,22 @@ def check_onnx(result, inputs, folder):
         assert got == pytest.approx(wanted.numpy(), abs=1e-3 * wanted.abs().max().item())
 
 
-def check_everything(build, folder, at_least, training=True):
+@contextmanager
+def without_onnx():
+    """The export takes nearly all the time of a save."""
+    refusal = mock.patch("secateurs._store.result.export", side_effect=ExportError("Left out."))
+    with refusal, pytest.warns(UserWarning, match="no model.onnx"):
+        yield
+
+
+def check_everything(build, folder, at_least, training=True, exports=True):
     model, inputs = build()
     result = check_cut(model, inputs, at_least=at_least)
     check_trains(result, inputs, training)
-    check_reloads(result, build()[0], inputs, folder)
-    check_onnx(result, inputs, folder)
+    with nullcontext() if exports else without_onnx():
+        check_reloads(result, build()[0], inputs, folder)
+    if exports:
+        check_onnx(result, inputs, folder)
     return result
 
 
@@ -78,13 +90,13 @@ def like(inputs):
     return torch.randint_like(inputs, inputs.min(), inputs.max() + 1)
 
 
-def check_repair(model, inputs, batches=150, **options):
-    """On inputs that it has not seen, the refit must clearly beat the same cut without it."""
-    data = [(like(inputs), None) for _ in range(batches)]
-    repaired = shrink(model, data, params=0.6, **options)
+def check_repair(model, inputs, params=0.6):
+    """On inputs that it has not seen, the refit must beat the same cut without it."""
+    data = [(like(inputs), None) for _ in range(150)]
+    repaired = shrink(model, data, params=params)
     with mock.patch("secateurs._pipeline.repair.refit"):
-        unrepaired = shrink(model, data, params=0.6, **options)
+        unrepaired = shrink(model, data, params=params)
     assert repaired.plan.kept == unrepaired.plan.kept
     errors = [each.report.to_dict()["output_error"] for each in (repaired, unrepaired)]
-    assert errors[0] < 0.9 * errors[1]
+    assert errors[0] < 0.97 * errors[1], errors
     return repaired

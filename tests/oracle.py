@@ -84,7 +84,7 @@ def _mixes_channels(module):
     names = " ".join(each.__name__ for each in type(module).__mro__)
     return any(
         kind in names
-        for kind in ("LayerNorm", "RMSNorm", "GroupNorm", "ResponseNorm", "ChannelMean")
+        for kind in ("LayerNorm", "RMSNorm", "RmsNorm", "GroupNorm", "ResponseNorm", "ChannelMean")
     )
 
 

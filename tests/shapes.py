@@ -173,7 +173,11 @@ def cnn_then_lstm():
 
     cnn = nn.Sequential(relu_conv(4, 8), nn.MaxPool2d(2), relu_conv(8, 16), nn.MaxPool2d(2))
     lstm = nn.Sequential(ReluLstm(16 * 4, 24), ReluLstm(24, 16))
-    return Net(forward, cnn=cnn, lstm=lstm, head=nn.Linear(16, 2)), (torch.randn(2, 3, 4, 9, 9),)
+    model = Net(forward, cnn=cnn, lstm=lstm, head=nn.Linear(16, 2))
+    for layer in (*lstm, model.head):
+        # With torch's own initial weights, the video would hardly reach the output.
+        nn.init.kaiming_normal_(next(layer.parameters()))
+    return model, (torch.randn(2, 3, 4, 9, 9),)
 
 
 @shape

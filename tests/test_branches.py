@@ -57,10 +57,10 @@ def with_an_idle_branch(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_an_idle_branch_goes_whole(name, tmp_path):
     model, data, last = with_an_idle_branch(name)
-    result = shrink(model, data, params=0.72)
+    result = shrink(model, data, params=0.6)
     assert f"{last}.weight" in result.plan.removed
     assert set(result.plan.removed) == model.state_dict().keys() - result.model.state_dict().keys()
-    assert size(result.model) <= 0.72 * size(model)
+    assert size(result.model) <= 0.6 * size(model)
     check_trains(result, data)
     check_reloads(result, with_an_idle_branch(name)[0], data, tmp_path)
     check_onnx(result, data[:3], tmp_path)

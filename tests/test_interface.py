@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 import secateurs as sec
-from secateurs._cli import app, demo
+from secateurs._cli import app, digits
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,9 +34,9 @@ def test_every_public_name_and_option_is_documented(name):
 
 def test_the_demo_prints_its_table_and_saves_a_folder(tmp_path, monkeypatch, quick_timing):
     # What is timed belongs in a benchmark, so here the demo gets a budget that is counted.
-    monkeypatch.setattr(demo, "_EPOCHS", 2)
+    monkeypatch.setattr(digits, "_EPOCHS", 2)
     monkeypatch.setattr(
-        demo,
+        digits,
         "shrink",
         lambda *args, speedup, **options: sec.shrink(*args, macs=1 / speedup, **options),
     )
@@ -44,7 +44,7 @@ def test_the_demo_prints_its_table_and_saves_a_folder(tmp_path, monkeypatch, qui
     assert outcome.exit_code == 0
     assert "Accuracy" in outcome.stdout
     assert json.loads((tmp_path / "report.json").read_text())["candidate"]["accuracy"] > 0.9
-    assert isinstance(sec.load(tmp_path, demo.DigitNet()), demo.DigitNet)
+    assert isinstance(sec.load(tmp_path, digits.DigitNet()), digits.DigitNet)
 
 
 def test_the_demo_refuses_a_folder_with_other_files(tmp_path):

@@ -27,13 +27,13 @@ def recurrent(kind, **options):
 
 
 def packed():
-    def forward(m, x):
-        sequence = pack_padded_sequence(m.entry(x), [3, 4], batch_first=True, enforce_sorted=False)
+    def forward(m, x, lengths):
+        sequence = pack_padded_sequence(m.entry(x), lengths, True, enforce_sorted=False)
         output, (state, _) = m.rnn(sequence)
         return m.head(pad_packed_sequence(output, batch_first=True)[0] + state[-1][:, None])
 
     parts = {"entry": nn.Linear(5, 12), "rnn": nn.LSTM(12, 16), "head": nn.Linear(16, 3)}
-    return Net(forward, **parts), (torch.randn(2, 4, 5),)
+    return Net(forward, **parts), (torch.randn(2, 4, 5), torch.tensor([3, 4]))
 
 
 def einsum_attention():
@@ -179,7 +179,8 @@ def build(name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_cut_trains_reloads_and_exports(name, tmp_path):
-    check_everything(lambda: build(name), tmp_path, at_least=0.25)
+    # Neither of torch's exporters takes an LSTM with projections, cut or not.
+    check_everything(lambda: build(name), tmp_path, 0.25, exports=name != "projected_lstm")
 
 
 @pytest.mark.parametrize("name", MODELS)

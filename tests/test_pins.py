@@ -36,7 +36,7 @@ PINS = {
     "`view` cannot follow": lambda m, x: x.view(-1, 8),
     "`div` cannot follow": lambda m, x: x / x.shape[1] ** 0.5,
     "`mul` ties them": lambda m, x: x * torch.arange(8.0),
-    "`mul` cannot follow": lambda m, x: x * torch.tensor(float(x.shape[1])),
+    "relies on a number": lambda m, x: x * torch.tensor(float(x.shape[1])),
 }
 
 
@@ -58,10 +58,12 @@ def test_a_python_assertion_pins_only_its_channels():
 
 def test_literal_offsets_are_noticed_even_if_the_example_is_all_zeros():
     def forward(m, x):
+        x = m.free(x)
         both = torch.cat([m.left(x), m.right(x)], 1)
         return m.first(both[:, :4]) + m.second(both[:, 8:10]) + m.third(both)
 
     parts = {name: nn.Linear(4, 8, bias=False) for name in ("left", "right")}
+    parts["free"] = nn.Linear(4, 4, bias=False)
     parts |= {"first": nn.Linear(4, 2), "second": nn.Linear(2, 2), "third": nn.Linear(16, 2)}
     model = Net(forward, **parts)
     assert gap(model, sec.prune(model, torch.zeros(1, 4), remove=0.1), X) < 1e-10

@@ -4,23 +4,20 @@ import copy
 
 import pytest
 import torch
-from battery import check_cut, check_repair, check_trains
+from battery import check_cut, check_repair, check_trains, without_onnx
 from nets import Net, ResidualNet, mlp, same_weights, shrink, size
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import secateurs as sec
-from secateurs._runtimes.export import ExportError
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
 
 @pytest.fixture
-def no_export(monkeypatch):
-    def refuse(*_):
-        raise ExportError("Not in this test.")
-
-    monkeypatch.setattr("secateurs._store.result.export", refuse)
+def no_export():
+    with without_onnx():
+        yield
 
 
 def tied():
@@ -50,7 +47,7 @@ REPARAMETRIZATIONS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated", "ignore:Not in this test")
+@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
 @pytest.mark.parametrize("kind", REPARAMETRIZATIONS)
 def test_computed_weights_keep_their_values(kind, tmp_path, no_export):
     def build():
@@ -85,7 +82,6 @@ def test_frozen_layers_stay_frozen(trained):
     assert all(p.requires_grad != name.startswith("stem") for name, p in small.named_parameters())
 
 
-@pytest.mark.filterwarnings("ignore:Not in this test")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_models_keep_their_type(trained, dtype, tmp_path, no_export):
     model, images = copy.deepcopy(trained[0]).to(dtype), trained[1][:200]

@@ -6,11 +6,14 @@ ZOO = shared_cases("zoo").ZOO
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_cut_trains_reloads_and_exports(name, tmp_path):
-    check_everything(ZOO[name], tmp_path, at_least=0.2, training=name != "tv_ssdlite")
+@pytest.mark.parametrize("exports", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_cut_trains_reloads_and_exports(name, exports, tmp_path):
+    # In training mode the detector takes targets, and returns losses.
+    check_everything(ZOO[name], tmp_path, 0.2, training=name != "tv_ssdlite", exports=exports)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
-@pytest.mark.parametrize("remove", [0.05, 0.9])
-def test_slight_and_deep_cuts(name, remove):
+@pytest.mark.parametrize("remove", [0.05, 0.6, 0.9])
+def test_every_depth_of_cut(name, remove):
     check_cut(*ZOO[name](), remove)

@@ -34,15 +34,31 @@ Limits = Sequence[tuple[Cost, float]]
 
 def choose_widths(menus: Sequence[Menu], limits: Limits) -> np.ndarray:
     """The widths that lose least within the limits, or if there are none the cheapest."""
-    picks = _descend(menus, limits)
-    if not limits or not _fits(_widths(menus, picks), limits):
+    picks, last = _descend(menus, limits)
+    if last is None or not _fits(_widths(menus, picks), limits):
         return _widths(menus, picks)
+    best, least = _settled(menus, limits, picks)
+    if menus[last].widths[0] == 0:
+        # The last step took a whole branch, which may be far more than was needed.
+        menus = [menu.fixed_at(-1) if n == last else menu for n, menu in enumerate(menus)]
+        picks, _ = _descend(menus, limits)
+        other, loss = _settled(menus, limits, picks)
+        if loss < least and _fits(other, limits):
+            return other
+    return best
+
+
+def _settled(menus: Sequence[Menu], limits: Limits, picks: list[int]) -> tuple[np.ndarray, float]:
+    """The polished widths, and their loss."""
     # Whole branches are too coarse for a linearised cost, and stay as the descent left them.
     settled = {number for number, menu in enumerate(menus) if menu.widths[0] == 0}
     settled.update(*(menus[number].inner for number in settled if picks[number] == 0))
+    lost = sum(
+        menus[number].losses[picks[number]] for number in settled if menus[number].widths[0] == 0
+    )
     menus = [menu.fixed_at(picks[n]) if n in settled else menu for n, menu in enumerate(menus)]
-    picks = [0 if number in settled else pick for number, pick in enumerate(picks)]
-    return _widths(menus, _polish(menus, limits, picks))
+    picks = _polish(menus, limits, [0 if n in settled else pick for n, pick in enumerate(picks)])
+    return _widths(menus, picks), lost + _loss(menus, picks)
 
 
 def _widths(menus: Sequence[Menu], picks: Sequence[int]) -> np.ndarray:
@@ -57,8 +73,9 @@ def _fits(widths: np.ndarray, limits: Limits) -> bool:
     return all(cost(widths) <= limit for cost, limit in limits)
 
 
-def _descend(menus: Sequence[Menu], limits: Limits) -> list[int]:
-    """Always take the step that loses least for what it saves."""
+def _descend(menus: Sequence[Menu], limits: Limits) -> tuple[list[int], int | None]:
+    """Always take the step that loses least for what it saves. Also says who took the last."""
+    last = None
     picks = [len(menu.widths) - 1 for menu in menus]
     widths = _widths(menus, picks)
     rates = np.array([_best_rate(menus, picks, number) for number in range(len(menus))])
@@ -70,11 +87,11 @@ def _descend(menus: Sequence[Menu], limits: Limits) -> list[int]:
         if prices[group] == np.inf:
             break
         # One option at a time towards the best, so as to stop as soon as the limits hold.
-        picks[group] -= 1
+        picks[last := group] -= 1
         widths[group] = menus[group].widths[picks[group]]
         for changed in (group, outer.get(group, group)):
             rates[changed] = _best_rate(menus, picks, changed)
-    return picks
+    return picks, last
 
 
 def _best_rate(menus: Sequence[Menu], picks: list[int], number: int) -> float:

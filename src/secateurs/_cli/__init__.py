@@ -22,7 +22,7 @@ def demo(
     ] = Path("secateurs-demo"),
 ) -> None:
     """Train a small CNN on scikit-learn's digits, make it twice as fast, and save it."""
-    from secateurs._cli.demo import run_demo
+    from secateurs._cli.digits import run_demo
 
     try:
         run_demo(output)

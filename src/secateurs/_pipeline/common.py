@@ -44,7 +44,8 @@ def require_groups(analysis: Analysis) -> None:
     if analysis.coupling.groups:
         return
     pinned = analysis.coupling.pinned
-    reasons = "".join(f"\n  {g.name}: {g.pin.reason} ({g.pin.source})" for g in pinned[:5] if g.pin)
+    lines = dict.fromkeys(f"\n  {g.name}: {g.pin.reason} ({g.pin.source})" for g in pinned if g.pin)
+    reasons = "".join(list(lines)[:5])
     cause = f"all its channels are pinned.{reasons}" if pinned else "no layer with weights ran."
     raise SecateursError(
         f"The model has nothing to cut: {cause}\n"

@@ -172,7 +172,8 @@ def _outputs(program: Program, site: Site, inputs: Tensor, live: Live, rows: Ten
     outputs = inputs @ site.weight_matrix(program.tensor(site.weight, live)).float().mT
     if site.bias is None:
         return outputs
-    return outputs + site.output_rows(site.spread_bias(program.tensor(site.bias, live)), rows)
+    bias = site.spread_bias(program.tensor(site.bias, live).float())
+    return outputs + site.output_rows(bias, rows)
 
 
 def _kept_part(rows: Tensor, layer: _Layer, like: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """Exporting to ONNX, with as many dynamic axes as turn out to work."""
 
 import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,23 +12,23 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.isolation import quiet
-from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, summarise
 from secateurs._metrics.closeness import close
+from secateurs._runtimes.exporters import write_captured, write_traced
 from secateurs._runtimes.free_axes import (
     Axis,
     free_axes,
-    length,
     outputs_if_accepted,
-    resized,
     variants,
 )
-from secateurs._runtimes.onnx_names import input_and_output_names
 from secateurs._runtimes.sessions import Session
 from secateurs._runtimes.target import Target
 from secateurs._structure.surgery import plain
 
 FILE_NAME = "model.onnx"
+
+Axes = tuple[Axis, ...]
+Writer = Callable[[nn.Module, Call, Axes, Path], None]
 
 
 class ExportError(SecateursError):
@@ -39,7 +40,8 @@ class Export:
     """An ONNX file that has been checked against its model. It is deleted with this object."""
 
     folder: tempfile.TemporaryDirectory[str]
-    axes: list[Axis]  # that are dynamic
+    axes: Axes  # that are dynamic
+    write: Writer
 
     @property
     def file(self) -> Path:
@@ -59,73 +61,30 @@ def export(model: nn.Module, call: Call, like: Export | None = None) -> Export:
     """The file takes `call`, and other sizes too where the model and the exporter allow it."""
     model = plain(model).cpu().eval()
     call = trees.mapped(Tensor.cpu, call)
+    failures: list[BaseException] = []
     with quiet():
-        free = free_axes(model, call) if like is None else like.axes
-        for axes in dict.fromkeys([tuple(free), tuple(axis for axis in free if axis[0] == 0), ()]):
-            exported = Export(tempfile.TemporaryDirectory(prefix="secateurs-"), list(axes))
+        free = tuple(free_axes(model, call)) if like is None else like.axes
+        for write, axes in _attempts(free, like):
+            exported = Export(tempfile.TemporaryDirectory(prefix="secateurs-"), axes, write)
             try:
-                _write(model, call, exported)
+                write(model, call, axes, exported.file)
                 _check(model, call, exported)
                 return exported
             except OSError:
                 raise
             except Exception as error:
                 exported.folder.cleanup()
-                failure = error
-    cause = failure.__cause__ or failure
-    raise ExportError(f"The model does not export to ONNX ({summarise(cause)}).") from failure
+                failures.append(error.__cause__ or error)
+    message = f"The model does not export to ONNX ({summarise(failures[0])})."
+    raise ExportError(message) from failures[0]
 
 
-class _Flat(nn.Module):
-    """The model as a function from a list of tensors to a tuple of tensors."""
-
-    def __init__(self, model: nn.Module, call: Call) -> None:
-        super().__init__()
-        self.model = model
-        self._rebuild = lambda tensors: trees.refilled(call, tensors)
-
-    def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(trees.tensors(self._rebuild(tensors).apply(self.model)))
-
-
-def _write(model: nn.Module, call: Call, exported: Export) -> None:
-    # Tracing takes an axis of length 1 for a constant.
-    traced = resized(call, {axis: 2 for axis in exported.axes if length(call, axis) == 1})
-    tensors = [each.clone(memory_format=torch.contiguous_format) for each in trees.tensors(traced)]
-    shapes = [
-        {dim: torch.export.Dim.AUTO for dim, numbers in exported.axes if number in numbers}
-        for number in range(len(tensors))
-    ]
-    inputs, outputs = input_and_output_names(model, call, call.fresh().apply(throwaway(model)))
-    for recurrent in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-        # What an earlier export left here would freeze the sequence length.
-        recurrent._dispatch_cache.clear()
-    program = torch.onnx.export(
-        _Flat(throwaway(model), traced).eval(),
-        (tensors,),
-        dynamic_shapes=(shapes,) if exported.axes else None,
-        input_names=inputs,
-        output_names=outputs,
-        verbose=False,
-    )
-    assert program is not None
-    _tidy(program.model)
-    program.save(exported.file, external_data=False)
-
-
-def _tidy(model: Any) -> None:
-    """Name the batch axis, and drop the stack traces, which hold the author's file paths."""
-    first = model.graph.inputs[0].shape
-    batch = first[0] if first and not isinstance(first[0], int) else None
-    for graph in (*model.graphs(), *model.functions.values()):
-        values = [*graph.inputs, *getattr(graph, "initializers", {}).values()]
-        values += [value for node in graph for value in node.outputs]
-        for holder in (model, graph, *graph, *values):
-            holder.metadata_props.clear()
-            holder.doc_string = None
-        for value in values:
-            if batch is not None and value.shape is not None:
-                value.shape = type(value.shape)(["batch" if n == batch else n for n in value.shape])
+def _attempts(free: Axes, like: Export | None) -> Iterable[tuple[Writer, Axes]]:
+    """Any exporter that keeps the batch dynamic comes before any that does not."""
+    writers = (write_captured, write_traced)
+    batch = tuple(axis for axis in free if axis[0] == 0)
+    attempts = [*product(writers, filter(None, (free, batch))), *product(writers, [()])]
+    return dict.fromkeys([(like.write, like.axes), *attempts] if like else attempts)
 
 
 def _check(model: nn.Module, call: Call, exported: Export) -> None:

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from secateurs._structure.stand_ins import StandIn
+
 
 class NarrowAttention(nn.MultiheadAttention):
     """The same arguments, results and state dict, with any number of heads at any width."""
@@ -97,9 +99,13 @@ def describe_attention(module: nn.MultiheadAttention) -> None:
 
 
 def keep_off_fused_path(model: nn.Module) -> None:
-    """An encoder would hand nested tensors to layers that can no longer take them."""
+    """The fused kernels of torch's encoders need the layers as they were."""
+
+    def holds(module: nn.Module, *kinds: type) -> bool:
+        return any(isinstance(inner, kinds) for inner in module.modules())
+
     for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder) and any(
-            isinstance(inner, NarrowAttention) for inner in module.modules()
-        ):
+        if isinstance(module, nn.TransformerEncoder) and holds(module, NarrowAttention, StandIn):
             module.use_nested_tensor = False
+        if isinstance(module, nn.TransformerEncoderLayer) and holds(module, StandIn):
+            module.activation_relu_or_gelu = 0

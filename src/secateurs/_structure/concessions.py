@@ -59,6 +59,12 @@ def _widening(
     # With the chosen factor of a product pinned, another factor gets its turn.
     yield [coupling.chosen[each] for each in flow.facts[node].products if each in coupling.chosen]
     yield flow.labels_at(node)
+    # A number may become a tensor of its own, some operators before it meets the channels.
+    user = node
+    while user.outputs and (users := flow.trace.users.get(user.outputs[0])):
+        yield flow.labels_at(user := users[0])
+        if user.scope is not node.scope:
+            break
     for scope in node.scope.outwards():
         yield [b.labels for b in bindings if b.integer.address.rpartition(".")[0] == scope.path]
         inside = flow.trace.nodes[scope.start : scope.end]

@@ -1,5 +1,6 @@
 """Running a recording again, a piece at a time, on other inputs and with the weights of today."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -67,8 +68,18 @@ class Program:
 
     def peek(self, wanted: Iterable[Value], live: Live) -> Live:
         """The live values and the wanted ones, without changing anything that is live."""
+        needed = self.missing(wanted, live)
+        if needed and self.trace.writes_through_views:
+            # A deep copy keeps the views of one tensor as views.
+            ahead = dict(zip(live, copy.deepcopy([*live.values()]), strict=True))
+            done = max(
+                (self.trace.makers[v].index for v in live if v in self.trace.makers), default=-1
+            )
+            for node in self.trace.nodes[done + 1 : needed[-1].index + 1]:
+                self.step(node, ahead)
+            return ahead
         ahead = dict(live)
-        for node in self.missing(wanted, live):
+        for node in needed:
             target = node.inputs[0] if node.mutates else None
             untouched = ahead.get(target) if target else None
             if target and untouched is not None:

@@ -34,6 +34,11 @@ class StandIn(nn.Module):
 def swap_in(model: nn.Module, path: str, kind: str, tuple_length: int) -> None:
     parent, _, name = path.rpartition(".")
     children = model.get_submodule(parent)._modules
-    if name not in children or kind not in KINDS:
+    old = children[name]
+    if old is None or kind not in KINDS:
         raise KeyError(path)
-    children[name] = StandIn(kind, tuple_length).train(model.training)
+    children[name] = new = StandIn(kind, tuple_length).train(model.training)
+    # The parent may read its child's settings, such as `batch_first`.
+    settings = {k: v for k, v in vars(old).items() if isinstance(v, bool | int | float | str)}
+    for key, value in (settings | dict.fromkeys(old._parameters)).items():
+        vars(new).setdefault(key, value)

@@ -41,7 +41,6 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
             own.append(module.out_proj.weight)
         if any(id(tensor) in kept for tensor in own):
             describe(module, kept.get(id(module._parameters.get("weight")), {}).get(0))
-    attention.keep_off_fused_path(model)
     for address, value in cut.integers.items():
         set_integer(model, address, value)
 
@@ -55,6 +54,7 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
             by_key[prefix + norm.length] = {norm.dim: axes[norm.dim]}
     for path, stand_in in cut.stand_ins.items():
         swap_in(model, path, *stand_in)
+    attention.keep_off_fused_path(model)
     return by_key
 
 

@@ -145,6 +145,14 @@ class Trace:
                 views.update(dict.fromkeys(node.outputs, views[node.inputs[0]]))
         return views
 
+    @cached_property
+    def writes_through_views(self) -> bool:
+        """As `out[:, 0] = x` does. The nodes' inputs then do not show all that they depend on."""
+        makers = (self.makers.get(node.inputs[0]) for node in self.nodes if node.mutates)
+        return any(
+            maker.op.is_view and len(self.users[maker.inputs[0]]) > 1 for maker in makers if maker
+        )
+
     def fingerprint(self) -> int:
         """Equal for recordings that do the same with tensors of the same shapes."""
 

@@ -24,7 +24,7 @@ from secateurs._structure.analysis import Analysis, analyse
 from secateurs._structure.protection import Protect
 
 _ACTIVATION_BYTES = 200e6  # of one batch, all layers together
-_LARGEST_BATCH = 128
+_LARGEST_BATCH = 32
 
 
 @dataclass(frozen=True)

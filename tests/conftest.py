@@ -18,12 +18,21 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: folder)
+
+
 @pytest.fixture
 def quick_timing(monkeypatch):
     """For tests that do not look at the times."""
     monkeypatch.setattr("secateurs._runtimes.timing._SECONDS_EACH_INSTANCE", 0)
     monkeypatch.setattr("secateurs._runtimes.timing._SECONDS_EACH_TURN", 1e-9)
-    monkeypatch.setattr("secateurs._runtimes.timing._INSTANCES", 1)
+    monkeypatch.setattr("secateurs._runtimes.timing._LEAST_INSTANCES", 2)
+    monkeypatch.setattr("secateurs._runtimes.timing._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("secateurs._runtimes.timing._LEAST_ROUNDS", 1)
+    monkeypatch.setattr("secateurs._runtimes.kernels._SECONDS", 0)
 
 
 @pytest.fixture(scope="session")

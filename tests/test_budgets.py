@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import secateurs as sec
 from secateurs._runtimes.deployment import Deployment
-from secateurs._runtimes.timing import Comparison, compare_speed
+from secateurs._runtimes.timing import Timing
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
@@ -64,14 +64,19 @@ def machine(monkeypatch):
     def against(self, original):
         ms = 3 + 7 * size(self.model) / size(original.model) + next(delays, 0)
         timed.append(self.model)
-        return Comparison(10, ms, 10 / ms, (10 / ms, 10 / ms))
+        return [whole, Timing(ms, ms, 10 / ms, (9.9 / ms, 10.1 / ms))]
 
     def start(*extra_ms):
         nonlocal delays
         delays = iter(extra_ms)
         return timed
 
-    timed, delays = [], iter(())
+    timed, delays, whole = [], iter(()), Timing(10, 10, 1, (1, 1))
+    monkeypatch.setattr(Deployment, "alone", lambda self: whole)
+    monkeypatch.setattr(
+        "secateurs._costs.tables.time_kernels",
+        lambda kernels, target: [0.5 + 3e-5 * each.inputs * each.outputs for each in kernels],
+    )
     monkeypatch.setattr(Deployment, "against", against)
     return start
 
@@ -110,19 +115,12 @@ def test_an_unreachable_budget_carries_the_closest_result(machine, budget):
     assert len(timed) <= 6
 
 
-def test_timing_cancels_a_machine_that_slows_down(monkeypatch):
-    now = 0.0
-
-    def taking(seconds):
-        def run():
-            nonlocal now
-            now += seconds * (1 + now)
-
-        return lambda: run
-
-    monkeypatch.undo()
-    monkeypatch.setattr("time.perf_counter", lambda: now)
-    assert compare_speed(taking(2e-3), taking(1e-3)).speedup == pytest.approx(2, rel=0.02)
+def test_a_budget_beyond_the_layers_share_of_the_time_is_foreseen(machine, capsys):
+    machine()
+    with pytest.raises(sec.BudgetError):
+        shrink(*WIDE, speedup=20, progress=True)
+    said = capsys.readouterr().err
+    assert said.index("best speed-up within reach") < said.index("Collecting statistics")
 
 
 def test_the_target_says_what_is_timed(trained):

@@ -7,7 +7,7 @@ from nets import Net, mlp, shrink
 from torch import nn
 
 from secateurs._data.calls import as_call
-from secateurs._recover.ridge import Fold, best_change
+from secateurs._recover.ridge import Fold, best_fit
 from secateurs._scores.moments import Gram
 from secateurs._scores.surgeon import Reader, eliminate
 from secateurs._structure.replay import Programs
@@ -23,7 +23,7 @@ def test_the_surgeons_losses_are_those_of_an_exact_refit(run):
         @ torch.randn(width * run, width * run).double()
     )
     weight = torch.randn(4, width * run, dtype=torch.float64)
-    curve = eliminate([Reader((x.T @ x).inverse()[None].contiguous(), weight[None])], width)
+    curve = eliminate([Reader((x.T @ x).inverse()[None].contiguous(), weight[None].clone())], width)
 
     def residual(units):
         part = x.unflatten(1, (width, run))[:, units].flatten(1)
@@ -88,7 +88,7 @@ def test_the_ridge_recovers_a_change_despite_dead_and_repeated_columns():
     x = torch.randn(500, 6)
     x[:, 0], x[:, 1] = 0, x[:, 2]
     errors = x @ torch.randn(6, 3) + 2
-    (change,) = best_change(*folds(x, errors), with_offset=True)
+    (change,) = best_fit(*folds(x, errors), with_offset=True).change.mT
     torch.testing.assert_close(
         F.linear(x, change[:, :-1], change[:, -1]), errors, atol=1e-2, rtol=0
     )
@@ -98,7 +98,7 @@ def test_the_ridge_recovers_a_change_despite_dead_and_repeated_columns():
 def test_a_change_that_does_not_carry_over_is_not_made():
     x = torch.randn(500, 6)
     errors = x * torch.where(torch.arange(500) < 400, 1, -1)[:, None]
-    assert best_change(*folds(x, errors), with_offset=False) is None
+    assert best_fit(*folds(x, errors), with_offset=False) is None
 
 
 def test_repeated_and_dead_units_go_for_free():

@@ -7,9 +7,11 @@ if _TYPE_CHECKING:
     from secateurs._audit.report import Report
     from secateurs._errors import BudgetError, SecateursError
     from secateurs._pipeline.inspect import Structure, inspect
+    from secateurs._pipeline.measure import measure
     from secateurs._pipeline.prune import prune
     from secateurs._pipeline.shrink import shrink
     from secateurs._runtimes.target import Target
+    from secateurs._runtimes.timing import Timing
     from secateurs._store.load import load
     from secateurs._store.result import Result
     from secateurs._structure.plan import Plan
@@ -22,8 +24,10 @@ __all__ = [
     "SecateursError",
     "Structure",
     "Target",
+    "Timing",
     "inspect",
     "load",
+    "measure",
     "prune",
     "shrink",
 ]
@@ -37,8 +41,10 @@ _HOMES = {
     "SecateursError": "_errors",
     "Structure": "_pipeline.inspect",
     "Target": "_runtimes.target",
+    "Timing": "_runtimes.timing",
     "inspect": "_pipeline.inspect",
     "load": "_store.load",
+    "measure": "_pipeline.measure",
     "prune": "_pipeline.prune",
     "shrink": "_pipeline.shrink",
 }

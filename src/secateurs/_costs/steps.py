@@ -6,18 +6,21 @@ import numpy as np
 
 from secateurs._structure.groups import Group
 
-# CPU kernels work on blocks of 16 channels, and are slow on counts that 4 does not divide.
-_BLOCK = 16
-_LEAST_BLOCK = 4
+# Kernels are slow on counts of channels that 4 does not divide.
+_LEAST_STEP = 4
 _MOST_CHOICES = 64
 
 
-def width_choices(group: Group, for_speed: bool) -> np.ndarray:
-    """Ascending, up to the whole width."""
-    per_unit = max(1, group.channels // group.width)
+def in_units(group: Group, channels: int) -> int:
+    """The fewest units whose channels are a multiple of so many."""
+    return channels // math.gcd(channels, max(1, group.channels // group.width))
+
+
+def width_choices(group: Group, channel_step: int | None) -> np.ndarray:
+    """Ascending, up to the whole width. The step is the target's, if time is to be saved."""
     step = least = 1
-    if for_speed:
-        step, least = (block // math.gcd(block, per_unit) for block in (_BLOCK, _LEAST_BLOCK))
+    if channel_step:
+        step, least = in_units(group, channel_step), in_units(group, _LEAST_STEP)
     stride = step * math.ceil(group.width / step / _MOST_CHOICES)
     narrow = least * 2 ** np.arange(int(math.log2(stride / least)) + 1)
     choices = np.union1d(narrow, np.arange(stride, group.width, stride))

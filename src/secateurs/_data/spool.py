@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from secateurs._data import trees
+from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
 
 MEMORY_BYTES = 256 * 2**20
@@ -33,7 +34,7 @@ class Spool(Generic[Item]):
         self._items: dict[int, Item | _Spilled] = {}
         self._bytes: dict[int, int] = {}
         self._used = 0
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: Scratch | None = None
 
     def __len__(self) -> int:
         return len(self._items)
@@ -67,7 +68,7 @@ class Spool(Generic[Item]):
     def close(self) -> None:
         self._items.clear()
         if self._folder is not None:
-            self._folder.cleanup()
+            self._folder.close()
 
     def _release(self, key: int) -> None:
         self._used -= self._bytes.pop(key, 0)
@@ -76,10 +77,11 @@ class Spool(Generic[Item]):
 
     def _spill(self, key: int, item: Item) -> _Spilled:
         try:
-            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="secateurs-")
-            file = Path(self._folder.name, str(key))
+            self._folder = self._folder or Scratch()
+            file = self._folder.path / str(key)
             # Unlike safetensors, this format keeps views of one tensor as views.
-            torch.save(trees.tensors(item), file)
+            # The old form of it has no checksums, which would take most of the time.
+            torch.save(trees.tensors(item), file, _use_new_zipfile_serialization=False)
         except (OSError, RuntimeError) as error:
             raise SecateursError(
                 f"Activations could not be cached in {tempfile.gettempdir()} "

@@ -1,9 +1,11 @@
 """What the user asks for."""
 
 from dataclasses import asdict, dataclass
+from math import inf
 from typing import Any
 
 from secateurs._errors import SecateursError, require_number
+from secateurs._runtimes.timing import Timing
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,19 @@ class Budget:
             for name, asked in self.given.items()
             if (reached[name] < asked if name == "speedup" else reached[name] > asked)
         }
+
+    def doubts(self, timing: Timing) -> list[str]:
+        """A note if the timing's interval lies on both sides of the budget."""
+        needed = max(
+            self.speedup or 0, timing.speedup * timing.latency_ms / (self.latency_ms or inf)
+        )
+        low, high = timing.speedup_interval
+        if not low < needed < high:
+            return []
+        return [
+            "The budget lies inside the interval of the timing, so noise prevents a firm verdict. "
+            "Time the result again with secateurs.measure when the machine is idle."
+        ]
 
     def explain(self, misses: dict[str, float]) -> str:
         gaps = [

@@ -7,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from secateurs._allocate.widths import choose_widths
+from secateurs._costs.latency import Latency
 from secateurs._data.calls import Call
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.common import require_groups
@@ -23,7 +24,7 @@ from secateurs._structure.uniform import linked_groups, verify_uniform
 class Allowance:
     """The shares to keep of two costs that only guide a measured budget."""
 
-    effort: float = 1.0
+    time: float = 1.0
     weight_bytes: float = 1.0
 
 
@@ -55,10 +56,16 @@ class Chooser:
     """Remembers the options, and narrows them whenever a check refuses a choice."""
 
     def __init__(
-        self, analysis: Analysis, statistics: Statistics, budget: Budget, calls: Sequence[Call]
+        self,
+        analysis: Analysis,
+        statistics: Statistics,
+        budget: Budget,
+        latency: Latency | None,
+        calls: Sequence[Call],
     ) -> None:
-        """`calls` are those that the cut model must take, the timed one first."""
+        """`calls` are those that the cut model must take."""
         self._statistics, self._budget, self._calls = statistics, budget, calls
+        self._latency = latency
         self._stand_ins: dict[str, StandIns | None] = {}  # by a branch's last layer; None: it stays
         self._options = self._list(analysis)
 
@@ -83,9 +90,7 @@ class Chooser:
     def _list(self, analysis: Analysis) -> Options:
         analysis, links = linked_groups(analysis)
         require_groups(analysis)
-        return list_options(
-            analysis, links, self._statistics, self._budget.is_timed, self._calls[0].size
-        )
+        return list_options(analysis, links, self._statistics, self._latency)
 
     def _propose(self, allowance: Allowance) -> Choice:
         options = self._options
@@ -95,17 +100,17 @@ class Chooser:
         whole = np.array([menu.widths[-1] for menu in menus])
         shares = self._budget.given | vars(allowance)
         limits = [
-            (cost, np.floor(shares[name] * cost(whole)))
+            (cost, shares[name] * cost(whole) * (1 - 1e-12))
             for name, cost in options.costs.items()
             if shares.get(name, 1) < 1
         ]
         picked = choose_widths(menus, limits)
-        used = {
-            name: options.costs[name](picked) / options.costs[name](whole)
-            for name in vars(allowance)
-        }
-        effort = options.costs["effort"]
-        is_narrowest = effort(picked) <= effort(np.array([menu.widths[0] for menu in menus]))
+        guides = {name: cost for name, cost in options.costs.items() if name in vars(allowance)}
+        used = {name: cost(picked) / cost(whole) for name, cost in guides.items()}
+        least = np.array([menu.widths[0] for menu in menus])
+        is_narrowest = any(
+            shares[name] < 1 and cost(picked) <= cost(least) for name, cost in guides.items()
+        )
         sizes = options.spread @ picked
         kept = options.analysis.coupling.keeping(options.orders, sizes[: len(options.orders)])
         return Choice(options.analysis, sizes, kept, {}, Allowance(**used), is_narrowest)

@@ -15,22 +15,22 @@ from secateurs._pipeline.job import Examples
 from secateurs._progress import Progress
 from secateurs._runtimes.deployment import Deployment
 from secateurs._runtimes.sessions import Session
-from secateurs._runtimes.timing import Comparison
+from secateurs._runtimes.timing import Timing
 
 
 def cost_figures(
-    choice: Choice, original: Deployment, candidate: Deployment, timing: Comparison
+    choice: Choice, original: Deployment, candidate: Deployment, timings: list[Timing]
 ) -> dict[str, Any]:
-    def side(deployment: Deployment, sizes: np.ndarray, latency_ms: float) -> dict[str, Any]:
-        measured = {"size_mb": deployment.size / 1e6, "latency_ms": latency_ms}
+    def side(deployment: Deployment, sizes: np.ndarray, timing: Timing) -> dict[str, Any]:
+        measured = {"size_mb": deployment.size / 1e6, "latency_ms": timing.latency_ms}
         return counted(choice.analysis, sizes, deployment.model) | measured
 
     target = original.target
     return {
-        "original": side(original, choice.analysis.sizes, timing.original_ms),
-        "candidate": side(candidate, choice.sizes, timing.candidate_ms),
-        "speedup": timing.speedup,
-        "speedup_interval": list(timing.interval),
+        "original": side(original, choice.analysis.sizes, timings[0]),
+        "candidate": side(candidate, choice.sizes, timings[1]),
+        "speedup": timings[1].speedup,
+        "speedup_interval": list(timings[1].speedup_interval),
         "target": {
             "runtime": target.runtime,
             "device": str(target.device),

@@ -7,13 +7,15 @@ import numpy as np
 
 from secateurs._allocate.widths import Menu
 from secateurs._costs import counts
+from secateurs._costs.latency import Latency
 from secateurs._costs.polynomial import Cost
-from secateurs._costs.steps import width_choices
+from secateurs._costs.steps import in_units, width_choices
 from secateurs._recover.refit import refittable
 from secateurs._scores.statistics import Statistics
 from secateurs._scores.surgeon import Curve, loss_curves, removal_loss
 from secateurs._structure.analysis import Analysis
 from secateurs._structure.branches import Branch
+from secateurs._structure.contractions import Convolution
 from secateurs._structure.trace import Value
 
 
@@ -41,18 +43,21 @@ def list_options(
     analysis: Analysis,
     links: list[list[int]],
     statistics: Statistics,
-    for_speed: bool,
-    batch_size: int,
+    latency: Latency | None,
 ) -> Options:
     coupling, branches = analysis.coupling, analysis.branches
     curves = loss_curves(analysis, statistics.layers, refittable(analysis))
     spread = np.zeros((len(analysis.sizes), len(links) + len(branches)), np.int64)
     spread[len(coupling.groups) :, len(links) :] = np.eye(len(branches))
-    menus = []
+    menus, floor = [], np.zeros(spread.shape[1])
+    step, convolved = latency.table.step if latency else None, _convolved_groups(analysis)
     for number, link in enumerate(links):
         steps = math.gcd(*coupling.widths[link])
         spread[link, number] = coupling.widths[link] // steps
-        widths = width_choices(replace(coupling.groups[link[0]], width=steps), for_speed)
+        leader = replace(coupling.groups[link[0]], width=steps)
+        widths = width_choices(leader, step)
+        if step and link[0] in convolved:
+            floor[number] = min(in_units(leader, step), steps)
         menus.append(_menu(widths, [curves[group] for group in link], spread[link, number]))
     for branch in branches:
         own = _inner_groups(analysis, branch)
@@ -64,7 +69,6 @@ def list_options(
     costs = {
         "macs": counts.macs(analysis),
         "params": counts.parameters(analysis),
-        "effort": counts.effort(analysis, batch_size),
         "weight_bytes": counts.weight_bytes(analysis),
     }
     orders = [
@@ -72,6 +76,8 @@ def list_options(
         for curve, n in zip(curves, coupling.widths, strict=True)
     ]
     costs = {name: cost.in_terms_of(spread) for name, cost in costs.items()}
+    if latency:
+        costs["time"] = latency.cost(analysis).in_terms_of(spread, floor)
     return Options(analysis, links, orders, menus, spread, costs)
 
 
@@ -97,8 +103,14 @@ def _inner_groups(analysis: Analysis, branch: Branch) -> set[int]:
         if value in makers and makers[value] not in branch.nodes
     ]
 
-    def groups(values: list[Value]) -> set[int]:
-        labels = [np.empty(0, np.int64), *analysis.flow.labels_of(values)]
-        return set(analysis.coupling.group_of_label[np.concatenate(labels)].tolist())
+    return _groups_on(analysis, inside) - _groups_on(analysis, border)
 
-    return groups(inside) - groups(border)
+
+def _convolved_groups(analysis: Analysis) -> set[int]:
+    sites = (site for site, *_ in analysis.layers.values() if isinstance(site.form, Convolution))
+    return _groups_on(analysis, [site.output for site in sites])
+
+
+def _groups_on(analysis: Analysis, values: list[Value]) -> set[int]:
+    labels = [np.empty(0, np.int64), *analysis.flow.labels_of(values)]
+    return set(analysis.coupling.group_of_label[np.concatenate(labels)].tolist())

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from secateurs._costs.latency import Latency
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.choices import Allowance, Choice, Chooser
 from secateurs._progress import Progress
 from secateurs._runtimes.deployment import Deployment
-from secateurs._runtimes.timing import Comparison
+from secateurs._runtimes.timing import Timing
 
 _TRIES = 6  # after which the best so far will do
 _MOST_TRIES = 12
 # How far beyond the budget to land: the least, the aim and the most. Timed again, a cut that only
 # just met it would miss every other time.
-_TIME_MARGINS = (1.03, 1.06, 1.10)
+_TIME_MARGINS = (1.025, 1.05, 1.085)
 _SIZE_MARGINS = (1.0, 1.005, 1.03)
 
 
@@ -30,20 +31,21 @@ class _Trial:
 
 class Search:
     def __init__(
-        self, choose: Chooser, original: Deployment, budget: Budget, progress: Progress
+        self,
+        choose: Chooser,
+        original: Deployment,
+        latency: Latency | None,
+        budget: Budget,
+        progress: Progress,
     ) -> None:
-        self._choose, self._original, self._budget, self._progress = (
-            choose,
-            original,
-            budget,
-            progress,
-        )
+        self._choose, self._original = choose, original
+        self._budget, self._progress = budget, progress
         self._trials: list[_Trial] = []
         self._margins = {}
         self._whole = {}
-        if budget.is_timed:
-            self._margins["effort"] = _TIME_MARGINS
-            self._whole["effort"] = self._time_slack(self._own_timing())
+        if latency:
+            self._margins["time"] = _TIME_MARGINS
+            self._whole["time"] = self._time_slack(1, latency.total_ms)
         if budget.size_mb is not None:
             self._margins["weight_bytes"] = _SIZE_MARGINS
             self._whole["weight_bytes"] = budget.size_mb * 1e6 / original.size
@@ -68,39 +70,33 @@ class Search:
             return max(passing, key=lambda trial: sum(vars(trial.choice.used).values())).choice
         return max(self._trials, key=lambda trial: min(trial.slack.values())).choice
 
-    def revise(self, choice: Choice, candidate: Deployment, timing: Comparison) -> bool:
+    def revise(self, choice: Choice, candidate: Deployment, timing: Timing) -> bool:
         """Take in a final measurement that missed. False if trying again could not help."""
         self._trials = [trial for trial in self._trials if trial.choice is not choice]
         self._trials.append(trial := _Trial(choice, self._slack(candidate, timing)))
         stuck = any(each.choice.is_narrowest and not self._passes(each) for each in self._trials)
         return not self._passes(trial) and not stuck
 
-    def _own_timing(self) -> Comparison:
-        if self._budget.latency_ms is None:
-            return Comparison(1, 1, 1, (1, 1))
-        timing = self._original.against(self._original)
-        return Comparison(timing.original_ms, timing.original_ms, 1, (1, 1))
-
     def _measure(self, choice: Choice) -> _Trial:
         candidate = self._original.of(choice.sketch())
-        timing = candidate.against(self._original) if self._budget.is_timed else None
-        speed = f", {timing.candidate_ms:.3g} ms, {timing.speedup:.2f}x as fast" if timing else ""
+        timing = candidate.against(self._original)[1] if self._budget.is_timed else None
+        speed = f", {timing.latency_ms:.3g} ms, {timing.speedup:.2f}x as fast" if timing else ""
         self._progress.say(f"Measured a cut: {candidate.size / 1e6:.3g} MB{speed}")
         self._trials.append(_Trial(choice, self._slack(candidate, timing)))
         return self._trials[-1]
 
-    def _slack(self, candidate: Deployment, timing: Comparison | None) -> dict[str, float]:
+    def _slack(self, candidate: Deployment, timing: Timing | None) -> dict[str, float]:
         slack = {}
         if timing and self._budget.is_timed:
-            slack["effort"] = self._time_slack(timing)
+            slack["time"] = self._time_slack(timing.speedup, timing.latency_ms)
         if self._budget.size_mb is not None:
             slack["weight_bytes"] = self._budget.size_mb * 1e6 / candidate.size
         return slack
 
-    def _time_slack(self, timing: Comparison) -> float:
+    def _time_slack(self, speedup: float, latency_ms: float) -> float:
         return min(
-            timing.speedup / self._budget.speedup if self._budget.speedup else np.inf,
-            (self._budget.latency_ms or np.inf) / timing.candidate_ms,
+            speedup / self._budget.speedup if self._budget.speedup else np.inf,
+            (self._budget.latency_ms or np.inf) / latency_ms,
         )
 
     def _passes(self, trial: _Trial) -> bool:

@@ -5,19 +5,22 @@ from typing import Any
 from torch import nn
 
 from secateurs._audit.report import Report
+from secateurs._costs.latency import measure_latency
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
-from secateurs._errors import BudgetError, SecateursError, require_integer
+from secateurs._errors import BudgetError, require_integer
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.choices import Chooser
 from secateurs._pipeline.common import final_cut, warn_about_config
 from secateurs._pipeline.figures import cost_figures, with_quality
 from secateurs._pipeline.job import Examples, deploy_original, read_examples
+from secateurs._pipeline.outlook import outlook
 from secateurs._pipeline.repair import cut_and_repair
 from secateurs._pipeline.search import Search
 from secateurs._progress import Progress
-from secateurs._runtimes.target import Target
+from secateurs._recover.refit import refittable
+from secateurs._runtimes.target import Target, as_target
 from secateurs._scores.statistics import collect
 from secateurs._store.result import Result
 from secateurs._structure.analysis import Analysis
@@ -77,8 +80,7 @@ def shrink(
     budget = Budget(speedup, latency_ms, macs, params, size_mb)
     require_integer("max_examples", max_examples, 1)
     require_integer("seed", seed, 0)
-    if not isinstance(target, Target | None):
-        raise SecateursError(f"target must be a secateurs.Target, but got {target!r}.")
+    as_target(target)
     shown = Progress(progress)
     with isolated(seed):
         analysis, examples = read_examples(
@@ -101,11 +103,21 @@ def _shrink(
     progress: Progress,
 ) -> tuple[Result, dict[str, float]]:
     original, notes = deploy_original(analysis, examples, target, budget, progress)
+    latency = None
+    if budget.is_timed:
+        progress.say("Timing the layers")
+        latency = measure_latency(analysis, original)
+        if warning := outlook(analysis, latency, budget):
+            progress.say(warning)
+            notes.append(warning)
     batches = progress.over(examples.calibration, "Collecting statistics")
-    statistics = collect(Programs(analysis.plain_model), batches, examples.count)
+    statistics = collect(
+        Programs(analysis.plain_model), batches, examples.count, refittable(analysis)
+    )
     progress.say("Choosing the widths")
-    choose = Chooser(analysis, statistics, budget, [original.call, examples.calibration[0].call])
-    search = Search(choose, original, budget, progress)
+    calls = [original.call, examples.calibration[0].call]
+    choose = Chooser(analysis, statistics, budget, latency, calls)
+    search = Search(choose, original, latency, budget, progress)
 
     for _ in range(_ATTEMPTS):
         choice = search.best()
@@ -113,12 +125,13 @@ def _shrink(
         small, plan = cut_and_repair(choice, cut, statistics, examples, progress)
         progress.say("Measuring the result")
         candidate = original.of(small)
-        timing = candidate.against(original)
-        figures = cost_figures(choice, original, candidate, timing)
+        timings = candidate.against(original)
+        figures = cost_figures(choice, original, candidate, timings)
         misses = budget.misses(figures)
-        if not misses or not search.revise(choice, candidate, timing):
+        if not misses or not search.revise(choice, candidate, timings[1]):
             break
 
-    figures |= {"budget": budget.given, "budget_met": not misses, "notes": notes + cut_notes}
+    notes += cut_notes + budget.doubts(timings[1])
+    figures |= {"budget": budget.given, "budget_met": not misses, "notes": notes}
     report = Report(with_quality(figures, original, candidate, examples, progress))
     return Result(small, plan, report, original.call, candidate.exported), misses

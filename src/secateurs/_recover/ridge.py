@@ -5,6 +5,7 @@ when no strength helps there, the layer stays as it is.
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -31,40 +32,50 @@ class Fold:
             self.cross.baddbmm_(rows.mT, weighted)
 
 
-def best_change(fitting: Fold, checking: Fold, with_offset: bool) -> Tensor | None:
-    """(groups, outputs, columns + 1), with the change of the offset last."""
+class _Inputs:
+    """A Gram matrix, centred where the layer has an offset, and with columns of equal spread."""
+
+    def __init__(self, gram: Tensor, with_offset: bool) -> None:
+        self.per_count = with_offset / gram[:, -1:, -1:].clamp_min(1e-30)
+        self.mean = gram[:, :-1, -1:] * self.per_count
+        spread = torch.baddbmm(gram[:, :-1, :-1], self.mean, gram[:, -1:, :-1], alpha=-1)
+        self.scales = column_scales(spread)[:, :, None]
+        self.correlation = spread.div_(self.scales).div_(self.scales.mT)
+
+
+class Fit:
+    """Changes are (groups, columns + 1, outputs), with the change of the offset last."""
+
+    def __init__(self, inputs: _Inputs, cross: Tensor, ridge: float) -> None:
+        self._inputs, self._cross, self._ridge = inputs, cross, ridge
+        self._factor = damped_cholesky(inputs.correlation, ridge)
+
+    @cached_property
+    def change(self) -> Tensor:
+        return self.step(self._cross, torch.zeros_like(self._cross))
+
+    def step(self, cross: Tensor, so_far: Tensor) -> Tensor:
+        """The further change, given the inputs' products with the errors that remain."""
+        inputs = self._inputs
+        pull = (cross[:, :-1] - inputs.mean * cross[:, -1:]) / inputs.scales
+        pull -= self._ridge * inputs.scales * so_far[:, :-1]
+        step = torch.cholesky_solve(pull, self._factor) / inputs.scales
+        return torch.cat([step, cross[:, -1:] * inputs.per_count - inputs.mean.mT @ step], 1)
+
+
+def best_fit(fitting: Fold, checking: Fold, with_offset: bool) -> Fit | None:
     if fitting.cross is None or checking.cross is None:
         return None
     gram, unseen = fitting.gram.total(), checking.gram.total()
-    problem, unseen_cross = _Problem(gram, fitting.cross, with_offset), checking.cross
-
-    def unseen_gain(ridge: float) -> float:
-        change = problem.solve(ridge)
-        return (change * (2 * unseen_cross - unseen @ change)).sum().nan_to_num(-torch.inf).item()
+    inputs = _Inputs(gram, with_offset)
 
     # The gain has one peak, so the search stops when it falls.
     best, most = None, 0.0
     for ridge in _RIDGES[::-1]:
-        if (gain := unseen_gain(ridge)) > most:
-            best, most = ridge, gain
-        else:
+        change = Fit(inputs, fitting.cross, ridge).change
+        if not (gain := (change * (2 * checking.cross - unseen @ change)).sum().item()) > most:
             break
+        best, most = ridge, gain
     if best is None:
         return None
-    return _Problem(gram.add_(unseen), fitting.cross + checking.cross, with_offset).solve(best).mT
-
-
-class _Problem:
-    def __init__(self, gram: Tensor, cross: Tensor, with_offset: bool) -> None:
-        count = gram[:, -1:, -1:].clamp_min(1e-30)
-        self._mean_input = gram[:, :-1, -1:] / count * with_offset
-        self._mean_error = cross[:, -1:] / count * with_offset
-        spread = torch.baddbmm(gram[:, :-1, :-1], self._mean_input, gram[:, -1:, :-1], alpha=-1)
-        self._scales = column_scales(spread)[:, :, None]
-        self._correlation = spread.div_(self._scales).div_(self._scales.mT)
-        self._cross = (cross[:, :-1] - self._mean_input * cross[:, -1:]) / self._scales
-
-    def solve(self, ridge: float) -> Tensor:
-        factor = damped_cholesky(self._correlation, ridge)
-        change = torch.cholesky_solve(self._cross, factor) / self._scales
-        return torch.cat([change, self._mean_error - self._mean_input.mT @ change], 1)
+    return Fit(_Inputs(gram.add_(unseen), with_offset), fitting.cross + checking.cross, best)

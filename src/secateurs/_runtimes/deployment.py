@@ -1,9 +1,6 @@
 """A model in the form in which its target would run it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +10,9 @@ from secateurs._data.calls import Call
 from secateurs._data.models import own_copy, weights_file
 from secateurs._errors import SecateursError
 from secateurs._runtimes.export import Export, export
-from secateurs._runtimes.sessions import Session, has_gpu_provider
-from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Comparison, compare_speed
+from secateurs._runtimes.sessions import Session, require_gpu_provider
+from secateurs._runtimes.target import Target, torch_threads
+from secateurs._runtimes.timing import Run, Timing, time_side_by_side
 
 
 @dataclass(frozen=True)
@@ -35,20 +32,24 @@ class Deployment:
         exported = export(model, self.call, self.exported) if self.exported else None
         return Deployment(model, self.target, self.call, exported)
 
-    def against(self, original: "Deployment") -> Comparison:
-        with _torch_threads(self.target.threads), torch.inference_mode():
-            return compare_speed(original._open, self._open)
+    def against(self, original: "Deployment") -> list[Timing]:
+        """The original's timing, then this one's."""
+        with torch_threads(self.target.threads):
+            return time_side_by_side([original.open, self.open])
 
-    def _open(self) -> Callable[[], object]:
+    def alone(self) -> Timing:
+        with torch_threads(self.target.threads):
+            return time_side_by_side([self.open])[0]
+
+    def open(self) -> Run:
         if self.exported:
-            session = Session(self.exported.file, self.target)
-            return partial(session.run, session.feed(self.call))
+            return Session(self.exported.file, self.target).opened(self.call)
         device = torch.device(self.target.device)
-        with torch.inference_mode(False):
-            model = own_copy(self.model).to(device)
+        model = own_copy(self.model).to(device)
         call = trees.mapped(lambda tensor: Tensor.to(tensor, device, copy=True), self.call)
         has_containers = any(len(path) > 2 for path, _ in trees.located(call))
 
+        @torch.inference_mode()
         def run() -> None:
             # The model may empty or fill a dict that it is given.
             (trees.mapped(lambda tensor: tensor, call) if has_containers else call).apply(model)
@@ -60,19 +61,9 @@ class Deployment:
 
 def deploy(model: nn.Module, call: Call, target: Target) -> Deployment:
     on_onnx = target.runtime == "onnxruntime"
-    if torch.device(target.device).type == "cuda" and not (
-        has_gpu_provider() if on_onnx else torch.cuda.is_available()
-    ):
-        advice = "Install onnxruntime-gpu, or use" if on_onnx else "Use"
-        raise SecateursError(f"{target.runtime} has no GPU on this machine. {advice} device='cpu'.")
+    if torch.device(target.device).type == "cuda":
+        if on_onnx:
+            require_gpu_provider()
+        elif not torch.cuda.is_available():
+            raise SecateursError("torch has no GPU on this machine. Use device='cpu'.")
     return Deployment(model, target, call, export(model, call) if on_onnx else None)
-
-
-@contextmanager
-def _torch_threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

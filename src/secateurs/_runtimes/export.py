@@ -1,6 +1,5 @@
 """Exporting to ONNX, with as many dynamic axes as turn out to work."""
 
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import product
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.isolation import quiet
+from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
 from secateurs._metrics.closeness import close
 from secateurs._runtimes.exporters import write_captured, write_traced
@@ -39,13 +39,13 @@ class ExportError(SecateursError):
 class Export:
     """An ONNX file that has been checked against its model. It is deleted with this object."""
 
-    folder: tempfile.TemporaryDirectory[str]
+    folder: Scratch
     axes: Axes  # that are dynamic
     write: Writer
 
     @property
     def file(self) -> Path:
-        return Path(self.folder.name, FILE_NAME)
+        return self.folder.path / FILE_NAME
 
     @property
     def files(self) -> list[Path]:
@@ -65,7 +65,7 @@ def export(model: nn.Module, call: Call, like: Export | None = None) -> Export:
     with quiet():
         free = tuple(free_axes(model, call)) if like is None else like.axes
         for write, axes in _attempts(free, like):
-            exported = Export(tempfile.TemporaryDirectory(prefix="secateurs-"), axes, write)
+            exported = Export(Scratch(), axes, write)
             try:
                 write(model, call, axes, exported.file)
                 _check(model, call, exported)
@@ -73,7 +73,7 @@ def export(model: nn.Module, call: Call, like: Export | None = None) -> Export:
             except OSError:
                 raise
             except Exception as error:
-                exported.folder.cleanup()
+                exported.folder.close()
                 failures.append(error.__cause__ or error)
     message = f"The model does not export to ONNX ({summarise(failures[0])})."
     raise ExportError(message) from failures[0]

@@ -1,5 +1,7 @@
 """Running an ONNX file."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +11,29 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
+from secateurs._errors import SecateursError
 from secateurs._runtimes.target import Target
 
 
 class Session:
-    def __init__(self, file: Path, target: Target) -> None:
+    def __init__(self, file: Path, target: Target, profile_in: Path | None = None) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = int(target.threads or 0)
         # Idle threads would go on spinning, on the time of whichever model runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if profile_in:
+            options.enable_profiling, options.profile_file_prefix = (
+                True,
+                str(profile_in / "profile"),
+            )
         device = torch.device(target.device)
         providers: list[Any] = ["CPUExecutionProvider"]
         if device.type == "cuda":
+            require_gpu_provider()
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
         self._session = onnxruntime.InferenceSession(file, options, providers)
+        self.input_names = [each.name for each in self._session.get_inputs()]
 
     def takes(self, call: Call) -> bool:
         declared = [each.shape for each in self._session.get_inputs()]
@@ -34,17 +44,23 @@ class Session:
             for fixed, length in zip(*pair, strict=True)
         )
 
-    def feed(self, call: Call) -> dict[str, Any]:
-        names = [each.name for each in self._session.get_inputs()]
+    def opened(self, call: Call) -> Callable[[], list[Any]]:
+        """The call, with nothing left to convert."""
         arrays = [tensor.cpu().contiguous().numpy() for tensor in trees.tensors(call)]
-        return dict(zip(names, arrays, strict=True))
+        return partial(self.run, dict(zip(self.input_names, arrays, strict=True)))
 
     def run(self, feed: dict[str, Any]) -> list[Any]:
         return self._session.run(None, feed)
 
     def outputs(self, call: Call) -> list[Tensor]:
-        return [torch.as_tensor(array) for array in self.run(self.feed(call))]
+        return [torch.as_tensor(array) for array in self.opened(call)()]
+
+    def profile(self) -> Path:
+        return Path(self._session.end_profiling())
 
 
-def has_gpu_provider() -> bool:
-    return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+def require_gpu_provider() -> None:
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise SecateursError(
+            "onnxruntime has no GPU on this machine. Install onnxruntime-gpu, or use device='cpu'."
+        )

@@ -1,5 +1,7 @@
 """Where time is measured."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,3 +43,19 @@ class Target:
         require_integer("batch_size", self.batch_size, 1)
         if self.threads is not None:
             require_integer("threads", self.threads, 1)
+
+
+def as_target(given: Any) -> Target:
+    if not isinstance(given, Target | None):
+        raise SecateursError(f"target must be a secateurs.Target, but got {given!r}.")
+    return given or Target()
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,55 +1,101 @@
-"""Timing two models side by side, so that a busy machine slows both alike."""
+"""Timing models side by side, so that a busy machine slows all of them alike."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import binom
+from scipy.stats import t as student
 
-# Opens a model anew, and returns the call to time.
-Opener = Callable[[], Callable[[], object]]
+Run = Callable[[], object]
+Opener = Callable[[], Run]  # opens a model anew
 
-_INSTANCES = 3  # where a model's memory happens to lie moves its time by some percent
-_LEAST_ROUNDS = 6
-_SECONDS_EACH_INSTANCE = 0.6
+# Where a model's memory happens to lie moves its time by some percent, so each is opened often.
+_LEAST_INSTANCES = 4
+_MOST_INSTANCES = 12
+_SECONDS_EACH_INSTANCE = 0.4
+_PATIENCE_SECONDS = 10
+_LEAST_ROUNDS = 5
 _SECONDS_EACH_TURN = 0.008
+_SLOW_CALL_SECONDS = 0.02
+# Half the width of the speed-up's interval, as a share of the speed-up.
+_PRECISE = 0.015
+_NOISY = 0.05
 
 
 @dataclass(frozen=True)
-class Comparison:
-    original_ms: float
-    candidate_ms: float
-    speedup: float  # the median of the rounds' ratios
-    interval: tuple[float, float]  # 95%, of that median
+class Timing:
+    """How long one model takes, beside the first of those that it was timed with.
+
+    Attributes:
+        latency_ms: The median time of a call.
+        p95_ms: The time within which 95% of the calls ended.
+        speedup: How many times as fast as the first model: the median ratio over the rounds.
+        speedup_interval: The 95% interval of `speedup`.
+    """
+
+    latency_ms: float
+    p95_ms: float
+    speedup: float
+    speedup_interval: tuple[float, float]
+
+    @property
+    def noisy(self) -> bool:
+        """Whether the machine was too busy to give the speed-up within 5%."""
+        return self.speedup_interval[1] > self.speedup * (1 + _NOISY)
 
 
-def compare_speed(original: Opener, candidate: Opener) -> Comparison:
-    rounds = np.array(
-        [each for _ in range(_INSTANCES) for each in _rounds(original(), candidate())]
-    )
-    ratios = np.sort(rounds[:, 0] / rounds[:, 1])
-    outside = max(0, int(binom.ppf(0.025, len(ratios), 0.5)) - 1)
-    original_ms, candidate_ms = (1e3 * np.median(rounds, axis=0)).tolist()
-    interval = float(ratios[outside]), float(ratios[-1 - outside])
-    return Comparison(original_ms, candidate_ms, float(np.median(ratios)), interval)
+def time_side_by_side(openers: Sequence[Opener]) -> list[Timing]:
+    instances: list[np.ndarray] = []  # each (rounds, models)
+    calls: list[list[float]] = [[] for _ in openers]
+    give_up = time.perf_counter() + _PATIENCE_SECONDS
+    while len(instances) < _LEAST_INSTANCES or (
+        len(instances) < _MOST_INSTANCES
+        and time.perf_counter() < give_up
+        and _uncertainty(instances).max() > _PRECISE
+    ):
+        instances.append(_rounds([each() for each in openers], calls))
+    speedups = _speedups(np.concatenate(instances)).tolist()
+    margins = np.exp(_uncertainty(instances)).tolist()
+    return [
+        Timing(
+            latency_ms=1e3 * float(np.median(seconds)),
+            p95_ms=1e3 * float(np.quantile(seconds, 0.95)),
+            speedup=speedup,
+            speedup_interval=(speedup / margin, speedup * margin),
+        )
+        for seconds, speedup, margin in zip(calls, speedups, margins, strict=True)
+    ]
 
 
-def _rounds(first: Callable[[], object], second: Callable[[], object]) -> list[tuple[float, float]]:
-    for run in (first, second) * 2:
+def _speedups(rounds: np.ndarray) -> np.ndarray:
+    return np.median(rounds[:, :1] / rounds, axis=0)
+
+
+def _uncertainty(instances: list[np.ndarray]) -> np.ndarray:
+    """Of the logarithms of the speed-ups. The rounds of one instance are not independent."""
+    logs, count = np.log([_speedups(rounds) for rounds in instances]), len(instances)
+    return student.ppf(0.975, count - 1) * logs.std(0, ddof=1) / count**0.5
+
+
+def _rounds(runs: list[Run], calls: list[list[float]]) -> np.ndarray:
+    for run in runs * 2:
         _turn(run)
-    rounds: list[tuple[float, float]] = []
+    rounds: list[list[float]] = []
     end = time.perf_counter() + _SECONDS_EACH_INSTANCE
     while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end:
-        rounds.append((_turn(first), _turn(second)))
-    return rounds
+        turns = [_turn(run) for run in runs]
+        rounds.append([float(np.median(turn)) for turn in turns])
+        for seconds, turn in zip(calls, turns, strict=True):
+            seconds += turn
+    return np.array(rounds)
 
 
-def _turn(run: Callable[[], object]) -> float:
-    """The median of a few calls. The first only refills the caches that the other model emptied."""
+def _turn(run: Run) -> list[float]:
+    """A few calls. The first only refills the caches that the other models emptied."""
     times: list[float] = []
-    while sum(times) < _SECONDS_EACH_TURN or (len(times) < 4 and sum(times) < 0.2):
+    while sum(times[1:]) < _SECONDS_EACH_TURN and sum(times[:1]) < _SLOW_CALL_SECONDS:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return float(np.median(times[1:] or times))
+    return times[1:] or times

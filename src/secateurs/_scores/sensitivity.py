@@ -4,6 +4,9 @@ One backward pass takes a random direction of the outputs. The squared gradient 
 unbiased estimate of how much a small error at that place would move all of them.
 """
 
+from collections import defaultdict
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -11,25 +14,43 @@ from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
 from secateurs._structure.replay import Program
 from secateurs._structure.sites import Site
+from secateurs._structure.trace import Value
 
 
-def inputs_and_gradients(program: Program, call: Call) -> dict[Site, tuple[Tensor, Tensor]]:
-    """For every site, its input and the gradient at its output."""
+@dataclass(frozen=True)
+class Seen:
+    """One site in one batch."""
+
+    input: Tensor
+    output: Tensor
+    skip: Tensor | None  # the other side of the sum that it feeds
+    gradient: Tensor  # at its output
+
+
+def observe(program: Program, call: Call) -> dict[Site, Seen]:
     sites = {site.node: (key, site) for key, each in program.layers.items() for site in each}
-    inputs, probes, last = {}, {}, None
+    sums = defaultdict(list)
+    for site, tail in program.tails.items():
+        sums[tail.total].append((site, tail.skip))
+    inputs, results, skips, probes, last = {}, {}, {}, {}, None
     live = program.start(call)
+
+    def kept(value: Value) -> Tensor:
+        tensor = program.tensor(value, live).detach()
+        return tensor.clone() if any(n.mutates for n in program.trace.users[value]) else tensor
+
     with torch.enable_grad():
         for node in program.trace.nodes:
+            skips.update({site: kept(skip) for site, skip in sums.get(node, ()) if skip})
             if node.name == "detach" and node.inputs[0] in live:
                 live[node.outputs[0]] = live[node.inputs[0]]
             else:
                 program.step(node, live)
             if node in sites:
                 key, site = sites[node]
-                x, last = program.tensor(site.input, live).detach(), live[site.output]
+                last = live[site.output]
                 _require_finite(last, f"the layer '{key}'")
-                overwritten = any(user.mutates for user in program.trace.users[site.input])
-                inputs[site] = x.clone() if overwritten else x
+                inputs[site], results[site] = kept(site.input), last.detach()
                 probes[site] = last.new_zeros(()).expand(last.shape).requires_grad_()
                 last = live[site.output] = last + probes[site]
             program.forget(node, live)
@@ -49,7 +70,8 @@ def inputs_and_gradients(program: Program, call: Call) -> dict[Site, tuple[Tenso
                 torch.randn_like(probe) / _size(inputs[s], probe) for s, probe in probes.items()
             )
     return {
-        site: (inputs[site], gradient) for site, gradient in zip(probes, gradients, strict=True)
+        site: Seen(inputs[site], results[site], skips.get(site), gradient)
+        for site, gradient in zip(probes, gradients, strict=True)
     }
 
 

@@ -8,79 +8,102 @@ import torch
 from torch import Tensor
 
 from secateurs._data.batches import Batch
+from secateurs._data.spool import Spool
 from secateurs._scores.moments import Gram, with_constant
-from secateurs._scores.sensitivity import inputs_and_gradients
-from secateurs._structure.replay import Program, Programs
+from secateurs._scores.sensitivity import Seen, observe
+from secateurs._structure.replay import Programs
 from secateurs._structure.sites import Site
+from secateurs._structure.tails import Tail, tail_rows
 
 _WIDEST_FULL_GRADIENT = 2048
+# Ranking units needs fewer rows than refitting does.
+_LEAST_INPUT_ROWS = 12288
+_INPUT_ROWS_EACH_COLUMN = 4
+_GRADIENT_ROWS = 6144
+_MOST_TARGETS = 1e8  # numbers kept of one layer's output
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A weighted sample of one site's rows in one batch."""
+    """A weighted sample of one site's rows in one batch, and the original's values there."""
 
     index: Tensor
     weight: Tensor
     among: int
+    outputs: Tensor
+    skip: Tensor | None
 
 
 @dataclass
 class LayerStatistics:
     inputs: Gram = field(default_factory=Gram)  # with a last column of ones
     gradients: Gram = field(default_factory=Gram)  # for very wide layers, each output on its own
-    weight: float = 0.0
-    rows: dict[tuple[int, int], Rows] = field(default_factory=dict)  # by batch and site
-
-    @property
-    def count(self) -> int:
-        return sum(len(rows.index) for rows in self.rows.values())
+    weight: float = 0.0  # of the rows in `inputs`, all together
+    count: int = 0
+    places: dict[int, int] = field(default_factory=dict)  # in `Statistics.rows`, by batch
 
 
 @dataclass(frozen=True)
 class Statistics:
     layers: dict[str, LayerStatistics]
-    programs: list[Program]  # by batch
+    rows: Spool[list[Rows]]  # of each site of a layer
 
 
-def collect(programs: Programs, batches: Iterable[Batch], examples: int) -> Statistics:
+def collect(
+    programs: Programs, batches: Iterable[Batch], examples: int, refitted: set[str]
+) -> Statistics:
     layers: dict[str, LayerStatistics] = defaultdict(LayerStatistics)
-    used = []
+    spool: Spool[list[Rows]] = Spool()
     for number, batch in enumerate(batches):
-        used.append(program := programs(batch.call))
-        seen = inputs_and_gradients(program, batch.call)
+        program = programs(batch.call)
+        seen = observe(program, batch.call)
         for key, sites in program.layers.items():
-            for position, site in enumerate(sites):
-                share = batch.size / examples / len(sites)
-                rows = _add(layers[key], site, *seen.pop(site), share)
-                layers[key].rows[number, position] = rows
-    return Statistics(dict(layers), used)
+            share = batch.size / examples / len(sites)
+            samples = [_Sampler(site, seen.pop(site), share) for site in sites]
+            for each in samples:
+                each.add_to(layers[key])
+            if key in refitted:
+                layers[key].places[number] = len(spool)
+                spool.append([each.rows(program.tails.get(each.site)) for each in samples])
+    return Statistics(dict(layers), spool)
 
 
-def _add(layer: LayerStatistics, site: Site, x: Tensor, gradient: Tensor, share: float) -> Rows:
-    """Sample the rows that matter more often. Padding has no gradient, and is never taken."""
-    energy = site.row_energy(gradient.float())
-    importance = energy.nan_to_num(0, 0).sqrt()
-    chance = _chances(importance, share * _rows_wanted(site.columns))
-    index = (torch.rand_like(chance) < chance).nonzero()[:, 0]
-    rows = Rows(index, importance[index] / chance[index], len(energy))
-    layer.weight += rows.weight.sum().item()
-    layer.inputs.add(with_constant(site.input_rows(x, index), rows.weight))
-    gradients = site.output_rows(gradient, index).float() * chance[index, None].rsqrt()
-    if gradients.shape[2] > _WIDEST_FULL_GRADIENT:
-        gradients = torch.linalg.vector_norm(gradients, dim=1).view(-1, 1, 1)
-    layer.gradients.add(gradients)
-    return rows
+class _Sampler:
+    """Takes the rows that matter more often. Padding has no gradient, and is never taken."""
 
+    def __init__(self, site: Site, seen: Seen, share: float) -> None:
+        self.site, self._seen, self._share = site, seen, share
+        self._importance = site.row_energy(seen.gradient.float()).nan_to_num(0, 0).sqrt()
 
-def _chances(importance: Tensor, wanted: float) -> Tensor:
-    """In proportion to importance, but at most 1, and adding up to about `wanted`."""
-    chance = importance / importance.sum().clamp_min(1e-30)
-    for _ in range(4):
-        chance = (chance * (wanted / chance.sum().clamp_min(1e-6))).clamp_(max=1)
-    return chance
+    def add_to(self, layer: LayerStatistics) -> None:
+        site, seen = self.site, self._seen
+        index, chance = self._draw(max(_LEAST_INPUT_ROWS, _INPUT_ROWS_EACH_COLUMN * site.columns))
+        weight = self._importance[index] / chance
+        layer.weight += weight.sum().item()
+        layer.count += len(index)
+        layer.inputs.add(with_constant(site.input_rows(seen.input, index), weight))
 
+        index, chance = self._draw(_GRADIENT_ROWS)
+        gradients = site.output_rows(seen.gradient, index).float() * chance[:, None].rsqrt()
+        if gradients.shape[2] > _WIDEST_FULL_GRADIENT:
+            gradients = torch.linalg.vector_norm(gradients, dim=1).view(-1, 1, 1)
+        layer.gradients.add(gradients)
 
-def _rows_wanted(columns: int) -> float:
-    """Many for each unknown, but fewer where each costs much."""
-    return max(16384, 8 * columns, min(64 * columns, 1e11 / columns**2))
+    def rows(self, tail: Tail | None) -> Rows:
+        site, seen = self.site, self._seen
+        # Many rows for each unknown, but fewer where each costs much time or room.
+        wanted = max(16384, min(64 * site.columns, 1e11 / site.columns**2))
+        room = _MOST_TARGETS * site.rows / max(seen.output.numel(), 1)
+        index, chance = self._draw(max(8 * site.columns, min(wanted, room)))
+        skip = tail_rows(site, tail, seen.skip, index) if tail and seen.skip is not None else None
+        outputs = site.output_rows(seen.output, index).float()
+        return Rows(index, self._importance[index] / chance, site.rows, outputs, skip)
+
+    def _draw(self, in_all_batches: float) -> tuple[Tensor, Tensor]:
+        """Rows, and the chance that each had: in proportion to its importance, but at most 1."""
+        wanted = self._share * in_all_batches
+        chance = self._importance / self._importance.sum().clamp_min(1e-30)
+        for _ in range(4):
+            chance = (chance * (wanted / chance.sum().clamp_min(1e-6))).clamp_(max=1)
+        index = (torch.rand_like(chance) < chance).nonzero()[:, 0]
+        return index, chance[index]

@@ -24,6 +24,7 @@ from secateurs._structure.tails import offset_of
 
 _DAMPING = 0.01
 _ROUNDS = 48
+_COMPACT_BELOW = 0.75
 
 
 @dataclass(frozen=True)
@@ -120,26 +121,34 @@ def _weighted(analysis: Analysis, site: Site, seen: LayerStatistics) -> Tensor:
 
 def _restricted(reader: Reader, columns: Tensor) -> Reader:
     columns = columns.to(reader.weight.device)
-    inverse = reader.inverse.index_select(1, columns).index_select(2, columns)
+    inverse = reader.inverse[:, columns[:, None], columns]
     return Reader(inverse, reader.weight.index_select(2, columns))
 
 
 def eliminate(readers: list[Reader], width: int) -> Curve:
-    """Remove all the units, the cheapest few at a time."""
+    """Remove all the units, the cheapest few at a time. The readers are used up."""
     runs = [reader.weight.shape[2] // width for reader in readers]
-    remaining = np.arange(width)
+    held, alive = np.arange(width), np.ones(width, bool)  # the units that the matrices still have
     removed, losses = [], []
-    while len(remaining):
-        costs = sum(_lone_costs(reader, run) for reader, run in zip(readers, runs, strict=True))
-        order = np.argsort(costs, kind="stable")
-        going, staying = np.split(order, [math.ceil(width / _ROUNDS)])
-        staying.sort()
-        results = [_remove(*pair, going, staying) for pair in zip(readers, runs, strict=True)]
-        readers = [reader for reader, _ in results]
-        losses.append(sum(loss for _, loss in results))
-        removed.append(remaining[going])
-        remaining = remaining[staying]
+    while alive.any():
+        costs = np.sum([*map(_lone_costs, readers, runs)], axis=0)
+        going = np.flatnonzero(alive)[np.argsort(costs[alive], kind="stable")]
+        going = going[: math.ceil(width / _ROUNDS)]
+        losses.append(sum(_remove(*pair, going) for pair in zip(readers, runs, strict=True)))
+        removed.append(held[going])
+        alive[going] = False
+        # Copying the matrices takes longer than updating them, so it waits until it pays.
+        if 0 < alive.mean() < _COMPACT_BELOW:
+            staying = np.flatnonzero(alive)
+            readers = [
+                _restricted(r, _runs(staying, n)) for r, n in zip(readers, runs, strict=True)
+            ]
+            held, alive = held[staying], alive[staying]
     return Curve(np.concatenate(removed)[::-1], np.append(np.hstack(losses).cumsum()[::-1], 0))
+
+
+def _runs(units: np.ndarray, run: int) -> Tensor:
+    return torch.from_numpy((units[:, None] * run + np.arange(run)).ravel())
 
 
 def _lone_costs(reader: Reader, run: int) -> np.ndarray:
@@ -157,21 +166,17 @@ def _lone_costs(reader: Reader, run: int) -> np.ndarray:
     return costs.sum(0).double().cpu().numpy()
 
 
-def _remove(
-    reader: Reader, run: int, going: np.ndarray, staying: np.ndarray
-) -> tuple[Reader, np.ndarray]:
-    """The reader after the refit, and what each unit costs once those before it are gone."""
-    out, rest = (
-        torch.from_numpy((units[:, None] * run + np.arange(run)).ravel()).to(reader.weight.device)
-        for units in (going, staying)
-    )
+def _remove(reader: Reader, run: int, going: np.ndarray) -> np.ndarray:
+    """Refit in place, and return what each unit costs once those before it are gone."""
+    out = _runs(going, run).to(reader.weight.device)
     rows = reader.inverse.index_select(1, out)
     factor = damped_cholesky(rows.index_select(2, out), 0)
     errors = torch.linalg.solve_triangular(
         factor, reader.weight.index_select(2, out).mT, upper=False
     )
-    spread = torch.linalg.solve_triangular(factor, rows.index_select(2, rest), upper=False)
-    after = _restricted(reader, rest)
-    after.inverse.baddbmm_(spread.mT, spread, alpha=-1)
-    after.weight.baddbmm_(errors.mT, spread, alpha=-1)
-    return after, errors.square().sum((0, 2)).view(-1, run).sum(1).double().cpu().numpy()
+    spread = torch.linalg.solve_triangular(factor, rows, upper=False)
+    reader.inverse.baddbmm_(spread.mT, spread, alpha=-1)
+    reader.weight.baddbmm_(errors.mT, spread, alpha=-1)
+    # What rounding leaves of the removed columns would decay into slow, denormal numbers.
+    reader.inverse.index_fill_(1, out, 0).index_fill_(2, out, 0)[:, out, out] = 1
+    return errors.square().sum((0, 2)).view(-1, run).sum(1).double().cpu().numpy()

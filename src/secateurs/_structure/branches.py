@@ -10,7 +10,7 @@ from torch import nn
 
 from secateurs._structure.plan import StandIns
 from secateurs._structure.sites import Site
-from secateurs._structure.tails import residual_tail
+from secateurs._structure.tails import tail_of
 from secateurs._structure.trace import Node, Scope, Trace, Value
 
 
@@ -32,9 +32,10 @@ def find_branches(
     calls = Counter(scope.path for scope in trace.scopes if scope.parent)
     found: dict[Node, Branch] = {}
     for key, (site, *_) in layers.items():
-        if (tail := residual_tail(trace, site.output)) is None:
+        tail = tail_of(trace, site.output)
+        if tail.total is None or tail.skip is None:
             continue
-        nodes = _only_feeding(trace, tail.total, tail.branch)
+        nodes = _only_feeding(trace, tail.total, tail.end)
         shortcut = _only_feeding(trace, tail.total, tail.skip)
         origins = {
             tail.skip,

@@ -15,18 +15,20 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import named_tensors, throwaway
 from secateurs._structure.intercept import Interceptor, is_identity
-from secateurs._structure.trace import Node, Scope, Trace, Value, found, replaced
+from secateurs._structure.trace import Node, Scope, Trace, Value, found, operator_name, replaced
 
 _NOT_THE_USERS = tuple(
     str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
 )
+HOLLOW = ("linear", "addmm")
 _LEAVE_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
 
 
-def record(model: nn.Module, call: Call) -> Trace:
+def record(model: nn.Module, call: Call, hollow: bool = False) -> Trace:
+    """If `hollow`, linear layers give ones instead of their results, which is much quicker."""
     # Models cache tensors while they run, and those made in inference mode would break training.
     model, call = throwaway(model), call.fresh()
-    recorder = _Recorder(model)
+    recorder = _Recorder(model, hollow)
     inputs = [recorder.bind(tensor) for tensor in trees.tensors(call)]
     for path, module in model.named_modules():
         module.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True)
@@ -50,12 +52,12 @@ def record(model: nn.Module, call: Call) -> Trace:
 
 
 class _Recorder(Interceptor):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, hollow: bool) -> None:
         super().__init__()
+        self._hollow = hollow
         self._names = {id(tensor): name for name, tensor in named_tensors(model).items()}
-        self._known: dict[
-            int, tuple[Value, Tensor]
-        ] = {}  # the tensor is held so its id stays its own
+        # The tensor is held, so that its id stays its own.
+        self._known: dict[int, tuple[Value, Tensor]] = {}
         self.scope = Scope("", None, 0)
         self.scopes = [self.scope]
         self.nodes: list[Node] = []
@@ -96,7 +98,8 @@ class _Recorder(Interceptor):
 
     def handle(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorded_args, recorded_kwargs = replaced((args, kwargs), Tensor, self.value_of)
-        result = op(*args, **kwargs)
+        result = _hollow_result(op, args) if self._hollow else None
+        result = op(*args, **kwargs) if result is None else result
         if is_identity(op) and result is args[0]:
             return result
         outputs = replaced(result, Tensor, self.bind)
@@ -133,6 +136,14 @@ class _EscapeWatcher(TorchFunctionMode):
         if getattr(func, "__name__", None) in _LEAVE_TORCH:
             self._recorder.escapes += [(value, _source()) for value in self._recorder.seen(args)]
         return func(*args, **(kwargs or {}))
+
+
+def _hollow_result(op: OpOverload, args: tuple[Any, ...]) -> Tensor | None:
+    if operator_name(op) not in HOLLOW or op._schema.is_mutable:
+        return None
+    x, weight = args[:2] if operator_name(op) == "linear" else (args[1], args[2].mT)
+    fits = weight.ndim == 2 and x.shape[-1] == weight.shape[1] and x.dtype == weight.dtype
+    return x.new_ones(*x.shape[:-1], len(weight)) if fits else None
 
 
 def _is_floating(dtype: torch.dtype) -> bool:

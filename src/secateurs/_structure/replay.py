@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import Call, rejection
 from secateurs._data.models import named_tensors
-from secateurs._structure.record import record
+from secateurs._structure.record import HOLLOW, record
 from secateurs._structure.sites import Site, find_layers
+from secateurs._structure.tails import Tail, tail_of
 from secateurs._structure.trace import Node, Trace, Value, execute
 
 Live = dict[Value, Tensor]
@@ -26,6 +27,17 @@ class Program:
     @cached_property
     def layers(self) -> dict[str, list[Site]]:
         return find_layers(self.trace)
+
+    @cached_property
+    def tails(self) -> dict[Site, Tail]:
+        """Without the sums whose other side has still to pass through layers that may change."""
+        sites = {site.node: site for each in self.layers.values() for site in each}
+        tails = {site: tail_of(self.trace, site.output) for site in sites.values()}
+
+        def is_near(site: Site, total: Node) -> bool:
+            return len(sites.keys() & self.trace.nodes[site.node.index + 1 : total.index]) <= 1
+
+        return {s: tail for s, tail in tails.items() if not tail.total or is_near(s, tail.total)}
 
     def start(self, call: Call) -> Live:
         live = dict(zip(self.trace.inputs, trees.tensors(call.fresh()), strict=True))
@@ -98,26 +110,41 @@ class Programs:
         self.weights = {name: tensor.detach() for name, tensor in named_tensors(model).items()}
         self._by_shapes: dict[str, Program] = {}
         self._by_path: dict[int, Program] = {}
+        self._hollow = False
 
     def __call__(self, call: Call) -> Program:
         shapes = call.outline()
         if shapes in self._by_shapes:
             return self._by_shapes[shapes]
         try:
-            trace = record(self._model, call)
+            trace = self._record(call)
         except Exception as error:
             raise rejection(call, error) from error
         program = Program(trace, self.weights)
-        if not _depends_on_values(trace):
+        program = self._by_path.setdefault(trace.fingerprint(), program)
+        if not _depends_on(trace, trace.inputs):
             self._by_shapes[shapes] = program
-        return self._by_path.setdefault(trace.fingerprint(), program)
+        return program
+
+    def _record(self, call: Call) -> Trace:
+        """Text comes in many lengths. Its layers need not run, unless their results steer."""
+        trace = record(self._model, call, hollow=self._hollow)
+        linear = [value for node in trace.nodes if node.name in HOLLOW for value in node.outputs]
+        was_hollow, self._hollow = self._hollow, not _depends_on(trace, linear)
+        return record(self._model, call) if was_hollow and not self._hollow else trace
 
 
-def _depends_on_values(trace: Trace) -> bool:
+def _depends_on(trace: Trace, sources: Iterable[Value]) -> bool:
+    """Whether the values of these tensors could have changed the path that the model took."""
+    reached = set(sources)
+    for node in trace.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+
     def steers(node: Node) -> bool:
         data_shaped = torch.Tag.dynamic_output_shape in node.op.tags or "pack" in node.name
         return data_shaped or not node.outputs or node.op.namespace != "aten"
 
-    return bool(trace.escapes) or any(
-        steers(node) and not trace.varying.isdisjoint(node.inputs) for node in trace.nodes
-    )
+    read = [value for node in trace.nodes if steers(node) for value in node.inputs]
+    read += [value for value, _ in trace.escapes]
+    return bool(read) and (trace.writes_through_views or not reached.isdisjoint(read))

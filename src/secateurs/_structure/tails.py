@@ -1,37 +1,65 @@
-"""What follows a layer before anything bends its output: a norm, a scale, a residual sum."""
+"""What follows a layer up to where its output is bent: a norm, a residual sum, an activation."""
 
 from dataclasses import dataclass
 
+import numpy as np
+from torch import Tensor
+
 from secateurs._structure.rules import IDENTITIES
-from secateurs._structure.rules.reshapes import PERMUTATIONS, RESHAPES
+from secateurs._structure.rules.reshapes import PERMUTATIONS, RESHAPES, axis_order
 from secateurs._structure.sites import Site, final_users
 from secateurs._structure.trace import Node, Trace, Value
+
+# These hide some of what comes in, so a layer need not be right there.
+_ACTIVATIONS = {"relu", "relu6", "hardtanh", "leaky_relu", "gelu", "silu", "hardswish", "mish"}
 
 
 @dataclass(frozen=True)
 class Tail:
     chain: list[Node]  # each only moves, scales or shifts the result of the one before
-    total: Node  # the residual sum
-    branch: Value
-    skip: Value
+    end: Value  # of the chain
+    total: Node | None  # the residual sum that follows, if one does
+    activation: Node | None  # that follows, and is the only user
+
+    @property
+    def skip(self) -> Value | None:
+        operands = self.total.inputs if self.total else []
+        return next((each for each in operands if each is not self.end), None)
 
 
-def residual_tail(trace: Trace, value: Value) -> Tail | None:
+def tail_of(trace: Trace, value: Value) -> Tail:
     chain: list[Node] = []
-    while len(users := trace.users.get(value, [])) == 1 and len(users[0].outputs) == 1:
-        node = users[0]
+    total = None
+    while node := _only_user(trace, value):
         others = [each for each in node.inputs if each is not value]
         same_shape = node.outputs[0].shape == value.shape
         if not trace.varying.isdisjoint(others):
             is_sum = node.name == "add" and node.named.get("alpha", 1) == 1
-            fits = same_shape and others[0].shape == value.shape
-            return Tail(chain, node, value, others[0]) if is_sum and fits else None
+            if is_sum and same_shape and others[0].shape == value.shape:
+                total = node
+            break
         moves = node.name in RESHAPES or node.name in PERMUTATIONS or node.name in IDENTITIES
         if not (moves or (same_shape and _is_affine(node, value))):
-            return None
+            break
         chain.append(node)
         value = node.outputs[0]
-    return None
+    after = _only_user(trace, total.outputs[0] if total else value)
+    return Tail(chain, value, total, after if after and after.name in _ACTIVATIONS else None)
+
+
+def tail_rows(site: Site, tail: Tail, tensor: Tensor, rows: Tensor) -> Tensor:
+    """Rows of a tensor that has the shape of the tail's end."""
+    for node in reversed(tail.chain):
+        if node.name in PERMUTATIONS:
+            tensor = tensor.permute(*np.argsort(axis_order(node)).tolist())
+        elif node.outputs[0].shape != node.inputs[0].shape and len(node.inputs) == 1:
+            tensor = tensor.reshape(node.inputs[0].shape)
+    return site.output_rows(tensor, rows).float()
+
+
+def _only_user(trace: Trace, value: Value) -> Node | None:
+    users = trace.users.get(value, [])
+    return users[0] if len(users) == 1 and len(users[0].outputs) == 1 else None
 
 
 def _is_affine(node: Node, value: Value) -> bool:

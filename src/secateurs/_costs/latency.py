@@ -1,0 +1,131 @@
+"""Predicted time on a target, as a function of the widths.
+
+Layers cost what the latency table says. What is left of the original's measured time is shared out
+among the other operators, by their number and size.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from secateurs._costs.polynomial import Cost, Term
+from secateurs._costs.tables import Table, latency_table
+from secateurs._costs.terms import as_cost, mac_terms, presence, size_term
+from secateurs._data import trees
+from secateurs._runtimes.deployment import Deployment
+from secateurs._runtimes.kernels import Kernel
+from secateurs._structure.analysis import Analysis
+from secateurs._structure.contractions import Convolution
+from secateurs._structure.intercept import is_identity
+from secateurs._structure.record import record
+from secateurs._structure.rules.reshapes import PERMUTATIONS
+from secateurs._structure.sites import Site, find_layers
+from secateurs._structure.tails import tail_of
+from secateurs._structure.trace import Node
+
+# Rough nanoseconds, of which only the ratios matter.
+_PER_OPERATOR = {"onnxruntime": 1500, "torch": 6000}
+_PER_CALL = 10_000
+_PER_ELEMENT = 0.4
+_PER_MAC = 0.03
+_LEAST_OUTSIDE_LAYERS = 0.03
+
+
+@dataclass(frozen=True)
+class Latency:
+    """What has been measured of the original on its target."""
+
+    total_ms: float
+    table: Table
+    kernels: dict[str, list[Kernel]]  # by layer, one for each use
+    runtime: str
+    scale: float  # of the timed inputs, to the recorded ones
+
+    def cost(self, analysis: Analysis) -> Cost:
+        """In milliseconds."""
+        layers, timed = [], set[Node]()
+        for key, sites in analysis.layers.items():
+            times = [*filter(None, map(self.table.layers.get, self.kernels.get(key, ())))]
+            if times:
+                parts = np.sum([[*vars(each).values()] for each in times], axis=0) / len(sites)
+                layers += [term for site in sites for term in _layer_terms(analysis, site, parts)]
+                timed.update(*(self._fused(analysis, site) for site in sites))
+        in_layers = as_cost(analysis, layers)(analysis.sizes)
+        outside = max(self.total_ms - in_layers, _LEAST_OUTSIDE_LAYERS * self.total_ms)
+        others = [(_PER_CALL, []), *self._other_terms(analysis, timed)]
+        return as_cost(
+            analysis,
+            _scaled(analysis, layers, self.total_ms - outside) + _scaled(analysis, others, outside),
+        )
+
+    def _fused(self, analysis: Analysis, site: Site) -> list[Node]:
+        """ONNX Runtime makes one kernel of a convolution, its norm, its sum and its ReLU."""
+        if self.runtime == "torch" or not isinstance(site.form, Convolution):
+            return [site.node]
+        tail = tail_of(analysis.trace, site.output)
+        after = [*tail.chain, *filter(None, [tail.total, tail.activation])]
+        return [
+            site.node,
+            *(n for n in after if n.name in ("batch_norm", "add", "relu", "hardtanh")),
+        ]
+
+    def _other_terms(self, analysis: Analysis, timed: set[Node]) -> Iterator[Term]:
+        for node in analysis.trace.nodes:
+            if (
+                node in timed
+                or is_identity(node.op)
+                or analysis.trace.varying.isdisjoint(node.outputs)
+            ):
+                continue
+            yield _PER_OPERATOR[self.runtime], presence(analysis, node)
+            yield from mac_terms(analysis, node, _PER_MAC * self.scale)
+            if not node.op.is_view or node.name in PERMUTATIONS:
+                largest = max(
+                    (*node.outputs, node.inputs[0]),
+                    key=lambda v: v.bytes * (v in analysis.trace.varying),
+                )
+                yield size_term(analysis, node, largest, _PER_ELEMENT * self.scale)
+
+
+def measure_latency(analysis: Analysis, original: Deployment) -> Latency:
+    layers = find_layers(record(analysis.plain_model, original.call))
+    kernels = {key: [*map(_kernel, sites)] for key, sites in layers.items()}
+    everything = [each for uses in kernels.values() for each in uses if math.prod(each.input_shape)]
+    table = latency_table(everything, original.target)
+    timed, recorded = (
+        sum(tensor.numel() for tensor in trees.tensors(call))
+        for call in (original.call, analysis.call)
+    )
+    return Latency(
+        original.alone().latency_ms,
+        table,
+        kernels,
+        original.target.runtime,
+        timed / max(recorded, 1),
+    )
+
+
+def _kernel(site: Site) -> Kernel:
+    if isinstance(site.form, Convolution):
+        shape, axis = site.input.shape, site.form.channel_axis
+        outputs = site.output.shape[axis]
+        return Kernel(math.prod(shape[:axis]), shape[axis], outputs, shape[axis + 1 :], site.form)
+    return Kernel(site.rows, site.columns, math.prod(site.weight.shape) // site.columns)
+
+
+def _layer_terms(analysis: Analysis, site: Site, parts: np.ndarray) -> Iterator[Term]:
+    fixed, with_inputs, with_outputs, with_macs = parts
+    yield fixed, presence(analysis, site.node)
+    for value, ms in (
+        (site.input, with_inputs),
+        (site.output, with_outputs),
+        (site.weight, with_macs),
+    ):
+        yield size_term(analysis, site.node, value, ms / max(math.prod(value.shape), 1))
+
+
+def _scaled(analysis: Analysis, terms: list[Term], total: float) -> list[Term]:
+    factor = total / max(as_cost(analysis, terms)(analysis.sizes), 1e-30)
+    return [(factor * each, lengths) for each, lengths in terms]

@@ -1,0 +1,126 @@
+"""Latency tables: each kind of layer timed at several widths, and cached on disk."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import platform
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import platformdirs
+import torch
+from scipy.optimize import nnls
+
+from secateurs._runtimes.kernels import Kernel, time_kernels
+from secateurs._runtimes.target import Target
+from secateurs._structure.contractions import Convolution
+
+_MOST_COPIES = 3  # of one kind of layer; with more, the weights would overflow no further cache
+_MOST_WEIGHTS = 150e6  # at full width. Layers beyond that are left out.
+_WIDEST_STEP = 16
+_PROBE = Kernel(1, 32, 32, (24, 24), Convolution((3, 3), (1, 1), (1, 1), (1, 1), 1, False))
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """A layer's milliseconds at full width, by what each part grows with."""
+
+    fixed: float
+    with_inputs: float
+    with_outputs: float
+    with_macs: float
+
+    @property
+    def whole(self) -> float:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class Table:
+    layers: dict[Kernel, LayerTime]
+    step: int  # a convolution costs as much as one whose widths are rounded up to this
+
+
+def latency_table(kernels: Sequence[Kernel], target: Target) -> Table:
+    copies, room = {}, _MOST_WEIGHTS
+    for kernel, count in Counter(kernels).items():
+        weights = math.prod(kernel.weight_shape)
+        if count := min(count, _MOST_COPIES, int(room // weights)):
+            copies[kernel] = count
+            room -= count * weights
+    probes = {step: replace(_PROBE, inputs=32 - step, outputs=32 - step) for step in (0, 4, 8)}
+    timed = [each for kernel, count in copies.items() for each in _corners(kernel) * count]
+    timed += [*probes.values()] * _MOST_COPIES
+    times = np.array(_cached_times(timed, target))
+
+    def time_of(kernel: Kernel) -> float:
+        return float(np.median(times[[each == kernel for each in timed]]))
+
+    # A step counts if it saves at least half of what its multiply-adds promise.
+    steps = [
+        step
+        for step in (4, 8)
+        if time_of(probes[step]) / time_of(probes[0]) < (1 + (1 - step / 32) ** 2) / 2
+    ]
+    layers = {kernel: _fitted(kernel, [*map(time_of, _corners(kernel))]) for kernel in copies}
+    return Table(layers, min(steps, default=_WIDEST_STEP) if 8 in steps else _WIDEST_STEP)
+
+
+def _corners(kernel: Kernel) -> list[Kernel]:
+    """The layer whole, and narrow on either side and on both. Groups go whole."""
+    if kernel.form and (groups := kernel.form.groups) > 1:
+        fewer = _narrow(groups)
+        inputs, outputs = (width // groups * fewer for width in (kernel.inputs, kernel.outputs))
+        form = replace(kernel.form, groups=fewer)
+        return [kernel, replace(kernel, inputs=inputs, outputs=outputs, form=form)]
+    return [
+        replace(kernel, inputs=inputs, outputs=outputs)
+        for inputs in (kernel.inputs, _narrow(kernel.inputs))
+        for outputs in (kernel.outputs, _narrow(kernel.outputs))
+    ]
+
+
+def _narrow(width: int) -> int:
+    """About a third, and a width that every CPU is good at."""
+    return 16 * max(1, round(width / 48)) if width > 16 else 8 if width > 8 else width
+
+
+def _fitted(kernel: Kernel, times: list[float]) -> LayerTime:
+    shares = np.array(
+        [(each.inputs / kernel.inputs, each.outputs / kernel.outputs) for each in _corners(kernel)]
+    )
+    grouped = len(shares) == 2
+    inputs, outputs = shares.T * (not grouped)
+    growth = np.stack(
+        [np.ones(len(shares)), inputs, outputs, shares[:, 0] if grouped else shares.prod(1)], 1
+    )
+    # What was not varied cannot be told from the fixed part, and is taken for the multiply-adds'.
+    growth[:, 1:3] *= np.ptp(shares, axis=0).all()
+    if not np.ptp(shares, axis=0).any():
+        return LayerTime(times[0] / 2, 0, 0, times[0] / 2)
+    parts, _ = nnls(growth / np.array(times)[:, None], np.ones(len(times)))
+    return LayerTime(*(parts * times[0] / parts.sum()).tolist())
+
+
+def _cached_times(kernels: list[Kernel], target: Target) -> list[float]:
+    runtime = torch if target.runtime == "torch" else onnxruntime
+    threads = target.threads or (os.cpu_count(), torch.get_num_threads())
+    machine = platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability()
+    key = repr((machine, runtime.__name__, runtime.__version__, target.device, threads, kernels))
+    folder = Path(platformdirs.user_cache_dir("secateurs"), "latency")
+    file = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        times = [float(each) for each in json.loads(file.read_bytes())]
+        if len(times) == len(kernels) and all(0 < each < math.inf for each in times):
+            return times
+    times = time_kernels(kernels, target)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(times))
+    return times

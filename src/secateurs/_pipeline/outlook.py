@@ -1,0 +1,23 @@
+"""Saying, before the long work, how much time a cut could save at all."""
+
+import numpy as np
+
+from secateurs._costs.latency import Latency
+from secateurs._costs.steps import width_choices
+from secateurs._pipeline.budget import Budget
+from secateurs._structure.analysis import Analysis
+
+
+def outlook(analysis: Analysis, latency: Latency, budget: Budget) -> str | None:
+    """A warning if most of the time is beyond any cut, or if the budget seems to be."""
+    narrowest = np.zeros_like(analysis.sizes)
+    for number, group in enumerate(analysis.coupling.groups):
+        narrowest[number] = width_choices(group, latency.table.step)[0]
+    floor = latency.cost(analysis)(narrowest) / latency.total_ms
+    wanted = min(1 / (budget.speedup or 1), (budget.latency_ms or np.inf) / latency.total_ms)
+    if floor < min(0.5, wanted) or wanted >= 1:
+        return None
+    return (
+        f"About {floor:.0%} of the original's {latency.total_ms:.3g} ms is spent where no cut "
+        f"reaches, so the best speed-up within reach is about {1 / floor:.2f}x."
+    )

@@ -1,0 +1,151 @@
+"""Timing and latency tables, on clocks and machines that the tests make up."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from nets import ResidualNet, mlp
+
+import secateurs as sec
+from secateurs._costs import tables
+from secateurs._costs.latency import Latency, measure_latency
+from secateurs._pipeline.budget import Budget
+from secateurs._pipeline.common import analyse_inputs
+from secateurs._runtimes.deployment import deploy
+from secateurs._runtimes.kernels import Kernel, time_kernels
+from secateurs._runtimes.timing import time_side_by_side
+from secateurs._structure.contractions import Convolution
+
+
+@pytest.fixture
+def taking(monkeypatch):
+    """Makes a model whose calls take so long, by a clock that only calls move."""
+    now = 0.0
+    monkeypatch.setattr("time.perf_counter", lambda: now)
+
+    def opener(seconds):
+        def open_anew():
+            own = seconds()
+
+            def run():
+                nonlocal now
+                now += own * (1 + now)
+
+            return run
+
+        return open_anew
+
+    return opener
+
+
+def test_a_machine_that_slows_down_cancels_out(taking):
+    first, second = time_side_by_side([taking(lambda: 2e-3), taking(lambda: 1e-3)])
+    assert (first.speedup, second.speedup) == (1, pytest.approx(2, rel=0.02))
+    assert not second.noisy
+    assert second.p95_ms > second.latency_ms > 1
+
+
+def test_noise_widens_the_interval_and_withholds_the_verdict(taking):
+    draw = random.Random(0).uniform
+    _, timing = time_side_by_side([taking(lambda: 2e-3), taking(lambda: draw(7e-4, 13e-4))])
+    assert timing.noisy
+    assert timing.speedup_interval[0] < 2 < timing.speedup_interval[1]
+    assert Budget(2, None, None, None, None).doubts(timing)
+    assert not Budget(1.2, None, None, None, None).doubts(timing)
+
+
+def form(groups=1, transposed=False, rank=2):
+    return Convolution((3,) * rank, (2,) * rank, (1,) * rank, (1,) * rank, groups, transposed)
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
+def test_every_kind_of_layer_gets_a_time(runtime, quick_timing):
+    forms = form(), form(32), form(2), form(2, True), form(rank=1), form(rank=3)
+    kernels = [Kernel(2, 32, 64, (5,) * len(each.kernel), each) for each in forms]
+    kernels += [Kernel(1, 3, 8, (5, 5), form()), Kernel(1, 5, 7), Kernel(1, 5, 7)]
+    times = time_kernels(kernels, sec.Target(runtime=runtime))
+    assert len(times) == len(kernels)
+    assert all(0 < each < math.inf for each in times)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def with_step(step):
+        def times(kernels, target):
+            asked.append(kernels)
+            padded = [(-(-k.inputs // step) * step, -(-k.outputs // step) * step) for k in kernels]
+            return [0.01 + 1e-3 * outputs + 1e-4 * inputs * outputs for inputs, outputs in padded]
+
+        monkeypatch.setattr(tables, "time_kernels", times)
+        return asked
+
+    asked = []
+    return with_step
+
+
+@pytest.mark.parametrize("step", [4, 8, 16])
+def test_the_table_finds_the_step_and_the_fixed_cost(machine, step):
+    machine(step)
+    table = tables.latency_table([kernel := Kernel(1, 96, 48, (8, 8), form())], sec.Target())
+    assert table.step == step
+    parts = [*vars(table.layers[kernel]).values()]
+    assert parts == pytest.approx([0.01, 0, 0.048, 0.4608], abs=1e-9)
+
+
+def test_tables_are_cached_by_their_settings_and_survive_damage(machine):
+    asked, kernels = machine(8), [Kernel(1, 96, 48)]
+    first = tables.latency_table(kernels, sec.Target())
+    assert tables.latency_table(kernels, sec.Target()) == first
+    assert len(asked) == 1
+    tables.latency_table(kernels, sec.Target(threads=1))
+    assert len(asked) == 2
+    for file in tables.platformdirs.user_cache_dir("secateurs").rglob("*.json"):
+        file.write_text("[1, 2")
+    assert tables.latency_table(kernels, sec.Target()) == first
+
+
+def test_the_predicted_time_follows_widths_and_branches(machine, quick_timing):
+    machine(16)
+    analysis = analyse_inputs(ResidualNet(64), torch.randn(1, 3, 6, 6), None, None)
+    measured = measure_latency(
+        analysis, deploy(analysis.model, analysis.call, sec.Target(runtime="torch"))
+    )
+    block = 2 * (0.01 + 0.064 + 0.4096)
+    total = 2 * block + 1
+    cost = Latency(**vars(measured) | {"total_ms": total}).cost(analysis)
+    assert cost(analysis.sizes) == pytest.approx(total)
+    assert block < total - cost(np.array([64, 64, 64, 0, 1])) < block + 0.5
+    assert 0.44 < total - cost(np.array([64, 32, 64, 1, 1])) < 0.5
+
+
+def test_measure_takes_modules_and_files_in_lists_and_mappings(tmp_path, quick_timing):
+    model, x = mlp(4, 8, 2), torch.randn(1, 4)
+    sec.prune(model, x).save(tmp_path)
+    timings = sec.measure({"module": model, "file": tmp_path / "model.onnx"}, x)
+    assert list(timings) == ["module", "file"]
+    assert timings["module"].speedup == 1
+    assert timings["file"].latency_ms > 0
+
+    seen = set()
+    model.register_forward_pre_hook(lambda _, args: seen.add(len(args[0])))
+    (timing,) = sec.measure([model], x, target=sec.Target(runtime="torch", batch_size=3))
+    assert isinstance(timing, sec.Timing)
+    assert seen == {3}
+    with pytest.raises(sec.SecateursError, match="does not run on the inputs"):
+        sec.measure([tmp_path / "model.onnx"], torch.randn(1, 5))
+
+
+@pytest.mark.parametrize(
+    ("models", "cause"),
+    [
+        ([], "at least one"),
+        (mlp(4, 2), "list or a mapping"),
+        (["absent.onnx"], "no ONNX file"),
+        ([__file__], "does not run"),
+    ],
+)
+def test_measure_names_the_cause(models, cause):
+    with pytest.raises(sec.SecateursError, match=cause):
+        sec.measure(models, torch.randn(1, 4))

@@ -30,7 +30,7 @@ def run(family: str) -> dict:
     name = _small_member(family)
     options, shape = _lighter(name)
     torch.manual_seed(0)
-    model, image = nets.enlivened(timm.create_model(name, **options)), torch.randn(1, *shape)
+    model, image = nets.enlivened(_build(name, options)), torch.randn(1, *shape)
     row = {"model": name, "options": options, "removed": 0.0}
     try:
         result = sec.prune(model, image, remove=REMOVE)
@@ -41,13 +41,14 @@ def run(family: str) -> dict:
         row["reason"] = _commonest_pin(model, image)
     try:
         row["gap"] = oracle.gap(model, result, torch.randn_like(image))
-    except Exception as error:
-        row["no_oracle"] = repr(error)
-    try:
-        _use(result, timm.create_model(name, **options), torch.randn(2, *shape))
+        _use(result, _build(name, options), torch.randn(2, *shape))
     except Exception as error:
         row["broken"] = repr(error)
     return row
+
+
+def _build(name: str, options: dict) -> torch.nn.Module:
+    return timm.create_model(name, num_classes=1000, **options)
 
 
 def _small_member(family: str) -> str:
@@ -58,11 +59,11 @@ def _small_member(family: str) -> str:
 
 
 def _lighter(name: str) -> tuple[dict, tuple[int, ...]]:
-    """Some families have only giants. Where timm allows it, they get two blocks and less image."""
+    """Some families have only giants. Where timm allows it, they get 4 blocks and less image."""
     with torch.device("meta"):
         model = timm.create_model(name)
         shape, options = model.pretrained_cfg["input_size"], {}
-        wishes = {"depth": 2} if nets.size(model) > 60e6 else {}
+        wishes = {"depth": 4} if nets.size(model) > 60e6 else {}
         for option, value in (wishes | ({"img_size": 224} if shape[1] > 288 else {})).items():
             with contextlib.suppress(TypeError, AssertionError):
                 timm.create_model(name, **{option: value})
@@ -84,3 +85,30 @@ def _commonest_pin(model: torch.nn.Module, image: torch.Tensor) -> str:
         if len(row) == 4 and row[1].strip().isdigit():
             pins[f"{row[2].strip()} ({Path(row[3]).name})"] += int(row[1])
     return max((pin for pin in pins if "an output" not in pin), key=pins.get, default="")
+
+
+def table(rows: dict[str, dict]) -> list[list[str]]:
+    def line(family: str, row: dict) -> list[str]:
+        options = "".join(f", {name}={value}" for name, value in row["options"].items())
+        gap = row.get("gap", 0)
+        oracle = "equal" if gap < 1e-9 else f"differs by {gap:.0e}"
+        checks = f"**broken**: {row['broken']}" if "broken" in row else oracle
+        return [
+            family,
+            f"`{row['model']}`{options}",
+            f"{row['removed']:.0%}",
+            checks,
+            row.get("reason", ""),
+        ]
+
+    enough = sum(row["removed"] >= ENOUGH for row in rows.values())
+    broken = sum("broken" in row for row in rows.values())
+    total = [
+        f"**All {len(rows)}**",
+        "",
+        f"**{enough} lose {ENOUGH:.0%}**",
+        f"**{broken} broken**",
+        "",
+    ]
+    header = ["Family", "Model", "Parameters removed", "Against the oracle", "Why not more"]
+    return [header, total, *(line(*each) for each in rows.items())]

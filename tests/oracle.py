@@ -60,6 +60,8 @@ def masked(original, plan):
             module.register_forward_pre_hook(lambda *_: None)
         for name, axes in cuts.items():
             own[name].data = own[name].data * _mask(own[name], axes)
+        if "StdConv" in type(module).__name__ and 1 in cuts.get("weight", {}):
+            _standardise_kept_weights(module, cuts["weight"][1])
     return model
 
 
@@ -101,6 +103,15 @@ def _on_kept_channels(norm, cuts):
     channels_first = isinstance(norm, nn.GroupNorm) or type(norm).__name__.endswith("2d")
     axis = 1 if channels_first or getattr(norm, "channel_dim", None) == 1 else -1
     return lambda x: torch.zeros_like(x).index_copy(axis, kept, small(x.index_select(axis, kept)))
+
+
+def _standardise_kept_weights(conv, kept):
+    """Removed weights that equal the mean come out as zero, and only dilute the variance."""
+    weight, share = conv.weight.data, len(kept) / conv.weight.shape[1]
+    weight += (1 - _mask(weight, {1: kept})) * weight[:, kept].mean((1, 2, 3), keepdim=True)
+    conv.eps *= share
+    bias = 0 if conv.bias is None else conv.bias[:, None, None]
+    conv.register_forward_hook(lambda _, args, output: (output - bias) * share**0.5 + bias)
 
 
 def gap(original, result, inputs):

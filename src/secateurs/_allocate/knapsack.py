@@ -25,7 +25,8 @@ def knapsack(
             LinearConstraint(block_diag([np.ones((1, len(each))) for each in losses]), 1, 1),
             LinearConstraint(cost / scale[:, None], ub=limits / scale),
         ],
-        options={"node_limit": _MOST_NODES, "mip_rel_gap": 1e-3},
+        # With presolve, the solver now and then prints to standard output.
+        options={"node_limit": _MOST_NODES, "mip_rel_gap": 1e-3, "presolve": False},
     )
     if solution.x is None:
         return None

@@ -24,6 +24,7 @@ from secateurs._structure.contractions import Convolution
 _LEAST_RUNS = 6
 _MOST_RUNS = 60
 _SECONDS = 1.5
+_LEAST_MS = 1e-3
 _FLOAT = onnx.TensorProto.FLOAT
 
 
@@ -99,6 +100,7 @@ def _in_torch(kernels: Sequence[Kernel], target: Target) -> list[list[float]]:
 
 def _in_onnx_runtime(kernels: Sequence[Kernel], target: Target) -> list[list[float]]:
     """By its profiler, which leaves out the changes of layout that only a lone layer needs."""
+    kernels = [*kernels, *[Kernel(1, 1, 1)] * 3]  # these show what the profiler itself takes
     with tempfile.TemporaryDirectory(prefix="secateurs-") as folder:
         onnx.save(_graph(kernels), file := Path(folder, "kernels.onnx"))
         session = Session(file, target, profile_in=Path(folder))
@@ -108,8 +110,9 @@ def _in_onnx_runtime(kernels: Sequence[Kernel], target: Target) -> list[list[flo
     times = defaultdict(list)
     for event in events:
         if event["name"].startswith("layer:"):
-            times[int(event["name"].split(":")[1])].append(max(event["dur"], 0.5) / 1e3)
-    return [times[number] for number in range(len(kernels))]
+            times[int(event["name"].split(":")[1])].append(event["dur"] / 1e3)
+    real, empty = np.split(np.array([times[number] for number in range(len(kernels))]), [-3])
+    return (np.maximum(real - np.quantile(empty[:, 1:], 0.25), 0) + _LEAST_MS).tolist()
 
 
 def _graph(kernels: Sequence[Kernel]) -> onnx.ModelProto:

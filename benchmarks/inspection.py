@@ -1,0 +1,43 @@
+"""How long `inspect` takes, and how that grows with depth."""
+
+import time
+
+import timm
+import torch
+import transformers
+
+import secateurs as sec
+
+
+def _resnet(times: int):
+    layers = [times * count for count in (3, 4, 6, 3)]
+    return timm.models.ResNet(timm.models.resnet.Bottleneck, layers), torch.randn(1, 3, 224, 224)
+
+
+def _gpt2(times: int):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=12 * times))
+    return model, torch.randint(50_000, (1, 32))
+
+
+MODELS = {"ResNet-50": _resnet, "GPT-2": _gpt2}
+
+
+def names() -> list[str]:
+    return list(MODELS)
+
+
+def run(name: str) -> dict:
+    inspect, seconds = sec.inspect, []
+    for times in (1, 10):
+        model, inputs = MODELS[name](times)
+        start = time.perf_counter()
+        inspect(model.eval(), inputs)
+        seconds.append(time.perf_counter() - start)
+    return {"seconds": seconds}
+
+
+def table(rows: dict[str, dict]) -> list[list[str]]:
+    return [["Model", "`inspect`", "At ten times the depth", "Ratio"]] + [
+        [name, f"{once:.1f} s", f"{deep:.1f} s", f"{deep / once:.1f}"]
+        for name, (once, deep) in ((name, row["seconds"]) for name, row in rows.items())
+    ]

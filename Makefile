@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test test-all lint benchmarks
 
@@ -7,10 +8,10 @@ demo: .venv/installed
 	$(BIN)/secateurs demo
 
 test: .venv/installed-test
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: .venv/installed-test
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .

@@ -9,7 +9,8 @@ from torch import nn
 from secateurs._data.calls import as_call
 from secateurs._recover.ridge import Fold, best_fit
 from secateurs._scores.moments import Gram
-from secateurs._scores.surgeon import Reader, eliminate
+from secateurs._scores.readers import Reader
+from secateurs._scores.surgeon import eliminate
 from secateurs._structure.replay import Programs
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
@@ -93,6 +94,26 @@ def test_the_ridge_recovers_a_change_despite_dead_and_repeated_columns():
         F.linear(x, change[:, :-1], change[:, -1]), errors, atol=1e-2, rtol=0
     )
     assert change[:, 0].abs().max() == 0
+
+
+@pytest.mark.parametrize("with_offset", [False, True])
+def test_few_wide_rows_give_the_fit_that_their_gram_matrix_gives(with_offset, monkeypatch):
+    x = torch.randn(500, 20) @ torch.randn(20, 1600) + torch.randn(500, 1600) + 1
+    errors = x @ torch.randn(1600, 2) / 40 + torch.randn(500, 2)
+    summed = best_fit(*folds(x, errors), with_offset).change
+    monkeypatch.setattr("secateurs._scores.moments._WIDE", 100)
+    fitting, checking = folds(x, errors)
+    assert fitting.gram.rows() is not None
+    few = best_fit(fitting, checking, with_offset).change
+    torch.testing.assert_close(few, summed, atol=0.01 * summed.abs().max(), rtol=0)
+
+
+def test_a_flattening_too_wide_for_a_gram_matrix():
+    """Its 131,072 columns would need 69 GB."""
+    model = nn.Sequential(nn.Conv2d(1, 32, 1), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 64 * 64, 3))
+    images = F.interpolate(torch.randn(100, 1, 2, 2), 64)
+    result = shrink(model, images, params=0.25)
+    assert result.report.to_dict()["output_error"] < 0.1
 
 
 def test_a_change_that_does_not_carry_over_is_not_made():

@@ -113,6 +113,19 @@ def test_heads_are_told_from_an_equal_head_size():
     assert (small.count, small.length) == (2, 4)
 
 
+def test_heads_are_told_from_an_equal_size_in_a_list_that_blocks_share():
+    swin = pytest.importorskip("torchvision").models.SwinTransformer([2, 2], 32, [2], [4], [4, 4])
+    block = check_cut(enlivened(swin), torch.randn(2, 3, 16, 16)).model.features[1][0]
+    assert (block.attn.num_heads, block.attn.window_size) == (2, [4, 4])
+
+
+def test_a_size_that_becomes_a_tensor_pins_only_the_channels_nearby():
+    def scaled_similarity(m, x):
+        return (x[:, None] @ x[..., None])[:, 0].expand(-1, 8) / torch.tensor(x.shape[1]).sqrt()
+
+    assert check_cut(around(scaled_similarity), X).model.guarded.weight.shape == (8, 11)
+
+
 def test_outputs_inputs_and_unread_heads_stay_whole():
     model = Net(lambda m, x: (m.used(x), m.unused(x))[0], used=mlp(4, 8, 3), unused=mlp(4, 8, 3))
     assert "output of the model" in row_of("used.2", model)

@@ -4,6 +4,8 @@ from shared import shared_cases
 
 ZOO = shared_cases("zoo").ZOO
 
+pytestmark = pytest.mark.filterwarnings("ignore:The model's config cannot describe")
+
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.parametrize("exports", [False, pytest.param(True, marks=pytest.mark.slow)])

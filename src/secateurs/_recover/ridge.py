@@ -4,8 +4,9 @@ The ridge pulls towards no change. Its strength is chosen on rows that the fit h
 when no strength helps there, the layer stays as it is.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -32,23 +33,45 @@ class Fold:
             self.cross.baddbmm_(rows.mT, weighted)
 
 
-class _Inputs:
-    """A Gram matrix, centred where the layer has an offset, and with columns of equal spread."""
+class _Summed:
+    """Inputs by their Gram matrix: centred if the layer has an offset, and of equal spread."""
 
     def __init__(self, gram: Tensor, with_offset: bool) -> None:
         self.per_count = with_offset / gram[:, -1:, -1:].clamp_min(1e-30)
         self.mean = gram[:, :-1, -1:] * self.per_count
         spread = torch.baddbmm(gram[:, :-1, :-1], self.mean, gram[:, -1:, :-1], alpha=-1)
-        self.scales = column_scales(spread)[:, :, None]
-        self.correlation = spread.div_(self.scales).div_(self.scales.mT)
+        self.scales = column_scales(spread.diagonal(dim1=1, dim2=2))[:, :, None]
+        self._correlation = spread.div_(self.scales).div_(self.scales.mT)
+
+    def solver(self, ridge: float) -> Callable[[Tensor], Tensor]:
+        return partial(torch.cholesky_solve, input2=damped_cholesky(self._correlation, ridge))
+
+
+class _Few:
+    """The same by the rows themselves, where they are few. Any change lies in their span."""
+
+    def __init__(self, rows: Tensor, with_offset: bool) -> None:
+        constant = rows[:, :, -1:]
+        self.per_count = with_offset / (constant.mT @ constant).clamp_min(1e-30)
+        self.mean = rows[:, :, :-1].mT @ constant * self.per_count
+        spread = torch.baddbmm(rows[:, :, :-1], constant, self.mean.mT, alpha=-1)
+        self.scales = column_scales(torch.linalg.vector_norm(spread, dim=1).square())[:, :, None]
+        spread /= self.scales.mT
+        values, vectors = torch.linalg.eigh((spread @ spread.mT).double())
+        self._values = values.float().clamp_min(0)[:, :, None]
+        lengths = (self._values + 1e-6 * self._values[:, -1:]).clamp_min(1e-30).sqrt()
+        self._basis = vectors.float().mT @ spread / lengths
+
+    def solver(self, ridge: float) -> Callable[[Tensor], Tensor]:
+        return lambda pull: self._basis.mT @ (self._basis @ pull / (self._values + ridge))
 
 
 class Fit:
     """Changes are (groups, columns + 1, outputs), with the change of the offset last."""
 
-    def __init__(self, inputs: _Inputs, cross: Tensor, ridge: float) -> None:
+    def __init__(self, inputs: _Summed | _Few, cross: Tensor, ridge: float) -> None:
         self._inputs, self._cross, self._ridge = inputs, cross, ridge
-        self._factor = damped_cholesky(inputs.correlation, ridge)
+        self._solve = inputs.solver(ridge)
 
     @cached_property
     def change(self) -> Tensor:
@@ -59,23 +82,28 @@ class Fit:
         inputs = self._inputs
         pull = (cross[:, :-1] - inputs.mean * cross[:, -1:]) / inputs.scales
         pull -= self._ridge * inputs.scales * so_far[:, :-1]
-        step = torch.cholesky_solve(pull, self._factor) / inputs.scales
+        step = self._solve(pull) / inputs.scales
         return torch.cat([step, cross[:, -1:] * inputs.per_count - inputs.mean.mT @ step], 1)
 
 
 def best_fit(fitting: Fold, checking: Fold, with_offset: bool) -> Fit | None:
     if fitting.cross is None or checking.cross is None:
         return None
-    gram, unseen = fitting.gram.total(), checking.gram.total()
-    inputs = _Inputs(gram, with_offset)
+    few = [rows for fold in (fitting, checking) if (rows := fold.gram.rows()) is not None]
+    is_few = len(few) == 2
+    seen, unseen = few if is_few else (fitting.gram.total(), checking.gram.total())
+    kind = _Few if is_few else _Summed
+    inputs = kind(seen, with_offset)
 
     # The gain has one peak, so the search stops when it falls.
     best, most = None, 0.0
     for ridge in _RIDGES[::-1]:
         change = Fit(inputs, fitting.cross, ridge).change
-        if not (gain := (change * (2 * checking.cross - unseen @ change)).sum().item()) > most:
+        moved = unseen.mT @ (unseen @ change) if is_few else unseen @ change
+        if not (gain := (change * (2 * checking.cross - moved)).sum().item()) > most:
             break
         best, most = ridge, gain
     if best is None:
         return None
-    return Fit(_Inputs(gram.add_(unseen), with_offset), fitting.cross + checking.cross, best)
+    everything = torch.cat(few, 1) if is_few else seen.add_(unseen)
+    return Fit(kind(everything, with_offset), fitting.cross + checking.cross, best)

@@ -5,6 +5,9 @@ from torch import Tensor
 
 _BLOCK = 512
 _ROWS_AT_ONCE = 1024
+# After a flattening, a layer may have far more columns than there are rows. The rows are then kept.
+_WIDE = 4096
+TOO_WIDE = 12288  # for a sum, so that the sampler must take few rows
 
 
 class Gram:
@@ -17,8 +20,18 @@ class Gram:
     def add(self, rows: Tensor) -> None:
         # A few rows at a time would spend all their time reading and writing the sum.
         self._waiting.append(rows)
-        if sum(each.shape[1] for each in self._waiting) >= min(_ROWS_AT_ONCE, rows.shape[2] // 4):
+        count, columns = sum(each.shape[1] for each in self._waiting), rows.shape[2]
+        keeps_rows = columns > _WIDE and self._upper is None
+        enough = columns // 3 if keeps_rows else min(_ROWS_AT_ONCE, columns // 4)
+        if count >= enough and columns <= TOO_WIDE:
             self._flush()
+
+    def rows(self) -> Tensor | None:
+        """All the rows, if they are fewer and wider than makes a sum worth having."""
+        if self._upper is not None or self._waiting[0].shape[2] <= _WIDE:
+            return None
+        self._waiting = [torch.cat(self._waiting, 1)] if len(self._waiting) > 1 else self._waiting
+        return self._waiting[0]
 
     def total(self) -> Tensor:
         self._flush()
@@ -49,9 +62,16 @@ def centred(gram: Tensor) -> Tensor:
     return torch.baddbmm(gram[:, :-1, :-1], sums / count, sums.mT, alpha=-1)
 
 
-def column_scales(gram: Tensor) -> Tensor:
-    """Each column's spread, with a floor for the dead ones."""
-    spread = gram.diagonal(dim1=1, dim2=2).clamp_min(0)
+def centred_rows(rows: Tensor) -> Tensor:
+    """Rows whose Gram matrix is the centred one."""
+    others, constant = rows[:, :, :-1], rows[:, :, -1:]
+    count = (constant.mT @ constant).clamp_min(torch.finfo(rows.dtype).tiny)
+    return torch.baddbmm(others, constant, constant.mT @ others / count, alpha=-1)
+
+
+def column_scales(squares: Tensor) -> Tensor:
+    """Each column's spread, from its sum of squares, with a floor for the dead ones."""
+    spread = squares.clamp_min(0)
     return (spread + 1e-4 * spread.mean(1, keepdim=True)).clamp_min(1e-30).sqrt()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from secateurs._data.batches import Batch
 from secateurs._data.spool import Spool
-from secateurs._scores.moments import Gram, with_constant
+from secateurs._scores.moments import TOO_WIDE, Gram, with_constant
 from secateurs._scores.sensitivity import Seen, observe
 from secateurs._structure.replay import Programs
 from secateurs._structure.sites import Site
@@ -20,7 +20,7 @@ _WIDEST_FULL_GRADIENT = 2048
 _LEAST_INPUT_ROWS = 12288
 _INPUT_ROWS_EACH_COLUMN = 4
 _GRADIENT_ROWS = 6144
-_MOST_TARGETS = 1e8  # numbers kept of one layer's output
+_MOST_NUMBERS = 1e8  # that are kept of one layer's input or output
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class _Sampler:
         site, seen = self.site, self._seen
         # Many rows for each unknown, but fewer where each costs much time or room.
         wanted = max(16384, min(64 * site.columns, 1e11 / site.columns**2))
-        room = _MOST_TARGETS * site.rows / max(seen.output.numel(), 1)
+        room = _MOST_NUMBERS * site.rows / max(seen.output.numel(), 1)
         index, chance = self._draw(max(8 * site.columns, min(wanted, room)))
         skip = tail_rows(site, tail, seen.skip, index) if tail and seen.skip is not None else None
         outputs = site.output_rows(seen.output, index).float()
@@ -101,6 +101,8 @@ class _Sampler:
 
     def _draw(self, in_all_batches: float) -> tuple[Tensor, Tensor]:
         """Rows, and the chance that each had: in proportion to its importance, but at most 1."""
+        if self.site.columns >= TOO_WIDE:
+            in_all_batches = min(in_all_batches, _MOST_NUMBERS / self.site.columns, TOO_WIDE / 3)
         wanted = self._share * in_all_batches
         chance = self._importance / self._importance.sum().clamp_min(1e-30)
         for _ in range(4):

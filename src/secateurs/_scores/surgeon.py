@@ -7,22 +7,18 @@ in the units of the model's output. Units go greedily by that cost, summed over 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from secateurs._scores.moments import centred, column_scales, damped_cholesky
+from secateurs._scores.moments import damped_cholesky
+from secateurs._scores.readers import Reader, columns_by_group, readers_of, variance_of
 from secateurs._scores.statistics import LayerStatistics
 from secateurs._structure.analysis import Analysis
 from secateurs._structure.branches import Branch
-from secateurs._structure.replay import Program
-from secateurs._structure.sites import Site
-from secateurs._structure.tails import offset_of
 
-_DAMPING = 0.01
 _ROUNDS = 48
 _COMPACT_BELOW = 0.75
 
@@ -33,27 +29,22 @@ class Curve:
     losses: np.ndarray  # by width, from 0 to all
 
 
-@dataclass(frozen=True)
-class Reader:
-    """One layer's view of a group. Each unit has a run of columns."""
-
-    inverse: Tensor  # (groups, columns, columns), of H
-    weight: Tensor  # (groups, outputs, columns), times the root of G
-
-
 def loss_curves(
     analysis: Analysis, statistics: dict[str, LayerStatistics], refitted: set[str]
 ) -> list[Curve | None]:
     """None for a group that no layer with weights reads, of which nothing can be said."""
     readers: dict[int, list[Reader]] = defaultdict(list)
-    waiting = {key: dict(_columns(analysis, sites[0])) for key, sites in analysis.layers.items()}
+    waiting = {
+        key: dict(columns_by_group(analysis, sites[0])) for key, sites in analysis.layers.items()
+    }
     last_reader = {group: key for key in waiting for group in waiting[key]}
     curves: list[Curve | None] = [None] * len(analysis.coupling.groups)
     for key, columns_of in waiting.items():
         if columns_of and key in statistics:
-            whole = _whole_layer(analysis, analysis.layers[key], statistics[key], key in refitted)
-            for group, columns in columns_of.items():
-                readers[group].append(_restricted(whole, columns))
+            for group, reader in readers_of(
+                analysis, key, statistics[key], key in refitted, columns_of
+            ):
+                readers[group].append(reader)
         for group in columns_of:
             if last_reader[group] == key and group in readers:
                 curves[group] = eliminate(readers.pop(group), analysis.coupling.groups[group].width)
@@ -66,63 +57,7 @@ def removal_loss(
     """All that the branch's last layer says beyond a constant, which later layers can make up."""
     if (seen := statistics.get(branch.last_layer)) is None:
         return math.inf
-    weight = _weighted(analysis, analysis.layers[branch.last_layer][0], seen)
-    return ((weight @ centred(_mean_gram(seen))) * weight).sum().item()
-
-
-def _columns(analysis: Analysis, site: Site) -> Iterator[tuple[int, Tensor]]:
-    """The groups that a layer reads, each with its columns, unit by unit."""
-    coupling, axes = analysis.coupling, analysis.flow.axes[site.weight]
-    for dim in site.column_dims:
-        if (labels := axes[dim]) is None or not coupling.can_cut(labels):
-            continue
-        shape = [-1 if each == dim else 1 for each in range(site.weight.ndim)]
-        spread = torch.from_numpy(coupling.unit_of[labels]).view(shape).expand(site.weight.shape)
-        table = site.weight_matrix(spread.int())[:, 0]
-        if (table != table[0]).any():
-            continue  # whole groups of a convolution pass their channels on, and mix nothing
-        units = table[0].numpy()
-        for group in np.unique(coupling.group_of[units[units >= 0]]):
-            columns = np.flatnonzero(coupling.group_of[units] == group)
-            yield int(group), torch.from_numpy(columns[np.argsort(units[columns], kind="stable")])
-
-
-def _whole_layer(
-    analysis: Analysis, sites: list[Site], seen: LayerStatistics, refitted: bool
-) -> Reader:
-    gram = _mean_gram(seen)
-    gram = centred(gram) if refitted and offset_of(analysis.trace, sites) else gram[:, :-1, :-1]
-    scales = column_scales(gram)
-    if refitted:
-        # With few rows for each column, columns seem to explain each other better than they do.
-        damping = _DAMPING + 0.1 * sites[0].columns / max(seen.count, 1)
-        correlation = gram / scales[:, None] / scales[:, :, None]
-        inverse = torch.cholesky_inverse(damped_cholesky(correlation, damping))
-    else:
-        inverse = torch.diag_embed(torch.ones_like(scales))
-    return Reader(inverse, _weighted(analysis, sites[0], seen) * scales[:, None])
-
-
-def _mean_gram(seen: LayerStatistics) -> Tensor:
-    return seen.inputs.total() / max(seen.weight, 1e-30)
-
-
-def _weighted(analysis: Analysis, site: Site, seen: LayerStatistics) -> Tensor:
-    """The weight matrix, times the root of G."""
-    program = Program(analysis.trace, analysis.tensors)
-    live = program.peek([site.weight], analysis.trace.constants)
-    weight = site.weight_matrix(program.tensor(site.weight, live)).detach().float()
-    gradients = seen.gradients.total()
-    if gradients.shape[1] != weight.shape[1]:
-        return gradients.view(len(weight), -1, 1).sqrt() * weight
-    size = gradients.diagonal(dim1=1, dim2=2).mean().clamp_min(1e-30)
-    return damped_cholesky(gradients / size, 1e-3).mT @ weight * size.sqrt()
-
-
-def _restricted(reader: Reader, columns: Tensor) -> Reader:
-    columns = columns.to(reader.weight.device)
-    inverse = reader.inverse[:, columns[:, None], columns]
-    return Reader(inverse, reader.weight.index_select(2, columns))
+    return variance_of(analysis, branch.last_layer, seen)
 
 
 def eliminate(readers: list[Reader], width: int) -> Curve:
@@ -140,9 +75,7 @@ def eliminate(readers: list[Reader], width: int) -> Curve:
         # Copying the matrices takes longer than updating them, so it waits until it pays.
         if 0 < alive.mean() < _COMPACT_BELOW:
             staying = np.flatnonzero(alive)
-            readers = [
-                _restricted(r, _runs(staying, n)) for r, n in zip(readers, runs, strict=True)
-            ]
+            readers = [r.restricted(_runs(staying, n)) for r, n in zip(readers, runs, strict=True)]
             held, alive = held[staying], alive[staying]
     return Curve(np.concatenate(removed)[::-1], np.append(np.hstack(losses).cumsum()[::-1], 0))
 

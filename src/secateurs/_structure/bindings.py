@@ -50,23 +50,27 @@ def find_bindings(
     integers = Integers(model)
     guesses: dict[Node, list[Guess]] = {}
     proven: set[str] = set()
+    refuted: set[frozenset[tuple[str, int]]] = set()
+
+    def is_shared(guess: Guess) -> bool:
+        return any(map(integers.is_shared, _addresses(guess)))
+
     baseline = try_out(known)
     while True:
         faults = _first_of_each_module(baseline.faults)
         taken = {binding.integer.address for binding in known}
-        trials: dict[Fault, Guess] = {}
         for fault in faults:
             if fault.node not in guesses:
                 proposed = _guesses(fault, model, flow, kept, integers)
                 fresh = (guess for guess in proposed if taken.isdisjoint(_addresses(guess)))
                 guesses[fault.node] = list(itertools.islice(fresh, _MOST_GUESSES))
-            queue = guesses[fault.node]
-            queue[:] = [guess for guess in queue if taken.isdisjoint(_addresses(guess))]
-            queue.sort(key=lambda guess: not all(b.integer.name in proven for b in guess))
-            busy = {address for guess in trials.values() for address in _addresses(guess)}
-            if queue and busy.isdisjoint(_addresses(queue[0])):
-                trials[fault] = queue[0]
-        if not trials:
+        for queue in (guesses[fault.node] for fault in faults):
+            queue[:] = [
+                g for g in queue if taken.isdisjoint(_addresses(g)) and _gist(g) not in refuted
+            ]
+            queue.sort(key=lambda g: (is_shared(g), not all(b.integer.name in proven for b in g)))
+        firsts = {fault: guesses[fault.node][0] for fault in faults if guesses[fault.node]}
+        if not (trials := _compatible(firsts, is_shared)):
             return known, faults
 
         verdict = try_out((*known, *itertools.chain(*trials.values())))
@@ -76,11 +80,30 @@ def find_bindings(
                 accepted.append(guess)
             elif number and verdict.reached < fault.node.scope.start:
                 continue  # another module's guess ended the run before this one was tried
+            elif is_shared(guess):
+                refuted.add(_gist(guess))
             guesses[fault.node].pop(0)
         known = (*known, *itertools.chain(*accepted))
         proven.update(binding.integer.name for guess in accepted for binding in guess)
         if accepted:
             baseline = verdict if len(accepted) == len(trials) else try_out(known)
+
+
+def _compatible(
+    guesses: dict[Fault, Guess], is_shared: Callable[[Guess], bool]
+) -> dict[Fault, Guess]:
+    """Those to try in one pass. An integer that modules share would spoil the others' tries."""
+    trials: dict[Fault, Guess] = {}
+    busy: set[str] = set()
+    for fault, guess in guesses.items():
+        if not is_shared(guess) and busy.isdisjoint(_addresses(guess)):
+            trials[fault] = guess
+            busy.update(_addresses(guess))
+    return trials or dict(itertools.islice(guesses.items(), 1))
+
+
+def _gist(guess: Guess) -> frozenset[tuple[str, int]]:
+    return frozenset((binding.integer.address, len(binding.labels)) for binding in guess)
 
 
 def _addresses(guess: Guess) -> list[str]:

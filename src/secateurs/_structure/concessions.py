@@ -11,6 +11,7 @@ from secateurs._structure.groups import Concession, Coupling
 from secateurs._structure.labels import Labels, Pin
 
 _MOST_TIES = 2
+_RECENT_NODES = 8
 
 
 def ties(
@@ -67,5 +68,8 @@ def _widening(
             break
     for scope in node.scope.outwards():
         yield [b.labels for b in bindings if b.integer.address.rpartition(".")[0] == scope.path]
+        # The number was probably read from a tensor that the code had just handled.
+        recent = flow.trace.nodes[max(scope.start, node.index - _RECENT_NODES) : node.index]
+        yield from map(flow.labels_at, reversed(recent))
         inside = flow.trace.nodes[scope.start : scope.end]
         yield [labels for each in inside for labels in flow.labels_at(each)]

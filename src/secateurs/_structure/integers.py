@@ -29,6 +29,7 @@ class Integers:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._addresses: dict[int, str] = {}
+        self._shared: set[str] = set()
         self._found: dict[str, list[Integer]] = {}
 
     def of(self, path: str) -> list[Integer]:
@@ -36,10 +37,15 @@ class Integers:
             self._found[path] = list(self._within(self._model.get_submodule(path), path, "", 2))
         return self._found[path]
 
+    def is_shared(self, address: str) -> bool:
+        """Among the modules that have been looked at so far."""
+        return any(address.startswith(f"{holder}.") for holder in self._shared)
+
     def _within(self, holder: Any, address: str, name: str, depth: int) -> Iterator[Integer]:
         in_sequence = isinstance(holder, tuple | list)
         if not isinstance(holder, tuple):
-            address = self._addresses.setdefault(id(holder), address)
+            if (first := self._addresses.setdefault(id(holder), address)) != address:
+                self._shared.add(address := first)
         for key, entry in _entries(holder).items():
             inner, spelling = f"{address}.{key}".lstrip("."), name if in_sequence else key
             if type(entry) is int:

@@ -84,9 +84,10 @@ def _pass_seconds(task: Task) -> float:
 def _check_again(task: Task, folder: Path) -> dict:
     """In a process of its own, as a user of the folder would."""
     inputs, expected = torch.load(folder / "example.pt", weights_only=True)
-    small, original = _session(folder / "small/model.onnx"), _session(folder / "original.onnx")
+    files = folder / "original.onnx", folder / "small/model.onnx"
     feed = {name: tensor.numpy() for name, tensor in inputs.items()}
-    speedup = _speedup(original, small, feed)
+    speedup = float(np.median([_speedup(*map(_session, files), feed) for _ in range(5)]))
+    small = _session(files[1])
     with torch.no_grad():
         reloaded = _logits(sec.load(folder / "small", task.model)(**inputs))
         before = [_logits(task.model(**batch)).argmax(1) == labels for batch, labels in task.test]
@@ -116,7 +117,7 @@ def _speedup(original, small, feed: dict) -> float:
             session.run(None, feed)
         return time.perf_counter() - start
 
-    ratios, end = [], time.perf_counter() + 8
+    ratios, end = [], time.perf_counter() + 2
     while time.perf_counter() < end:
         ratios.append(seconds(original) / seconds(small))
     return float(np.median(ratios))

@@ -18,7 +18,7 @@ _TRIES = 6  # after which the best so far will do
 _MOST_TRIES = 12
 # How far beyond the budget to land: the least, the aim and the most. Timed again, a cut that only
 # just met it would miss every other time.
-_TIME_MARGINS = (1.025, 1.05, 1.085)
+_TIME_MARGINS = (1.04, 1.06, 1.095)
 _SIZE_MARGINS = (1.0, 1.005, 1.03)
 
 

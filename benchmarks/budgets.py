@@ -23,7 +23,6 @@ ROWS = {
         ("ResNet-56", "macs", 0.33),
         ("ResNet-56", "speedup", 1.5),
         ("ResNet-18", "speedup", 1.3),
-        ("ResNet-50", "speedup", 1.5),
         ("DistilBERT", "speedup", 3),
     ]
 }

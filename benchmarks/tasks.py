@@ -85,6 +85,5 @@ def distilbert() -> Task:
 TASKS: dict[str, Callable[[], Task]] = {
     "ResNet-56": resnet56,
     "ResNet-18": lambda: _imagenet("resnet18.a1_in1k"),
-    "ResNet-50": lambda: _imagenet("resnet50.a1_in1k"),
     "DistilBERT": distilbert,
 }

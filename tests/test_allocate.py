@@ -41,6 +41,14 @@ def test_widths_whose_costs_multiply_come_close_to_brute_force(seed, share):
     assert loss(chosen) <= 1.3 * best
 
 
+def test_no_group_is_narrowed_below_the_width_at_which_it_stops_saving():
+    widths = np.array([2, 4, 8, 16, 24])
+    menus = [Menu(widths, scale * (24.0 - widths)) for scale in (0.1, 1)]
+    cost = Cost([(1, [width(0)]), (1, [width(1)])], 2).in_terms_of(np.eye(2), np.array([8, 8]))
+    assert cost(np.array([2, 4])) == 16
+    assert choose_widths(menus, [(cost, 24)]).tolist() == [8, 16]
+
+
 def test_a_branch_goes_when_its_fixed_cost_outweighs_what_it_does():
     inner = Menu(np.arange(1, 5), np.array([3.0, 2, 1, 0]))
     menus = [inner, Menu(np.array([0, 1]), np.array([4.0, 0]), inner=(0,)), inner]

@@ -122,6 +122,26 @@ def test_a_change_that_does_not_carry_over_is_not_made():
     assert best_fit(*folds(x, errors), with_offset=False) is None
 
 
+def test_leaving_out_what_a_relu_hides_helps(trained, monkeypatch):
+    def error():
+        result = shrink(trained[0], trained[1][:300], macs=0.15, eval_data=trained[1][300:])
+        return result.report.to_dict()["output_error"]
+
+    through_activations = error()
+    monkeypatch.setattr("secateurs._recover.activation._ROUNDS", 0)
+    assert through_activations < error()
+
+
+def test_a_model_whose_path_depends_on_its_layers_is_recorded_with_their_results():
+    def forward(m, x):
+        return m.up(x) if m.gate(x).sum() > 0 else m.down(x)
+
+    model = Net(forward, gate=nn.Linear(2, 1, bias=False), up=mlp(2, 4, 1), down=mlp(2, 4, 1))
+    programs, x = Programs(model), model.gate.weight.detach()
+    taken = [[*programs(as_call(each, model, None)).layers][-1] for each in (x, -x, x, -x)]
+    assert taken == ["up.2.weight", "down.2.weight"] * 2
+
+
 def test_repeated_and_dead_units_go_for_free():
     model = mlp(8, 24, 3)
     with torch.no_grad():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from nets import ResidualNet, mlp
+from torch import nn
 
 import secateurs as sec
 from secateurs._costs import tables
@@ -118,6 +119,14 @@ def test_the_predicted_time_follows_widths_and_branches(machine, quick_timing):
     assert cost(analysis.sizes) == pytest.approx(total)
     assert block < total - cost(np.array([64, 64, 64, 0, 1])) < block + 0.5
     assert 0.44 < total - cost(np.array([64, 32, 64, 1, 1])) < 0.5
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_layers_on_a_single_position_can_be_timed(quick_timing):
+    layers = nn.Conv1d(2, 8, 2, padding="same"), nn.ConvTranspose1d(8, 2, 2, 2, 1, 1)
+    analysis = analyse_inputs(nn.Sequential(*layers), torch.randn(1, 2, 1), None, None)
+    original = deploy(analysis.model, analysis.call, sec.Target(runtime="torch"))
+    assert len(measure_latency(analysis, original).table.layers) == 2
 
 
 def test_measure_takes_modules_and_files_in_lists_and_mappings(tmp_path, quick_timing):

@@ -81,7 +81,7 @@ def _descend(menus: Sequence[Menu], limits: Limits) -> tuple[list[int], int | No
     rates = np.array([_best_rate(menus, picks, number) for number in range(len(menus))])
     outer = {inner: number for number, menu in enumerate(menus) for inner in menu.inner}
     while broken := [cost for cost, limit in limits if cost(widths) > limit]:
-        savings = sum(cost.slopes(widths) / cost(widths) for cost in broken)
+        savings = sum(cost.slopes(widths) * (widths > cost.floor) / cost(widths) for cost in broken)
         prices = np.divide(rates, savings, np.full(len(menus), np.inf), where=savings > 0)
         group = int(prices.argmin())
         if prices[group] == np.inf:
@@ -107,13 +107,16 @@ def _polish(menus: Sequence[Menu], limits: Limits, picks: list[int]) -> list[int
     for _ in range(_ROUNDS):
         widths = _widths(menus, picks)
         slopes = np.array([cost.slopes(widths) for cost, _ in limits])
+        floors = np.array([cost.floor for cost, _ in limits])
         near = [slice(max(0, pick - _REACH), pick + _REACH + 1) for pick in picks]
+        changes = [
+            slopes[:, [g]]
+            * (floors[:, [g]].clip(menu.widths[near[g]]) - floors[:, [g]].clip(widths[g]))
+            for g, menu in enumerate(menus)
+        ]
         chosen = knapsack(
             [menu.losses[window] for menu, window in zip(menus, near, strict=True)],
-            [
-                np.outer(slopes[:, g], menu.widths[near[g]] - widths[g])
-                for g, menu in enumerate(menus)
-            ],
+            changes,
             allowance - [cost(widths) for cost, _ in limits],
         )
         if chosen is None:

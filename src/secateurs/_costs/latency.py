@@ -6,7 +6,7 @@ among the other operators, by their number and size.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,7 @@ _PER_CALL = 10_000
 _PER_ELEMENT = 0.4
 _PER_MAC = 0.03
 _LEAST_OUTSIDE_LAYERS = 0.03
+_FUSED = ("batch_norm", "add", "relu", "hardtanh")
 
 
 @dataclass(frozen=True)
@@ -66,26 +67,18 @@ class Latency:
             return [site.node]
         tail = tail_of(analysis.trace, site.output)
         after = [*tail.chain, *filter(None, [tail.total, tail.activation])]
-        return [
-            site.node,
-            *(n for n in after if n.name in ("batch_norm", "add", "relu", "hardtanh")),
-        ]
+        return [site.node, *(node for node in after if node.name in _FUSED)]
 
     def _other_terms(self, analysis: Analysis, timed: set[Node]) -> Iterator[Term]:
+        varying = analysis.trace.varying
         for node in analysis.trace.nodes:
-            if (
-                node in timed
-                or is_identity(node.op)
-                or analysis.trace.varying.isdisjoint(node.outputs)
-            ):
+            if node in timed or is_identity(node.op) or varying.isdisjoint(node.outputs):
                 continue
             yield _PER_OPERATOR[self.runtime], presence(analysis, node)
             yield from mac_terms(analysis, node, _PER_MAC * self.scale)
             if not node.op.is_view or node.name in PERMUTATIONS:
-                largest = max(
-                    (*node.outputs, node.inputs[0]),
-                    key=lambda v: v.bytes * (v in analysis.trace.varying),
-                )
+                moved = filter(varying.__contains__, (*node.outputs, node.inputs[0]))
+                largest = max(moved, key=lambda value: value.bytes)
                 yield size_term(analysis, node, largest, _PER_ELEMENT * self.scale)
 
 
@@ -98,31 +91,28 @@ def measure_latency(analysis: Analysis, original: Deployment) -> Latency:
         sum(tensor.numel() for tensor in trees.tensors(call))
         for call in (original.call, analysis.call)
     )
-    return Latency(
-        original.alone().latency_ms,
-        table,
-        kernels,
-        original.target.runtime,
-        timed / max(recorded, 1),
-    )
+    total_ms = original.alone().latency_ms
+    return Latency(total_ms, table, kernels, original.target.runtime, timed / max(recorded, 1))
 
 
 def _kernel(site: Site) -> Kernel:
-    if isinstance(site.form, Convolution):
-        shape, axis = site.input.shape, site.form.channel_axis
-        outputs = site.output.shape[axis]
-        return Kernel(math.prod(shape[:axis]), shape[axis], outputs, shape[axis + 1 :], site.form)
-    return Kernel(site.rows, site.columns, math.prod(site.weight.shape) // site.columns)
+    if not isinstance(form := site.form, Convolution):
+        return Kernel(site.rows, site.columns, math.prod(site.weight.shape) // site.columns)
+    shape, axis = site.input.shape, form.channel_axis
+    size = shape[axis + 1 :]
+    # A kernel is padded alike on both sides, which must not leave it without an output.
+    if form.transposed:
+        form = replace(form, padding=(0,) * len(size))
+    else:
+        reach = zip(size, form.kernel, form.dilation, form.padding, strict=True)
+        size = tuple(max(n, d * (k - 1) + 1 - 2 * p) for n, k, d, p in reach)
+    return Kernel(math.prod(shape[:axis]), shape[axis], site.output.shape[axis], size, form)
 
 
 def _layer_terms(analysis: Analysis, site: Site, parts: np.ndarray) -> Iterator[Term]:
-    fixed, with_inputs, with_outputs, with_macs = parts
+    fixed, *growing = parts
     yield fixed, presence(analysis, site.node)
-    for value, ms in (
-        (site.input, with_inputs),
-        (site.output, with_outputs),
-        (site.weight, with_macs),
-    ):
+    for value, ms in zip((site.input, site.output, site.weight), growing, strict=True):
         yield size_term(analysis, site.node, value, ms / max(math.prod(value.shape), 1))
 
 

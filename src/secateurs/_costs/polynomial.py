@@ -34,27 +34,27 @@ class Cost:
         entries = [(row, *pair) for length, row in numbers.items() for pair in length.per_unit]
         rows, columns, amounts = np.array(entries, float).reshape(-1, 3).T
         shape = len(numbers), groups
-        self._floor = np.zeros(groups)
+        self.floor = np.zeros(groups)
         self._per_unit = csr_array((amounts, (rows.astype(int), columns.astype(int))), shape)
 
     def __call__(self, widths: np.ndarray) -> float:
         return float(self._factors @ self._lengths(widths).prod(1))
 
     def slopes(self, widths: np.ndarray) -> np.ndarray:
-        """What one unit less of each group would save."""
+        """What one more unit of each group would add, above its floor."""
         lengths = self._lengths(widths)
         by_axis = np.zeros(len(self._fixed))
         for column in range(lengths.shape[1]):
             others = self._factors * np.delete(lengths, column, 1).prod(1)
             by_axis += np.bincount(self._axes[:, column], others, len(by_axis))
-        return (by_axis @ self._per_unit) * (widths > self._floor)
+        return by_axis @ self._per_unit
 
     def in_terms_of(self, spread: np.ndarray, floor: np.ndarray | None = None) -> "Cost":
         """Of other variables, which `spread` maps to the widths. None saves below its `floor`."""
         changed = copy.copy(self)
-        changed._floor = np.zeros(spread.shape[1]) if floor is None else floor
+        changed.floor = np.zeros(spread.shape[1]) if floor is None else floor
         changed._per_unit = self._per_unit @ csr_array(spread)
         return changed
 
     def _lengths(self, widths: np.ndarray) -> np.ndarray:
-        return (self._fixed + self._per_unit @ np.maximum(widths, self._floor))[self._axes]
+        return (self._fixed + self._per_unit @ np.maximum(widths, self.floor))[self._axes]

@@ -22,7 +22,7 @@ from secateurs._runtimes.target import Target
 from secateurs._structure.contractions import Convolution
 
 _MOST_COPIES = 3  # of one kind of layer; with more, the weights would overflow no further cache
-_MOST_WEIGHTS = 150e6  # at full width. Layers beyond that are left out.
+_MOST_NUMBERS = 150e6  # in weights and activations, at full width. Layers beyond are left out.
 _WIDEST_STEP = 16
 _PROBE = Kernel(1, 32, 32, (24, 24), Convolution((3, 3), (1, 1), (1, 1), (1, 1), 1, False))
 
@@ -36,10 +36,6 @@ class LayerTime:
     with_outputs: float
     with_macs: float
 
-    @property
-    def whole(self) -> float:
-        return sum(vars(self).values())
-
 
 @dataclass(frozen=True)
 class Table:
@@ -48,12 +44,13 @@ class Table:
 
 
 def latency_table(kernels: Sequence[Kernel], target: Target) -> Table:
-    copies, room = {}, _MOST_WEIGHTS
+    copies, room = {}, _MOST_NUMBERS
     for kernel, count in Counter(kernels).items():
-        weights = math.prod(kernel.weight_shape)
-        if count := min(count, _MOST_COPIES, int(room // weights)):
+        activations = math.prod(kernel.input_shape) * (1 + kernel.outputs / kernel.inputs)
+        numbers = math.prod(kernel.weight_shape) + activations
+        if count := min(count, _MOST_COPIES, int(room // numbers)):
             copies[kernel] = count
-            room -= count * weights
+            room -= count * numbers
     probes = {step: replace(_PROBE, inputs=32 - step, outputs=32 - step) for step in (0, 4, 8)}
     timed = [each for kernel, count in copies.items() for each in _corners(kernel) * count]
     timed += [*probes.values()] * _MOST_COPIES
@@ -92,18 +89,16 @@ def _narrow(width: int) -> int:
 
 
 def _fitted(kernel: Kernel, times: list[float]) -> LayerTime:
-    shares = np.array(
+    inputs, outputs = np.array(
         [(each.inputs / kernel.inputs, each.outputs / kernel.outputs) for each in _corners(kernel)]
-    )
-    grouped = len(shares) == 2
-    inputs, outputs = shares.T * (not grouped)
-    growth = np.stack(
-        [np.ones(len(shares)), inputs, outputs, shares[:, 0] if grouped else shares.prod(1)], 1
-    )
-    # What was not varied cannot be told from the fixed part, and is taken for the multiply-adds'.
-    growth[:, 1:3] *= np.ptp(shares, axis=0).all()
-    if not np.ptp(shares, axis=0).any():
+    ).T
+    is_grouped = len(times) == 2
+    macs = inputs if is_grouped else inputs * outputs
+    if macs.min() == 1:
         return LayerTime(times[0] / 2, 0, 0, times[0] / 2)
+    # Unless both sides vary on their own, all growth is taken for that of the multiply-adds.
+    apart = not is_grouped and inputs.min() < 1 and outputs.min() < 1
+    growth = np.stack([np.ones_like(macs), inputs * apart, outputs * apart, macs], 1)
     parts, _ = nnls(growth / np.array(times)[:, None], np.ones(len(times)))
     return LayerTime(*(parts * times[0] / parts.sum()).tolist())
 

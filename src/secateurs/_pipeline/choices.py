@@ -140,8 +140,7 @@ class Chooser:
 
         if not choice.removed or can_go(choice.removed):
             return True
-        for branch in [each for each in choice.removed if not can_go([each])] or choice.removed[
-            -1:
-        ]:
+        guilty = [each for each in choice.removed if not can_go([each])]
+        for branch in guilty or choice.removed[-1:]:
             self._stand_ins[branch.last_layer] = None
         return False

@@ -2,14 +2,29 @@
 
 import numpy as np
 
-from secateurs._costs.latency import Latency
+from secateurs._costs.latency import Latency, measure_latency
 from secateurs._costs.steps import width_choices
 from secateurs._pipeline.budget import Budget
+from secateurs._progress import Progress
+from secateurs._runtimes.deployment import Deployment
 from secateurs._structure.analysis import Analysis
 
 
-def outlook(analysis: Analysis, latency: Latency, budget: Budget) -> str | None:
-    """A warning if most of the time is beyond any cut, or if the budget seems to be."""
+def survey_time(
+    analysis: Analysis, original: Deployment, budget: Budget, progress: Progress
+) -> tuple[Latency | None, list[str]]:
+    """The layers' times if the budget needs them, with any note that the report must make."""
+    if not budget.is_timed:
+        return None, []
+    progress.say("Timing the layers")
+    latency = measure_latency(analysis, original)
+    if warning := _warning(analysis, latency, budget):
+        progress.say(warning)
+    return latency, [warning] if warning else []
+
+
+def _warning(analysis: Analysis, latency: Latency, budget: Budget) -> str | None:
+    """If most of the time is beyond any cut, or if the budget seems to be."""
     narrowest = np.zeros_like(analysis.sizes)
     for number, group in enumerate(analysis.coupling.groups):
         narrowest[number] = width_choices(group, latency.table.step)[0]

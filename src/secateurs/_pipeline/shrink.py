@@ -5,7 +5,6 @@ from typing import Any
 from torch import nn
 
 from secateurs._audit.report import Report
-from secateurs._costs.latency import measure_latency
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
@@ -15,7 +14,7 @@ from secateurs._pipeline.choices import Chooser
 from secateurs._pipeline.common import final_cut, warn_about_config
 from secateurs._pipeline.figures import cost_figures, with_quality
 from secateurs._pipeline.job import Examples, deploy_original, read_examples
-from secateurs._pipeline.outlook import outlook
+from secateurs._pipeline.outlook import survey_time
 from secateurs._pipeline.repair import cut_and_repair
 from secateurs._pipeline.search import Search
 from secateurs._progress import Progress
@@ -103,13 +102,7 @@ def _shrink(
     progress: Progress,
 ) -> tuple[Result, dict[str, float]]:
     original, notes = deploy_original(analysis, examples, target, budget, progress)
-    latency = None
-    if budget.is_timed:
-        progress.say("Timing the layers")
-        latency = measure_latency(analysis, original)
-        if warning := outlook(analysis, latency, budget):
-            progress.say(warning)
-            notes.append(warning)
+    latency, time_notes = survey_time(analysis, original, budget, progress)
     batches = progress.over(examples.calibration, "Collecting statistics")
     statistics = collect(
         Programs(analysis.plain_model), batches, examples.count, refittable(analysis)
@@ -131,7 +124,7 @@ def _shrink(
         if not misses or not search.revise(choice, candidate, timings[1]):
             break
 
-    notes += cut_notes + budget.doubts(timings[1])
+    notes += time_notes + cut_notes + budget.doubts(timings[1])
     figures |= {"budget": budget.given, "budget_met": not misses, "notes": notes}
     report = Report(with_quality(figures, original, candidate, examples, progress))
     return Result(small, plan, report, original.call, candidate.exported), misses

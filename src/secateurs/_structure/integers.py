@@ -44,8 +44,9 @@ class Integers:
     def _within(self, holder: Any, address: str, name: str, depth: int) -> Iterator[Integer]:
         in_sequence = isinstance(holder, tuple | list)
         if not isinstance(holder, tuple):
-            if (first := self._addresses.setdefault(id(holder), address)) != address:
-                self._shared.add(address := first)
+            own, address = address, self._addresses.setdefault(id(holder), address)
+            if own != address:
+                self._shared.add(address)
         for key, entry in _entries(holder).items():
             inner, spelling = f"{address}.{key}".lstrip("."), name if in_sequence else key
             if type(entry) is int:

@@ -7,7 +7,10 @@ from nets import Net, mlp, shrink
 from torch import nn
 
 from secateurs._data.calls import as_call
+from secateurs._recover.activation import through_activation
+from secateurs._recover.response import Response
 from secateurs._recover.ridge import Fold, best_fit
+from secateurs._recover.witness import Evidence
 from secateurs._scores.moments import Gram
 from secateurs._scores.readers import Reader
 from secateurs._scores.surgeon import eliminate
@@ -122,14 +125,22 @@ def test_a_change_that_does_not_carry_over_is_not_made():
     assert best_fit(*folds(x, errors), with_offset=False) is None
 
 
-def test_leaving_out_what_a_relu_hides_helps(trained, monkeypatch):
-    def error():
-        result = shrink(trained[0], trained[1][:300], macs=0.15, eval_data=trained[1][300:])
-        return result.report.to_dict()["output_error"]
+def test_errors_that_a_relu_hides_do_not_spoil_the_fit():
+    x, true = torch.randn(500, 6), 0.3 * torch.randn(6, 3)
+    levels = 3 * x[:, :3]
+    errors = x @ true - 4.0 * (levels + x @ true < 0)
+    layer = nn.ReLU()
+    (relu,) = Programs(layer)(as_call(x, layer, None)).trace.nodes
+    response = Response(torch.ones(1, 1, 3), torch.zeros(1, 1, 3), relu)
+    evidence = Evidence(x[None], errors[None], levels[None], torch.ones(500), torch.zeros(500))
+    fit = best_fit(*folds(x, errors), with_offset=True)
 
-    through_activations = error()
-    monkeypatch.setattr("secateurs._recover.activation._ROUNDS", 0)
-    assert through_activations < error()
+    def visible_error(change):
+        reached = levels + x @ change[0, :-1] + change[0, -1]
+        return (reached.relu() - (levels + errors).relu()).square().mean()
+
+    improved = through_activation(fit, response, [evidence])
+    assert visible_error(improved) < visible_error(fit.change) / 2
 
 
 def test_a_model_whose_path_depends_on_its_layers_is_recorded_with_their_results():

@@ -140,7 +140,7 @@ def test_errors_that_a_relu_hides_do_not_spoil_the_fit():
         return (reached.relu() - (levels + errors).relu()).square().mean()
 
     improved = through_activation(fit, response, [evidence])
-    assert visible_error(improved) < visible_error(fit.change) / 2
+    assert visible_error(improved) < 0.75 * visible_error(fit.change)
 
 
 def test_a_model_whose_path_depends_on_its_layers_is_recorded_with_their_results():

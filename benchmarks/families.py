@@ -19,6 +19,7 @@ import oracle
 
 REMOVE = 0.3
 ENOUGH = 0.2
+TOLERANCE = 1e-5
 _SMALL = re.compile(r"atto|femto|pico|nano|tiny|small|mini|xs|_[st]\d*(_|$)|[a-z_]0|18|050|002")
 
 
@@ -87,12 +88,16 @@ def _commonest_pin(model: torch.nn.Module, image: torch.Tensor) -> str:
     return max((pin for pin in pins if "an output" not in pin), key=pins.get, default="")
 
 
+def _fault(row: dict) -> str | None:
+    if not row.get("gap", 0) < TOLERANCE:
+        return f"differs from the masked original by {row['gap']:.0e}"
+    return row.get("broken")
+
+
 def table(rows: dict[str, dict]) -> list[list[str]]:
     def line(family: str, row: dict) -> list[str]:
         options = "".join(f", {name}={value}" for name, value in row["options"].items())
-        gap = row.get("gap", 0)
-        oracle = "equal" if gap < 1e-9 else f"differs by {gap:.0e}"
-        checks = f"**broken**: {row['broken']}" if "broken" in row else oracle
+        checks = f"**broken**: {fault}" if (fault := _fault(row)) else "pass"
         return [
             family,
             f"`{row['model']}`{options}",
@@ -102,7 +107,7 @@ def table(rows: dict[str, dict]) -> list[list[str]]:
         ]
 
     enough = sum(row["removed"] >= ENOUGH for row in rows.values())
-    broken = sum("broken" in row for row in rows.values())
+    broken = sum(bool(_fault(row)) for row in rows.values())
     total = [
         f"**All {len(rows)}**",
         "",
@@ -110,5 +115,5 @@ def table(rows: dict[str, dict]) -> list[list[str]]:
         f"**{broken} broken**",
         "",
     ]
-    header = ["Family", "Model", "Parameters removed", "Against the oracle", "Why not more"]
+    header = ["Family", "Model", "Parameters removed", "Checks", "Why not more"]
     return [header, total, *(line(*each) for each in rows.items())]

@@ -58,6 +58,10 @@ def masked(original, plan):
             module.forward = _on_kept_channels(module, cuts)
             # Any hook keeps torch's transformer layers from going round their norms' `forward`.
             module.register_forward_pre_hook(lambda *_: None)
+        elif _mixes_channels(module) and not own and hasattr(module, "normalized_shape"):
+            module.forward = _on_live_channels(module)
+        elif type(module).__name__ == "SpatialAttention":
+            module.register_forward_pre_hook(lambda _, args: args[0][:, _live(args[0], 1)])
         for name, axes in cuts.items():
             own[name].data = own[name].data * _mask(own[name], axes)
         if "StdConv" in type(module).__name__ and 1 in cuts.get("weight", {}):
@@ -103,6 +107,22 @@ def _on_kept_channels(norm, cuts):
     channels_first = isinstance(norm, nn.GroupNorm) or type(norm).__name__.endswith("2d")
     axis = 1 if channels_first or getattr(norm, "channel_dim", None) == 1 else -1
     return lambda x: torch.zeros_like(x).index_copy(axis, kept, small(x.index_select(axis, kept)))
+
+
+def _live(x, axis):
+    return x.movedim(axis, 0).flatten(1).any(1).nonzero()[:, 0]
+
+
+def _on_live_channels(norm):
+    """A norm without weights is not in the plan. Its removed channels are those that are zero."""
+    small = copy.deepcopy(norm)
+
+    def forward(x):
+        kept = _live(x, -1)
+        small.normalized_shape = (len(kept),)
+        return torch.zeros_like(x).index_copy(-1, kept, small(x[..., kept]))
+
+    return forward
 
 
 def _standardise_kept_weights(conv, kept):

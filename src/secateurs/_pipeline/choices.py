@@ -13,11 +13,11 @@ from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.common import require_groups
 from secateurs._pipeline.options import Options, list_options
 from secateurs._scores.statistics import Statistics
-from secateurs._structure.analysis import Analysis, verify
+from secateurs._structure.analysis import Analysis
 from secateurs._structure.branches import Branch
 from secateurs._structure.plan import StandIns
 from secateurs._structure.removal import stands_in
-from secateurs._structure.uniform import linked_groups, verify_uniform
+from secateurs._structure.uniform import linked_groups, verify_linked
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,8 @@ class Chooser:
             choice = self._propose(allowance)
             if any(self._stand_ins_for(branch) is None for branch in choice.removed):
                 continue
-            analysis, sound = verify(choice.analysis, choice.kept, self._calls)
-            if sound:
-                analysis, sound = verify_uniform(analysis, choice.kept, self._options.links)
+            links = self._options.links
+            analysis, sound = verify_linked(choice.analysis, choice.kept, links, self._calls)
             if not sound:
                 self._options = self._list(analysis)
                 continue

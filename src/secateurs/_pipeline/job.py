@@ -19,7 +19,7 @@ from secateurs._pipeline.common import require_groups, sound_copy
 from secateurs._progress import Progress
 from secateurs._runtimes.deployment import Deployment, deploy
 from secateurs._runtimes.export import ExportError
-from secateurs._runtimes.target import Target
+from secateurs._runtimes.target import Target, as_target
 from secateurs._structure.analysis import Analysis, analyse
 from secateurs._structure.protection import Protect
 
@@ -95,7 +95,7 @@ def deploy_original(
     progress: Progress,
 ) -> tuple[Deployment, list[str]]:
     """The original on the target, with any note that the report must make about it."""
-    chosen = Target() if target is None else target
+    chosen = as_target(target)
     if chosen.inputs is None:
         call = _typical(examples, chosen.batch_size, analysis.model)
     else:

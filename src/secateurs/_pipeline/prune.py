@@ -20,9 +20,8 @@ from secateurs._pipeline.common import (
 )
 from secateurs._scores.magnitude import magnitude_orders
 from secateurs._store.result import Result
-from secateurs._structure.analysis import verify
 from secateurs._structure.protection import Protect
-from secateurs._structure.uniform import linked_groups, verify_uniform, with_knobs
+from secateurs._structure.uniform import linked_groups, verify_linked, with_knobs
 
 
 def prune(
@@ -49,18 +48,14 @@ def prune(
     """
     require_number("remove", remove, lambda share: 0 <= share < 1, "a share from 0 to below 1")
     with isolated():
-        analysis, sound = (
-            with_knobs(analyse_inputs(model, inputs, forward, protect), uniform),
-            False,
-        )
+        analysis = with_knobs(analyse_inputs(model, inputs, forward, protect), uniform)
+        sound = False
         while not sound:
             analysis, links = linked_groups(analysis)
             require_groups(analysis)
             sizes, orders = _reduced(analysis.sizes, links, remove), magnitude_orders(analysis)
             kept = analysis.coupling.keeping(orders, sizes[: len(orders)])
-            analysis, sound = verify(analysis, kept)
-            if sound:
-                analysis, sound = verify_uniform(analysis, kept, links)
+            analysis, sound = verify_linked(analysis, kept, links)
         cut, notes = final_cut(analysis, kept, {})
         small, plan = operate(analysis, cut)
     figures = {

@@ -4,13 +4,15 @@ A config has one number for all the layers, so the groups under one number must 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from secateurs._data.calls import Call
 from secateurs._data.models import all_names
 from secateurs._errors import SecateursError
-from secateurs._structure.analysis import Analysis
+from secateurs._structure.analysis import Analysis, verify
 from secateurs._structure.configs import Edits, Knob, describing_edits, find_knobs, has_config
 from secateurs._structure.labels import Pin
 
@@ -62,12 +64,13 @@ def config_edits(analysis: Analysis, kept: np.ndarray) -> Edits | None:
     )
 
 
-def verify_uniform(
-    analysis: Analysis, kept: np.ndarray, links: list[list[int]]
+def verify_linked(
+    analysis: Analysis, kept: np.ndarray, links: list[list[int]], calls: Sequence[Call] = ()
 ) -> tuple[Analysis, bool]:
-    """A config has rules of its own, such as a width that the heads must divide."""
-    if not analysis.uniform or config_edits(analysis, kept) is not None:
-        return analysis, True
+    """As `verify`, and by a config's own rules too, such as a width that the heads must divide."""
+    analysis, sound = verify(analysis, kept, calls)
+    if not sound or not analysis.uniform or config_edits(analysis, kept) is not None:
+        return analysis, sound
     group_of = analysis.coupling.group_of_label
     cut = [link for link in links if np.isin(group_of[~kept], link).any()]
     mending = (

@@ -1,5 +1,7 @@
 """Choosing and repairing, on problems with a known answer."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -139,8 +141,11 @@ def test_errors_that_a_relu_hides_do_not_spoil_the_fit():
         reached = levels + x @ change[0, :-1] + change[0, -1]
         return (reached.relu() - (levels + errors).relu()).square().mean()
 
-    improved = through_activation(fit, response, [evidence])
+    improved = through_activation(fit, response, [evidence], [evidence])
     assert visible_error(improved) < 0.75 * visible_error(fit.change)
+    # Where the linear fit is exact on the checking rows, no round can be kept.
+    exact = replace(evidence, errors=x[None] @ fit.change[:, :-1] + fit.change[:, -1:])
+    assert torch.equal(through_activation(fit, response, [evidence], [exact]), fit.change)
 
 
 def test_a_model_whose_path_depends_on_its_layers_is_recorded_with_their_results():

@@ -158,3 +158,13 @@ def test_measure_takes_modules_and_files_in_lists_and_mappings(tmp_path, quick_t
 def test_measure_names_the_cause(models, cause):
     with pytest.raises(sec.SecateursError, match=cause):
         sec.measure(models, torch.randn(1, 4))
+
+
+def test_outputs_that_fill_no_whole_block_are_charged_for_it(monkeypatch):
+    def times(kernels, target):
+        return [1e-4 * each.inputs * math.ceil(each.outputs / 32) * 32 for each in kernels]
+
+    monkeypatch.setattr(tables, "time_kernels", times)
+    charged = tables.latency_table([], sec.Target()).charged(np.array([32, 48, 64, 240, 256]))
+    # A width is that of one layer's outputs and of the next one's inputs, which waste nothing.
+    assert charged.tolist() == pytest.approx([32, 56, 64, 248, 256])

@@ -13,7 +13,7 @@ import numpy as np
 from secateurs._allocate.knapsack import knapsack
 from secateurs._costs.polynomial import Cost
 
-_REACH = 3  # options on either side that a knapsack may move to
+_REACH = 4  # options on either side that a knapsack may move to
 _ROUNDS = 6
 
 
@@ -78,10 +78,15 @@ def _descend(menus: Sequence[Menu], limits: Limits) -> tuple[list[int], int | No
     last = None
     picks = [len(menu.widths) - 1 for menu in menus]
     widths = _widths(menus, picks)
-    rates = np.array([_best_rate(menus, picks, number) for number in range(len(menus))])
+    # Of the costs that bind, at most one is uneven: that of time.
+    sizes = [
+        np.max([cost.charged(number, menu.widths) for cost, _ in limits] or [menu.widths], axis=0)
+        for number, menu in enumerate(menus)
+    ]
+    rates = np.array([_best_rate(menus, picks, n, sizes[n]) for n in range(len(menus))])
     outer = {inner: number for number, menu in enumerate(menus) for inner in menu.inner}
     while broken := [cost for cost, limit in limits if cost(widths) > limit]:
-        savings = sum(cost.slopes(widths) * (widths > cost.floor) / cost(widths) for cost in broken)
+        savings = sum(cost.slopes(widths) / cost(widths) for cost in broken)
         prices = np.divide(rates, savings, np.full(len(menus), np.inf), where=savings > 0)
         group = int(prices.argmin())
         if prices[group] == np.inf:
@@ -90,16 +95,16 @@ def _descend(menus: Sequence[Menu], limits: Limits) -> tuple[list[int], int | No
         picks[last := group] -= 1
         widths[group] = menus[group].widths[picks[group]]
         for changed in (group, outer.get(group, group)):
-            rates[changed] = _best_rate(menus, picks, changed)
+            rates[changed] = _best_rate(menus, picks, changed, sizes[changed])
     return picks, last
 
 
-def _best_rate(menus: Sequence[Menu], picks: list[int], number: int) -> float:
+def _best_rate(menus: Sequence[Menu], picks: list[int], number: int, sizes: np.ndarray) -> float:
     """The least loss for each unit removed, over all narrower options."""
     menu, pick = menus[number], picks[number]
     lost = menu.losses[pick] + sum(menus[each].losses[picks[each]] for each in menu.inner)
-    rates = (menu.losses[:pick] - lost) / (menu.widths[pick] - menu.widths[:pick])
-    return rates.min(initial=np.inf)
+    saved = sizes[pick] - sizes[:pick]
+    return ((menu.losses[:pick] - lost)[saved > 0] / saved[saved > 0]).min(initial=np.inf)
 
 
 def _polish(menus: Sequence[Menu], limits: Limits, picks: list[int]) -> list[int]:
@@ -107,11 +112,10 @@ def _polish(menus: Sequence[Menu], limits: Limits, picks: list[int]) -> list[int
     for _ in range(_ROUNDS):
         widths = _widths(menus, picks)
         slopes = np.array([cost.slopes(widths) for cost, _ in limits])
-        floors = np.array([cost.floor for cost, _ in limits])
         near = [slice(max(0, pick - _REACH), pick + _REACH + 1) for pick in picks]
         changes = [
             slopes[:, [g]]
-            * (floors[:, [g]].clip(menu.widths[near[g]]) - floors[:, [g]].clip(widths[g]))
+            * [c.charged(g, menu.widths[near[g]]) - c.charged(g, widths[g]) for c, _ in limits]
             for g, menu in enumerate(menus)
         ]
         chosen = knapsack(

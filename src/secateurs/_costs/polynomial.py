@@ -34,14 +34,14 @@ class Cost:
         entries = [(row, *pair) for length, row in numbers.items() for pair in length.per_unit]
         rows, columns, amounts = np.array(entries, float).reshape(-1, 3).T
         shape = len(numbers), groups
-        self.floor = np.zeros(groups)
+        self._charged: dict[int, np.ndarray] = {}
         self._per_unit = csr_array((amounts, (rows.astype(int), columns.astype(int))), shape)
 
     def __call__(self, widths: np.ndarray) -> float:
         return float(self._factors @ self._lengths(widths).prod(1))
 
     def slopes(self, widths: np.ndarray) -> np.ndarray:
-        """What one more unit of each group would add, above its floor."""
+        """What one more unit of each group would add, as charged."""
         lengths = self._lengths(widths)
         by_axis = np.zeros(len(self._fixed))
         for column in range(lengths.shape[1]):
@@ -49,12 +49,21 @@ class Cost:
             by_axis += np.bincount(self._axes[:, column], others, len(by_axis))
         return by_axis @ self._per_unit
 
-    def in_terms_of(self, spread: np.ndarray, floor: np.ndarray | None = None) -> "Cost":
-        """Of other variables, which `spread` maps to the widths. None saves below its `floor`."""
+    def in_terms_of(self, spread: np.ndarray, charged: dict[int, np.ndarray]) -> "Cost":
+        """Of other variables, which `spread` maps to the widths.
+
+        Some cost as much as another value would, which `charged` gives for each of theirs.
+        """
         changed = copy.copy(self)
-        changed.floor = np.zeros(spread.shape[1]) if floor is None else floor
+        changed._charged = charged
         changed._per_unit = self._per_unit @ csr_array(spread)
         return changed
 
+    def charged(self, group: int, widths: np.ndarray) -> np.ndarray:
+        return self._charged[group][widths] if group in self._charged else widths
+
     def _lengths(self, widths: np.ndarray) -> np.ndarray:
-        return (self._fixed + self._per_unit @ np.maximum(widths, self.floor))[self._axes]
+        charged = widths.astype(float)
+        for group, by_width in self._charged.items():
+            charged[group] = by_width[widths[group]]
+        return (self._fixed + self._per_unit @ charged)[self._axes]

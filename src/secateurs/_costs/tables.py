@@ -24,6 +24,9 @@ from secateurs._structure.contractions import Convolution
 _MOST_COPIES = 3  # of one kind of layer; with more, the weights would overflow no further cache
 _MOST_NUMBERS = 150e6  # in weights and activations, at full width. Layers beyond are left out.
 _WIDEST_STEP = 16
+# Kernels and threads take a convolution's outputs in blocks, of up to this many.
+_BLOCK = 64
+_OUTPUT_WIDTHS = range(8, 2 * _BLOCK + 1, 8)
 _PROBE = Kernel(1, 32, 32, (24, 24), Convolution((3, 3), (1, 1), (1, 1), (1, 1), 1, False))
 
 
@@ -41,6 +44,12 @@ class LayerTime:
 class Table:
     layers: dict[Kernel, LayerTime]
     step: int  # a convolution costs as much as one whose widths are rounded up to this
+    waste: tuple[float, ...]  # how many more outputs a convolution pays for, at `_OUTPUT_WIDTHS`
+
+    def charged(self, channels: np.ndarray) -> np.ndarray:
+        """The widths that would take as long if time grew evenly, in and out together."""
+        like = np.where(channels > _BLOCK, (channels - 1) % _BLOCK + 1 + _BLOCK, channels)
+        return np.maximum(channels, self.step) + np.interp(like, _OUTPUT_WIDTHS, self.waste) / 2
 
 
 def latency_table(kernels: Sequence[Kernel], target: Target) -> Table:
@@ -53,7 +62,8 @@ def latency_table(kernels: Sequence[Kernel], target: Target) -> Table:
             room -= count * numbers
     probes = {step: replace(_PROBE, inputs=32 - step, outputs=32 - step) for step in (0, 4, 8)}
     timed = [each for kernel, count in copies.items() for each in _corners(kernel) * count]
-    timed += [*probes.values()] * _MOST_COPIES
+    widening = [replace(_PROBE, outputs=width) for width in _OUTPUT_WIDTHS]
+    timed += [*probes.values(), *widening] * _MOST_COPIES
     times = np.array(_cached_times(timed, target))
 
     def time_of(kernel: Kernel) -> float:
@@ -66,7 +76,16 @@ def latency_table(kernels: Sequence[Kernel], target: Target) -> Table:
         if time_of(probes[step]) / time_of(probes[0]) < (1 + (1 - step / 32) ** 2) / 2
     ]
     layers = {kernel: _fitted(kernel, [*map(time_of, _corners(kernel))]) for kernel in copies}
-    return Table(layers, min(steps, default=_WIDEST_STEP) if 8 in steps else _WIDEST_STEP)
+    step = min(steps) if 8 in steps else _WIDEST_STEP
+    return Table(layers, step, _waste(np.array([*map(time_of, widening)])))
+
+
+def _waste(times: np.ndarray) -> tuple[float, ...]:
+    """In channels, above the line through the times of one block and of two."""
+    widths = np.array(_OUTPUT_WIDTHS)
+    one, two = times[widths % _BLOCK == 0]
+    as_wide_as = _BLOCK * (1 + (times - one) / max(two - one, two / 4))
+    return tuple((as_wide_as - widths).clip(0, -widths % _BLOCK).tolist())
 
 
 def _corners(kernel: Kernel) -> list[Kernel]:

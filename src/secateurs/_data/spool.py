@@ -1,5 +1,6 @@
 """A store of nested tensors that moves to disk once it has used its share of memory."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.scratch import Scratch
@@ -17,14 +19,35 @@ MEMORY_BYTES = 256 * 2**20
 Item = TypeVar("Item")
 
 
-class _Hole:
-    """Marks the place of a tensor that is on disk."""
+@dataclass(frozen=True)
+class _View:
+    """Where a tensor lies in one of its item's storages, so that views of one tensor stay so."""
+
+    storage: int
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    def of(self, storages: list[Tensor]) -> Tensor:
+        whole = storages[self.storage]
+        empty = whole.new_empty(0, dtype=self.dtype)
+        return empty.set_(whole.untyped_storage(), self.offset, self.shape, self.strides)
 
 
 @dataclass(frozen=True)
 class _Spilled:
-    outline: Any
+    outline: Any  # the item, with a `_View` for each tensor
+    storages: list[tuple[int, torch.device]]  # their bytes follow each other in the file
     file: Path
+
+    def read(self) -> Any:
+        storages = []
+        with self.file.open("rb") as file:
+            for size, device in self.storages:
+                file.readinto((data := torch.empty(size, dtype=torch.uint8)).numpy().data)
+                storages.append(data.to(device))
+        return trees.mapped(lambda view: view.of(storages), self.outline, _View)
 
 
 class Spool(Generic[Item]):
@@ -44,23 +67,24 @@ class Spool(Generic[Item]):
 
     def __getitem__(self, key: int) -> Item:
         item = self._items[key]
-        if isinstance(item, _Spilled):
-            return trees.refilled(item.outline, torch.load(item.file, weights_only=True), _Hole)
-        return item
+        return item.read() if isinstance(item, _Spilled) else item
 
     def __setitem__(self, key: int, item: Item) -> None:
-        self._release(key)
-        storages = [tensor.untyped_storage() for tensor in trees.tensors(item)]
-        size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-        if self._used + size <= MEMORY_BYTES:
+        self._used -= self._bytes.pop(key, 0)
+        tensors = trees.tensors(item)
+        strided = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+        storages = {storage.data_ptr(): storage for storage in strided}
+        size = sum(storage.nbytes() for storage in storages.values())
+        if self._used + size <= MEMORY_BYTES or len(strided) < len(tensors):
             self._items[key], self._bytes[key] = item, size
             self._used += size
         else:
-            self._items[key] = self._spill(key, item)
+            self._items[key] = self._spill(key, item, storages)
 
     def __delitem__(self, key: int) -> None:
-        self._release(key)
-        del self._items[key]
+        self._used -= self._bytes.pop(key, 0)
+        if isinstance(item := self._items.pop(key), _Spilled):
+            item.file.unlink()
 
     def append(self, item: Item) -> None:
         self[len(self)] = item
@@ -70,21 +94,25 @@ class Spool(Generic[Item]):
         if self._folder is not None:
             self._folder.close()
 
-    def _release(self, key: int) -> None:
-        self._used -= self._bytes.pop(key, 0)
-        if isinstance(item := self._items.get(key), _Spilled):
-            item.file.unlink()
-
-    def _spill(self, key: int, item: Item) -> _Spilled:
+    def _spill(self, key: int, item: Item, storages: dict[int, torch.UntypedStorage]) -> _Spilled:
         try:
             self._folder = self._folder or Scratch()
-            file = self._folder.path / str(key)
-            # Unlike safetensors, this format keeps views of one tensor as views.
-            # The old form of it has no checksums, which would take most of the time.
-            torch.save(trees.tensors(item), file, _use_new_zipfile_serialization=False)
-        except (OSError, RuntimeError) as error:
+            path = self._folder.path / str(key)
+            # Not emptied first: pages that are overwritten in place need never reach the disk.
+            flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+            with os.fdopen(os.open(path, flags), "wb") as file:
+                for storage in storages.values():
+                    file.write(torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).numpy().data)
+        except OSError as error:
             raise SecateursError(
                 f"Activations could not be cached in {tempfile.gettempdir()} "
                 f"({summarise(error)}). Free some space, set TMPDIR, or lower max_examples."
             ) from error
-        return _Spilled(trees.mapped(lambda _: _Hole(), item), file)
+
+        def view(tensor: Tensor) -> _View:
+            number = [*storages].index(tensor.untyped_storage().data_ptr())
+            offset = int(tensor.storage_offset())
+            return _View(number, tensor.dtype, offset, tensor.shape, tensor.stride())
+
+        sizes = [(storage.nbytes(), storage.device) for storage in storages.values()]
+        return _Spilled(trees.mapped(view, item), sizes, path)

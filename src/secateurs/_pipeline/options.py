@@ -9,13 +9,14 @@ from secateurs._allocate.widths import Menu
 from secateurs._costs import counts
 from secateurs._costs.latency import Latency
 from secateurs._costs.polynomial import Cost
-from secateurs._costs.steps import in_units, width_choices
+from secateurs._costs.steps import width_choices
 from secateurs._recover.refit import refittable
 from secateurs._scores.statistics import Statistics
 from secateurs._scores.surgeon import Curve, loss_curves, removal_loss
 from secateurs._structure.analysis import Analysis
 from secateurs._structure.branches import Branch
 from secateurs._structure.contractions import Convolution
+from secateurs._structure.groups import Group
 from secateurs._structure.trace import Value
 
 
@@ -49,15 +50,15 @@ def list_options(
     curves = loss_curves(analysis, statistics.layers, refittable(analysis))
     spread = np.zeros((len(analysis.sizes), len(links) + len(branches)), np.int64)
     spread[len(coupling.groups) :, len(links) :] = np.eye(len(branches))
-    menus, floor = [], np.zeros(spread.shape[1])
+    menus, charged = [], {}
     step, convolved = latency.table.step if latency else None, _convolved_groups(analysis)
     for number, link in enumerate(links):
         steps = math.gcd(*coupling.widths[link])
         spread[link, number] = coupling.widths[link] // steps
         leader = replace(coupling.groups[link[0]], width=steps)
         widths = width_choices(leader, step)
-        if step and link[0] in convolved:
-            floor[number] = min(in_units(leader, step), steps)
+        if latency and link[0] in convolved:
+            charged[number] = _charged(latency, leader)
         menus.append(_menu(widths, [curves[group] for group in link], spread[link, number]))
     for branch in branches:
         own = _inner_groups(analysis, branch)
@@ -75,10 +76,16 @@ def list_options(
         curve.order if curve else np.arange(n)
         for curve, n in zip(curves, coupling.widths, strict=True)
     ]
-    costs = {name: cost.in_terms_of(spread) for name, cost in costs.items()}
+    costs = {name: cost.in_terms_of(spread, {}) for name, cost in costs.items()}
     if latency:
-        costs["time"] = latency.cost(analysis).in_terms_of(spread, floor)
+        costs["time"] = latency.cost(analysis).in_terms_of(spread, charged)
     return Options(analysis, links, orders, menus, spread, costs)
+
+
+def _charged(latency: Latency, group: Group) -> np.ndarray:
+    """For each width, in units. The whole group costs what it was measured to."""
+    channels = latency.table.charged(np.arange(group.width + 1) * group.channels / group.width)
+    return np.minimum.accumulate(channels[::-1])[::-1] * group.width / channels[-1]
 
 
 def _menu(widths: np.ndarray, curves: list[Curve | None], units: np.ndarray) -> Menu:

@@ -17,18 +17,32 @@ _ROUNDS = 3
 _STEP = 1.7  # the Gram matrix counts the hidden rows too, so its steps are short; 2 would diverge
 
 
-def through_activation(fit: Fit, response: Response, evidence: Iterable[Evidence]) -> Tensor:
-    """`evidence` is read once in each round."""
-    change = fit.change
+def through_activation(
+    fit: Fit, response: Response, fitting: Iterable[Evidence], checking: Iterable[Evidence]
+) -> Tensor:
+    """The rounds go on while the error falls on `checking`. Each round reads both lots once."""
+
+    def checked_error(change: Tensor) -> float:
+        return sum(torch.mul(*_gaps(each, change, response)).sum().item() for each in checking)
+
+    change, error = fit.change, checked_error(fit.change)
     for _ in range(_ROUNDS):
         cross = torch.zeros_like(change)
-        for each in evidence:
-            assert each.levels is not None
-            moved = torch.baddbmm(change[:, -1:], each.inputs, change[:, :-1])
-            gap = each.errors - moved
-            gap *= response.visibility(each.levels.addcmul(response.gain, moved), gap)
-            gap *= each.weight[:, None]
-            cross[:, :-1].baddbmm_(each.inputs.mT, gap)
-            cross[:, -1] += gap.sum(1)
-        change = change + _STEP * fit.step(cross, change)
+        for each in fitting:
+            _, showing = _gaps(each, change, response)
+            cross[:, :-1].baddbmm_(each.inputs.mT, showing)
+            cross[:, -1] += showing.sum(1)
+        further = change + _STEP * fit.step(cross, change)
+        if not (lower := checked_error(further)) < error:
+            break
+        change, error = further, lower
     return change
+
+
+def _gaps(evidence: Evidence, change: Tensor, response: Response) -> tuple[Tensor, Tensor]:
+    """The errors that remain, and the same weighted by their rows and by how much of them shows."""
+    assert evidence.levels is not None
+    moved = torch.baddbmm(change[:, -1:], evidence.inputs, change[:, :-1])
+    gap = evidence.errors - moved
+    showing = response.visibility(evidence.levels.addcmul(response.gain, moved), gap)
+    return gap, showing.mul_(gap).mul_(evidence.weight[:, None])

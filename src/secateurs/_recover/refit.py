@@ -27,7 +27,9 @@ from secateurs._structure.sites import owns_weight
 from secateurs._structure.surgery import plain
 from secateurs._structure.tails import offset_of
 
-_CHECK_EVERY = 5  # one example in so many chooses the ridge
+# One example in so many only checks the fits. No layer is ever fitted to it, or the later layers
+# would find it easier than a new example, and trust their fits too much.
+_CHECK_EVERY = 8
 
 
 def refittable(analysis: Analysis) -> set[str]:
@@ -110,18 +112,20 @@ def _refit_layer(small: nn.Module, witness: Witness, sizes: list[int], protected
 
 
 def _best_change(witness: Witness, sizes: list[int], with_offset: bool) -> Tensor | None:
-    fitting, checking = Fold(), Fold()
-    with closing(Spool[Evidence]()) as activated:
+    folds = Fold(), Fold()
+    with closing(Spool[Evidence]()) as fitting, closing(Spool[Evidence]()) as checking:
         for batch, first in enumerate(accumulate(sizes[:-1], initial=0)):
-            for each in witness.evidence(batch):
-                example = first + (each.place * sizes[batch]).long()
-                checks = example % _CHECK_EVERY == 1
-                for fold, chosen in ((fitting, ~checks), (checking, checks)):
-                    rows = chosen.nonzero()[:, 0]
-                    inputs, errors = (t.index_select(1, rows) for t in (each.inputs, each.errors))
-                    fold.add(inputs, errors, each.weight[rows])
-                if each.levels is not None:
-                    activated.append(each)
-        if (fit := best_fit(fitting, checking, with_offset)) is None:
+            for whole in witness.evidence(batch):
+                checks = (first + (whole.place * sizes[batch]).long()) % _CHECK_EVERY == 1
+                for fold, activated, chosen in zip(
+                    folds, (fitting, checking), (~checks, checks), strict=True
+                ):
+                    each = whole.rows(chosen)
+                    fold.add(each.inputs, each.errors, each.weight)
+                    if each.levels is not None and len(each.weight):
+                        activated.append(each)
+        if (fit := best_fit(*folds, with_offset)) is None:
             return None
-        return through_activation(fit, witness.responses[0], activated) if activated else fit.change
+        if not checking:
+            return fit.change
+        return through_activation(fit, witness.responses[0], fitting, checking)

@@ -6,14 +6,14 @@ when no strength helps there, the layer stays as it is.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 
 import torch
 from torch import Tensor
 
 from secateurs._scores.moments import Gram, column_scales, damped_cholesky, with_constant
 
-_RIDGES = (1e-4, 3e-3, 3e-2, 0.3, 3.0)  # relative to each column's own spread
+_RIDGES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.02, 3e-3, 1e-4)  # relative to each column's own spread
 
 
 @dataclass
@@ -89,21 +89,16 @@ class Fit:
 def best_fit(fitting: Fold, checking: Fold, with_offset: bool) -> Fit | None:
     if fitting.cross is None or checking.cross is None:
         return None
-    few = [rows for fold in (fitting, checking) if (rows := fold.gram.rows()) is not None]
-    is_few = len(few) == 2
-    seen, unseen = few if is_few else (fitting.gram.total(), checking.gram.total())
-    kind = _Few if is_few else _Summed
-    inputs = kind(seen, with_offset)
+    seen, unseen = fitting.gram.rows(), checking.gram.rows()
+    inputs = _Summed(fitting.gram.total(), with_offset) if seen is None else _Few(seen, with_offset)
+    factors = [checking.gram.total()] if unseen is None else [unseen.mT, unseen]
 
     # The gain has one peak, so the search stops when it falls.
     best, most = None, 0.0
-    for ridge in _RIDGES[::-1]:
-        change = Fit(inputs, fitting.cross, ridge).change
-        moved = unseen.mT @ (unseen @ change) if is_few else unseen @ change
-        if not (gain := (change * (2 * checking.cross - moved)).sum().item()) > most:
+    for ridge in _RIDGES:
+        fit = Fit(inputs, fitting.cross, ridge)
+        moved = reduce(lambda right, left: left @ right, factors[::-1], fit.change)
+        if not (gain := (fit.change * (2 * checking.cross - moved)).sum().item()) > most:
             break
-        best, most = ridge, gain
-    if best is None:
-        return None
-    everything = torch.cat(few, 1) if is_few else seen.add_(unseen)
-    return Fit(kind(everything, with_offset), fitting.cross + checking.cross, best)
+        best, most = fit, gain
+    return best

@@ -24,6 +24,12 @@ class Evidence:
     weight: Tensor
     place: Tensor  # of each row in its batch, from 0 to 1
 
+    def rows(self, chosen: Tensor) -> "Evidence":
+        index = chosen.nonzero()[:, 0]
+        inputs, errors = (each.index_select(1, index) for each in (self.inputs, self.errors))
+        levels = None if self.levels is None else self.levels.index_select(1, index)
+        return Evidence(inputs, errors, levels, self.weight[index], self.place[index])
+
 
 @dataclass(frozen=True)
 class Witness:

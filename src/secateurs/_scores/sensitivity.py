@@ -5,10 +5,12 @@ unbiased estimate of how much a small error at that place would move all of them
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
@@ -27,17 +29,18 @@ class Seen:
     gradient: Tensor  # at its output
 
 
-def observe(program: Program, call: Call) -> dict[Site, Seen]:
-    sites = {site.node: (key, site) for key, each in program.layers.items() for site in each}
+def observe(program: Program, call: Call, layers: Collection[str]) -> dict[Site, Seen]:
+    sites = {site.node: (key, site) for key in layers for site in program.layers[key]}
     sums = defaultdict(list)
     for site, tail in program.tails.items():
-        sums[tail.total].append((site, tail.skip))
+        if site.node in sites:
+            sums[tail.total].append((site, tail.skip))
     inputs, results, skips, probes, last = {}, {}, {}, {}, None
     live = program.start(call)
 
     def kept(value: Value) -> Tensor:
         tensor = program.tensor(value, live).detach()
-        return tensor.clone() if any(n.mutates for n in program.trace.users[value]) else tensor
+        return tensor.clone() if value in program.trace.overwritten else tensor
 
     with torch.enable_grad():
         for node in program.trace.nodes:
@@ -50,9 +53,10 @@ def observe(program: Program, call: Call) -> dict[Site, Seen]:
                 key, site = sites[node]
                 last = live[site.output]
                 _require_finite(last, f"the layer '{key}'")
-                inputs[site], results[site] = kept(site.input), last.detach()
-                probes[site] = last.new_zeros(()).expand(last.shape).requires_grad_()
-                last = live[site.output] = last + probes[site]
+                inputs[site], results[site] = kept(site.input), kept(site.output)
+                if not last.requires_grad or site.output in program.trace.overwritten:
+                    last = live[site.output] = last + last.new_zeros((), requires_grad=True)
+                probes[site] = get_gradient_edge(last)
             program.forget(node, live)
         if last is None:
             return {}
@@ -61,14 +65,14 @@ def observe(program: Program, call: Call) -> dict[Site, Seen]:
         outputs = [each for each in outputs if each.requires_grad and each.numel()] or [last]
         directions = [_direction(each.detach(), call) for each in outputs]
         try:
-            gradients = torch.autograd.grad(
-                outputs, [*probes.values()], directions, materialize_grads=True
-            )
+            found = torch.autograd.grad(outputs, [*probes.values()], directions, allow_unused=True)
+            gradients = [
+                torch.zeros_like(results[site]) if each is None else each
+                for site, each in zip(probes, found, strict=True)
+            ]
         except RuntimeError:
             # Code written for inference alone may have no backward pass. All rows then count alike.
-            gradients = tuple(
-                torch.randn_like(probe) / _size(inputs[s], probe) for s, probe in probes.items()
-            )
+            gradients = [torch.randn_like(y) / _size(inputs[s], y) for s, y in results.items()]
     return {
         site: Seen(inputs[site], results[site], skips.get(site), gradient)
         for site, gradient in zip(probes, gradients, strict=True)

@@ -21,6 +21,10 @@ _LEAST_INPUT_ROWS = 12288
 _INPUT_ROWS_EACH_COLUMN = 4
 _GRADIENT_ROWS = 6144
 _MOST_NUMBERS = 1e8  # that are kept of one layer's input or output
+# A layer with many rows for each example, such as the first ones of a CNN, sees only some batches.
+_ENOUGH_ROWS = 200_000
+_LEAST_EXAMPLES = 128
+_GOLDEN_RATIO = 0.6180339887  # whose multiples spread evenly, however the data is sorted
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,16 @@ def collect(
     spool: Spool[list[Rows]] = Spool()
     for number, batch in enumerate(batches):
         program = programs(batch.call)
-        seen = observe(program, batch.call)
-        for key, sites in program.layers.items():
-            share = batch.size / examples / len(sites)
-            samples = [_Sampler(site, seen.pop(site), share) for site in sites]
+        parts = {
+            key: part
+            for key, sites in program.layers.items()
+            if number * _GOLDEN_RATIO % 1 < (part := _part(sites[0].rows / batch.size, examples))
+        }
+        seen = observe(program, batch.call, parts) if parts else {}
+        for key, part in parts.items():
+            sites = program.layers[key]
+            share = batch.size / examples / len(sites) / part
+            samples = [_Sampler(site, seen.pop(site), share, part) for site in sites]
             for each in samples:
                 each.add_to(layers[key])
             if key in refitted:
@@ -68,11 +78,16 @@ def collect(
     return Statistics(dict(layers), spool)
 
 
+def _part(rows_each: float, examples: int) -> float:
+    """The share of the batches that a layer sees."""
+    return min(1, max(_LEAST_EXAMPLES, _ENOUGH_ROWS / max(rows_each, 1)) / examples)
+
+
 class _Sampler:
     """Takes the rows that matter more often. Padding has no gradient, and is never taken."""
 
-    def __init__(self, site: Site, seen: Seen, share: float) -> None:
-        self.site, self._seen, self._share = site, seen, share
+    def __init__(self, site: Site, seen: Seen, share: float, part: float) -> None:
+        self.site, self._seen, self._share, self._part = site, seen, share, part
         self._importance = site.row_energy(seen.gradient.float()).nan_to_num(0, 0).sqrt()
 
     def add_to(self, layer: LayerStatistics) -> None:
@@ -108,4 +123,4 @@ class _Sampler:
         for _ in range(4):
             chance = (chance * (wanted / chance.sum().clamp_min(1e-6))).clamp_(max=1)
         index = (torch.rand_like(chance) < chance).nonzero()[:, 0]
-        return index, chance[index]
+        return index, chance[index] * self._part

@@ -75,6 +75,10 @@ class Convolution:
     def channel_axis(self) -> int:
         return -len(self.kernel) - 1
 
+    @property
+    def is_pointwise(self) -> bool:
+        return not self.transposed and {*self.kernel, *self.stride} == {1} and not any(self.padding)
+
 
 def as_convolution(node: Node) -> Convolution:
     kernel = node.named["weight"].shape[2:]

@@ -54,8 +54,26 @@ class Program:
 
     def step(self, node: Node, live: Live) -> None:
         if node.outputs and node.outputs[0] not in self.trace.weight_views:
-            outputs = execute(node, lambda value: self.tensor(value, live))
+            outputs = execute(node, lambda value: self._operand(node, value, live))
             live.update(zip(node.outputs, outputs, strict=True))
+
+    def _operand(self, node: Node, value: Value, live: Live) -> Tensor:
+        tensor = self.tensor(value, live)
+        if (
+            node.name == "conv2d"
+            and value is node.args[0]
+            and tensor.ndim == 4
+            and self._any_layout
+        ):
+            # A third faster on a CPU, and a position's channels can be read in one piece.
+            return tensor.contiguous(memory_format=torch.channels_last)
+        return tensor
+
+    @cached_property
+    def _any_layout(self) -> bool:
+        return not self.trace.writes_through_views and all(
+            node.op.namespace == "aten" and not _needs_layout(node) for node in self.trace.nodes
+        )
 
     def forget(self, node: Node, live: Live) -> None:
         """Drop the tensors that no node after this one needs."""
@@ -132,6 +150,11 @@ class Programs:
         linear = [value for node in trace.nodes if node.name in HOLLOW for value in node.outputs]
         was_hollow, self._hollow = self._hollow, not _depends_on(trace, linear)
         return record(self._model, call) if was_hollow and not self._hollow else trace
+
+
+def _needs_layout(node: Node) -> bool:
+    is_reshaped = node.op is torch.ops.aten.view.default
+    return "strided" in node.name or ("view" in node.name and not is_reshaped)
 
 
 def _depends_on(trace: Trace, sources: Iterable[Value]) -> bool:

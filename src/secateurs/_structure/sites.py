@@ -94,13 +94,15 @@ class Site:
         """Each row's sum of squares."""
         if isinstance(self.form, Dense):
             return _as_matrices(output, self.form.output).square().sum((0, 2))
-        return _as_planes(output, self.form).square().sum(1).flatten()
+        planes = _as_planes(output, self.form)
+        if planes.stride(1) == 1:
+            return torch.linalg.vector_norm(planes.mT, dim=2).flatten().square_()
+        return planes.square().sum(1).flatten()
 
     def output_rows(self, output: Tensor, rows: Tensor) -> Tensor:
         if isinstance(self.form, Dense):
             return _as_matrices(output, self.form.output)[:, rows]
-        planes = _as_planes(output, self.form)
-        picked = planes[rows // planes.shape[2], :, rows % planes.shape[2]]
+        picked = _positions(_as_planes(output, self.form), rows)
         return picked.unflatten(1, (self.form.groups, -1)).transpose(0, 1)
 
     def input_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -206,8 +208,17 @@ def _as_planes(tensor: Tensor, form: Convolution) -> Tensor:
     return planes if planes.ndim == 3 else planes[None]
 
 
+def _positions(planes: Tensor, index: Tensor) -> Tensor:
+    """The channels at some positions, which are numbered through all the examples."""
+    if planes.mT.is_contiguous():
+        return planes.mT.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+    return planes[index // planes.shape[2], :, index % planes.shape[2]]
+
+
 def _patches(x: Tensor, rows: Tensor, form: Convolution, output_size: Dims) -> Tensor:
     """What the kernel sees at each of the given output positions."""
+    if form.is_pointwise:
+        return _positions(_as_planes(x, form), rows).unflatten(1, (form.groups, -1)).transpose(0, 1)
     example, position = rows // math.prod(output_size), rows % math.prod(output_size)
     source = torch.zeros_like(rows)[:, None]
     inside = torch.ones_like(source, dtype=torch.bool)
@@ -221,5 +232,7 @@ def _patches(x: Tensor, rows: Tensor, form: Convolution, output_size: Dims) -> T
             index = here[:, None] * form.stride[dim] - form.padding[dim] + taps
         inside = (inside[:, :, None] & ((index >= 0) & (index < length))[:, None]).flatten(1)
         source = (source[:, :, None] * length + index.clamp(0, length - 1)[:, None]).flatten(1)
-    patches = _as_planes(x, form)[example[:, None], :, source].mul_(inside[:, :, None])
+    planes = _as_planes(x, form)
+    patches = _positions(planes, example[:, None] * planes.shape[2] + source)
+    patches[~inside] = 0
     return patches.unflatten(2, (form.groups, -1)).permute(2, 0, 1, 3).flatten(2)

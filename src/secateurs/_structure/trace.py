@@ -153,6 +153,16 @@ class Trace:
             maker.op.is_view and len(self.users[maker.inputs[0]]) > 1 for maker in makers if maker
         )
 
+    @cached_property
+    def overwritten(self) -> set[Value]:
+        """Values whose memory an operator may change, directly or through a view."""
+        changed = {node.inputs[0] for node in self.nodes if node.mutates and node.inputs}
+        aliases = [node for node in self.nodes if node.op.is_view or node.name == "dropout"]
+        for node in (*reversed(aliases), *aliases):
+            if not changed.isdisjoint(sharing := [node.inputs[0], *node.outputs]):
+                changed.update(sharing)
+        return changed
+
     def fingerprint(self) -> int:
         """Equal for recordings that do the same with tensors of the same shapes."""
 

@@ -9,10 +9,14 @@ import json
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-PAGES = {"budgets": "benchmarks.md", "inspection": "benchmarks.md", "families": "timm.md"}
+from benchmarks.store import ROOT, result_file
+
+PAGES = {
+    "budgets": "benchmarks.md",
+    "inspection": "benchmarks.md",
+    "families": "timm.md",
+}
 
 
 def main() -> None:
@@ -28,9 +32,7 @@ def main() -> None:
 
 def _run_suite(suite_name: str, only: str) -> None:
     suite = importlib.import_module(f"benchmarks.{suite_name}")
-    folder = ROOT / "benchmarks/results" / suite_name
-    folder.mkdir(parents=True, exist_ok=True)
-    files = {name: folder / f"{name.replace(' ', '_')}.json" for name in suite.names()}
+    files = {name: result_file(suite_name, name) for name in suite.names()}
     # A server process imports torch once, and each row is a fork of it.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([suite.__name__, "secateurs._pipeline.shrink"])
@@ -42,6 +44,8 @@ def _run_suite(suite_name: str, only: str) -> None:
     if files and all(file.exists() for file in files.values()):
         rows = {name: json.loads(file.read_text()) for name, file in files.items()}
         _publish(suite_name, suite.table(rows))
+        if hasattr(suite, "draw"):
+            suite.draw(rows)
 
 
 def _publish(suite_name: str, table: list[list[str]]) -> None:

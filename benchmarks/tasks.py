@@ -1,6 +1,7 @@
 """The trained models and their data, from the folder that SECATEURS_SHARED names."""
 
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,9 @@ import transformers
 from torch import Tensor, nn
 
 EXAMPLES = 1024
+# The two largest models get less, so that each of their rows takes minutes on two cores.
+VIT_EXAMPLES, VIT_TEST_EXAMPLES = 128, 400
+GPT2_TEXTS, GPT2_TEST_EVERY = 64, 20
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Task:
     calibration: list[dict[str, Tensor]]  # batches of keywords, without labels
     test: list[tuple[dict[str, Tensor], Tensor]]
     timed: dict[str, Tensor]
+    inner: str  # the layers whose outputs stay inside a block, as a hint for the peers
+    is_text: bool = False  # judged by perplexity
 
 
 def shared_folder() -> Path | None:
@@ -29,32 +35,74 @@ def shared_folder() -> Path | None:
     return folder if (folder / "data").is_dir() and (folder / "cases").is_dir() else None
 
 
-def _case(name: str):
+def has_data(suite: str) -> bool:
+    if shared_folder() is None:
+        print(f"Skipping {suite}: SECATEURS_SHARED must name the folder with data/ and cases/.")
+    return shared_folder() is not None
+
+
+def case(name: str):
     sys.dont_write_bytecode = True
     sys.path.append(str(shared_folder() / "cases"))
     return importlib.import_module(name)
 
 
-def _images(model: nn.Module, calibration: Tensor, test: tuple[Tensor, Tensor], size: int) -> Task:
+def _images(
+    model: nn.Module, calibration: Tensor, test: tuple[Tensor, Tensor], size: int, inner: str
+) -> Task:
+    name = next(iter(inspect.signature(model.forward).parameters))
     batches = zip(*(each.split(size) for each in test), strict=True)
     return Task(
         model.eval(),
-        [{"x": x} for x in calibration.split(size)],
-        [({"x": x}, labels) for x, labels in batches],
-        {"x": calibration[:1]},
+        [{name: x} for x in calibration.split(size)],
+        [({name: x}, labels) for x, labels in batches],
+        {name: calibration[:1].clone()},
+        inner,
     )
 
 
-def resnet56() -> Task:
-    cifar = _case("cifar_resnet")
+def _cifar(depth: int) -> Task:
+    cifar = case("cifar_resnet")
     images, _ = cifar.images("train")
     chosen = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:EXAMPLES]
-    return _images(cifar.pretrained(56), images[chosen], cifar.images("test"), 64)
+    return _images(cifar.pretrained(depth), images[chosen], cifar.images("test"), 64, r".*\.conv1")
 
 
-def _imagenet(name: str) -> Task:
-    photos, model = _case("imagenet"), timm.create_model(name, pretrained=True)
-    return _images(model, photos.images("calibration")[0], photos.images("test"), 8)
+def _imagenet(name: str, inner: str) -> Task:
+    photos, model = case("imagenet"), timm.create_model(name, pretrained=True)
+    return _images(model, photos.images("calibration")[0], photos.images("test"), 8, inner)
+
+
+def vit() -> Task:
+    photos = case("imagenet")
+    mean, spread = (torch.tensor(each).view(3, 1, 1) for each in (photos.MEAN, photos.STD))
+    calibration, _ = photos.images("calibration", VIT_EXAMPLES)
+    test, labels = photos.images("test", VIT_TEST_EXAMPLES)
+    for images in (calibration, test):
+        images.mul_(spread).add_(mean).mul_(2).sub_(1)
+    name = "google/vit-base-patch16-224"
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    return _images(model, calibration, (test, labels), 4, r".*(fc1|[qkv]_proj)")
+
+
+def gpt2(every: int = GPT2_TEST_EVERY) -> Task:
+    name = "openai-community/gpt2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def windows(split: str) -> list[Tensor]:
+        text = (shared_folder() / f"data/wikitext2-{split}.txt").read_text(encoding="utf-8")
+        tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+        return list(tokens.split(1024, 1)[:-1])
+
+    valid = windows("valid")
+    return Task(
+        transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False).eval(),
+        [{"input_ids": each[:, :256]} for each in valid[:: len(valid) // GPT2_TEXTS][:GPT2_TEXTS]],
+        [({"input_ids": each}, each) for each in windows("test")[::every]],
+        {"input_ids": valid[0][:, :128].clone()},
+        "",
+        is_text=True,
+    )
 
 
 def distilbert() -> Task:
@@ -79,11 +127,16 @@ def distilbert() -> Task:
         [inputs for inputs, _ in batches(train.sample(EXAMPLES, random_state=0))],
         batches(test),
         encoded([" ".join(train.sentence[:8])], max_length=32, truncation=True),
+        r".*\.(lin1|[qkv]_lin)",
     )
 
 
 TASKS: dict[str, Callable[[], Task]] = {
-    "ResNet-56": resnet56,
-    "ResNet-18": lambda: _imagenet("resnet18.a1_in1k"),
+    "ResNet-20": lambda: _cifar(20),
+    "ResNet-56": lambda: _cifar(56),
+    "ResNet-18": lambda: _imagenet("resnet18.a1_in1k", r".*\.conv1"),
+    "ResNet-50": lambda: _imagenet("resnet50.a1_in1k", r".*\.conv[12]"),
     "DistilBERT": distilbert,
+    "ViT-B/16": vit,
+    "GPT-2": gpt2,
 }

@@ -1,0 +1,79 @@
+"""Quality and speed of anyone's result, measured in one way and without the library's help."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.retime import session
+from benchmarks.store import ROOT, result_file, saved
+from benchmarks.tasks import Task
+
+
+def logits(output) -> Tensor:
+    return getattr(output, "logits", output)
+
+
+def feed_of(batch: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy() for name, tensor in batch.items()}
+
+
+def plain_export(model: nn.Module, task: Task, file: Path) -> None:
+    torch.onnx.export(model, kwargs=task.timed, f=file, verbose=False, external_data=False)
+
+
+def original(name: str, task: Task) -> tuple[Path, float]:
+    """Its export and its quality, which all of a model's rows share."""
+    file = result_file("originals", name, ".onnx")
+    if (figures := saved("originals", name)) is None:
+        plain_export(task.model, task, file)
+        figures = {"quality": float_quality(task.model, file, task)}
+        result_file("originals", name).write_text(json.dumps(figures))
+    return file, figures["quality"]
+
+
+def float_quality(model: nn.Module, file: Path, task: Task) -> float:
+    """A plain export has fixed shapes, so texts of other lengths run in PyTorch."""
+    if all(tensor.is_floating_point() for tensor in task.timed.values()):
+        return file_quality(file, task)
+    with torch.no_grad():
+        return _quality(lambda batch: logits(model(**batch)), task)
+
+
+def file_quality(file: Path, task: Task) -> float:
+    """One example a call, as it is timed."""
+    opened = session(file)
+
+    def run(batch: dict[str, Tensor]) -> Tensor:
+        rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+        feeds = [{name: tensor[None].numpy() for name, tensor in row.items()} for row in rows]
+        return torch.from_numpy(np.concatenate([opened.run(None, feed)[0] for feed in feeds]))
+
+    return _quality(run, task)
+
+
+def _quality(run: Callable[[dict[str, Tensor]], Tensor], task: Task) -> float:
+    if task.is_text:
+        losses = [F.cross_entropy(run(batch)[0, :-1], ids[0, 1:]) for batch, ids in task.test]
+        return torch.stack(losses).mean().exp().item()
+    hits = [run(batch).argmax(1) == labels for batch, labels in task.test]
+    return torch.cat(hits).double().mean().item()
+
+
+def speedups(original_file: Path, file: Path, task: Task, processes: int) -> list[float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(feed := Path(scratch, "feed.npz"), **feed_of(task.timed))
+        command = [sys.executable, "-m", "benchmarks.retime", original_file, file, feed]
+        return [float(subprocess.check_output(command, cwd=ROOT)) for _ in range(processes)]
+
+
+def shown(quality: float) -> str:
+    """An accuracy, or a perplexity."""
+    return f"{quality:.2%}" if quality <= 1 else f"{quality:.2f}"

@@ -1,0 +1,33 @@
+"""Print the speed-up of one ONNX file over another, from a plain loop in a process of its own."""
+
+import sys
+import time
+
+import numpy as np
+import onnxruntime
+
+
+def session(file) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(file, options)
+
+
+def speedup(original_file, small_file, feed: dict) -> float:
+    original, small = session(original_file), session(small_file)
+
+    def seconds(model) -> float:
+        model.run(None, feed)
+        start = time.perf_counter()
+        model.run(None, feed)
+        return time.perf_counter() - start
+
+    ratios, end = [], time.perf_counter() + 1
+    while len(ratios) < 3 or time.perf_counter() < end:
+        ratios.append(seconds(original) / seconds(small))
+    return float(np.median(ratios))
+
+
+if __name__ == "__main__":
+    print(speedup(sys.argv[1], sys.argv[2], dict(np.load(sys.argv[3]))))

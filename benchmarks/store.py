@@ -1,0 +1,18 @@
+"""Where the rows' figures are kept between runs."""
+
+import json
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def result_file(suite: str, name: str, suffix: str = ".json") -> Path:
+    folder = ROOT / "benchmarks/results" / suite
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / (re.sub(r"[ /]", "_", name) + suffix)
+
+
+def saved(suite: str, name: str) -> dict | None:
+    file = result_file(suite, name)
+    return json.loads(file.read_text()) if file.exists() else None

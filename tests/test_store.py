@@ -1,5 +1,8 @@
+import contextlib
+import copy
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,8 +12,11 @@ import onnxruntime
 import pytest
 import torch
 from battery import check_onnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from nets import Net, ResidualNet, blobs, fit, mlp, same_weights, shrink
 from oracle import gap
+from test_released_formats import FOLDERS, Original
 from torch import nn
 
 import secateurs as sec
@@ -127,6 +133,9 @@ def with_cut(**changes):
         (lambda plan: [], "damaged"),
         (with_cut(kept={"head.weight": {"1": [3, 2]}}), "ascending"),
         (with_cut(kept={"head.weight": {"1": [999]}}), "does not fit"),
+        (with_cut(stand_ins={"blocks.0": ["input", 10**12]}), "too many values"),
+        (lambda plan: plan | {"cuts": plan["cuts"] * 1001}, "over 1,000 cuts"),
+        (lambda plan: plan | {"kept": {"head.weight": {"1": [999]}}}, "parts disagree"),
         (with_cut(kept={}), "do not fit its plan"),
         (with_cut(integers={"__class__.dump_patches": 1}), "does not fit"),
     ],
@@ -136,6 +145,75 @@ def test_a_damaged_plan(saved, edit, message):
     file.write_text(json.dumps(edit(json.loads(file.read_text()))))
     with pytest.raises(sec.SecateursError, match=message):
         sec.load(saved, ResidualNet())
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 30)
+    | st.sampled_from([2**31, 10**30, 0.5, float("nan"), "zeros", "__class__", "../x", "head", ""]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("01a.", max_size=2), inner),
+    max_leaves=4,
+)
+PATHS = st.lists(
+    st.sampled_from(["layer", "self_attn", "head", "weight", "width", "__class__", "_modules", ""]),
+    min_size=1,
+    max_size=3,
+).map(".".join)
+
+
+def mutated(node, draw):
+    """With one entry, at any depth, replaced, dropped, renamed or added."""
+    if not isinstance(node, dict | list) or not node or draw(st.integers(0, 5)) == 5:
+        return draw(JSON)
+    node = node.copy()
+    key = draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+    action = draw(st.sampled_from(["change"] * 5 + ["drop", "rename", "add"]))
+    if action == "change":
+        node[key] = mutated(node[key], draw)
+    elif action == "drop":
+        del node[key]
+    elif isinstance(node, dict):
+        node[draw(PATHS)] = node.pop(key) if action == "rename" else node[key]
+    else:
+        node.append(node[key])
+    return node
+
+
+@pytest.mark.parametrize("released", FOLDERS, ids=lambda folder: folder.name)
+@settings(max_examples=250)
+@given(data=st.data())
+def test_any_edit_of_a_plan_is_refused_or_gives_the_saved_weights(released, tmp_path, data):
+    plan = json.loads((released / "plan.json").read_text())
+    part = data.draw(st.sampled_from(["cuts"] * 5 + list(plan)))
+    (tmp_path / "plan.json").write_text(json.dumps(plan | {part: mutated(plan[part], data.draw)}))
+    shutil.copyfile(released / "model.safetensors", tmp_path / "model.safetensors")
+    model = Original()
+    before = copy.deepcopy(model)
+    with contextlib.suppress(sec.SecateursError):
+        assert same_weights(sec.load(tmp_path, model), sec.load(released, model))
+    assert same_weights(model, before)
+    assert (repr(model), model.width) == (repr(before), before.width)
+
+
+def test_a_plan_cannot_reach_what_copies_of_the_model_share(saved):
+    class Sharing(ResidualNet):
+        shared = nn.Sequential(nn.ReLU())
+
+    plan = json.loads((saved / "plan.json").read_text())
+    (saved / "plan.json").write_text(
+        json.dumps(with_cut(stand_ins={"shared.0": ["zero", 0]})(plan))
+    )
+    with pytest.raises(sec.SecateursError, match="does not fit"):
+        sec.load(saved, Sharing())
+    assert isinstance(Sharing.shared[0], nn.ReLU)
+
+
+def test_a_failed_report_does_not_cost_the_weights(result, tmp_path, monkeypatch):
+    monkeypatch.setattr(sec.Report, "save", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="saved without report"):
+        result.save(tmp_path)
+    assert same_weights(sec.load(tmp_path, ResidualNet()), result.model)
 
 
 def test_missing_or_truncated_files(saved):
@@ -188,3 +266,5 @@ secateurs.prune(nets.mlp(4, 8, 2), torch.randn(2, 4)).save(sys.argv[1])
 """
     assert python(code, saved).returncode == -signal.SIGKILL
     assert same_weights(sec.load(saved, ResidualNet()), result.model)
+    result.save(saved)
+    assert list(saved.parent.iterdir()) == [saved]

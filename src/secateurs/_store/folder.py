@@ -5,22 +5,38 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from secateurs._errors import SecateursError
 
 PLAN = "plan.json"
 WEIGHTS = "model.safetensors"
 REPORT = "report.json"
-_OURS = {PLAN, WEIGHTS, REPORT, "model.onnx", "model.onnx.data"}
+PAGE = "report.html"
+_OURS = {PLAN, WEIGHTS, REPORT, PAGE, "model.onnx", "model.onnx.data"}
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
+def is_result(folder: Path) -> bool:
+    return (folder / PLAN).is_file() and (folder / WEIGHTS).is_file()
+
+
+def require_writable(folder: Path) -> None:
+    """Before the long work, that a save to this folder can succeed."""
+    try:
+        require_replaceable(folder)
+        nearest = next(each for each in folder.resolve().parents if each.exists())
+        tempfile.TemporaryDirectory(dir=nearest).cleanup()
+    except OSError as error:
+        raise SecateursError(f"'{folder}' cannot be written: {error.strerror}.") from error
+
+
 def require_replaceable(folder: Path) -> None:
-    is_result = (folder / PLAN).is_file() and (folder / WEIGHTS).is_file()
-    if folder.exists() and not is_result and (folder.is_file() or any(folder.iterdir())):
+    if folder.exists() and not is_result(folder) and (folder.is_file() or any(folder.iterdir())):
         raise SecateursError(
             f"'{folder}' exists and is not a saved result. Choose a new or an empty folder."
         )
@@ -34,9 +50,14 @@ def replacing(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     require_replaceable(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=f".{folder.name}.saving-", dir=folder.parent
-    ) as scratch:
+    prefix = f".{folder.name}.saving-"
+    for each in folder.parent.iterdir():
+        if each.name.startswith(prefix):
+            _remove_if_abandoned(each)
+    with (
+        tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch,
+        FileLock(Path(scratch, "lock")),
+    ):
         staging = Path(scratch, "new")
         if folder.exists():
             # What the user has put beside the result, such as a tokenizer, stays.
@@ -52,6 +73,13 @@ def replacing(folder: Path) -> Iterator[Path]:
             with file.open("r+b") as written:
                 os.fsync(written.fileno())
         _swap_in(staging, folder)
+
+
+def _remove_if_abandoned(scratch: Path) -> None:
+    """A lock ends with its process, which tells a save that was killed from one that runs."""
+    if (scratch / "new").is_dir():
+        with suppress(OSError), FileLock(scratch / "lock", timeout=0):
+            shutil.rmtree(scratch)
 
 
 def current(folder: Path) -> Path:

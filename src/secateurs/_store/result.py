@@ -3,6 +3,8 @@
 import hashlib
 import shutil
 import warnings
+from collections.abc import Callable
+from functools import reduce
 from os import PathLike
 from pathlib import Path
 
@@ -12,10 +14,15 @@ from secateurs._audit.report import Report, with_note, without_measurements
 from secateurs._data.calls import Call
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, weights_file
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.export import Export, ExportError, export
 from secateurs._store import folder, plan_file
 from secateurs._structure.plan import Plan, fits_result
+
+_NO_LONGER_QUANTIZED = (
+    "The weights changed after the cut, so model.onnx holds them as floats and is no longer "
+    "quantized. To quantize them, shrink the trained model again."
+)
 
 
 class Result:
@@ -45,29 +52,48 @@ class Result:
         its present weights are saved, and the report loses the figures that no longer hold. If the
         model does not export to ONNX, the rest is saved, with a warning.
         """
-        if not fits_result(self.plan, self.model):
-            raise SecateursError(
-                "The model's layers have changed since the cut, so its plan could not rebuild it. "
-                "Change the original's layers first, and then cut it."
-            )
-        try:
-            with isolated(), folder.replacing(Path(path)) as staging:
-                self._write(staging)
-        except OSError as error:
-            raise SecateursError(f"The result could not be saved to '{path}': {error}") from error
+        save_with(self, Path(path), lambda _: None)
 
-    def _write(self, staging: Path) -> None:
-        weights = weights_file(self.model)
-        (staging / folder.WEIGHTS).write_bytes(weights)
-        (staging / folder.PLAN).write_text(plan_file.to_json(self.plan), encoding="utf-8")
-        report, exported = self.report, self._exported
-        if hashlib.sha256(weights).digest() != self._measured_weights:
-            report, exported = without_measurements(report), None
+
+def save_with(result: Result, path: Path, add_files: Callable[[Path], None]) -> None:
+    """What `add_files` puts in the folder appears in the same step as the result."""
+    if not fits_result(result.plan, result.model):
+        raise SecateursError(
+            "The model's layers have changed since the cut, so its plan could not rebuild it. "
+            "Change the original's layers first, and then cut it."
+        )
+    try:
+        with isolated(), folder.replacing(path) as staging:
+            add_files(staging)
+            shortfalls = _write(result, staging)
+    except OSError as error:
+        raise SecateursError(f"The result could not be saved to '{path}': {error}") from error
+    # Only now, because a filter may turn a warning into an error.
+    for shortfall in shortfalls:
+        warnings.warn(shortfall, stacklevel=3)
+
+
+def _write(result: Result, staging: Path) -> list[str]:
+    """Returns what the user must be warned of."""
+    weights = weights_file(result.model)
+    (staging / folder.WEIGHTS).write_bytes(weights)
+    (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")
+    report, exported, shortfalls = result.report, result._exported, []
+    if hashlib.sha256(weights).digest() != result._measured_weights:
+        if report.to_dict().get("compression", {}).get("quantization"):
+            shortfalls.append(_NO_LONGER_QUANTIZED)
+        report, exported = without_measurements(report), None
+    del weights
+    try:
+        for file in (exported := exported or export(own_copy(result.model), result._call)).files:
+            shutil.copyfile(file, staging / file.name)
+    except ExportError as error:
+        shortfalls.append(f"{error} There is no model.onnx.")
+    report = reduce(with_note, shortfalls, report)
+    for name in (folder.REPORT,):
         try:
-            for file in (exported := exported or export(own_copy(self.model), self._call)).files:
-                shutil.copyfile(file, staging / file.name)
-        except ExportError as error:
-            note = f"{error} There is no model.onnx."
-            warnings.warn(note, stacklevel=3)
-            report = with_note(report, note)
-        report.save(staging / folder.REPORT)
+            report.save(staging / name)
+        except Exception as error:  # whatever the cause, it must not cost the weights
+            (staging / name).unlink(missing_ok=True)
+            shortfalls.append(f"The result was saved without {name} ({summarise(error)}).")
+    return shortfalls

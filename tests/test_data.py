@@ -11,6 +11,7 @@ import secateurs as sec
 from secateurs._data.batches import Reader
 from secateurs._data.sampling import draw_sample
 from secateurs._data.sources import open_source
+from secateurs._data.split import split
 from secateurs._data.spool import Spool
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
@@ -187,3 +188,38 @@ def test_the_report_says_where_its_examples_came_from(model):
     assert origin(X, eval_data=iter(pairs())) == ("eval_data", 203, 203)
     assert origin(X[:3]) == ("calibration", 3, 3)
     assert "set aside" in str(sec.shrink(model, X, macs=0.5, progress=False).report)
+
+
+def numbers_in(part):
+    source = open_source(part, Reader(nn.Identity(), None, None), "data")
+    batches = list(source.stream)
+    assert all(
+        b.labels is None or torch.equal(b.labels, b.call.args[0][:, 0].long()) for b in batches
+    )
+    return values(batches)
+
+
+NUMBERS = torch.arange(100.0)[:, None], torch.arange(100)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        NUMBERS[0],
+        NUMBERS[0].numpy(),
+        NUMBERS,
+        (NUMBERS[0], NUMBERS[1].tolist()),
+        TensorDataset(*NUMBERS),
+        DataLoader(TensorDataset(*NUMBERS), 64, shuffle=True),
+        list(DataLoader(TensorDataset(*NUMBERS), 10)),
+        [NUMBERS],
+    ],
+)
+def test_a_split_keeps_the_form_and_loses_nothing(data):
+    part, rest = split(data, 0.3, seed=0)
+    assert isinstance(part, Dataset if isinstance(data, Dataset) else type(data))
+    assert len(numbers_in(part)) == 30
+    assert numbers_in(rest) == set(range(100)) - numbers_in(part)
+    assert (
+        numbers_in(split(data, 0.3, 0)[0]) == numbers_in(part) != numbers_in(split(data, 0.3, 1)[0])
+    )

@@ -25,11 +25,12 @@ def test_importing_does_not_wait_for_torch():
 def test_every_public_name_and_option_is_documented(name):
     public = getattr(sec, name)
     assert public.__doc__
-    assert name in (ROOT / "docs/reference.md").read_text()
+    assert any(name in page.read_text() for page in (ROOT / "docs").glob("*.md"))
     if inspect.isfunction(public):
         parameters = inspect.signature(public).parameters.values()
         assert all(f"{each.name}:" in public.__doc__ for each in parameters)
-        assert all(each.kind == each.KEYWORD_ONLY for each in list(parameters)[2:])
+        options = [each for each in parameters if each.default is not each.empty]
+        assert all(each.kind == each.KEYWORD_ONLY for each in options)
 
 
 def test_the_demo_prints_its_table_and_saves_a_folder(tmp_path, monkeypatch, quick_timing):

@@ -129,5 +129,6 @@ def test_progress_goes_to_standard_error_and_can_be_turned_off(capsys):
 def test_regression_has_no_accuracy():
     x = torch.randn(50, 8)
     report = shrink(mlp(8, 16, 3), (x, x[:, :3]), macs=0.5).report.to_dict()
-    assert not {"churn", "metric_name"} & report.keys()
+    assert "churn" not in report
+    assert (report["metric_name"], "accuracy" in report["candidate"]) == ("r2", False)
     assert 0 < report["output_error"] < 1

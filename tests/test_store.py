@@ -21,7 +21,7 @@ from torch import nn
 
 import secateurs as sec
 
-FILES = {"model.onnx", "model.safetensors", "plan.json", "report.json"}
+FILES = {"model.onnx", "model.safetensors", "plan.json", "report.json", "report.html"}
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 
 import secateurs as sec
 from secateurs._costs import tables
-from secateurs._costs.latency import Latency, measure_latency
+from secateurs._costs.latency import measure_latency
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.common import analyse_inputs
 from secateurs._runtimes.deployment import deploy
@@ -66,6 +67,8 @@ def test_every_kind_of_layer_gets_a_time(runtime, quick_timing):
     forms = form(), form(32), form(2), form(2, True), form(rank=1), form(rank=3)
     kernels = [Kernel(2, 32, 64, (5,) * len(each.kernel), each) for each in forms]
     kernels += [Kernel(1, 3, 8, (5, 5), form()), Kernel(1, 5, 7), Kernel(1, 5, 7)]
+    if runtime == "onnxruntime":
+        kernels += [replace(k, int8=True) for k in kernels if not (k.form and k.form.transposed)]
     times = time_kernels(kernels, sec.Target(runtime=runtime))
     assert len(times) == len(kernels)
     assert all(0 < each < math.inf for each in times)
@@ -110,12 +113,10 @@ def test_tables_are_cached_by_their_settings_and_survive_damage(machine):
 def test_the_predicted_time_follows_widths_and_branches(machine, quick_timing):
     machine(16)
     analysis = analyse_inputs(ResidualNet(64), torch.randn(1, 3, 6, 6), None, None)
-    measured = measure_latency(
-        analysis, deploy(analysis.model, analysis.call, sec.Target(runtime="torch"))
-    )
+    original = deploy(analysis.model, analysis.call, sec.Target(runtime="torch"))
     block = 2 * (0.01 + 0.064 + 0.4096)
     total = 2 * block + 1
-    cost = Latency(**vars(measured) | {"total_ms": total}).cost(analysis)
+    cost = measure_latency(analysis, original, total).cost(analysis)
     assert cost(analysis.sizes) == pytest.approx(total)
     assert block < total - cost(np.array([64, 64, 64, 0, 1])) < block + 0.5
     assert 0.44 < total - cost(np.array([64, 32, 64, 1, 1])) < 0.5
@@ -126,7 +127,7 @@ def test_layers_on_a_single_position_can_be_timed(quick_timing):
     layers = nn.Conv1d(2, 8, 2, padding="same"), nn.ConvTranspose1d(8, 2, 2, 2, 1, 1)
     analysis = analyse_inputs(nn.Sequential(*layers), torch.randn(1, 2, 1), None, None)
     original = deploy(analysis.model, analysis.call, sec.Target(runtime="torch"))
-    assert len(measure_latency(analysis, original).table.layers) == 2
+    assert len(measure_latency(analysis, original, 1).table.layers) == 2
 
 
 def test_measure_takes_modules_and_files_in_lists_and_mappings(tmp_path, quick_timing):

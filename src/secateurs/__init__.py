@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from secateurs._audit.report import Report
     from secateurs._errors import BudgetError, SecateursError
+    from secateurs._pipeline.audit import audit
     from secateurs._pipeline.inspect import Structure, inspect
     from secateurs._pipeline.measure import measure
     from secateurs._pipeline.prune import prune
@@ -25,6 +26,7 @@ __all__ = [
     "Structure",
     "Target",
     "Timing",
+    "audit",
     "inspect",
     "load",
     "measure",
@@ -42,6 +44,7 @@ _HOMES = {
     "Structure": "_pipeline.inspect",
     "Target": "_runtimes.target",
     "Timing": "_runtimes.timing",
+    "audit": "_pipeline.audit",
     "inspect": "_pipeline.inspect",
     "load": "_store.load",
     "measure": "_pipeline.measure",

@@ -48,6 +48,12 @@ def choose_widths(menus: Sequence[Menu], limits: Limits) -> np.ndarray:
     return best
 
 
+def loss_at(menus: Sequence[Menu], widths: np.ndarray) -> float:
+    gone = {inner for menu, n in zip(menus, widths, strict=True) if not n for inner in menu.inner}
+    picks = (np.searchsorted(menu.widths, n) for menu, n in zip(menus, widths, strict=True))
+    return sum(menus[n].losses[pick] for n, pick in enumerate(picks) if n not in gone)
+
+
 def _settled(menus: Sequence[Menu], limits: Limits, picks: list[int]) -> tuple[np.ndarray, float]:
     """The polished widths, and their loss."""
     # Whole branches are too coarse for a linearised cost, and stay as the descent left them.

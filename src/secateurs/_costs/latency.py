@@ -5,7 +5,7 @@ among the other operators, by their number and size.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,6 +31,7 @@ _PER_CALL = 10_000
 _PER_ELEMENT = 0.4
 _PER_MAC = 0.03
 _LEAST_OUTSIDE_LAYERS = 0.03
+_THIN_LAYERS = 0.1  # their kernels are less efficient
 _FUSED = ("batch_norm", "add", "relu", "hardtanh")
 
 
@@ -61,6 +62,13 @@ class Latency:
             _scaled(analysis, layers, self.total_ms - outside) + _scaled(analysis, others, outside),
         )
 
+    def factoring_overhead(self, key: str) -> float:
+        """What a second, thin layer adds, as a share of the time of the layer's multiply-adds."""
+        times = [*filter(None, map(self.table.layers.get, self.kernels.get(key, ())))]
+        fixed = sum(each.fixed + _PER_OPERATOR[self.runtime] / 1e6 for each in times)
+        with_macs = sum(each.with_macs for each in times)
+        return _THIN_LAYERS + fixed / with_macs if with_macs else math.inf
+
     def _fused(self, analysis: Analysis, site: Site) -> list[Node]:
         """ONNX Runtime makes one kernel of a convolution, its norm, its sum and its ReLU."""
         if self.runtime == "torch" or not isinstance(site.form, Convolution):
@@ -82,16 +90,20 @@ class Latency:
                 yield size_term(analysis, node, largest, _PER_ELEMENT * self.scale)
 
 
-def measure_latency(analysis: Analysis, original: Deployment) -> Latency:
+def measure_latency(
+    analysis: Analysis, original: Deployment, total_ms: float, in_int8: Collection[str] = ()
+) -> Latency:
     layers = find_layers(record(analysis.plain_model, original.call))
-    kernels = {key: [*map(_kernel, sites)] for key, sites in layers.items()}
+    kernels = {
+        key: [replace(_kernel(site), int8=key in in_int8) for site in sites]
+        for key, sites in layers.items()
+    }
     everything = [each for uses in kernels.values() for each in uses if math.prod(each.input_shape)]
     table = latency_table(everything, original.target)
     timed, recorded = (
         sum(tensor.numel() for tensor in trees.tensors(call))
         for call in (original.call, analysis.call)
     )
-    total_ms = original.alone().latency_ms
     return Latency(total_ms, table, kernels, original.target.runtime, timed / max(recorded, 1))
 
 

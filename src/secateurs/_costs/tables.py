@@ -60,9 +60,10 @@ def latency_table(kernels: Sequence[Kernel], target: Target) -> Table:
         if count := min(count, _MOST_COPIES, int(room // numbers)):
             copies[kernel] = count
             room -= count * numbers
-    probes = {step: replace(_PROBE, inputs=32 - step, outputs=32 - step) for step in (0, 4, 8)}
+    probe = replace(_PROBE, int8=any(each.int8 and each.form for each in kernels))
+    probes = {step: replace(probe, inputs=32 - step, outputs=32 - step) for step in (0, 4, 8)}
     timed = [each for kernel, count in copies.items() for each in _corners(kernel) * count]
-    widening = [replace(_PROBE, outputs=width) for width in _OUTPUT_WIDTHS]
+    widening = [replace(probe, outputs=width) for width in _OUTPUT_WIDTHS]
     timed += [*probes.values(), *widening] * _MOST_COPIES
     times = np.array(_cached_times(timed, target))
 

@@ -1,6 +1,7 @@
 """The terms that costs are made of.
 
-A cost is a function of `Analysis.sizes`: the groups' widths, then 1 or 0 for each branch.
+A cost is a function of `Analysis.sizes`: the groups' widths, 1 or 0 for each branch, then the
+density of each layer that may be factored.
 """
 
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from secateurs._costs.polynomial import Cost, Length, Term
-from secateurs._structure.analysis import Analysis
+from secateurs._structure.analysis import DENSE, Analysis
 from secateurs._structure.labels import Axis
 from secateurs._structure.trace import Node, Value
 
@@ -21,13 +22,14 @@ def mac_terms(analysis: Analysis, node: Node, each: float) -> Iterator[Term]:
     """So much for each of a node's multiply-adds."""
     for factor, axes in analysis.flow.facts[node].macs:
         lengths = [_length(analysis, len(labels), labels) for labels in axes]
-        yield each * factor, lengths + presence(analysis, node)
+        yield each * factor, lengths + presence(analysis, node) + _density(analysis, node)
 
 
 def size_term(analysis: Analysis, node: Node | None, value: Value, each: float) -> Term:
     """So much for each element of a tensor, for as long as the node is there."""
     axes = zip(value.shape, analysis.flow.axes[value], strict=True)
-    return each, [_length(analysis, *axis) for axis in axes] + presence(analysis, node)
+    lengths = [_length(analysis, *axis) for axis in axes] + presence(analysis, node)
+    return each, lengths + _density(analysis, value)
 
 
 def presence(analysis: Analysis, node: Node | None) -> list[Length]:
@@ -35,6 +37,12 @@ def presence(analysis: Analysis, node: Node | None) -> list[Length]:
     if node not in analysis.branch_of:
         return []
     return [Length(0, ((len(analysis.coupling.groups) + analysis.branch_of[node], 1),))]
+
+
+def _density(analysis: Analysis, part: Node | Value) -> list[Length]:
+    if part not in analysis.density_of:
+        return []
+    return [Length(0, ((analysis.density_of[part], 1 / DENSE),))]
 
 
 def _length(analysis: Analysis, length: int, labels: Axis) -> Length:

@@ -23,6 +23,7 @@ _MOST_SHAPES_WAITING = 64
 class Batch:
     call: Call
     labels: Tensor | None
+    index: Tensor | None = None  # each example's place in the user's data
 
     @property
     def size(self) -> int:

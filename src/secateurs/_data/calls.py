@@ -16,6 +16,19 @@ from secateurs._errors import SecateursError, summarise
 Forward = Callable[..., Any]
 
 
+class Outputs(list[Tensor]):
+    """A model's output tensors, with the keys under which it returned them."""
+
+    names: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(tree: Any) -> "Outputs":
+        found = list(trees.located(tree))
+        outputs = Outputs(tensor for _, tensor in found)
+        outputs.names = tuple(".".join(map(str, path)) for path, _ in found)
+        return outputs
+
+
 @dataclass(frozen=True)
 class Call:
     args: tuple[Any, ...]
@@ -33,7 +46,7 @@ class Call:
 
     def outputs(self, model: nn.Module) -> list[Tensor]:
         with torch.no_grad():
-            return trees.tensors(self.fresh().apply(model))
+            return Outputs.of(self.fresh().apply(model))
 
     @property
     def size(self) -> int:
@@ -96,6 +109,14 @@ def as_tensor(array: Tensor | np.ndarray) -> Any:
 
 def positional_parameters(model: nn.Module, forward: Forward | None) -> list[inspect.Parameter]:
     """The parameters that a batch's positional values fill, `*args` included."""
+    if forward is None and isinstance(model.forward, torch.ScriptMethod):
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        return [
+            inspect.Parameter(
+                f"input_{n}", kind, default=None if each.has_default_value() else empty
+            )
+            for n, each in enumerate(model.forward.schema.arguments[1:])
+        ]
     parameters = list(inspect.signature(forward or model.forward).parameters.values())
     if forward is not None and parameters and parameters[0].kind != parameters[0].VAR_POSITIONAL:
         parameters = parameters[1:]

@@ -56,9 +56,10 @@ def throwaway(model: nn.Module) -> nn.Module:
     """A cheap copy to run or to slice. Its parameters share the model's memory."""
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
-        memo[id(parameter)] = type(parameter).__new__(
-            type(parameter), parameter.data, parameter.requires_grad
-        )
+        if isinstance(parameter, nn.Parameter):  # TorchScript's are plain tensors
+            memo[id(parameter)] = type(parameter).__new__(
+                type(parameter), parameter.data, parameter.requires_grad
+            )
     return _copy(model, memo)
 
 

@@ -31,7 +31,7 @@ def draw_sample(source: Source, most: int, hold_out: bool, batch_size: int, seed
     most_held = max(most, 256) if hold_out else 0
     stopped_early = False
     if source.count is None:
-        reservoir = _Reservoir(most + most_held + 1)
+        reservoir = Reservoir(most + most_held + 1)
         for batch in source.stream:
             keys = random.random(batch.size if source.divisible else 1)
             reservoir.offer(batch, np.broadcast_to(keys, batch.size))
@@ -66,7 +66,7 @@ def _spooled(batches: Iterable[Batch]) -> Spool[Batch]:
     return spool
 
 
-class _Reservoir:
+class Reservoir:
     """The examples with the smallest keys so far."""
 
     def __init__(self, capacity: int) -> None:

@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils import data as loading
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from secateurs._data import trees
 from secateurs._data.batches import Batch, Reader, rebatched
@@ -19,6 +22,10 @@ from secateurs._errors import SecateursError, summarise
 from secateurs._metrics.closeness import close
 
 _ROWS_AT_ONCE = 64
+_MOST_COMPARED = 2**20
+_SHUFFLERS = loading.RandomSampler, loading.SubsetRandomSampler, loading.WeightedRandomSampler
+
+Fetched = Iterator[tuple[np.ndarray, Any]]  # indices, and the raw batch that holds them
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,10 @@ def open_source(data: Any, read: Reader, name: str) -> Source:
         if not isinstance(data, Sized):
             raise SecateursError(f"{name} is a Dataset without __len__, so it cannot be sampled.")
         return _indexed(
-            len(data), lambda index: (_collated(data[int(i)]) for i in index), read, name
+            len(data),
+            lambda index: ((i, _collated(data[i.item()])) for i in index[:, None]),
+            read,
+            name,
         )
     if _is_one_table(data, read):
         return _table(data, read, name)
@@ -60,6 +70,13 @@ def open_source(data: Any, read: Reader, name: str) -> Source:
             f"or a tuple (examples, labels), but got {type(data).__name__}."
         )
     return _streamed(data, read, name, not isinstance(data, Sized))
+
+
+def is_shuffled(data: Any) -> bool:
+    if not isinstance(data, DataLoader):
+        return False
+    sampler = getattr(data.batch_sampler, "sampler", data.sampler)
+    return isinstance(sampler, _SHUFFLERS) or getattr(sampler, "shuffle", False) is True
 
 
 def _is_one_table(data: Any, read: Reader) -> bool:
@@ -82,19 +99,23 @@ def _table(data: Any, read: Reader, name: str) -> Source:
             f"The parts of {name} must hold one row for each example, but have {lengths} rows."
         )
 
-    def fetch(index: np.ndarray) -> Iterator[Any]:
+    def fetch(index: np.ndarray) -> Fetched:
         for start in range(0, len(index), _ROWS_AT_ONCE):
             rows = index[start : start + _ROWS_AT_ONCE]
-            yield trees.mapped(lambda a, rows=rows: a[rows] if a.ndim else a, data, kinds)  # type: ignore[misc]
+            yield rows, trees.mapped(lambda a, rows=rows: a[rows] if a.ndim else a, data, kinds)  # type: ignore[misc]
 
     return _indexed(lengths[0] if lengths else 0, fetch, read, name)
 
 
 def _indexed(
-    count: int, fetch_raw: Callable[[np.ndarray], Iterator[Any]], read: Reader, name: str
+    count: int, fetch_raw: Callable[[np.ndarray], Fetched], read: Reader, name: str
 ) -> Source:
     def fetch(index: np.ndarray) -> Iterator[Batch]:
-        return map(read, fetch_raw(index))
+        for rows, raw in fetch_raw(index):
+            batch = read(raw)
+            # `unpack` may make several rows of one example.
+            places = np.arange(batch.size) * len(rows) // max(batch.size, 1)
+            yield replace(batch, index=torch.from_numpy(rows[places]))
 
     if count == 0:
         raise _empty(name)
@@ -106,7 +127,7 @@ def _indexed(
 
 
 def _streamed(raw: Iterable[Any], read: Reader, name: str, may_be_endless: bool) -> Source:
-    batches = (batch for batch in map(read, raw) if batch.size)
+    batches = _numbered(batch for batch in map(read, raw) if batch.size)
     first = next(batches, None)
     if first is None:
         raise _empty(name)
@@ -116,23 +137,32 @@ def _streamed(raw: Iterable[Any], read: Reader, name: str, may_be_endless: bool)
     return Source(example, divisible, stream, may_be_endless=may_be_endless)
 
 
+def _numbered(batches: Iterable[Batch]) -> Iterator[Batch]:
+    seen = 0
+    for batch in batches:
+        yield replace(batch, index=torch.arange(seen, seen + batch.size))
+        seen += batch.size
+
+
 def _examples_are_rows(batch: Batch, read: Reader) -> bool:
     """Try it: time-major sequences and graphs have a first axis that does not count examples."""
     model = throwaway(read.model)
-    with seeded(0):
-        whole = checked_outputs(batch.call, model)
-    if not batch.has_one_row_each:
-        return False
-    probe = [batch.size - 1] if batch.size > 1 else [0, 0]
-    try:
+
+    def last_row(rows: list[int]) -> list[Tensor]:
         with seeded(0):
-            alone = batch.rows(probe).call.outputs(model)
-        return all(
-            len(part) == len(probe) and close(part[-1], full[-1])
-            for part, full in zip(alone, whole, strict=True)
-        )
-    except Exception:
-        return False
+            outputs = batch.rows(rows).call.outputs(model)
+        if not outputs or any(len(each) != len(rows) for each in outputs):
+            raise ValueError("the outputs do not have a row for each example")
+        flat = [each[-1].flatten() for each in outputs]
+        return [each[:: 1 + len(each) // _MOST_COMPARED].clone() for each in flat]
+
+    with suppress(Exception):
+        if batch.has_one_row_each:
+            pairs = zip(last_row([batch.size - 1]), last_row([0, batch.size - 1]), strict=True)
+            if all(close(alone, together) for alone, together in pairs):
+                return True
+    checked_outputs(batch.call, model)
+    return False
 
 
 def _collated(example: Any) -> Any:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+CHUNK = 2**19  # entries at once: a language model's logits are too large to copy whole
+
 
 def predicted_classes(output: Tensor, labels: Tensor | None) -> Tensor | None:
     """None where the output, or the labels if there are any, do not look like classes."""
@@ -29,9 +31,10 @@ def hits(classes: Tensor, labels: Tensor) -> Tensor | None:
 
 def squared_error(original: Tensor, candidate: Tensor) -> Tensor:
     """The sums of squares of the difference, and of the original, over its finite entries."""
-    finite = original.isfinite()
-    pair = (
-        (candidate.float() - original.float()).where(finite, 0),
-        original.float().where(finite, 0),
-    )
-    return torch.stack([each.square().sum().double() for each in pair])
+    sums = torch.zeros(2, dtype=torch.float64)
+    for old, new in zip(*(t.flatten().split(CHUNK) for t in (original, candidate)), strict=True):
+        old, new = old.float(), new.float()
+        if not old.sum().isfinite():
+            old, new = old[old.isfinite()], new[old.isfinite()]
+        sums += torch.stack([(new - old).square_().sum(), old.square().sum()])
+    return sums

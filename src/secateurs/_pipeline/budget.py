@@ -15,6 +15,7 @@ class Budget:
     macs: float | None
     params: float | None
     size_mb: float | None
+    max_drop: float | None = None
 
     def __post_init__(self) -> None:
         share = (lambda x: 0 < x <= 1, "the share to keep, above 0 and at most 1")
@@ -24,11 +25,12 @@ class Budget:
             "macs": share,
             "params": share,
             "size_mb": (lambda x: x > 0, "a size above 0"),
+            "max_drop": (lambda x: x >= 0, "0 or more, in the metric's units (0.01 is a point)"),
         }
         if all(value is None for value in vars(self).values()):
             raise SecateursError(
                 "There is no budget. Give at least one of speedup=2, latency_ms=5, macs=0.5, "
-                "params=0.5 and size_mb=10."
+                "params=0.5, size_mb=10 and max_drop=0.01."
             )
         for name, value in vars(self).items():
             if value is not None:
@@ -46,11 +48,21 @@ class Budget:
     def is_measured(self) -> bool:
         return self.is_timed or self.size_mb is not None
 
+    @property
+    def is_counted(self) -> bool:
+        return self.macs is not None or self.params is not None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it asks for the fastest model within a drop, and for nothing else."""
+        return self.given.keys() == {"max_drop"}
+
     def misses(self, figures: dict[str, Any]) -> dict[str, float]:
         """For each part that does not hold, the figure that was reached."""
         before, after = figures["original"], figures["candidate"]
         reached = after | {name: after[name] / max(before[name], 1) for name in ("macs", "params")}
-        reached["speedup"] = figures["speedup"]
+        # The drop is known only once the costs have been met.
+        reached |= {"speedup": figures["speedup"], "max_drop": figures.get("drop", -inf)}
         return {
             name: reached[name]
             for name, asked in self.given.items()
@@ -72,10 +84,12 @@ class Budget:
 
     def explain(self, misses: dict[str, float]) -> str:
         gaps = [
-            f"{name}={self.given[name]:g} was asked, but the closest cut has {name}={reached:.4g}"
+            f"{name}={self.given[name]:g} was asked, but the closest cut has "
+            f"{name.removeprefix('max_')}={reached:.4g}"
             for name, reached in misses.items()
         ]
         return (
             f"The budget is out of reach: {'; '.join(gaps)}. That result is this error's `best`. "
-            "Ask for less, or see with secateurs.inspect which channels are pinned."
+            "Ask for less, allow more methods, or see with secateurs.inspect which channels are "
+            "pinned."
         )

@@ -1,20 +1,23 @@
 """From statistics and limits to a checked choice of units and branches."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
 
-from secateurs._allocate.widths import choose_widths
+from secateurs._allocate.widths import Limits, Menu, choose_widths, loss_at
 from secateurs._costs.latency import Latency
-from secateurs._data.calls import Call
-from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.common import require_groups
-from secateurs._pipeline.options import Options, list_options
+from secateurs._pipeline.factoring import ranks_at
+from secateurs._pipeline.job import Job
+from secateurs._pipeline.methods import Methods
+from secateurs._pipeline.options import Options, estimate_losses, list_options
 from secateurs._scores.statistics import Statistics
-from secateurs._structure.analysis import Analysis
+from secateurs._structure.analysis import DENSE, Analysis
 from secateurs._structure.branches import Branch
+from secateurs._structure.factored import Ranks, swap_in_factors
 from secateurs._structure.plan import StandIns
 from secateurs._structure.removal import stands_in
 from secateurs._structure.uniform import linked_groups, verify_linked
@@ -31,43 +34,45 @@ class Allowance:
 @dataclass(frozen=True)
 class Choice:
     analysis: Analysis
-    sizes: np.ndarray  # each group's width, then 1 or 0 for each branch
+    sizes: np.ndarray  # as in `Analysis.sizes`
     kept: np.ndarray
     stand_ins: StandIns
+    ranks: Ranks
     used: Allowance
     is_narrowest: bool
 
     @property
     def removed(self) -> list[Branch]:
         flags = self.sizes[len(self.analysis.coupling.groups) :]
-        return [
-            branch for branch, stays in zip(self.analysis.branches, flags, strict=True) if not stays
-        ]
+        return [each for number, each in enumerate(self.analysis.branches) if not flags[number]]
+
+    @property
+    def is_pruned(self) -> bool:
+        return bool(self.removed) or not self.kept.all()
 
     @property
     def is_whole(self) -> bool:
-        return np.array_equal(self.sizes, self.analysis.sizes)
+        return not self.is_pruned and not self.ranks
 
     def sketch(self) -> nn.Module:
-        return self.analysis.sketch(self.kept, self.stand_ins)
+        small = self.analysis.sketch(self.kept, self.stand_ins)
+        swap_in_factors(small, self.ranks, keep_values=True)
+        return small
+
+
+def whole_choice(analysis: Analysis) -> Choice:
+    kept = np.ones(len(analysis.coupling.group_of_label), bool)
+    return Choice(analysis, analysis.sizes, kept, {}, {}, Allowance(), is_narrowest=False)
 
 
 class Chooser:
     """Remembers the options, and narrows them whenever a check refuses a choice."""
 
-    def __init__(
-        self,
-        analysis: Analysis,
-        statistics: Statistics,
-        budget: Budget,
-        latency: Latency | None,
-        calls: Sequence[Call],
-    ) -> None:
-        """`calls` are those that the cut model must take."""
-        self._statistics, self._budget, self._calls = statistics, budget, calls
-        self._latency = latency
+    def __init__(self, job: Job, statistics: Statistics, latency: Latency | None) -> None:
+        self._job, self._statistics, self._latency = job, statistics, latency
+        self._calls = [job.original.call, job.examples.calibration[0].call]  # that a cut must take
         self._stand_ins: dict[str, StandIns | None] = {}  # by a branch's last layer; None: it stays
-        self._options = self._list(analysis)
+        self._options = self._list(job.analysis)
 
     def __call__(self, allowance: Allowance) -> Choice:
         while True:
@@ -84,35 +89,59 @@ class Chooser:
                 choice, analysis=analysis, stand_ins=self._all_stand_ins(choice.removed)
             )
             if self._branches_can_go(choice):
-                return choice
+                return self._with_ranks(choice)
+
+    def loss(self, allowance: Allowance) -> float:
+        """As predicted, over all the examples. Infinite if the allowance is out of reach."""
+        menus, limits = self._problem(allowance)
+        picked = choose_widths(menus, limits)
+        fits = all(cost(picked) <= limit for cost, limit in limits)
+        return loss_at(menus, picked) if fits else math.inf
+
+    def retime(self, latency: Latency) -> None:
+        """Go by the times of another precision from now on."""
+        self._latency, options = latency, self._options
+        self._options = list_options(options.analysis, options.links, options.losses, latency)
 
     def _list(self, analysis: Analysis) -> Options:
         analysis, links = linked_groups(analysis)
-        require_groups(analysis)
-        return list_options(analysis, links, self._statistics, self._latency)
+        if self._job.methods == Methods(prune=True):
+            require_groups(analysis)
+        losses = estimate_losses(analysis, self._statistics, self._job.methods.prune)
+        return list_options(analysis, links, losses, self._latency)
 
-    def _propose(self, allowance: Allowance) -> Choice:
-        options = self._options
-        menus = options.menus_keeping(
-            {key for key, found in self._stand_ins.items() if found is None}
-        )
-        whole = np.array([menu.widths[-1] for menu in menus])
-        shares = self._budget.given | vars(allowance)
-        limits = [
+    def _problem(self, allowance: Allowance) -> tuple[list[Menu], Limits]:
+        staying = {key for key, found in self._stand_ins.items() if found is None}
+        menus = self._options.menus_keeping(staying)
+        whole = np.array([menu.widths[-1] for menu in menus], int)
+        shares = self._job.budget.given | vars(allowance)
+        return menus, [
             (cost, shares[name] * cost(whole) * (1 - 1e-12))
-            for name, cost in options.costs.items()
+            for name, cost in self._options.costs.items()
             if shares.get(name, 1) < 1
         ]
+
+    def _propose(self, allowance: Allowance) -> Choice:
+        options, shares = self._options, vars(allowance)
+        menus, limits = self._problem(allowance)
         picked = choose_widths(menus, limits)
-        guides = {name: cost for name, cost in options.costs.items() if name in vars(allowance)}
-        used = {name: cost(picked) / cost(whole) for name, cost in guides.items()}
-        least = np.array([menu.widths[0] for menu in menus])
+        least, whole = (np.array([menu.widths[end] for menu in menus], int) for end in (0, -1))
+        guides = {name: cost for name, cost in options.costs.items() if name in shares}
+        used = Allowance(**{name: cost(picked) / cost(whole) for name, cost in guides.items()})
         is_narrowest = any(
             shares[name] < 1 and cost(picked) <= cost(least) for name, cost in guides.items()
         )
-        sizes = options.spread @ picked
-        kept = options.analysis.coupling.keeping(options.orders, sizes[: len(options.orders)])
-        return Choice(options.analysis, sizes, kept, {}, Allowance(**used), is_narrowest)
+        sizes, orders = options.spread @ picked, options.orders
+        kept = options.analysis.coupling.keeping(orders, sizes[: len(orders)])
+        return Choice(options.analysis, sizes, kept, {}, {}, used, is_narrowest)
+
+    def _with_ranks(self, choice: Choice) -> Choice:
+        analysis = choice.analysis
+        others, densities = np.split(choice.sizes, [len(choice.sizes) - len(analysis.factorable)])
+        if (densities == DENSE).all():
+            return choice
+        ranks, densities = ranks_at(analysis, densities, choice.sketch(), bool(self._latency))
+        return replace(choice, sizes=np.append(others, densities), ranks=ranks)
 
     def _stand_ins_for(self, branch: Branch) -> StandIns | None:
         if branch.last_layer not in self._stand_ins:

@@ -53,12 +53,14 @@ def require_groups(analysis: Analysis) -> None:
     )
 
 
-def final_cut(analysis: Analysis, kept: np.ndarray, stand_ins: StandIns) -> tuple[Cut, list[str]]:
+def final_cut(
+    analysis: Analysis, kept: np.ndarray, stand_ins: StandIns, is_factored: bool
+) -> tuple[Cut, list[str]]:
     """The cut with the edits to a Hugging Face config, or else with a note that it has none."""
     cut = analysis.cut(kept, stand_ins)
     if not has_config(analysis.model):
         return cut, []
-    if stand_ins or (edits := config_edits(analysis, kept)) is None:
+    if stand_ins or is_factored or (edits := config_edits(analysis, kept)) is None:
         return cut, [_NO_CONFIG]
     return replace(cut, integers=cut.integers | edits), []
 

@@ -1,74 +1,98 @@
 """Gathering what `shrink` reports."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from secateurs._audit.quality import compare_outputs
+from secateurs._audit.comparison import compare_leniently, function_figures
+from secateurs._audit.drop import MetricFunction
+from secateurs._audit.findings import MAX_DROP, Figures, Questions, merged
+from secateurs._audit.layers import layer_figures
 from secateurs._data.calls import Call, checked_outputs
-from secateurs._data.models import throwaway
+from secateurs._data.models import own_copy, throwaway
+from secateurs._errors import SecateursError
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.common import counted
+from secateurs._pipeline.costs import timing_figures
 from secateurs._pipeline.job import Examples
 from secateurs._progress import Progress
 from secateurs._runtimes.deployment import Deployment
+from secateurs._runtimes.onnx_module import OnnxModule
 from secateurs._runtimes.sessions import Session
+from secateurs._runtimes.target import torch_threads
 from secateurs._runtimes.timing import Timing
 
 
 def cost_figures(
     choice: Choice, original: Deployment, candidate: Deployment, timings: list[Timing]
-) -> dict[str, Any]:
-    def side(deployment: Deployment, sizes: np.ndarray, timing: Timing) -> dict[str, Any]:
-        measured = {"size_mb": deployment.size / 1e6, "latency_ms": timing.latency_ms}
-        return counted(choice.analysis, sizes, deployment.model) | measured
+) -> Figures:
+    def side(deployment: Deployment, sizes: np.ndarray) -> Figures:
+        return counted(choice.analysis, sizes, deployment.model) | {
+            "size_mb": deployment.size / 1e6
+        }
 
-    target = original.target
-    return {
-        "original": side(original, choice.analysis.sizes, timings[0]),
-        "candidate": side(candidate, choice.sizes, timings[1]),
-        "speedup": timings[1].speedup,
-        "speedup_interval": list(timings[1].speedup_interval),
-        "target": {
-            "runtime": target.runtime,
-            "device": str(target.device),
-            "batch_size": original.call.size,
-            "threads": target.threads and int(target.threads),
-            "inputs": original.call.describe(),
-        },
+    counts = {
+        "original": side(original, choice.analysis.sizes),
+        "candidate": side(candidate, choice.sizes),
     }
+    return merged(counts, timing_figures(timings, original.target, original.call))
 
 
 def with_quality(
-    figures: dict[str, Any],
+    figures: Figures,
     original: Deployment,
     candidate: Deployment,
     examples: Examples,
     progress: Progress,
-) -> dict[str, Any]:
-    reference, deployed = throwaway(original.model), _Deployed(candidate)
+    *,
+    metric: str | MetricFunction | None = None,
+    max_drop: float | None = None,
+    metric_data: Any = None,
+) -> Figures:
+    """The default audit of the deployed model. What cannot be judged leaves a note."""
+    asked = Questions(max_drop=MAX_DROP if max_drop is None else max_drop)
+    if isinstance(metric, str):
+        asked = replace(asked, metric=metric)
+    reference, deployed = throwaway(original.model), deployed_predictor(candidate)
     batches = progress.over(examples.evaluation, "Comparing the result with the original")
-    quality = compare_outputs(lambda call: checked_outputs(call, reference), deployed, batches)
-    notes = [*examples.notes, *figures["notes"]]
-    if deployed.fell_back:
-        notes.append(
-            "model.onnx does not take every shape in these examples; those ran in PyTorch."
-        )
-    figures = figures | {
-        "examples": quality.examples,
+    quality, _ = compare_leniently(
+        lambda c: checked_outputs(c, reference), deployed, batches, asked
+    )
+    with torch_threads(original.target.threads):
+        layers = layer_figures(original.model, candidate.model, original.call)
+    origin = {
         "evaluated_on": examples.evaluated_on,
         "calibration_examples": examples.count,
-        "churn": quality.churn,
-        "output_error": quality.output_error,
-        "notes": notes,
+        "layers": layers,
+        "notes": examples.notes,
     }
-    if quality.accuracies:
-        figures["metric_name"] = "accuracy"
-        for side, accuracy in zip(("original", "candidate"), quality.accuracies, strict=True):
-            figures[side] = {"metric": accuracy, "accuracy": accuracy, **figures[side]}
-    return figures
+    parts = [origin, figures, quality]
+    if deployed.fell_back:
+        note = "model.onnx does not take every shape in these examples; those ran in PyTorch."
+        parts.append({"notes": [note]})
+    if callable(metric):
+        try:
+            models = disposable_module(original), disposable_module(candidate)
+            parts.append(function_figures(metric, *models, metric_data, asked))
+        except SecateursError as error:
+            parts.append({"notes": [f"The verdict does not rest on your metric. {error}"]})
+    return merged(*parts)
+
+
+def disposable_module(deployment: Deployment) -> nn.Module:
+    """The deployed model, for a metric function to do with as it likes."""
+    if not (deployment.exported and deployment.is_quantized):
+        return own_copy(deployment.model)
+    with torch.no_grad():
+        like = deployment.call.fresh().apply(throwaway(deployment.model))
+    return OnnxModule(deployment.exported.file, deployment.target, like)
+
+
+def deployed_predictor(deployment: Deployment) -> "_Deployed":
+    return _Deployed(deployment)
 
 
 class _Deployed:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from secateurs._audit.drop import MetricFunction
 from secateurs._data import trees
 from secateurs._data.batches import Batch, Reader, Unpack
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
@@ -15,7 +16,10 @@ from secateurs._data.sources import open_source
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError
 from secateurs._pipeline.budget import Budget
-from secateurs._pipeline.common import require_groups, sound_copy
+from secateurs._pipeline.common import sound_copy
+from secateurs._pipeline.memory import require_memory
+from secateurs._pipeline.methods import Methods
+from secateurs._pipeline.workdir import Workdir
 from secateurs._progress import Progress
 from secateurs._runtimes.deployment import Deployment, deploy
 from secateurs._runtimes.export import ExportError
@@ -37,6 +41,18 @@ class Examples:
     notes: list[str]
 
 
+@dataclass(frozen=True)
+class Job:
+    analysis: Analysis
+    examples: Examples
+    original: Deployment
+    budget: Budget
+    methods: Methods
+    metric: str | MetricFunction | None
+    progress: Progress
+    workdir: Workdir
+
+
 def read_examples(
     model: nn.Module,
     data: Any,
@@ -53,10 +69,10 @@ def read_examples(
     evaluation = None if eval_data is None else open_source(eval_data, read, "eval_data")
     progress.say("Finding the coupled channels")
     analysis = analyse(read.model, source.example.call.fresh(), protect, model)
-    require_groups(analysis)
+    batch_size = _batch_size(analysis)
+    require_memory(analysis, batch_size)
 
     progress.say("Sampling the examples")
-    batch_size = _batch_size(analysis)
     sample = draw_sample(source, max_examples, evaluation is None, batch_size, seed)
     count = sum(batch.size for batch in sample.calibration)
     notes = []
@@ -92,6 +108,7 @@ def deploy_original(
     examples: Examples,
     target: Target | None,
     budget: Budget,
+    methods: Methods,
     progress: Progress,
 ) -> tuple[Deployment, list[str]]:
     """The original on the target, with any note that the report must make about it."""
@@ -103,9 +120,14 @@ def deploy_original(
         checked_outputs(call, throwaway(analysis.model))
     try:
         progress.say(f"Preparing the original for {chosen.runtime}")
-        return deploy(analysis.model, call, chosen), []
+        original = deploy(analysis.model, call, chosen)
+        if methods.quantizes and original.exported and len(original.exported.files) > 1:
+            raise SecateursError("Quantization takes models of up to 1.5 GB. Prune this one first.")
+        return original, []
     except ExportError as error:
-        if target is not None or budget.is_measured:
+        if methods.quantizes:
+            raise SecateursError(f"{error} Without that file, it cannot be quantized.") from error
+        if target is not None or budget.is_measured or budget.is_open:
             raise SecateursError(
                 f"{error} To measure in PyTorch instead, pass target=Target(runtime='torch')."
             ) from error

@@ -10,10 +10,11 @@ from secateurs._costs import counts
 from secateurs._costs.latency import Latency
 from secateurs._costs.polynomial import Cost
 from secateurs._costs.steps import width_choices
+from secateurs._pipeline.factoring import DENSITY_STEPS, density_menu
 from secateurs._recover.refit import refittable
 from secateurs._scores.statistics import Statistics
 from secateurs._scores.surgeon import Curve, loss_curves, removal_loss
-from secateurs._structure.analysis import Analysis
+from secateurs._structure.analysis import DENSE, Analysis
 from secateurs._structure.branches import Branch
 from secateurs._structure.contractions import Convolution
 from secateurs._structure.groups import Group
@@ -21,35 +22,55 @@ from secateurs._structure.trace import Value
 
 
 @dataclass(frozen=True)
+class Losses:
+    """What the data says of the options, whatever they cost."""
+
+    curves: list[Curve | None]  # by group
+    removals: list[float]  # by branch
+    densities: list[Menu]  # by factorable layer
+
+
+@dataclass(frozen=True)
 class Options:
-    """One menu for each set of linked groups, then one for each branch."""
+    """One menu for each set of linked groups, then for each branch, then for each density."""
 
     analysis: Analysis
     links: list[list[int]]
-    orders: list[np.ndarray]  # by group
+    losses: Losses
     menus: list[Menu]
-    spread: np.ndarray  # from the menus' widths to the sizes of the groups and branches
+    spread: np.ndarray  # from the menus' widths to `Analysis.sizes`
     costs: dict[str, Cost]  # of the menus' widths
+
+    @property
+    def orders(self) -> list[np.ndarray]:
+        pairs = zip(self.losses.curves, self.analysis.coupling.widths, strict=True)
+        return [curve.order if curve else np.arange(width) for curve, width in pairs]
 
     def menus_keeping(self, last_layers: set[str]) -> list[Menu]:
         """The menus, without the option of removing the branches that end in these layers."""
-        branches = zip(self.analysis.branches, self.menus[len(self.links) :], strict=True)
-        return self.menus[: len(self.links)] + [
-            menu.fixed_at(-1) if branch.last_layer in last_layers else menu
-            for branch, menu in branches
-        ]
+        menus = list(self.menus)
+        for number, branch in enumerate(self.analysis.branches, len(self.links)):
+            if branch.last_layer in last_layers:
+                menus[number] = menus[number].fixed_at(-1)
+        return menus
+
+
+def estimate_losses(analysis: Analysis, statistics: Statistics, prunes: bool) -> Losses:
+    layers = statistics.layers if prunes else {}
+    return Losses(
+        loss_curves(analysis, layers, refittable(analysis)),
+        [removal_loss(analysis, layers, branch) for branch in analysis.branches],
+        [density_menu(analysis, statistics, key) for key in analysis.factorable],
+    )
 
 
 def list_options(
-    analysis: Analysis,
-    links: list[list[int]],
-    statistics: Statistics,
-    latency: Latency | None,
+    analysis: Analysis, links: list[list[int]], losses: Losses, latency: Latency | None
 ) -> Options:
-    coupling, branches = analysis.coupling, analysis.branches
-    curves = loss_curves(analysis, statistics.layers, refittable(analysis))
-    spread = np.zeros((len(analysis.sizes), len(links) + len(branches)), np.int64)
-    spread[len(coupling.groups) :, len(links) :] = np.eye(len(branches))
+    coupling = analysis.coupling
+    others = [1] * len(losses.removals) + [DENSE // DENSITY_STEPS] * len(losses.densities)
+    spread = np.zeros((len(analysis.sizes), len(links) + len(others)), np.int64)
+    spread[len(coupling.groups) :, len(links) :] = np.diag(others)
     menus, charged = [], {}
     step, convolved = latency.table.step if latency else None, _convolved_groups(analysis)
     for number, link in enumerate(links):
@@ -59,27 +80,35 @@ def list_options(
         widths = width_choices(leader, step)
         if latency and link[0] in convolved:
             charged[number] = _charged(latency, leader)
-        menus.append(_menu(widths, [curves[group] for group in link], spread[link, number]))
-    for branch in branches:
+        menus.append(_menu(widths, [losses.curves[group] for group in link], spread[link, number]))
+    for branch, loss in zip(analysis.branches, losses.removals, strict=True):
         own = _inner_groups(analysis, branch)
-        inner = tuple(number for number, link in enumerate(links) if own.issuperset(link))
-        loss = removal_loss(analysis, statistics.layers, branch)
-        menu = Menu(np.array([0, 1]), np.array([loss, 0]), inner)
+        inner = [number for number, link in enumerate(links) if own.issuperset(link)]
+        ranked = {analysis.density_of[node] for node in branch.nodes & analysis.density_of.keys()}
+        inner += [place - len(coupling.groups) + len(links) for place in sorted(ranked)]
+        menu = Menu(np.array([0, 1]), np.array([loss, 0]), tuple(inner))
         menus.append(menu if math.isfinite(loss) else menu.fixed_at(-1))
+    for key, menu in zip(analysis.factorable, losses.densities, strict=True):
+        if latency:
+            menu, charged[len(menus)] = _where_faster(menu, latency.factoring_overhead(key))
+        menus.append(menu)
 
     costs = {
         "macs": counts.macs(analysis),
         "params": counts.parameters(analysis),
         "weight_bytes": counts.weight_bytes(analysis),
     }
-    orders = [
-        curve.order if curve else np.arange(n)
-        for curve, n in zip(curves, coupling.widths, strict=True)
-    ]
     costs = {name: cost.in_terms_of(spread, {}) for name, cost in costs.items()}
     if latency:
         costs["time"] = latency.cost(analysis).in_terms_of(spread, charged)
-    return Options(analysis, links, orders, menus, spread, costs)
+    return Options(analysis, links, losses, menus, spread, costs)
+
+
+def _where_faster(menu: Menu, overhead: float) -> tuple[Menu, np.ndarray]:
+    """The densities at which two layers beat the one, and what each density is charged."""
+    charged = np.minimum(np.arange(DENSITY_STEPS + 1) + DENSITY_STEPS * overhead, DENSITY_STEPS)
+    useful = (charged[menu.widths] < DENSITY_STEPS) | (menu.widths == DENSITY_STEPS)
+    return Menu(menu.widths[useful], menu.losses[useful]), charged
 
 
 def _charged(latency: Latency, group: Group) -> np.ndarray:

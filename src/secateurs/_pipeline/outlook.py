@@ -5,22 +5,26 @@ import numpy as np
 from secateurs._costs.latency import Latency, measure_latency
 from secateurs._costs.steps import width_choices
 from secateurs._pipeline.budget import Budget
-from secateurs._progress import Progress
-from secateurs._runtimes.deployment import Deployment
+from secateurs._pipeline.job import Job
+from secateurs._pipeline.precision import Precision
 from secateurs._structure.analysis import Analysis
 
 
-def survey_time(
-    analysis: Analysis, original: Deployment, budget: Budget, progress: Progress
-) -> tuple[Latency | None, list[str]]:
+def survey_time(job: Job, unquantized: Precision) -> tuple[Latency | None, list[str]]:
     """The layers' times if the budget needs them, with any note that the report must make."""
-    if not budget.is_timed:
+    if not job.methods.cuts or not (job.budget.is_timed or job.budget.is_open):
         return None, []
-    progress.say("Timing the layers")
-    latency = measure_latency(analysis, original)
-    if warning := _warning(analysis, latency, budget):
-        progress.say(warning)
+    latency = layer_times(job, unquantized)
+    only_prunes = not (job.methods.lowrank or job.methods.quantizes)
+    if warning := only_prunes and _warning(job.analysis, latency, job.budget):
+        job.progress.say(warning)
     return latency, [warning] if warning else []
+
+
+def layer_times(job: Job, precision: Precision) -> Latency:
+    job.progress.say("Timing the layers")
+    total_ms = precision.timings[1].latency_ms
+    return measure_latency(job.analysis, job.original, total_ms, precision.in_int8)
 
 
 def _warning(analysis: Analysis, latency: Latency, budget: Budget) -> str | None:

@@ -1,6 +1,7 @@
 """Surgery alone, without data."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ from secateurs._pipeline.common import (
     require_groups,
     warn_about_config,
 )
+from secateurs._pipeline.factoring import factor, open_to, ranks_without_data
+from secateurs._pipeline.methods import read_methods
 from secateurs._scores.magnitude import magnitude_orders
 from secateurs._store.result import Result
 from secateurs._structure.protection import Protect
-from secateurs._structure.uniform import linked_groups, verify_linked, with_knobs
+from secateurs._structure.uniform import linked_groups, verify_linked
 
 
 def prune(
@@ -29,6 +32,7 @@ def prune(
     inputs: Any,
     *,
     remove: float = 0.3,
+    methods: Sequence[str] = ("prune",),
     forward: Forward | None = None,
     protect: Protect = None,
     uniform: bool = False,
@@ -41,23 +45,32 @@ def prune(
         model: Any module. It is not changed.
         inputs: One call's arguments: a tensor, a tuple or list of them, or a mapping of keywords.
         remove: The share of each group to remove. It is rounded up, but one unit always stays.
+        methods: "prune", "lowrank" or both. "lowrank" removes that share of the weights of the
+            layers that can be factored, by one threshold on their singular values.
         forward: A function of the model and the inputs, which returns the outputs that matter.
         protect: Modules, or patterns of their names, whose tensors stay whole.
         uniform: For a Hugging Face model, cut only in ways that its config can describe, so that
             `save_pretrained` and `from_pretrained` work.
     """
     require_number("remove", remove, lambda share: 0 <= share < 1, "a share from 0 to below 1")
+    allowed = read_methods(methods, ("prune", "lowrank"))
     with isolated():
-        analysis = with_knobs(analyse_inputs(model, inputs, forward, protect), uniform)
+        analysis = analyse_inputs(model, inputs, forward, protect)
+        analysis, allowed = open_to(analysis, allowed, uniform)
         sound = False
         while not sound:
             analysis, links = linked_groups(analysis)
-            require_groups(analysis)
-            sizes, orders = _reduced(analysis.sizes, links, remove), magnitude_orders(analysis)
+            if not allowed.lowrank:
+                require_groups(analysis)
+            sizes = _reduced(analysis.sizes, links, remove if allowed.prune else 0)
+            orders = magnitude_orders(analysis)
             kept = analysis.coupling.keeping(orders, sizes[: len(orders)])
             analysis, sound = verify_linked(analysis, kept, links)
-        cut, notes = final_cut(analysis, kept, {})
+        ranks, densities = ranks_without_data(analysis, kept, remove)
+        sizes[len(sizes) - len(densities) :] = densities
+        cut, notes = final_cut(analysis, kept, {}, bool(ranks))
         small, plan = operate(analysis, cut)
+        plan = factor(small, plan, ranks)
     figures = {
         "original": counted(analysis, analysis.sizes, analysis.model),
         "candidate": counted(analysis, sizes, small),

@@ -3,14 +3,16 @@
 Time does not depend on the weights' values, so the search times cuts that have not been repaired.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from secateurs._costs.latency import Latency
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.choices import Allowance, Choice, Chooser
-from secateurs._progress import Progress
+from secateurs._pipeline.job import Job
+from secateurs._pipeline.precision import Precision
+from secateurs._pipeline.stages import digest, kept_timings
 from secateurs._runtimes.deployment import Deployment
 from secateurs._runtimes.timing import Timing
 
@@ -18,37 +20,36 @@ _TRIES = 6  # after which the best so far will do
 _MOST_TRIES = 12
 # How far beyond the budget to land: the least, the aim and the most. Timed again, a cut that only
 # just met it would miss every other time.
-_TIME_MARGINS = (1.04, 1.06, 1.095)
-_SIZE_MARGINS = (1.0, 1.005, 1.03)
+MARGINS = {"time": (1.04, 1.06, 1.095), "weight_bytes": (1.0, 1.005, 1.03)}
 
 
 @dataclass(frozen=True)
 class _Trial:
     choice: Choice
-    # The budget as a multiple of what was measured, by the name of the allowance that steers it.
     slack: dict[str, float]
+
+
+def slack_of(budget: Budget, candidate: Deployment, timing: Timing | None) -> dict[str, float]:
+    """The budget as a multiple of what was measured, by the allowance that steers it."""
+    slack = {}
+    if timing and budget.is_timed:
+        slack["time"] = min(
+            timing.speedup / budget.speedup if budget.speedup else np.inf,
+            (budget.latency_ms or np.inf) / timing.latency_ms,
+        )
+    if budget.size_mb is not None:
+        slack["weight_bytes"] = budget.size_mb * 1e6 / candidate.size
+    return slack
 
 
 class Search:
     def __init__(
-        self,
-        choose: Chooser,
-        original: Deployment,
-        latency: Latency | None,
-        budget: Budget,
-        progress: Progress,
+        self, job: Job, choose: Chooser, uncut: Precision, deploy: Callable[[Choice], Deployment]
     ) -> None:
-        self._choose, self._original = choose, original
-        self._budget, self._progress = budget, progress
+        self._job, self._budget, self._choose, self._deploy = job, job.budget, choose, deploy
         self._trials: list[_Trial] = []
-        self._margins = {}
-        self._whole = {}
-        if latency:
-            self._margins["time"] = _TIME_MARGINS
-            self._whole["time"] = self._time_slack(1, latency.total_ms)
-        if budget.size_mb is not None:
-            self._margins["weight_bytes"] = _SIZE_MARGINS
-            self._whole["weight_bytes"] = budget.size_mb * 1e6 / original.size
+        self._whole = slack_of(job.budget, uncut.deployment, uncut.timings[1])
+        self._margins = {name: MARGINS[name] for name in self._whole}
 
     def best(self) -> Choice:
         """The largest cut model that meets the budget with a margin, or else the closest."""
@@ -58,6 +59,8 @@ class Search:
             choice = self._choose(
                 Allowance(**{name: self._next_share(name) for name in self._margins})
             )
+            if choice.is_whole and not self._trials and self._passes(_Trial(choice, self._whole)):
+                return choice
             repeated = any(np.array_equal(choice.sizes, each.choice.sizes) for each in self._trials)
             if repeated and self._passing():
                 break
@@ -73,31 +76,19 @@ class Search:
     def revise(self, choice: Choice, candidate: Deployment, timing: Timing) -> bool:
         """Take in a final measurement that missed. False if trying again could not help."""
         self._trials = [trial for trial in self._trials if trial.choice is not choice]
-        self._trials.append(trial := _Trial(choice, self._slack(candidate, timing)))
+        self._trials.append(trial := _Trial(choice, slack_of(self._budget, candidate, timing)))
         stuck = any(each.choice.is_narrowest and not self._passes(each) for each in self._trials)
         return not self._passes(trial) and not stuck
 
     def _measure(self, choice: Choice) -> _Trial:
-        candidate = self._original.of(choice.sketch())
-        timing = candidate.against(self._original)[1] if self._budget.is_timed else None
-        speed = f", {timing.latency_ms:.3g} ms, {timing.speedup:.2f}x as fast" if timing else ""
-        self._progress.say(f"Measured a cut: {candidate.size / 1e6:.3g} MB{speed}")
-        self._trials.append(_Trial(choice, self._slack(candidate, timing)))
+        job, candidate, timing, speed = self._job, self._deploy(choice), None, ""
+        if self._budget.is_timed:
+            name = digest(len(self._trials), choice.sizes)
+            timing = kept_timings(job.workdir, name, lambda: candidate.against(job.original))[1]
+            speed = f", {timing.latency_ms:.3g} ms, {timing.speedup:.2f}x as fast"
+        job.progress.say(f"Measured a cut: {candidate.size / 1e6:.3g} MB{speed}")
+        self._trials.append(_Trial(choice, slack_of(self._budget, candidate, timing)))
         return self._trials[-1]
-
-    def _slack(self, candidate: Deployment, timing: Timing | None) -> dict[str, float]:
-        slack = {}
-        if timing and self._budget.is_timed:
-            slack["time"] = self._time_slack(timing.speedup, timing.latency_ms)
-        if self._budget.size_mb is not None:
-            slack["weight_bytes"] = self._budget.size_mb * 1e6 / candidate.size
-        return slack
-
-    def _time_slack(self, speedup: float, latency_ms: float) -> float:
-        return min(
-            speedup / self._budget.speedup if self._budget.speedup else np.inf,
-            (self._budget.latency_ms or np.inf) / latency_ms,
-        )
 
     def _passes(self, trial: _Trial) -> bool:
         return all(trial.slack[name] >= least for name, (least, _, _) in self._margins.items())

@@ -4,6 +4,7 @@ A layer's inputs come from the cut model as refitted so far, and its targets fro
 So each layer also mends what went wrong before it. The cut model runs once, a layer at a time.
 """
 
+from collections.abc import Collection
 from contextlib import closing
 from itertools import accumulate
 
@@ -17,10 +18,12 @@ from secateurs._progress import Progress
 from secateurs._recover.activation import through_activation
 from secateurs._recover.cursor import Cursor
 from secateurs._recover.ridge import Fold, best_fit
+from secateurs._recover.truncation import truncation
 from secateurs._recover.witness import Evidence, Witness
 from secateurs._scores.statistics import Statistics
 from secateurs._structure.analysis import Analysis
 from secateurs._structure.branches import Branch
+from secateurs._structure.factored import Ranks
 from secateurs._structure.reparametrized import assign, can_assign
 from secateurs._structure.replay import Programs
 from secateurs._structure.sites import owns_weight
@@ -30,6 +33,11 @@ from secateurs._structure.tails import offset_of
 # One example in so many only checks the fits. No layer is ever fitted to it, or the later layers
 # would find it easier than a new example, and trust their fits too much.
 _CHECK_EVERY = 8
+
+
+def only_checks(examples: Tensor) -> Tensor:
+    """By their numbers in the calibration data."""
+    return examples % _CHECK_EVERY == 1
 
 
 def refittable(analysis: Analysis) -> set[str]:
@@ -49,23 +57,32 @@ def refit(
     statistics: Statistics,
     batches: Spool[Batch],
     progress: Progress,
+    ranks: Ranks | None = None,
 ) -> None:
+    """The layers in `ranks` stay one matrix each, but of that rank."""
+    rank_of = {f"{path}.weight": rank for path, rank in (ranks or {}).items()}
+    keys = _to_refit(small, analysis, kept, removed, rank_of.keys())
     programs = Programs(plain(small))
     own = [programs(batch.call) for batch in batches]
     sizes = [batch.size for batch in batches]
     with closing(Cursor(own, batches)) as student:
-        for key in progress.over(_to_refit(small, analysis, kept, removed), "Refitting the layers"):
+        for key in progress.over(keys, "Refitting the layers"):
             if key in statistics.layers:
                 witness = Witness(key, _kept_outputs(analysis, key, kept), statistics, student)
-                _refit_layer(small, witness, sizes, analysis.protected)
+                _refit_layer(small, witness, sizes, analysis.protected, rank_of.get(key))
 
 
 def _to_refit(
-    small: nn.Module, analysis: Analysis, kept: np.ndarray, removed: list[Branch]
+    small: nn.Module,
+    analysis: Analysis,
+    kept: np.ndarray,
+    removed: list[Branch],
+    factored: Collection[str],
 ) -> list[str]:
     """The layers whose input the cut has touched, in the order in which they run."""
     flow, gone = analysis.flow, {node for branch in removed for node in branch.nodes}
     touched = {value for node in gone for value in node.outputs}
+    touched.update(site.output for key in factored for site in analysis.layers[key])
     for node in analysis.trace.nodes:
         if any(
             v in touched or not all(kept[a].all() for a in flow.labels_of([v])) for v in node.inputs
@@ -77,7 +94,7 @@ def _to_refit(
         for key, sites in analysis.layers.items()
         if key in allowed
         and sites[0].node not in gone
-        and any(site.input in touched for site in sites)
+        and (key in factored or any(site.input in touched for site in sites))
         and can_assign(small, key.partition("#")[0])
     ]
 
@@ -91,7 +108,9 @@ def _kept_outputs(analysis: Analysis, key: str, kept: np.ndarray) -> Tensor:
     return site.weight_matrix(mask).any(2)
 
 
-def _refit_layer(small: nn.Module, witness: Witness, sizes: list[int], protected: set[str]) -> None:
+def _refit_layer(
+    small: nn.Module, witness: Witness, sizes: list[int], protected: set[str], rank: int | None
+) -> None:
     program = next((each for each in witness.student.programs if witness.key in each.layers), None)
     if program is None:
         return
@@ -99,16 +118,24 @@ def _refit_layer(small: nn.Module, witness: Witness, sizes: list[int], protected
     offset = offset_of(program.trace, sites)
     if offset and program.trace.weight_views[offset[0]] in protected:
         offset = None
-    if (change := _best_change(witness, sizes, offset is not None)) is None:
-        return
-    weight = sites[0].weight_view(program.tensor(sites[0].weight, {}))
-    weight += change[:, :-1].mT.reshape(weight.shape)
-    changed = [sites[0].weight]
-    if offset:
-        program.tensor(offset[0], {}).add_(change[:, -1].flatten(), alpha=offset[1])
-        changed.append(offset[0])
-    for name in map(program.trace.weight_views.__getitem__, changed):
-        assign(small, name, program.weights[name])
+    weight = program.tensor(sites[0].weight, {})
+
+    def apply(change: Tensor | None) -> None:
+        if change is None:
+            return
+        view = sites[0].weight_view(weight)
+        view += change[:, :-1].mT.reshape(view.shape)
+        changed = [sites[0].weight]
+        if offset:
+            program.tensor(offset[0], {}).add_(change[:, -1].flatten(), alpha=offset[1])
+            changed.append(offset[0])
+        for name in map(program.trace.weight_views.__getitem__, changed):
+            assign(small, name, program.weights[name])
+
+    apply(_best_change(witness, sizes, offset is not None))
+    if rank:
+        matrix = sites[0].weight_matrix(weight)[0].float()
+        apply(truncation(witness, matrix, rank, offset is not None))
 
 
 def _best_change(witness: Witness, sizes: list[int], with_offset: bool) -> Tensor | None:
@@ -116,7 +143,7 @@ def _best_change(witness: Witness, sizes: list[int], with_offset: bool) -> Tenso
     with closing(Spool[Evidence]()) as fitting, closing(Spool[Evidence]()) as checking:
         for batch, first in enumerate(accumulate(sizes[:-1], initial=0)):
             for whole in witness.evidence(batch):
-                checks = (first + (whole.place * sizes[batch]).long()) % _CHECK_EVERY == 1
+                checks = only_checks(first + (whole.place * sizes[batch]).long())
                 for fold, activated, chosen in zip(
                     folds, (fitting, checking), (~checks, checks), strict=True
                 ):

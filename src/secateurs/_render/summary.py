@@ -1,50 +1,47 @@
-"""A report in a few lines."""
+"""A report for a terminal."""
 
-from collections.abc import Callable
-from typing import Any
+import re
 
-from secateurs._render.tables import count, table
+from secateurs._render import sections, words
+from secateurs._render.checks import check_sections
+from secateurs._render.sections import Section
+from secateurs._render.tables import table
+from secateurs._render.words import Figures
 
-_ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "accuracy": ("Accuracy", "{:.2%}".format),
-    "params": ("Parameters", count),
-    "macs": ("MACs", count),
-    "size_mb": ("Size", "{:.3f} MB".format),
-    "latency_ms": ("Latency", "{:.3f} ms".format),
-}
+_MOST_ROWS = 12
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # in a user's names, they would steer the terminal
 
 
-def summary(figures: dict[str, Any]) -> str:
-    before, after = figures["original"], figures["candidate"]
-    rows = [
-        (title, show(before[name]), show(after[name]), _change(name, figures))
-        for name, (title, show) in _ROWS.items()
-        if name in before and name in after
+def summary(figures: Figures) -> str:
+    verdict = (
+        [f"{figures['verdict'].upper()}: {words.verdict(figures)}"] if "verdict" in figures else []
+    )
+    further = [*sections.subgroups(figures), *check_sections(figures), sections.frontier(figures)]
+    parts = [
+        _lines([*verdict, *words.harm(figures)]),
+        _table(sections.headline(figures)),
+        _lines([*words.facts(figures), *figures["notes"]]),
+        *map(_table, further),
     ]
-    lines = [table(("", "Original", "Result", "Change"), rows, numeric=(1, 2, 3)), ""]
-    if "examples" in figures:
-        facts = []
-        if "churn" in figures:
-            facts.append(f"{figures['churn']:.2%} of the predictions changed")
-        if "output_error" in figures:
-            facts.append(f"the outputs moved by {figures['output_error']:.1%} of their size")
-        lines.append(
-            f"On {figures['examples']:,} examples, {' and '.join(facts) or 'both models ran'}."
-        )
-    if target := figures.get("target"):
-        low, high = figures["speedup_interval"]
-        threads = f"threads={target['threads']}" if "threads" in target else "default threads"
-        lines.append(
-            f"Timed on {target['runtime']} ({target['device']}, {threads}) with the inputs "
-            f"{target['inputs']}. The speed-up's 95% interval is {low:.2f}x to {high:.2f}x."
-        )
-    return "\n".join([*lines, *figures["notes"]]).rstrip()
+    return "\n\n".join(filter(None, parts))
 
 
-def _change(name: str, figures: dict[str, Any]) -> str:
-    before, after = figures["original"][name], figures["candidate"][name]
-    if name == "accuracy":
-        return f"{100 * (after - before):+.2f} points"
-    if name == "latency_ms":
-        return f"{figures['speedup']:.2f}x as fast"
-    return f"{after / before - 1:+.1%}" if before else ""
+def _lines(lines: list[str]) -> str:
+    return "\n".join(_CONTROLS.sub(" ", line) for line in lines)
+
+
+def _table(section: Section) -> str:
+    if not section.rows:
+        return ""
+    shown = [
+        row
+        for n, row in enumerate(section.rows)
+        if n < _MOST_ROWS or row.mark == "chosen" or not section.title
+    ]
+    rows = [(f"{r.cells[0]} ({r.mark})" if r.mark else r.cells[0], *r.cells[1:]) for r in shown]
+    header, *cells = ([_CONTROLS.sub(" ", cell) for cell in row] for row in (section.header, *rows))
+    lines = [_lines([f"{section.title}. {section.about}"])] if section.title else []
+    lines.append(table(header, cells, numeric=range(1, len(header))))
+    if hidden := len(section.rows) - len(shown):
+        lines.append(f"and {hidden:,} more, in the saved report")
+    return "\n".join(lines)

@@ -21,6 +21,7 @@ class Deployment:
     target: Target
     call: Call  # the one that is timed
     exported: Export | None  # None when the runtime is torch
+    is_quantized: bool = False  # the file, never the model
 
     @property
     def size(self) -> int:
@@ -28,7 +29,7 @@ class Deployment:
         return self.exported.size if self.exported else len(weights_file(self.model))
 
     def of(self, model: nn.Module) -> "Deployment":
-        """Another model, deployed in the same way."""
+        """Another model, deployed in the same way but in float."""
         exported = export(model, self.call, self.exported) if self.exported else None
         return Deployment(model, self.target, self.call, exported)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -25,7 +26,6 @@ _LEAST_RUNS = 6
 _MOST_RUNS = 60
 _SECONDS = 1.5
 _LEAST_MS = 1e-3
-_FLOAT = onnx.TensorProto.FLOAT
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Kernel:
     outputs: int
     size: tuple[int, ...] = ()  # of the input's positions
     form: Convolution | None = None
+    int8: bool = False
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -63,8 +64,8 @@ def _repeat(run: Callable[[], object]) -> None:
             run()
 
 
-def _filled(shape: tuple[int, ...]) -> np.ndarray:
-    return np.full(shape, 0.01, np.float32)
+def _filled(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+    return np.ones(shape, dtype)
 
 
 def _in_torch(kernels: Sequence[Kernel], target: Target) -> list[list[float]]:
@@ -104,7 +105,9 @@ def _in_onnx_runtime(kernels: Sequence[Kernel], target: Target) -> list[list[flo
     with tempfile.TemporaryDirectory(prefix="secateurs-") as folder:
         onnx.save(_graph(kernels), file := Path(folder, "kernels.onnx"))
         session = Session(file, target, profile_in=Path(folder))
-        feed = {f"in{number}": _filled(each.input_shape) for number, each in enumerate(kernels)}
+        feed = {
+            f"in{n}": _filled(each.input_shape, _input_type(each)) for n, each in enumerate(kernels)
+        }
         _repeat(partial(session.run, feed))
         events = json.loads(session.profile().read_bytes())
     times = defaultdict(list)
@@ -117,22 +120,37 @@ def _in_onnx_runtime(kernels: Sequence[Kernel], target: Target) -> list[list[flo
 
 def _graph(kernels: Sequence[Kernel]) -> onnx.ModelProto:
     graph = helper.make_graph([], "kernels", [], [])
+    constants = {"scale": np.float32(0.1), "unsigned": np.uint8(0), "signed": np.int8(0)}
+    graph.initializer.extend(numpy_helper.from_array(np.array(v), k) for k, v in constants.items())
     for number, kernel in enumerate(kernels):
         # The runtime names a node that it has rewritten after the node or after its output.
         x, weight, output = f"in{number}", f"weight{number}", f"layer:{number}:"
-        operator, settings = "MatMul", {}
-        if form := kernel.form:
-            operator = "ConvTranspose" if form.transposed else "Conv"
-            settings = {
-                "strides": form.stride,
-                "pads": form.padding * 2,
-                "dilations": form.dilation,
-            }
-        node = helper.make_node(operator, [x, weight], [output], output, **settings)  # type: ignore[arg-type]
-        if form:
-            node.attribute.append(helper.make_attribute("group", form.groups))
-        graph.node.append(node)
-        graph.input.append(helper.make_tensor_value_info(x, _FLOAT, kernel.input_shape))
-        graph.output.append(helper.make_tensor_value_info(output, _FLOAT, None))
-        graph.initializer.append(numpy_helper.from_array(_filled(kernel.weight_shape), weight))
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+        graph.node.append(_node(kernel, x, weight, output))
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(_input_type(kernel)))
+        graph.input.append(helper.make_tensor_value_info(x, kind, kernel.input_shape))
+        graph.output.append(helper.make_tensor_value_info(output, kind, None))
+        weights = _filled(kernel.weight_shape, np.int8 if kernel.int8 else np.float32)
+        graph.initializer.append(numpy_helper.from_array(weights, weight))
+    operators = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=operators, ir_version=9)
+
+
+def _input_type(kernel: Kernel) -> type:
+    """Convolutions are quantized statically, and linear layers dynamically."""
+    return np.uint8 if kernel.int8 and kernel.form else np.float32
+
+
+def _node(kernel: Kernel, x: str, weight: str, output: str) -> onnx.NodeProto:
+    operator, inputs = "MatMul", [x, weight]
+    settings: dict[str, Any] = {}
+    if form := kernel.form:
+        operator = "ConvTranspose" if form.transposed else "Conv"
+        settings = {"strides": form.stride, "pads": form.padding * 2}
+        settings |= {"dilations": form.dilation, "group": form.groups}
+    if kernel.int8 and form:
+        operator = "QLinearConv"
+        inputs = [x, "scale", "unsigned", weight, "scale", "signed", "scale", "unsigned"]
+    elif kernel.int8:
+        operator, inputs = "DynamicQuantizeMatMul", [x, weight, "scale", "signed"]
+        settings = {"domain": "com.microsoft"}
+    return helper.make_node(operator, inputs, [output], output, **settings)

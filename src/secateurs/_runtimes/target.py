@@ -23,6 +23,8 @@ class Target:
         threads: The CPU threads for one call. None leaves the runtime's own default.
         inputs: One call's arguments, to time in place of a typical example. They are used as
             they are, whatever `batch_size` says.
+        portable: Keep int8 weights to 7 bits, so that the file is as accurate on x86 CPUs without
+            VNNI. On such a CPU that is done anyway.
     """
 
     runtime: str = "onnxruntime"
@@ -30,6 +32,7 @@ class Target:
     batch_size: int = 1
     threads: int | None = None
     inputs: Any = None
+    portable: bool = False
 
     def __post_init__(self) -> None:
         if self.runtime not in _RUNTIMES:

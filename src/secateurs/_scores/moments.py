@@ -34,9 +34,23 @@ class Gram:
         return self._waiting[0]
 
     def total(self) -> Tensor:
+        upper = self._summed()
+        return upper.triu().add_(upper.triu(1).mT)
+
+    def diagonal(self) -> Tensor:
+        if (rows := self.rows()) is not None:
+            return rows.square().sum(1)
+        return self._summed().diagonal(dim1=1, dim2=2)
+
+    def last_column(self) -> Tensor:
+        if (rows := self.rows()) is not None:
+            return (rows.mT @ rows[:, :, -1:])[:, :, 0]
+        return self._summed()[:, :, -1]
+
+    def _summed(self) -> Tensor:
         self._flush()
         assert self._upper is not None
-        return self._upper.triu().add_(self._upper.triu(1).mT)
+        return self._upper
 
     def _flush(self) -> None:
         if not self._waiting:

@@ -52,7 +52,7 @@ def readers_of(
 ) -> Iterator[tuple[int, Reader]]:
     """`wanted` holds each group's columns."""
     sites = analysis.layers[key]
-    weight, total = _weighted(analysis, sites[0], seen), max(seen.weight, 1e-30)
+    weight, total = weighted_matrix(analysis, sites[0], seen), max(seen.weight, 1e-30)
     is_centred = refitted and offset_of(analysis.trace, sites) is not None
     if (rows := seen.inputs.rows()) is None:
         gram = seen.inputs.total().div_(total)
@@ -71,7 +71,10 @@ def readers_of(
 
 def variance_of(analysis: Analysis, key: str, seen: LayerStatistics) -> float:
     """Of the layer's output, in the units of the model's."""
-    weight, total = _weighted(analysis, analysis.layers[key][0], seen), max(seen.weight, 1e-30)
+    weight, total = (
+        weighted_matrix(analysis, analysis.layers[key][0], seen),
+        max(seen.weight, 1e-30),
+    )
     if (rows := seen.inputs.rows()) is not None:
         return (centred_rows(rows) @ weight.mT).square().sum().item() / total
     return ((weight @ centred(seen.inputs.total())) * weight).sum().item() / total
@@ -96,7 +99,7 @@ def _reader(gram: Tensor, weight: Tensor, seen: LayerStatistics, refitted: bool)
     return Reader(inverse.contiguous(), weight * scales[:, None])
 
 
-def _weighted(analysis: Analysis, site: Site, seen: LayerStatistics) -> Tensor:
+def weighted_matrix(analysis: Analysis, site: Site, seen: LayerStatistics) -> Tensor:
     """The weight matrix, times the root of G."""
     program = Program(analysis.trace, analysis.tensors)
     live = program.peek([site.weight], analysis.trace.constants)

@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
+from secateurs._scores.outputs import random_direction
 from secateurs._structure.replay import Program
 from secateurs._structure.sites import Site
 from secateurs._structure.trace import Value
@@ -84,21 +85,9 @@ def _size(x: Tensor, output: Tensor) -> Tensor:
 
 
 def _direction(output: Tensor, call: Call) -> Tensor:
-    """Scaled so that every output counts alike, whatever its size and units."""
     if output.isnan().any():
         _require_finite(output, "the model's output")
-    finite = output.isfinite()
-    values = output.float().where(finite, 0)
-    direction = torch.randn_like(values) * finite
-    mask = call.kwargs.get("attention_mask")
-    if (
-        isinstance(mask, Tensor)
-        and output.ndim > mask.ndim
-        and output.shape[: mask.ndim] == mask.shape
-    ):
-        direction *= (mask != 0).view(*mask.shape, *[1] * (output.ndim - mask.ndim))
-    scale = values.square().mean().sqrt().clamp_min(1e-12) * (values.numel() / call.size) ** 0.5
-    return (direction / scale).to(output.dtype)
+    return random_direction(output, call)
 
 
 def _require_finite(tensor: Tensor, where: str) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from secateurs._errors import SecateursError, summarise
 from secateurs._structure.plan import Cut, Kept, Plan, fits_result
 
-FORMAT = 1
+FORMAT = 2
 _KIND = "secateurs plan"
 # A cut model carries its plan, as text, so that a later cut can add to it.
 _ATTRIBUTE = "_secateurs_plan"
@@ -18,11 +18,12 @@ _ATTRIBUTE = "_secateurs_plan"
 def to_json(plan: Plan) -> str:
     content = {
         "kind": _KIND,
-        "format": FORMAT,
+        # Format 2 adds only ranks, so a plan without them stays open to every release.
+        "format": 2 if any(cut.ranks for cut in plan._cuts) else 1,
         "original_shapes": plan._original_shapes,
         "kept": plan.kept,
         "removed": plan.removed,
-        "cuts": [vars(cut) for cut in plan._cuts],
+        "cuts": [{k: v for k, v in vars(cut).items() if v or k != "ranks"} for cut in plan._cuts],
     }
     return json.dumps(content, separators=(",", ":")) + "\n"
 
@@ -50,9 +51,12 @@ def from_json(text: str | bytes) -> Plan:
 
 
 def _cut(content: Any) -> Cut:
-    integers = dict(zip(content["integers"], _whole([*content["integers"].values()]), strict=True))
+    integers, ranks = (
+        dict(zip(numbers, _whole([*numbers.values()]), strict=True))
+        for numbers in (content["integers"], content.get("ranks", {}))
+    )
     stand_ins = {path: (kind, _whole([n])[0]) for path, (kind, n) in content["stand_ins"].items()}
-    return Cut(_kept(content["kept"]), integers, stand_ins)
+    return Cut(_kept(content["kept"]), integers, stand_ins, ranks)
 
 
 def _kept(content: Any) -> Kept:

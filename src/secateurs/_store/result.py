@@ -46,7 +46,7 @@ class Result:
         return f"Result({type(self.model).__name__}, {self.plan!r})\n{self.report!r}"
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the weights, the plan, `model.onnx` and `report.json` into a folder.
+        """Write the weights, the plan, `model.onnx` and the report into a folder.
 
         An earlier result there is replaced in one step. If `model` has been trained since the cut,
         its present weights are saved, and the report loses the figures that no longer hold. If the
@@ -90,7 +90,7 @@ def _write(result: Result, staging: Path) -> list[str]:
     except ExportError as error:
         shortfalls.append(f"{error} There is no model.onnx.")
     report = reduce(with_note, shortfalls, report)
-    for name in (folder.REPORT,):
+    for name in (folder.REPORT, folder.PAGE):
         try:
             report.save(staging / name)
         except Exception as error:  # whatever the cause, it must not cost the weights

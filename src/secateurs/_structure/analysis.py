@@ -27,7 +27,10 @@ from secateurs._structure.record import record
 from secateurs._structure.rehearsal import failed_rehearsal
 from secateurs._structure.sites import Site, find_layers
 from secateurs._structure.surgery import apply_cut, plain
-from secateurs._structure.trace import Node, Trace
+from secateurs._structure.trace import Node, Trace, Value
+
+# The density of a layer that is not factored. It is large, so that any rank's is a whole number.
+DENSE = 2**40
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,7 @@ class Analysis:
     ties: tuple[tuple[Node, list[Concession]], ...] = ()  # the first of each list is in force
     knobs: tuple[Knob, ...] = ()
     uniform: bool = False
+    factorable: tuple[str, ...] = ()  # the keys of the layers whose rank may be lowered
 
     @property
     def trace(self) -> Trace:
@@ -70,8 +74,20 @@ class Analysis:
 
     @property
     def sizes(self) -> np.ndarray:
-        """Of the uncut model: each group's width, then 1 for each branch."""
-        return np.append(self.coupling.widths, np.ones(len(self.branches), np.int64))
+        """Of the uncut model: each group's width, 1 for each branch, then each density."""
+        others = [1] * len(self.branches) + [DENSE] * len(self.factorable)
+        return np.append(self.coupling.widths, np.array(others, np.int64))
+
+    @cached_property
+    def density_of(self) -> dict[Node | Value, int]:
+        """Where in `sizes` it stands, for the nodes and the weight of a factorable layer."""
+        first = len(self.sizes) - len(self.factorable)
+        weights = {name: value for value, name in self.trace.weights.items()}
+        places: dict[Node | Value, int] = {}
+        for place, key in enumerate(self.factorable, first):
+            places[weights[key]] = place
+            places.update({site.node: place for site in self.layers[key]})
+        return places
 
     def pinning(self, groups: Iterable[int], pin: Pin) -> "Analysis":
         labels = np.flatnonzero(np.isin(self.coupling.group_of_label, list(groups)))

@@ -16,6 +16,7 @@ class Cut:
     kept: Kept = field(default_factory=dict)  # by the name under which a module reads the tensor
     integers: dict[str, int] = field(default_factory=dict)  # new values, by address
     stand_ins: StandIns = field(default_factory=dict)
+    ranks: dict[str, int] = field(default_factory=dict)  # of the modules that are factored
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from secateurs._data.models import all_names, throwaway
 from secateurs._structure import attention, reparametrized
+from secateurs._structure.factored import swap_in_factors
 from secateurs._structure.integers import set_integer
 from secateurs._structure.plan import Cut, Kept
 from secateurs._structure.stand_ins import swap_in
@@ -54,6 +55,7 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
             by_key[prefix + norm.length] = {norm.dim: axes[norm.dim]}
     for path, stand_in in cut.stand_ins.items():
         swap_in(model, path, *stand_in)
+    swap_in_factors(model, cut.ranks, keep_values=False)
     attention.keep_off_fused_path(model)
     return by_key
 

@@ -1,0 +1,101 @@
+"""The long work of `shrink`, from a checked job to its result."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from secateurs._audit.report import Report
+from secateurs._data.isolation import seeded
+from secateurs._pipeline.choices import Chooser
+from secateurs._pipeline.figures import with_quality
+from secateurs._pipeline.frontier import Point, too_few_examples, trace_frontier
+from secateurs._pipeline.job import Job
+from secateurs._pipeline.meeting import meet_budget
+from secateurs._pipeline.outlook import survey_time
+from secateurs._pipeline.precision import survey_precisions, unquantized
+from secateurs._pipeline.sample import rounding_statistics
+from secateurs._pipeline.stages import kept_statistics
+from secateurs._pipeline.trial_data import UserData, judge_on, split_examples
+from secateurs._pipeline.workshop import Candidate
+from secateurs._recover.refit import refittable
+from secateurs._scores.statistics import Statistics, collect
+from secateurs._store.result import Result
+from secateurs._structure.replay import Programs
+
+
+def best_result(job: Job, own: UserData, notes: list[str]) -> tuple[Result, dict[str, float]]:
+    """With the parts of the budget that it misses."""
+    if job.budget.is_open:
+        search, examples = split_examples(job.examples, halved=not callable(job.metric))
+        job = replace(job, examples=examples)
+        judge = judge_on(job, own.search if callable(job.metric) else search)
+    precisions = [unquantized(job)]
+    latency, time_notes = survey_time(job, precisions[0])
+    statistics = _statistics(job)
+    if job.methods.quantizes:
+        found, quantization_notes = survey_precisions(job, statistics)
+        precisions, notes = precisions + found, notes + quantization_notes
+    choose = None
+    if job.methods.cuts:
+        job.progress.say("Choosing the widths")
+        choose = Chooser(job, statistics, latency)
+
+    if job.budget.is_open:
+        points = trace_frontier(job, statistics, choose, precisions, judge)
+        candidate, figures = _fastest_confirmed(job, own, points, notes + time_notes)
+    else:
+        candidate = meet_budget(job, statistics, choose, precisions)
+        figures = _audited(job, own, candidate, notes + time_notes)
+    misses = job.budget.misses(figures)
+    report = Report(figures | {"budget": job.budget.given, "budget_met": not misses})
+    exported = candidate.deployment.exported
+    return Result(candidate.model, candidate.plan, report, job.original.call, exported), misses
+
+
+def _statistics(job: Job) -> Statistics:
+    seed = int(torch.randint(2**31, ()))
+
+    def gather() -> Statistics:
+        with seeded(seed):
+            if not job.methods.cuts:
+                return rounding_statistics(job, job.original)
+            batches = job.progress.over(job.examples.calibration, "Collecting statistics")
+            programs = Programs(job.analysis.plain_model)
+            return collect(programs, batches, job.examples.count, refittable(job.analysis))
+
+    return kept_statistics(job.workdir, gather)
+
+
+def _audited(job: Job, own: UserData, candidate: Candidate, notes: list[str]) -> dict[str, Any]:
+    notes = notes + candidate.notes + job.budget.doubts(candidate.timings[1])
+    return with_quality(
+        candidate.figures(job.original) | {"notes": notes},
+        job.original,
+        candidate.deployment,
+        job.examples,
+        job.progress,
+        metric=job.metric,
+        max_drop=job.budget.max_drop,
+        metric_data=own.report,
+    )
+
+
+def _fastest_confirmed(
+    job: Job, own: UserData, points: list[Point], notes: list[str]
+) -> tuple[Candidate, dict[str, Any]]:
+    """The fastest that passed the search, and that the report's examples do not refute."""
+    notes = notes + too_few_examples(points, job.budget.max_drop or 0)
+    for point in points:
+        if not (candidate := point.candidate):
+            continue
+        figures = _audited(job, own, candidate, notes)
+        if not job.budget.misses(figures) or not candidate.methods:
+            frontier = [each.figures | {"chosen": each is point} for each in points]
+            return candidate, figures | {"frontier": frontier}
+        notes = [
+            *notes,
+            f"A candidate at {point.figures['speedup']:.2f}x passed the search but had a drop of "
+            f"{figures['drop']:.3g} on the report's examples, which so took part in the choice.",
+        ]
+    raise AssertionError("the unchanged model is always among the points")

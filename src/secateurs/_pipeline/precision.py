@@ -1,0 +1,156 @@
+"""Trying the ways to quantize on the uncut model, and measuring each."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from secateurs._data.spool import Spool
+from secateurs._pipeline.job import Job
+from secateurs._pipeline.sample import range_calls
+from secateurs._pipeline.stages import digest, kept_timings
+from secateurs._quantize.int8 import products_overflow
+from secateurs._quantize.layers import Layer
+from secateurs._quantize.quantizer import (
+    DYNAMIC,
+    PACKED,
+    STATIC,
+    QuantizationError,
+    Quantizer,
+    Recipe,
+)
+from secateurs._runtimes.deployment import Deployment
+from secateurs._runtimes.sessions import Session
+from secateurs._runtimes.timing import Timing
+from secateurs._scores.outputs import distance
+from secateurs._scores.statistics import Statistics
+
+_CLIPS = (0.0, 0.003, 0.02, 0.08)
+_MOST_RETREATS = 3
+_DAMAGE_LEFT = 1 / 3  # by each retreat
+_HARMLESS = 1e-3  # an error that is not worth a retreat
+_LEAST_MACS = 0.1  # the share that one kind of layer must have to be worth a recipe
+LEAST_SPEEDUP = 1.02
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The uncut model by one recipe, or without one in float."""
+
+    recipe: Recipe | None
+    deployment: Deployment
+    timings: list[Timing]  # the original's, then its own
+    error: float = 0.0  # by `distance`, for each example
+    in_int8: frozenset[str] = frozenset()  # the keys of the layers
+
+
+def unquantized(job: Job) -> Precision:
+    timings = kept_timings(job.workdir, "original", lambda: [job.original.alone()])
+    return Precision(None, job.original, timings * 2)
+
+
+def survey_precisions(job: Job, statistics: Statistics) -> tuple[list[Precision], list[str]]:
+    """Those that could be of use, with notes on those that are not."""
+    job.progress.say("Preparing to quantize")
+    calls = range_calls(job, job.original)
+    quantizer = Quantizer(job.original, calls, statistics.layers)
+    expected: Spool[list] = Spool()
+    for outputs in map(_session(job.original).outputs, calls):
+        expected.append(outputs)
+
+    def attempt(recipe: Recipe) -> Precision:
+        session = _session(deployment := quantizer(recipe))
+        pairs = zip(expected, calls, strict=True)
+        error = sum(distance(outputs, session.outputs(call), call) for outputs, call in pairs)
+        keys = frozenset(x.key for x in quantizer.products(recipe) if recipe.kind != PACKED)
+        return Precision(recipe, deployment, [], error / sum(call.size for call in calls), keys)
+
+    found, notes = [], []
+    for recipe in _first_recipes(job, quantizer):
+        try:
+            tried = [*_retreats(job, quantizer, recipe, attempt)]
+        except QuantizationError as error:
+            notes.append(str(error))
+            continue
+        found += (useful := [each for each in tried if _is_useful(job, each)])
+        if not useful:
+            notes.append(
+                f"In {recipe.kind} the model ran {tried[0].timings[1].speedup:.2f}x as fast, with "
+                f"outputs that moved by {tried[0].error ** 0.5:.1%}, so that was not used."
+            )
+    return found, notes if found or notes else ["The model has no float32 layer to quantize."]
+
+
+def _session(deployment: Deployment) -> Session:
+    assert deployment.exported is not None
+    return Session(deployment.exported.file, deployment.target)
+
+
+def _first_recipes(job: Job, quantizer: Quantizer) -> Iterator[Recipe]:
+    size = job.budget.size_mb
+    recipe = partial(
+        Recipe,
+        floats=frozenset(job.analysis.protected),
+        weight_bits=7 if job.original.target.portable or products_overflow() else 8,
+        most_bytes=size and size * 1e6,
+        is_timed=job.budget.is_timed,
+    )
+    total = sum(layer.macs for layer in quantizer.layers)
+    convolved = sum(layer.macs for layer in quantizer.layers if layer.weight.is_convolution)
+    if job.methods.int8 and convolved > _LEAST_MACS * total:
+        yield recipe(STATIC)
+    if job.methods.int8 and (total - convolved > _LEAST_MACS * total or quantizer.recurrent):
+        yield recipe(DYNAMIC)
+    if job.methods.int4 and quantizer.layers and (size or not job.methods.int8):
+        yield recipe(PACKED)
+
+
+def _retreats(
+    job: Job, quantizer: Quantizer, recipe: Recipe, attempt: Callable[[Recipe], Precision]
+) -> Iterator[Precision]:
+    """The recipe with its best ranges, and then with more and more layers left in float."""
+    best = attempt(recipe)
+    for clip in _CLIPS[1:] if recipe.kind == STATIC else ():
+        if (other := attempt(replace(recipe, clip=clip))).error >= best.error:
+            break
+        best, recipe = other, replace(recipe, clip=clip)
+    yield (best := _timed(job, best))
+    for _ in range(_MOST_RETREATS if recipe.kind != PACKED else 0):
+        if best.error < _HARMLESS or not _is_useful(job, replace(best, error=0)):
+            return
+        recipe = replace(recipe, floats=recipe.floats | _worst(quantizer.damages(recipe)))
+        if not quantizer.products(recipe):
+            return
+        if (other := attempt(recipe)).error < 0.9 * best.error:
+            yield (best := _timed(job, other))
+
+
+def _worst(damages: dict[Layer, float]) -> set[str]:
+    """Those that do most of the damage, for the least work."""
+    keys, left = set(), sum(damages.values())
+    enough = left * _DAMAGE_LEFT
+    for layer in sorted(damages, key=lambda layer: -damages[layer] / max(layer.macs, 1)):
+        if left > enough:
+            keys.add(layer.key)
+            left -= damages[layer]
+    return keys
+
+
+def _timed(job: Job, precision: Precision) -> Precision:
+    recipe = precision.recipe
+    assert recipe is not None
+    name, deployment = digest(recipe.kind, sorted(recipe.floats)), precision.deployment
+    timings = kept_timings(job.workdir, name, lambda: deployment.against(job.original))
+    job.progress.say(
+        f"Measured {recipe.kind} with {len(recipe.floats)} layers in float: "
+        f"{deployment.size / 1e6:.3g} MB, {timings[1].speedup:.2f}x as fast, "
+        f"outputs moved by {precision.error**0.5:.1%}"
+    )
+    return replace(precision, timings=timings)
+
+
+def _is_useful(job: Job, precision: Precision) -> bool:
+    if not math.isfinite(precision.error):
+        return False
+    is_smaller = job.budget.size_mb is not None and precision.deployment.size < job.original.size
+    return is_smaller or precision.timings[1].speedup > LEAST_SPEEDUP

@@ -1,0 +1,68 @@
+"""Held-out data for a metric: one part that steers a search, and one for the report."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from secateurs._audit.drop import Drop, drop_by_function, measure_drop
+from secateurs._data.batches import Batch
+from secateurs._data.calls import checked_outputs
+from secateurs._data.models import throwaway
+from secateurs._data.split import split
+from secateurs._data.spool import Spool
+from secateurs._errors import SecateursError
+from secateurs._pipeline.figures import deployed_predictor, disposable_module
+from secateurs._pipeline.job import Examples, Job
+from secateurs._runtimes.deployment import Deployment
+
+Judge = Callable[[Deployment], Drop]
+
+_HELD_OUT = 0.25
+
+
+@dataclass(frozen=True)
+class UserData:
+    """Held out, in the form that the user's metric function takes."""
+
+    search: Any = None
+    report: Any = None
+
+
+def split_for_function(
+    data: Any, eval_data: Any, searches: bool, seed: int
+) -> tuple[Any, UserData]:
+    """What is left to calibrate with, and the rest."""
+    if eval_data is None:
+        eval_data, data = split(data, _HELD_OUT, seed)
+    elif isinstance(eval_data, Iterator):
+        eval_data = list(eval_data)
+    return data, UserData(*split(eval_data, 0.5, seed)) if searches else UserData(None, eval_data)
+
+
+def split_examples(examples: Examples, halved: bool) -> tuple[Spool[Batch], Examples]:
+    """Every other example for the search, if `halved`. Both parts can be read many times."""
+    search, report = Spool[Batch](), Spool[Batch]()
+    for number, batch in enumerate(examples.evaluation):
+        if halved and examples.divisible and batch.size > 1:
+            search.append(batch.rows(range(0, batch.size, 2)))
+            report.append(batch.rows(range(1, batch.size, 2)))
+        else:
+            (search if halved and number % 2 == 0 else report).append(batch)
+    if not report:
+        raise SecateursError("max_drop needs held-out examples, and there is only one. Pass more.")
+    note = "Other held-out examples steered the search, and gave the frontier's figures."
+    return search, replace(examples, evaluation=report, notes=[*examples.notes, note])
+
+
+def judge_on(job: Job, data: Any) -> Judge:
+    """`data` is the user's own for a metric function, and otherwise batches."""
+
+    def judge(candidate: Deployment) -> Drop:
+        if callable(job.metric):
+            modules = map(disposable_module, (job.original, candidate))
+            return drop_by_function(job.metric, *modules, data)  # type: ignore[call-arg]
+        original = partial(checked_outputs, model=throwaway(job.original.model))
+        return measure_drop(original, deployed_predictor(candidate), data, job.metric)
+
+    return judge

@@ -1,0 +1,93 @@
+"""From a choice and a precision to a finished, measured candidate."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from secateurs._pipeline.choices import Choice
+from secateurs._pipeline.common import final_cut, operate
+from secateurs._pipeline.figures import cost_figures
+from secateurs._pipeline.job import Job
+from secateurs._pipeline.precision import Precision
+from secateurs._pipeline.repair import cut_and_repair
+from secateurs._pipeline.sample import range_calls, rounding_statistics
+from secateurs._pipeline.stages import digest, kept_timings
+from secateurs._quantize.quantizer import PACKED, QuantizationError, Quantizer, Recipe
+from secateurs._runtimes.deployment import Deployment
+from secateurs._runtimes.timing import Timing
+from secateurs._scores.statistics import Statistics
+from secateurs._structure.plan import Plan
+
+
+@dataclass(frozen=True)
+class Candidate:
+    choice: Choice
+    recipe: Recipe | None
+    model: nn.Module
+    plan: Plan
+    deployment: Deployment
+    timings: list[Timing]  # the original's, then its own
+    notes: list[str]
+
+    @property
+    def methods(self) -> list[str]:
+        used = {"prune": self.choice.is_pruned, "lowrank": bool(self.choice.ranks)}
+        if self.recipe:
+            used["int4" if self.recipe.kind == PACKED else "int8"] = True
+        return [name for name in used if used[name]]
+
+    def figures(self, original: Deployment) -> dict[str, Any]:
+        compression: dict[str, Any] = {"methods": self.methods}
+        compression["factored"] = self.choice.ranks or None
+        if recipe := self.recipe:
+            compression |= {"quantization": recipe.kind, "float_layers": sorted(recipe.floats)}
+            if recipe.kind != PACKED:
+                compression["weight_bits"] = recipe.weight_bits
+        costs = cost_figures(self.choice, original, self.deployment, self.timings)
+        return costs | {"compression": compression}
+
+
+def sketched(job: Job, recipe: Recipe | None, choice: Choice) -> Deployment:
+    """As fast and as large as the finished candidate will be, but neither repaired nor rounded."""
+    deployment = job.original.of(choice.sketch())
+    if recipe is None:
+        return deployment
+    # The finished file uses up whatever room is left, so a sketch is made as small as can be.
+    smallest = replace(recipe, most_bytes=recipe.most_bytes and 0)
+    try:
+        return Quantizer(deployment, [deployment.call], {})(smallest)
+    except QuantizationError:
+        return deployment
+
+
+def finished(job: Job, statistics: Statistics, precision: Precision, choice: Choice) -> Candidate:
+    cut, notes = final_cut(choice.analysis, choice.kept, choice.stand_ins, bool(choice.ranks))
+    recipe = precision.recipe
+    if choice.is_whole:
+        small, plan = operate(choice.analysis, cut)
+        deployment = replace(precision.deployment, model=small)
+        timings = deployment.against(job.original) if recipe else precision.timings
+        return Candidate(choice, recipe, small, plan, deployment, timings, notes)
+
+    small, plan = cut_and_repair(job, statistics, choice, cut)
+    deployment = job.original.of(small)
+    if recipe:
+        try:
+            deployment = _quantized(job, deployment, recipe)
+        except QuantizationError as error:
+            recipe, notes = None, [*notes, str(error)]
+    job.progress.say("Measuring the result")
+    name = digest("finished", choice.sizes, deployment.is_quantized)
+    timings = kept_timings(job.workdir, name, partial(deployment.against, job.original))
+    return Candidate(choice, recipe, small, plan, deployment, timings, notes)
+
+
+def _quantized(job: Job, deployment: Deployment, recipe: Recipe) -> Deployment:
+    statistics = rounding_statistics(job, deployment)
+    job.progress.say(f"Quantizing to {recipe.kind}")
+    quantized = Quantizer(deployment, range_calls(job, deployment), statistics.layers)(recipe)
+    if job.budget.size_mb is None and quantized.against(deployment)[1].speedup < 1:
+        raise QuantizationError(f"Once cut, the model is slower in {recipe.kind} than in float.")
+    return quantized

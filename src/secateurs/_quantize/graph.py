@@ -1,0 +1,161 @@
+"""An ONNX file with its constants folded, and its weights seen as matrices."""
+
+import copy
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from torch import Tensor
+
+from secateurs._data.scratch import Scratch
+
+_SMALLEST_TABLE = 1024
+_LARGEST_VALUE = 1e4  # beyond which a constant is a mask
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    name: str
+    values: Tensor
+    axes: tuple[int, ...]  # in the order of the matrix form
+    rows: tuple[int, int]  # groups and outputs
+    nodes: list[NodeProto]  # the convolutions or matrix products that apply it; none for a table
+
+    @property
+    def matrix(self) -> Tensor:
+        return self.values.permute(self.axes).reshape(*self.rows, -1)
+
+    @property
+    def is_convolution(self) -> bool:
+        return any(node.op_type == "Conv" for node in self.nodes)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.values.shape[2:]) if self.nodes else 1
+
+    def shaped(self, matrix: Tensor) -> np.ndarray:
+        permuted = matrix.reshape(self.values.permute(self.axes).shape)
+        return permuted.permute(*np.argsort(self.axes)).contiguous().numpy()
+
+
+def folded(file: Path) -> ModelProto:
+    """Norms are merged into convolutions, and every linear layer is a MatMul with a constant."""
+    scratch, options = Scratch(), onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(scratch.path / file.name)
+    onnxruntime.InferenceSession(
+        file, options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
+    )
+    model = onnx.load(options.optimized_model_filepath)
+    used = {"", "com.microsoft", *(node.domain for node in model.graph.node)}
+    replace_all(model.opset_import, [each for each in model.opset_import if each.domain in used])
+    _split_gemms(model.graph)
+    for number, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type}{number}"
+    return model
+
+
+def find_weights(graph: GraphProto) -> list[Weight]:
+    users, weights = users_of(graph), []
+    for tensor in graph.initializer:
+        if tensor.data_type != onnx.TensorProto.FLOAT or len(shape := tensor.dims) < 2:
+            continue
+        values = torch.from_numpy(numpy_helper.to_array(tensor).copy())
+        nodes = [node for node in users[tensor.name] if node.input[1:2] == [tensor.name]]
+        kinds = {node.op_type for node in nodes} if nodes == users[tensor.name] else set()
+        axes = tuple(range(len(shape)))
+        if kinds == {"Conv"}:
+            groups = _settings(nodes[0]).get("group", 1)
+            rows = groups, shape[0] // groups
+            weights.append(Weight(tensor.name, values, (0, *axes[2:], 1), rows, nodes))
+        elif kinds == {"MatMul"} and len(shape) == 2:
+            weights.append(Weight(tensor.name, values, (1, 0), (1, shape[1]), nodes))
+        elif values.numel() >= _SMALLEST_TABLE and values.abs().max() < _LARGEST_VALUE:
+            rows = 1, values.numel() // shape[-1] if shape[-1] >= 16 else shape[0]
+            weights.append(Weight(tensor.name, values, axes, rows, []))
+    return weights
+
+
+def users_of(graph: GraphProto) -> dict[str, list[NodeProto]]:
+    users = defaultdict(list)
+    for node in graph.node:
+        for name in node.input:
+            users[name].append(node)
+    return users
+
+
+def shift_outputs(graph: GraphProto, layer: str, shift: Tensor) -> None:
+    """Add to the bias of the node of that name, if it has one."""
+    node = next(each for each in graph.node if each.name == layer)
+    if node.op_type == "MatMul":
+        after = users_of(graph)[node.output[0]]
+        if [each.op_type for each in after] != ["Add"]:
+            return
+        node, places = after[0], range(2)
+    else:
+        places = range(2, len(node.input))
+    biases = {each.name: each for each in graph.initializer if each.dims == [len(shift)]}
+    for place in places:
+        if node.input[place] in biases:
+            # Under a new name, since layers with equal biases share them.
+            values = numpy_helper.to_array(biases[node.input[place]]) + shift.numpy()
+            node.input[place] = add_constant(graph, f"{layer}_bias", values)
+
+
+def add_constant(graph: GraphProto, name: str, values: np.ndarray) -> str:
+    graph.initializer.append(numpy_helper.from_array(values, name))
+    return name
+
+
+def drop_unused(graph: GraphProto) -> None:
+    """Constants that nothing reads, and the shapes of inner tensors."""
+    used = _names_read(graph)
+    for number in reversed(range(len(graph.initializer))):
+        if graph.initializer[number].name not in used:
+            del graph.initializer[number]
+    del graph.value_info[:]
+
+
+def replace_all(field: Any, items: list[Any]) -> None:
+    items = [copy.deepcopy(each) for each in items]
+    del field[:]
+    field.extend(items)
+
+
+def _names_read(graph: GraphProto) -> set[str]:
+    inner = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+    return {each.name for each in graph.output}.union(users_of(graph), *map(_names_read, inner))
+
+
+def _settings(node: NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
+def _split_gemms(graph: GraphProto) -> None:
+    """The 4-bit and the dynamic kernels take no Gemm."""
+    constants, nodes = {each.name: each for each in graph.initializer}, []
+    for node in graph.node:
+        settings = {"alpha": 1, "beta": 1, "transA": 0} | _settings(node)
+        is_plain = (settings["alpha"], settings["beta"], settings["transA"]) == (1, 1, 0)
+        if node.op_type != "Gemm" or not is_plain or node.input[1] not in constants:
+            nodes.append(node)
+            continue
+        x, weight, *bias = filter(None, node.input)
+        if settings.get("transB"):
+            if f"{weight}_T" not in constants:
+                add_constant(graph, f"{weight}_T", numpy_helper.to_array(constants[weight]).T)
+                constants[f"{weight}_T"] = graph.initializer[-1]
+            weight += "_T"
+        product = f"{node.output[0]}_product" if bias else node.output[0]
+        nodes.append(helper.make_node("MatMul", [x, weight], [product]))
+        nodes += [helper.make_node("Add", [product, each], node.output) for each in bias]
+    replace_all(graph.node, nodes)
+    drop_unused(graph)

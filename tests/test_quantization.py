@@ -1,0 +1,182 @@
+"""A made-up machine gives the times, so that no test depends on this one's."""
+
+from collections import Counter
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from nets import Net, mlp, same_weights, size
+from torch import nn
+
+import secateurs as sec
+from secateurs._runtimes.deployment import Deployment
+from secateurs._runtimes.timing import Timing
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    """Time follows the weights, and a quantized file takes this share of it."""
+
+    def ms(deployment):
+        return size(deployment.model) * (settings["share"] if deployment.is_quantized else 1)
+
+    def against(self, other):
+        ratio = ms(other) / ms(self)
+        return [alone(other), Timing(ms(self), ms(self), ratio, (ratio, ratio))]
+
+    def alone(self):
+        return Timing(ms(self), ms(self), 1, (1, 1))
+
+    settings = {"share": 0.4}
+    monkeypatch.setattr(Deployment, "alone", alone)
+    monkeypatch.setattr(Deployment, "against", against)
+    monkeypatch.setattr(
+        "secateurs._costs.tables.time_kernels",
+        lambda kernels, target: [each.inputs * each.outputs for each in kernels],
+    )
+    return settings
+
+
+class Saved:
+    def __init__(self, folder, model, data, **options):
+        self.result = sec.shrink(model, data, progress=False, **options)
+        self.result.save(folder / "small")
+        self.report, self.file = self.result.report.to_dict(), folder / "small/model.onnx"
+        self._original = model
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(folder / "run.onnx"), 4
+        self._session = onnxruntime.InferenceSession(self.file, options)
+        self.kernels = Counter(node.op_type for node in onnx.load(folder / "run.onnx").graph.node)
+
+    def error(self, x):
+        (found, *_), wanted = self._session.run(None, {self._input: x.numpy()}), self._original(x)
+        return ((torch.from_numpy(found) - wanted).std() / wanted.std()).item()
+
+    @property
+    def _input(self):
+        return self._session.get_inputs()[0].name
+
+
+def test_convolutions_run_in_int8_after_pruning(trained, tmp_path):
+    model, images, labels = trained
+    data = {"data": images[:200], "eval_data": (images[200:], labels[200:])}
+    saved = Saved(tmp_path, model, **data, speedup=3.5, methods=("prune", "int8"))
+    assert saved.report["compression"]["methods"] == ["prune", "int8"]
+    assert saved.report["speedup"] >= 3.5
+    assert saved.kernels["QLinearConv"] > 0
+    assert saved.report["candidate"]["accuracy"] > saved.report["original"]["accuracy"] - 0.02
+    assert saved.error(images[200:]) == pytest.approx(saved.report["output_error"], rel=0.2)
+    assert same_weights(sec.load(tmp_path / "small", model), saved.result.model)
+
+
+def test_a_layer_with_an_outlier_among_its_inputs_stays_in_float(tmp_path):
+    model, x = mlp(32, 64, 64, 64, 4), torch.randn(300, 32)
+    model[2].bias.data[0], model[4].weight.data[:, 0] = 500, 0
+    portable = sec.Target(portable=True)
+    saved = Saved(tmp_path, model, x, speedup=1.5, methods="int8", target=portable)
+    assert "4.weight" in saved.report["compression"]["float_layers"]
+    assert saved.report["compression"]["quantization"] == "dynamic int8"
+    assert saved.error(x) < 0.1
+    assert same_weights(saved.result.model, model)
+    weights = [t for t in onnx.load(saved.file).graph.initializer if t.data_type == t.INT8]
+    assert max(abs(onnx.numpy_helper.to_array(each)).max() for each in weights) == 64
+
+
+def test_an_lstm_is_quantized(tmp_path):
+    parts = {"lstm": nn.LSTM(8, 64, batch_first=True), "head": nn.Linear(64, 3)}
+    model, x = Net(lambda net, x: net.head(net.lstm(x)[0][:, -1]), **parts), torch.randn(60, 5, 8)
+    saved = Saved(tmp_path, model, x, speedup=1.5, methods=["int8"])
+    assert saved.kernels["DynamicQuantizeLSTM"] == 1
+    assert saved.error(x[:, :3]) < 0.1
+
+
+def test_int8_that_is_slower_is_used_only_for_size(machine, tmp_path):
+    machine["share"] = 1.2
+    model, x = mlp(32, 256, 256, 4), torch.randn(100, 32)
+    report = sec.shrink(model, x, speedup=2, methods=("prune", "int8"), progress=False).report
+    assert report.to_dict()["compression"]["methods"] == ["prune"]
+    assert "0.83x as fast" in str(report)
+    saved = Saved(tmp_path, model, x, size_mb=0.1, methods=["int8"])
+    assert saved.file.stat().st_size <= 100_000
+
+
+def test_four_bits_take_tables_convolutions_and_tied_heads(tmp_path):
+    def function(net, ids):
+        x = net.mix(net.table(ids).mT).mT
+        return net.head(x + net.feed(x))
+
+    parts = {"table": nn.Embedding(700, 96), "head": nn.Linear(96, 700, bias=False)}
+    model = Net(function, **parts, mix=nn.Conv1d(96, 96, 3, padding=1), feed=mlp(96, 300, 96))
+    model.head.weight, ids = model.table.weight, torch.randint(700, (100, 12))
+    errors = []
+    for size_mb in (0.115, 0.17):
+        saved = Saved(tmp_path, model, ids, size_mb=size_mb, methods=["int4"])
+        assert 0.85 < saved.file.stat().st_size / (size_mb * 1e6) <= 1
+        errors.append((saved.error(ids), saved.kernels["MatMulNBits"]))
+        assert not saved.kernels["Floor"], "unpacking is done once, as the file is opened"
+    assert 0.2 > errors[0][0] > 2 * errors[1][0]
+    assert errors[0][1] >= 2
+
+
+def test_a_size_below_four_bits_is_reached_by_pruning_too(tmp_path):
+    model, x = mlp(128, 512, 512, 4), torch.randn(300, 4) @ torch.randn(4, 128)
+    saved = Saved(tmp_path, model, x, size_mb=0.05, methods=("prune", "int4"))
+    assert saved.report["compression"]["methods"] == ["prune", "int4"]
+    assert saved.file.stat().st_size <= 50_000
+    assert saved.error(x) < 0.3
+
+
+def test_max_drop_takes_the_fastest_that_passes_and_reports_on_other_examples(trained):
+    model, images, labels = trained
+    options = {"eval_data": (images[200:], labels[200:]), "target": sec.Target(runtime="torch")}
+    report = sec.shrink(
+        model, images[:200], max_drop=0.03, progress=False, **options
+    ).report.to_dict()
+    (chosen,) = (point for point in report["frontier"] if point["chosen"])
+    assert chosen["speedup"] == report["speedup"] > 2
+    assert max(chosen["drop"], report["drop"]) <= 0.03
+    assert report["frontier"][0]["speedup"] > chosen["speedup"]
+    assert report["examples"] == 200
+
+
+def test_a_metric_function_gets_the_quantized_model_and_two_parts_of_the_data():
+    model, x, seen = mlp(16, 64, 2), torch.randn(200, 16), set()
+
+    def exactness(candidate, data):
+        seen.add(frozenset(data[:, 0].tolist()))
+        return -(candidate(data) - model(data)).abs().max()
+
+    def methods(max_drop):
+        options = {"metric": exactness, "methods": ["int8"], "progress": False}
+        report = sec.shrink(model, x, max_drop=max_drop, **options).report
+        assert "could not tell noise from harm" in str(report)
+        return report.to_dict()["compression"]["methods"]
+
+    assert (methods(1e-5), methods(1)) == ([], ["int8"])
+    assert len(seen) == 2
+    assert not frozenset.intersection(*seen)
+
+
+def test_max_drop_beside_another_budget_only_constrains():
+    model, x = mlp(16, 64, 8), torch.randn(400, 16)
+    options = {"target": sec.Target(runtime="torch"), "progress": False}
+    assert size(sec.shrink(model, x, params=0.9, max_drop=1, **options).model) > 0.8 * size(model)
+    with pytest.raises(sec.BudgetError, match=r"max_drop=0\.01 was asked"):
+        sec.shrink(model, x, params=0.05, max_drop=0.01, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"methods": ["int8"], "target": sec.Target(runtime="torch")}, "int8 lives only in"),
+        ({"methods": ["int4"], "target": sec.Target(device="cuda")}, "CPU kernels"),
+        ({"methods": ["int8"], "macs": 0.5}, "neither MACs nor parameters"),
+        ({"methods": ["int3"]}, "methods takes one or more of"),
+        ({"methods": []}, "methods takes one or more of"),
+        ({"max_drop": -1}, "max_drop must be"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_the_data_is_read(options, message):
+    with pytest.raises(sec.SecateursError, match=message):
+        sec.shrink(mlp(4, 8, 2), None, speedup=2, **options)

@@ -1,0 +1,134 @@
+"""The report as JSON, as text and as a page in a browser."""
+
+import html
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from audited import logits_for, nudged, report_of
+from nets import mlp
+
+import secateurs as sec
+from secateurs._audit.report import without_measurements
+
+HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J{{7*7}}"
+
+
+@pytest.fixture(scope="module")
+def large():
+    """1,000 classes and 300 layers, with every optional part."""
+    torch.manual_seed(0)
+    labels = torch.cat([torch.arange(1000), torch.zeros(40, dtype=torch.long)])
+    figures = report_of(
+        logits_for(labels, 1000),
+        logits_for(labels.clamp(min=1), 1000),
+        labels,
+        class_names=[HOSTILE, *(f"{'long' * 12}{number}" for number in range(1, 1000))],
+        subgroups={HOSTILE: [HOSTILE] * 1000 + ["rest"] * 40},
+        show_examples=[HOSTILE] * 1040,
+    ).to_dict()
+    sides = {"original": {"width": 64, "time_ms": 0.2}, "candidate": {"width": 9, "time_ms": 0.1}}
+    point = {"speedup": 2.0, "size_mb": 1.0, "metric": 0.9, "drop": 0.01, "methods": ["prune"]}
+    made = {"methods": ["int8"], "quantization": "static", "float_layers": ["head"]}
+    return sec.Report(
+        figures
+        | {
+            "layers": [
+                {"name": f"encoder.layers.{n}.attention.output"} | sides for n in range(300)
+            ],
+            "frontier": [point | {"chosen": True}, point | {"speedup": None, "chosen": False}],
+            "compression": made | {"factored": {HOSTILE: 12}},
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def pictured(trained):
+    model, images, labels = trained
+    options = {"ood_data": -images[:9], "checks": ["noise"], "show_examples": True}
+    return sec.audit(model, nudged(model, 0.1), (images, labels), progress=False, **options)
+
+
+def test_the_json_is_strict_and_every_key_is_documented(large, pictured, tmp_path):
+    def refuse(constant):
+        raise ValueError(constant)
+
+    manual = (Path(__file__).parents[1] / "docs/audit.md").read_text()
+    constant = report_of(torch.ones(1, 1), torch.full((1, 1), torch.inf), torch.full((1,), 2.5))
+    for report in (large, pictured, constant):
+        report.save(tmp_path / "report.JSON")
+        figures = json.loads((tmp_path / "report.JSON").read_text(), parse_constant=refuse)
+        assert figures == report.to_dict()
+        assert [key for key in (*figures, *figures["original"]) if f"`{key}`" not in manual] == []
+        assert figures["verdict"].upper() in str(report)
+    with pytest.raises(sec.SecateursError, match=r"\.html or \.json"):
+        large.save(tmp_path / "report.pdf")
+
+
+def test_the_terminal_gets_a_summary_without_control_codes(large):
+    text = str(large)
+    assert text.startswith("FAIL: Accuracy fell by 3.94 points")
+    assert all(part in text for part in ("Harmed classes: <img", "steered the search", "(rank 12)"))
+    assert "\x1b" not in text
+    assert len(text.splitlines()) < 50
+
+
+def test_a_notebook_gets_the_same_page(large, tmp_path):
+    large.save(tmp_path / "report.html")
+    framed = re.fullmatch(r'<iframe sandbox [^>]*srcdoc="([^"]*)"></iframe>', large._repr_html_())
+    assert html.unescape(framed[1]) == (tmp_path / "report.html").read_text()
+
+
+def test_bare_counts_make_a_page_too(pictured, tmp_path):
+    for report in (
+        sec.prune(mlp(8, 16, 3), torch.randn(2, 8)).report,
+        without_measurements(pictured),
+    ):
+        report.save(tmp_path / "report.html")
+        text = (tmp_path / "report.html").read_text()
+        assert "Parameters" in text
+        assert "Accuracy" not in text
+
+
+def test_the_users_examples_appear_only_on_request(trained):
+    model, images, labels = trained
+    report = sec.audit(model, nudged(model, 0.1), (images, labels), progress=False).to_dict()
+    assert {key for each in report["worst_examples"] for key in each} == {
+        "index",
+        "original",
+        "candidate",
+        "confidence",
+    }
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.mark.parametrize(("width", "height"), [(1280, 720), (360, 640)])
+def test_in_a_browser(browser, large, pictured, tmp_path, width, height):
+    page = browser.new_page(viewport={"width": width, "height": height}, offline=True)
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    for report, images in ((pictured, 12), (large, 0)):
+        report.save(file := tmp_path / f"{images}.html")
+        page.goto(file.as_uri())
+        assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
+        requests.clear()
+        assert (
+            page.evaluate("[...document.images].map(image => image.naturalWidth)") == [6] * images
+        )
+        table = page.locator("#headline").bounding_box()
+        assert table["y"] + table["height"] <= height
+        assert page.evaluate("document.documentElement.scrollHeight") < 8000
+        page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator("q").first.text_content() == HOSTILE
+    assert page.locator("tr.harmed").count() == 2

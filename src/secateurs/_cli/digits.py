@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from secateurs._data.isolation import seeded
 from secateurs._pipeline.shrink import shrink
 from secateurs._progress import Progress
-from secateurs._store.folder import require_replaceable
+from secateurs._store.folder import require_writable
+from secateurs._store.result import Result
 
 _EPOCHS = 5
 _BATCH_SIZE = 64
@@ -43,8 +44,8 @@ def _convolution(inputs: int, outputs: int) -> nn.Module:
     )
 
 
-def run_demo(output: Path) -> None:
-    require_replaceable(output)
+def run_demo(output: Path) -> Result:
+    require_writable(output)
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
     labels = torch.tensor(digits.target)
@@ -54,8 +55,7 @@ def run_demo(output: Path) -> None:
 
     result = shrink(model, images[train], speedup=2, eval_data=(images[test], labels[test]))
     result.save(output)
-    files = ", ".join(sorted(file.name for file in output.iterdir()))
-    print(f"\n{result.report}\n\nSaved in {output}: {files}")
+    return result
 
 
 def _trained(model: nn.Module, images: Tensor, labels: Tensor) -> nn.Module:

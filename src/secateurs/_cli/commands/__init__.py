@@ -1,0 +1,1 @@
+"""One module a command, each with a `run` from its options to an `Outcome`."""

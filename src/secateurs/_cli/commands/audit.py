@@ -1,0 +1,64 @@
+"""secateurs audit"""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+from secateurs._cli.commands.common import metric_of, names_in, target_of
+from secateurs._cli.console import Exit, Outcome
+from secateurs._cli.examples.fitting import open_examples
+from secateurs._cli.models import open_models
+from secateurs._cli.options import Reading
+from secateurs._errors import SecateursError
+from secateurs._pipeline.audit import audit
+from secateurs._progress import Progress
+
+_CODES = {"pass": Exit.OK, "fail": Exit.AUDIT_FAILED}
+_TASKS = {"language_model": "language_modelling", "tokens": "token_classification"}
+
+
+def run(given: SimpleNamespace) -> Outcome:
+    reading, progress = Reading.among(given), Progress(not given.quiet)
+    if given.output:
+        _require_report_file(given.output)
+    models = open_models([given.original, given.candidate], reading)
+    data = open_examples(given.data, models.first, models.preprocessing, reading, progress)
+    known, unlabelled = data.preprocessing, replace(reading, no_labels=True, subgroup_column=None)
+    ood = given.ood_data and open_examples(
+        given.ood_data, models.first, known, unlabelled, progress
+    )
+    report = audit(
+        models.first,
+        models.each[1],
+        data,
+        metric=metric_of(given),
+        task=given.task or _TASKS.get(known.kind or ""),
+        max_drop=given.max_drop,
+        subgroups=data.subgroups(),
+        class_names=known.classes,
+        ood_data=ood,
+        checks=names_in(given.checks),
+        target=target_of(given),
+        show_examples=given.show_examples,
+        seed=given.seed,
+        progress=not given.quiet,
+    )
+    figures = report.to_dict()
+    code = _CODES.get(figures.get("verdict", ""), Exit.AUDIT_UNDECIDED)
+    try:
+        if given.output:
+            report.save(given.output)
+    except SecateursError as error:
+        return Outcome(str(report), figures, Exit.ERROR, str(error))
+    return Outcome(str(report), figures, code)
+
+
+def _require_report_file(file: Path) -> None:
+    if file.suffix.lower() not in (".html", ".json") or file.is_dir():
+        raise SecateursError(f"-o takes a file that ends in .html or .json, but got '{file}'.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=file.parent).close()
+    except OSError as error:
+        raise SecateursError(f"'{file}' cannot be written: {error.strerror}.") from error

@@ -1,0 +1,43 @@
+"""secateurs measure"""
+
+from dataclasses import asdict
+from types import SimpleNamespace
+
+from torch import nn
+
+from secateurs._cli.commands.common import example_inputs, target_of
+from secateurs._cli.console import Outcome
+from secateurs._cli.models import open_models
+from secateurs._cli.options import Reading
+from secateurs._data.calls import as_call
+from secateurs._pipeline.measure import measure
+from secateurs._progress import Progress
+from secateurs._render.tables import table
+from secateurs._runtimes.timing import Timing
+
+
+def run(given: SimpleNamespace) -> Outcome:
+    target = target_of(given)
+    models = open_models(given.models, Reading.among(given), target.runtime)
+    inputs = example_inputs(models, given, target.batch_size)
+    call = as_call(inputs, nn.Module(), None)
+    described = (call.resized(target.batch_size) if target.batch_size > 1 else call).describe()
+    Progress(not given.quiet).say("Timing the models in turns")
+    timed = list(zip(given.models, measure(models.each, inputs, target=target), strict=True))
+
+    header = "Model", "Median ms", "p95 ms", "Speed-up", "95% interval"
+    threads = f"{target.threads or 'default'} threads"
+    text = f"Inputs: {described}, on {target.runtime}, {target.device}, {threads}\n"
+    return Outcome(
+        text + table(header, [(name, *_cells(each)) for name, each in timed], numeric=(1, 2, 3)),
+        [
+            {"model": name, "inputs": described, **asdict(each), "noisy": each.noisy}
+            for name, each in timed
+        ],
+    )
+
+
+def _cells(timing: Timing) -> tuple[str, ...]:
+    low, high = timing.speedup_interval
+    interval = f"{low:.2f} to {high:.2f}{' (noisy)' if timing.noisy else ''}"
+    return f"{timing.latency_ms:.3f}", f"{timing.p95_ms:.3f}", f"{timing.speedup:.2f}x", interval

@@ -1,0 +1,1 @@
+"""Rows of a table as the inputs and labels of one model."""

@@ -1,0 +1,19 @@
+"""Libraries that only some models and files need."""
+
+from importlib import import_module
+from typing import Any
+
+from secateurs._errors import SecateursError, summarise
+
+_EXTRAS = {"timm": "timm", "transformers": "hf"}
+
+
+def optional(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise SecateursError(
+            f"This needs {package}, which could not be imported ({summarise(error)}). "
+            f"Install it with: pip install 'secateurs[{_EXTRAS.get(package, 'files')}]'"
+        ) from error

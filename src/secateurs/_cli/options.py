@@ -1,0 +1,85 @@
+"""The options that several commands share. Nothing here imports torch."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[
+    str, Argument(help="timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER or file.py:callable.")
+]
+Output = Annotated[
+    Path, Option("--output", "-o", metavar="FOLDER", help="The folder to save the result in.")
+]
+Weights = Annotated[
+    Path | None, Option(metavar="FILE", help="Safetensors or a checkpoint, for the first model.")
+]
+Data = Annotated[
+    Path, Option(metavar="PATH", help="Images in a folder, or a table, text or NumPy file.")
+]
+OneExample = Annotated[Path | None, Option(metavar="PATH", help="Data to take an example from.")]
+InputShape = Annotated[
+    str | None, Option(metavar="3,224,224", help="Without data, the shape of one example.")
+]
+InputColumn = Annotated[
+    list[str] | None,
+    Option(
+        "--input-column",
+        "--text-column",
+        "--image-column",
+        metavar="NAME",
+        help="A column or array that the model reads. Repeat it for several.",
+    ),
+]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or array of labels.")]
+NoLabels = Annotated[bool, Option("--no-labels", help="Ignore labels and class folders.")]
+Classes = Annotated[
+    str | None,
+    Option(metavar="A,B", help="Class names in the order of the outputs, or a file of them."),
+]
+ImageSize = Annotated[
+    str | None, Option(metavar="H[,W]", help="Resize and crop images to this size.")
+]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="Subtract this from pixels that run from 0 to 1.")
+]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="Then divide them by this.")]
+MaxLength = Annotated[int | None, Option(min=2, help="The most tokens in an example.")]
+
+Runtime = Annotated[str, Option(metavar="NAME", help="Time in onnxruntime or in torch.")]
+Device = Annotated[str, Option(metavar="NAME", help="Time on cpu, or on a GPU such as cuda:0.")]
+BatchSize = Annotated[int, Option(min=1, help="Examples in one timed call.")]
+Threads = Annotated[int | None, Option(min=1, help="CPU threads for one timed call.")]
+
+Metric = Annotated[
+    str | None, Option(metavar="NAME", help="A metric's name, or file.py:function(model, data).")
+]
+Protect = Annotated[
+    list[str] | None, Option(metavar="PATTERN", help="Keep these modules whole. Can be repeated.")
+]
+Seed = Annotated[int, Option(min=0, help="For all random choices.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read the models and the data."""
+
+    weights: Path | None = None
+    input_column: list[str] | None = None
+    label_column: str | None = None
+    subgroup_column: str | None = None
+    no_labels: bool = False
+    classes: str | None = None
+    image_size: str | None = None
+    mean: str | None = None
+    std: str | None = None
+    max_length: int | None = None
+
+    @classmethod
+    def among(cls, given: SimpleNamespace) -> "Reading":
+        names = {each.name for each in fields(cls)}
+        return cls(**{name: value for name, value in vars(given).items() if name in names})

@@ -1,0 +1,148 @@
+"""The commands, as a user types them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from nets import ResidualNet, same_weights
+from safetensors.torch import save_file
+from users import run, text_model
+
+import secateurs as sec
+
+MODEL = "nets:ResidualNet --weights best.safetensors"
+SHRINK = f"shrink {MODEL} --data data.npz --max-examples 64 --runtime torch"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_project(tmp_path, monkeypatch, trained, quick_timing):
+    monkeypatch.chdir(tmp_path)
+    save_file(trained[0].state_dict(), "best.safetensors")
+    np.savez("data.npz", images=trained[1], labels=trained[2])
+
+
+def exported(model, file):
+    axes = {"image": {0: "batch"}}
+    example = (torch.zeros(1, 3, 6, 6),)
+    with pytest.warns(DeprecationWarning):
+        torch.onnx.export(
+            model, example, file, input_names=["image"], dynamic_axes=axes, dynamo=False
+        )
+
+
+def test_help_has_examples_and_waits_for_no_library():
+    code = """
+import sys
+from secateurs._cli import app
+for command in ([], ["inspect"], ["shrink"], ["audit"], ["measure"]):
+    app([*command, "--help"], standalone_mode=False)
+sys.exit(bool({"torch", "numpy", "onnx"} & set(sys.modules)))
+"""
+    outcome = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (outcome.returncode, outcome.stdout.count("Examples:")) == (0, 5)
+
+
+def test_inspect(tmp_path):
+    figures = json.loads(run(f"inspect {MODEL} --data data.npz --json").stdout)
+    assert figures["params"] == sum(each.numel() for each in ResidualNet().parameters())
+    assert [group["channels"] for group in figures["groups"]] == [24, 24, 24]
+    assert "blocks.0.first.0" in run("inspect nets:ResidualNet --input-shape 3,6,6").stdout
+    assert "input_ids=int64[1, 32]" in run(f"inspect {text_model(tmp_path / 'bert')}").stdout
+
+
+def test_shrink_saves_once_and_again_only_by_force():
+    outcome = run(f"{SHRINK} --macs 0.5 -o small --json")
+    assert outcome.exit_code == 0
+    assert "labels from 'labels'" in outcome.stderr
+    report, plan = json.loads(outcome.stdout), Path("small/plan.json").read_text()
+    assert report == json.loads(Path("small/report.json").read_text())
+    assert report["candidate"]["accuracy"] > 0.8
+    assert not Path("small.work").exists()
+
+    refused = run(f"{SHRINK} --macs 0.5 -o small")
+    assert (refused.exit_code, "--force" in refused.stderr) == (1, True)
+    again = run(f"{SHRINK} --macs 0.5 -o small --force --quiet")
+    assert (again.exit_code, again.stderr) == (0, "")
+    assert Path("small/plan.json").read_text() == plan  # the same seed gives the same plan
+    assert "[1, 3, 6, 6]" in run("measure small small/model.onnx").stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-o small", "no budget"),
+        ("--macs 2 -o small", "macs must be"),
+        ("--macs 0.5 -o mine --force", "not a saved result"),
+        ("--macs 0.5 -o data.npz/small", "cannot be written"),
+        ("--macs 0.5 -o small --workdir small/work", "outside the output"),
+        ("--macs 0.5 -o small --methods magic", "methods takes"),
+        ("--macs 0.5 -o small --eval-data late.npy", "'late.npy', index 99 has NaN"),
+    ],
+)
+def test_shrink_refuses_before_the_long_work(monkeypatch, options, message):
+    Path("mine").mkdir()
+    Path("mine/thesis.txt").write_text("years of work")
+    np.save("late.npy", np.concatenate([np.zeros((99, 3, 6, 6)), np.full((1, 3, 6, 6), np.nan)]))
+    before = set(Path().rglob("*"))
+    outcome = run(f"{SHRINK} {options}")
+    assert (outcome.exit_code, outcome.stdout) == (1, "")
+    assert message in outcome.stderr
+    assert "Collecting" not in outcome.stderr
+    assert set(Path().rglob("*")) == before
+
+
+def test_a_budget_out_of_reach_keeps_the_closest_result_apart():
+    outcome = run(f"{SHRINK} --params 0.00001 -o small")
+    assert outcome.exit_code == 5
+    assert not Path("small").exists()
+    assert sec.load("small.work/closest", ResidualNet()).head.in_features < 24
+
+
+def test_audit_and_measure_take_files_of_any_tool(trained):
+    exported(trained[0], "original.onnx")
+    exported(ResidualNet().eval(), "untrained.onnx")
+    np.savez("few.npz", images=trained[1][:9], labels=trained[2][:9], site=["a", "b", "c"] * 3)
+    for arguments, code, verdict in [
+        (f"{MODEL} original.onnx --data data.npz", 0, "pass"),
+        ("original.onnx untrained.onnx --data data.npz -o pages/report.html", 3, "fail"),
+        ("original.onnx untrained.onnx --data few.npz --max-drop 0.8", 4, "undecided"),
+    ]:
+        outcome = run(f"audit {arguments} --json")
+        assert (outcome.exit_code, json.loads(outcome.stdout)["verdict"]) == (code, verdict)
+    assert Path("pages/report.html").is_file()
+
+    timings = json.loads(run("measure original.onnx untrained.onnx --batch-size 4 --json").stdout)
+    assert [each["model"] for each in timings] == ["original.onnx", "untrained.onnx"]
+    assert (timings[0]["speedup"], timings[0]["inputs"]) == (1, "(float32[4, 3, 6, 6])")
+    os.truncate("untrained.onnx", 999)
+    assert "not a whole ONNX file" in run("measure original.onnx untrained.onnx").stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_a_run_that_is_killed_resumes_and_gives_the_same_result():
+    def stopped(at, by):
+        code = "from secateurs._cli import app; app()"
+        command = [sys.executable, "-c", code, *f"{SHRINK} --macs 0.5 -o small".split()]
+        paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+        environment = os.environ | {"PYTHONPATH": paths, "TMPDIR": str(Path.cwd())}
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as child:
+            assert any(at in line for line in child.stderr)
+            child.send_signal(by)
+            assert "Traceback" not in child.stderr.read()
+        assert not Path("small").exists()
+        return child.returncode
+
+    assert stopped("Refitting", signal.SIGKILL) == -signal.SIGKILL
+    assert stopped("Measuring the result", signal.SIGINT) == 130
+    resumed = run(f"{SHRINK} --macs 0.5 -o small")
+    assert "Resuming" in resumed.stderr
+    assert "Refitting" not in resumed.stderr
+    assert not Path("small.work").exists()
+    run(f"{SHRINK} --macs 0.5 -o whole")
+    assert same_weights(sec.load("small", ResidualNet()), sec.load("whole", ResidualNet()))

@@ -1,0 +1,160 @@
+"""Models by name, with their weights and their own preprocessing."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+from nets import ResidualNet, same_weights
+from safetensors.torch import save_file
+from users import (
+    WORDS,
+    as_lists,
+    examples_of,
+    labels_of,
+    noise,
+    photos,
+    run,
+    text_model,
+    timm_model,
+    vision_transformer,
+)
+
+import secateurs as sec
+from secateurs._cli.examples.images import as_pixels
+from secateurs._cli.models import open_models
+from secateurs._cli.models.preprocessing import save_preprocessing, saved_preprocessing
+from secateurs._cli.options import Reading
+
+
+def opened(spec, **options):
+    return open_models([spec], Reading(**options))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}},
+        lambda state: {"model": {f"_orig_mod.{k}": v for k, v in state.items()}},
+        lambda state: {"state_dict": {f"net.{k}": v for k, v in state.items()}},
+    ],
+)
+def test_checkpoints(tmp_path, trained, wrap):
+    torch.save(wrap(trained[0].state_dict()), tmp_path / "best.pt")
+    assert same_weights(opened("nets:ResidualNet", weights=tmp_path / "best.pt").first, trained[0])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"args": argparse.Namespace()}, "could run code"),
+        ({"epoch": 3}, "no state dict"),
+        (ResidualNet(8).state_dict(), r"shapes differ for 'stem.0.weight \[8, 3, 3, 3\]"),
+        ({"fc.weight": torch.ones(1)}, "lacks 'stem.0.weight'.*has no 'fc.weight'"),
+    ],
+)
+def test_checkpoints_that_cannot_be_used(tmp_path, content, message):
+    torch.save(content, tmp_path / "best.pt")
+    with pytest.raises(sec.SecateursError, match=message):
+        opened("nets:ResidualNet", weights=tmp_path / "best.pt")
+
+
+def test_timm_s_own_preprocessing(tmp_path):
+    models, image = opened(timm_model(tmp_path / "model")), noise(size=(50, 70))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(models.first))
+    image.save(tmp_path / "a.png")
+    assert torch.equal(as_pixels(models.preprocessing)(tmp_path / "a.png"), transform(image))
+
+
+def test_torchvision_s_own_preprocessing_and_a_fine_tuned_head(tmp_path):
+    tuned, image = torchvision.models.squeezenet1_1(num_classes=2), noise(size=(50, 70))
+    save_file(tuned.state_dict(), tmp_path / "tuned.safetensors")
+    models = opened("torchvision:squeezenet1_1", weights=tmp_path / "tuned.safetensors")
+    assert same_weights(models.first, tuned)
+    image.save(tmp_path / "a.png")
+    transform = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms()
+    assert torch.equal(as_pixels(models.preprocessing)(tmp_path / "a.png"), transform(image))
+
+
+@pytest.mark.parametrize("folders", [("Goldfish", "tench"), ("n01443537", "n01440764")])
+def test_imagenet_s_classes_by_name_or_synset(tmp_path, folders):
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "weights.pt")
+    data = photos(tmp_path / "photos", folders, each=1)
+    labels = labels_of(examples_of("timm:test_resnet", data, weights=tmp_path / "weights.pt"))
+    assert dict(zip(sorted(folders), labels, strict=True)) == {folders[0]: 1, folders[1]: 0}
+
+
+def test_an_image_processor_is_saved_and_read_back(tmp_path):
+    examples = examples_of(vision_transformer(tmp_path / "vit"), photos(tmp_path / "photos"))
+    save_preprocessing(examples.preprocessing, tmp_path)
+    pixels = as_pixels(saved_preprocessing(tmp_path))(tmp_path / "photos/cat/0.png")
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "vit")
+    assert torch.equal(pixels, processor(noise(), return_tensors="pt").pixel_values[0])
+    assert torch.equal(pixels, examples.first(1)[0][0])
+
+
+def test_a_word_s_label_goes_to_its_first_token(tmp_path):
+    model = text_model(tmp_path, "BertForTokenClassification", ["O", "B-ART", "I-ART"])
+    rows = [(["good", "films", "bad"], ["B-ART", "I-ART", "O"]), (["very"], ["O"])]
+    lines = [json.dumps({"tokens": words, "ner_tags": tags}) for words, tags in rows]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    labels = labels_of(examples_of(model, tmp_path / "a.jsonl"))
+    assert labels == [[-100, 1, 2, -100, 0], [-100, 0, -100, -100, -100]]
+
+
+def test_a_language_model_reads_all_the_text_in_windows(tmp_path):
+    model, text = text_model(tmp_path, "GPT2LMHeadModel", None), "very good film\n\nbad , bad " * 30
+    (tmp_path / "a.txt").write_text(text)
+    windows = as_lists(examples_of(model, tmp_path / "a.txt", max_length=8))
+    assert [WORDS[n] for (ids,), _ in windows for n in ids] == text.split()
+    assert {len(ids[0]) for ids, labels in windows[:-1] if ids == labels} == {8}
+
+
+def test_code_that_a_saved_model_names_never_runs(tmp_path):
+    model = text_model(tmp_path)
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = json.loads((tmp_path / "config.json").read_text())
+    for change in (
+        {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}},
+        {"architectures": ["own.Model"], "auto_map": {"AutoModel": "own.Model"}},
+    ):
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        assert run(f"inspect {model}").exit_code == 1
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_head_without_weights_is_refused(tmp_path):
+    model = text_model(tmp_path, "BertModel")
+    assert opened(model).preprocessing.kind == "text_without_labels"
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("BertModel", "BertForSequenceClassification"))
+    with pytest.raises(sec.SecateursError, match=r"no weights for 'classifier\.bias'"):
+        opened(model)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("resnet18", "not a model. Write timm:NAME"),
+        ("timm:resnet18", "pip install 'secateurs[timm]'"),
+        ("torchvision:nothing", "no image classifier 'nothing'"),
+        ("absent.py:build", "no file 'absent.py'"),
+        ("faulty.py:absent", "no function or class 'absent'"),
+        ("faulty.py:build", "at line 2 (ZeroDivisionError"),
+        ("faulty.py:number", "returned a int"),
+        ("nets:ResidualNet", "Give --input-shape or --data"),
+    ],
+)
+def test_a_model_that_cannot_be_opened(tmp_path, monkeypatch, spec, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "timm", None)
+    Path("faulty.py").write_text("def build():\n    1 / 0\nnumber = lambda: 3\n")
+    outcome = run(f"inspect {spec}")
+    assert (outcome.exit_code, outcome.stdout) == (1, "")
+    assert message in outcome.stderr

@@ -1,4 +1,4 @@
-"""Run what has not been run yet, and rewrite each finished table in the docs.
+"""Run what has not been run yet, and rewrite the tables in the docs from the rows so far.
 
 Every row runs in a process of its own, and leaves a JSON file in benchmarks/results.
 """
@@ -14,6 +14,9 @@ from benchmarks.store import ROOT, result_file
 
 PAGES = {
     "budgets": "benchmarks.md",
+    "peers": "benchmarks.md",
+    "quantization": "benchmarks.md",
+    "audits": "benchmarks.md",
     "inspection": "benchmarks.md",
     "families": "timm.md",
 }
@@ -41,8 +44,9 @@ def _run_suite(suite_name: str, only: str) -> None:
             with ProcessPoolExecutor(1, context) as process:
                 file.write_text(text := json.dumps(process.submit(suite.run, name).result()))
             print(name, text, flush=True)
-    if files and all(file.exists() for file in files.values()):
-        rows = {name: json.loads(file.read_text()) for name, file in files.items()}
+    if rows := {
+        name: json.loads(file.read_text()) for name, file in files.items() if file.exists()
+    }:
         _publish(suite_name, suite.table(rows))
         if hasattr(suite, "draw"):
             suite.draw(rows)

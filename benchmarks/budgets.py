@@ -14,18 +14,31 @@ import secateurs as sec
 from benchmarks import judge
 from benchmarks.tasks import TASKS, Task, has_data
 
+_FACTORED = {"methods": ("prune", "lowrank")}
+
+
+def row_name(task: str, options: dict) -> str:
+    name, value = next(iter(options.items()))
+    return f"{task} {name}={value}" + " lowrank" * (_FACTORED.items() <= options.items())
+
+
 ROWS = {
-    f"{task} {name}={value}": (task, {name: value})
-    for task, name, value in [
-        ("ResNet-56", "macs", 0.5),
-        ("ResNet-56", "macs", 0.33),
-        ("ResNet-56", "macs", 0.2),
-        ("ResNet-56", "speedup", 1.5),
-        ("ResNet-50", "speedup", 1.5),
-        ("ResNet-50", "speedup", 2),
-        ("DistilBERT", "speedup", 3),
-        ("ViT-B/16", "speedup", 1.5),
-        ("GPT-2", "params", 0.83),
+    row_name(*row): row
+    for row in [
+        ("ResNet-56", {"macs": 0.5}),
+        ("ResNet-56", {"macs": 0.5} | _FACTORED),
+        ("ResNet-56", {"macs": 0.33}),
+        ("ResNet-56", {"macs": 0.2}),
+        ("ResNet-56", {"speedup": 1.5}),
+        ("ResNet-50", {"speedup": 1.5}),
+        ("ResNet-50", {"speedup": 1.5} | _FACTORED),
+        ("ResNet-50", {"speedup": 2}),
+        ("DistilBERT", {"speedup": 3}),
+        ("DistilBERT", {"speedup": 3} | _FACTORED),
+        ("ViT-B/16", {"speedup": 1.5}),
+        ("ViT-B/16", {"speedup": 1.5} | _FACTORED),
+        ("GPT-2", {"params": 0.83}),
+        ("GPT-2", {"params": 0.83} | _FACTORED),
     ]
 }
 
@@ -86,7 +99,7 @@ def table(rows: dict[str, dict]) -> list[list[str]]:
     return [header] + [
         [
             ROWS[name][0],
-            f"`{name.split()[1]}`",
+            f"`{name.split()[1]}`" + f", {chosen(row)}" * name.endswith("lowrank"),
             judge.shown(row["original"]),
             f"**{judge.shown(row['result'])}**",
             f"{row['macs']:.0%}",
@@ -99,6 +112,15 @@ def table(rows: dict[str, dict]) -> list[list[str]]:
         ]
         for name, row in rows.items()
     ]
+
+
+def chosen(row: dict) -> str:
+    compression = row.get("compression") or {}
+    factored, floats = (len(compression.get(key, ())) for key in ("factored", "float_layers"))
+    parts = ["pruned"] * ("prune" in compression.get("methods", ()))
+    parts += [f"{factored} layers factored"] * bool(factored)
+    parts += filter(None, [compression.get("quantization")])
+    return ", ".join(parts + [f"{floats} layers in float"] * bool(floats))
 
 
 def _landings(speedups: list[float], asked: float | None) -> str:

@@ -25,8 +25,24 @@ def feed_of(batch: dict[str, Tensor]) -> dict[str, np.ndarray]:
     return {name: tensor.numpy() for name, tensor in batch.items()}
 
 
-def plain_export(model: nn.Module, task: Task, file: Path) -> None:
-    torch.onnx.export(model, kwargs=task.timed, f=file, verbose=False, external_data=False)
+def plain_export(model: nn.Module, task: Task, file: Path, quick: bool = False) -> None:
+    """The older exporter is quicker, and gives the same graph for images."""
+    options = {"verbose": False, "external_data": False, "input_names": list(task.timed)}
+    is_image = all(tensor.ndim == 4 for tensor in task.timed.values())
+    torch.onnx.export(
+        model, (), file, kwargs=task.timed, dynamo=not (quick and is_image), **options
+    )
+
+
+def flexible_export(name: str, task: Task) -> Path:
+    """Of the original, for texts of any length."""
+    if all(tensor.is_floating_point() for tensor in task.timed.values()):
+        return original(name, task)[0]
+    if not (file := result_file("originals", f"{name} flexible", ".onnx")).exists():
+        shapes = {key: {1: torch.export.Dim.AUTO} for key in task.timed}
+        options = {"verbose": False, "external_data": False, "dynamic_shapes": shapes}
+        torch.onnx.export(task.model, (), file, kwargs=task.timed, **options)
+    return file
 
 
 def original(name: str, task: Task) -> tuple[Path, float]:

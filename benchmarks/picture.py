@@ -1,0 +1,40 @@
+"""The README's picture: accuracy against measured speed-up."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.store import ROOT
+
+_MODELS = ("ResNet-56", "ResNet-50", "DistilBERT")
+_STYLES = {
+    "secateurs": ("#1b7837", "o", "-"),
+    "secateurs, MAC budget": ("#7fbf7b", "o", "--"),
+    "Torch-Pruning": ("#b35806", "s", ":"),
+    "torch-kirigami": ("#542788", "^", ":"),
+    "FastNAS": ("#2166ac", "v", ":"),
+}
+
+
+def accuracy_against_speed(points: list[tuple[str, str, dict]]) -> None:
+    """Each point is a model, a tool and a row."""
+    figure, legend = Figure((10, 3.4), layout="constrained"), {}
+    for model, axes in zip(_MODELS, figure.subplots(1, len(_MODELS)), strict=True):
+        own = [(tool, row) for name, tool, row in points if name == model]
+        for tool in dict.fromkeys([*_STYLES, *(tool for tool, _ in own)]):
+            rows = [row for name, row in own if name == tool]
+            places = sorted((np.median(row["speedups"]), 100 * row["result"]) for row in rows)
+            if places and tool in _STYLES:
+                color, marker, line = _STYLES[tool]
+                (legend[tool],) = axes.plot(*np.transpose(places), marker + line, color=color)
+            elif places:
+                axes.plot(*places[0], "*", color="black")
+                axes.annotate(
+                    f"stock {tool}", places[0], (2, -12), textcoords="offset points", ha="right"
+                )
+        if own:
+            legend["original"] = axes.axhline(100 * own[0][1]["original"], color="grey", lw=0.8)
+        axes.set(title=model, xlabel="Measured speed-up")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("Test accuracy (%)")
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=6, frameon=False)
+    figure.savefig(ROOT / "docs/accuracy.png", dpi=110)

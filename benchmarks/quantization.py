@@ -1,0 +1,139 @@
+"""All the methods together, beside other quantizers."""
+
+import tempfile
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnxruntime import quantization as ort
+
+from benchmarks import budgets, judge
+from benchmarks.tasks import TASKS, Task, case, has_data
+from secateurs._quantize.int8 import products_overflow
+
+_ALL = ("prune", "lowrank", "int8", "int4")
+_OURS = [
+    ("ResNet-50", {"max_drop": 0.005, "methods": ("int8",)}),
+    ("ResNet-50", {"speedup": 4, "methods": ("prune", "int8")}),
+    ("DistilBERT", {"speedup": 7, "methods": _ALL}),
+    ("DistilBERT", {"size_mb": 25, "methods": _ALL}),
+    ("ViT-B/16", {"speedup": 3.5, "methods": _ALL}),
+    ("GPT-2", {"size_mb": 100, "methods": _ALL}),
+]
+_PEER_EXAMPLES = 64
+
+
+class _Feeds(ort.CalibrationDataReader):
+    def __init__(self, task: Task) -> None:
+        self._feeds = iter(_feeds(task))
+
+    def get_next(self) -> dict | None:
+        return next(self._feeds, None)
+
+
+def _feeds(task: Task) -> list[dict]:
+    every = max(1, len(task.calibration) // _PEER_EXAMPLES)
+    firsts = [{name: x[:1] for name, x in batch.items()} for batch in task.calibration[::every]]
+    return [*map(judge.feed_of, firsts)]
+
+
+def _has_convolutions(source: Path) -> bool:
+    return sum(node.op_type == "Conv" for node in onnx.load(source).graph.node) > 1
+
+
+def _defaults(source: Path, file: Path, task: Task) -> None:
+    if _has_convolutions(source):
+        ort.quantize_static(source, file, _Feeds(task))
+    else:
+        ort.quantize_dynamic(source, file)
+
+
+def _configured(source: Path, file: Path, task: Task) -> None:
+    options = {"per_channel": True, "reduce_range": products_overflow()}
+    if _has_convolutions(source):
+        ort.quant_pre_process(source, file, skip_symbolic_shape=True)
+        options |= {"activation_type": ort.QuantType.QUInt8}
+        options |= {"extra_options": {"CalibMovingAverage": True}}
+        ort.quantize_static(file, file, _Feeds(task), **options)
+    else:
+        ort.quantize_dynamic(source, file, ["MatMul", "Gather"], **options)
+
+
+def _nncf(source: Path, file: Path, task: Task) -> None:
+    import nncf
+
+    model, feeds = onnx.load(source), _feeds(task)
+    if task.is_text:
+        model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT4_ASYM)
+    else:
+        kind = None if _has_convolutions(source) else nncf.ModelType.TRANSFORMER
+        options = {"preset": nncf.QuantizationPreset.MIXED, "subset_size": len(feeds)}
+        model = nncf.quantize(model, nncf.Dataset(feeds), model_type=kind, **options)
+    onnx.save(model, file)
+
+
+_PEERS = {
+    "ONNX Runtime, defaults": _defaults,
+    "ONNX Runtime, configured": _configured,
+    "NNCF": _nncf,
+}
+ROWS = {}
+for _model in dict.fromkeys(model for model, _ in _OURS):
+    ROWS |= {budgets.row_name(*each): each for each in _OURS if each[0] == _model}
+    ROWS |= {f"{_model} {peer}": (_model, peer) for peer in _PEERS}
+
+
+def names() -> list[str]:
+    return list(ROWS) if has_data("quantization") else []
+
+
+def run(name: str) -> dict:
+    task_name, options = ROWS[name]
+    task = TASKS[task_name]()
+    if isinstance(options, str):
+        return _by_peer(task_name, task, options)
+    if "max_drop" in options:
+        task, options = _with_labels(task, options)
+    return budgets.shrunk(task_name, task, options, 3)
+
+
+def _with_labels(task: Task, options: dict) -> tuple[Task, dict]:
+    """Most of the calibration photographs are held out, for the search and its report."""
+    images = torch.cat([next(iter(batch.values())) for batch in task.calibration])
+    labels, held = case("imagenet").images("calibration")[1], torch.arange(len(images)) // 8 % 8 > 0
+    options = options | {"eval_data": (images[held], labels[held])}
+    return replace(task, calibration=task.calibration[::8]), options
+
+
+def _by_peer(task_name: str, task: Task, peer: str) -> dict:
+    original_file, before = judge.original(task_name, task)
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        source, file = judge.flexible_export(task_name, task), Path(scratch, "model.onnx")
+        try:
+            _PEERS[peer](source, file, task)
+            result = judge.file_quality(file, task)
+        except Exception as error:
+            return {"failure": f"{type(error).__name__}: {str(error).splitlines()[0][:70]}"}
+        return {
+            "original": before,
+            "result": result,
+            "speedups": judge.speedups(original_file, file, task, 3),
+            "size_mb": file.stat().st_size / 1e6,
+        }
+
+
+def table(rows: dict[str, dict]) -> list[list[str]]:
+    lines = [["Model", "Tool", "Chose", "Speed-up", "Size", "Original", "Result"]]
+    for name, row in rows.items():
+        model, options = ROWS[name]
+        tool = options if isinstance(options, str) else f"**secateurs**, `{name.split()[1]}`"
+        if "failure" in row:
+            lines.append([model, tool, f"fails with `{row['failure']}`", *[""] * 4])
+            continue
+        costs = [f"{np.median(row['speedups']):.2f}x", f"{row['size_mb']:.1f} MB"]
+        quality = [judge.shown(row[side]) for side in ("original", "result")]
+        lines.append([model, tool, budgets.chosen(row), *costs, *quality])
+    return lines

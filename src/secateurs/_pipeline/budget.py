@@ -57,6 +57,18 @@ class Budget:
         """Whether it asks for the fastest model within a drop, and for nothing else."""
         return self.given.keys() == {"max_drop"}
 
+    def slack(self, size: int, timing: Timing | None) -> dict[str, float]:
+        """The budget as a multiple of what was measured, by the allowance that steers it."""
+        slack = {}
+        if timing and self.is_timed:
+            slack["time"] = min(
+                timing.speedup / self.speedup if self.speedup else inf,
+                (self.latency_ms or inf) / timing.latency_ms,
+            )
+        if self.size_mb is not None:
+            slack["weight_bytes"] = self.size_mb * 1e6 / size
+        return slack
+
     def misses(self, figures: dict[str, Any]) -> dict[str, float]:
         """For each part that does not hold, the figure that was reached."""
         before, after = figures["original"], figures["candidate"]

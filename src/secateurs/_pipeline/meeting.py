@@ -7,7 +7,7 @@ from secateurs._pipeline.choices import Allowance, Chooser, whole_choice
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.outlook import layer_times
 from secateurs._pipeline.precision import Precision
-from secateurs._pipeline.search import MARGINS, Search, slack_of
+from secateurs._pipeline.search import MARGINS, Search
 from secateurs._pipeline.workshop import Candidate, finished, sketched
 from secateurs._scores.statistics import Statistics
 
@@ -44,7 +44,7 @@ def _most_promising(job: Job, choose: Chooser | None, precisions: list[Precision
         return max(tolerable, key=lambda each: each.timings[1].speedup)
 
     def outlook(precision: Precision) -> tuple[float, float]:
-        slack = slack_of(job.budget, precision.deployment, precision.timings[1])
+        slack = job.budget.slack(precision.deployment.size, precision.timings[1])
         shares = {name: min(1, each / MARGINS[name][0]) for name, each in slack.items()}
         if choose:
             loss = choose.loss(Allowance(**shares)) / job.examples.count

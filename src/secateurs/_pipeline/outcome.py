@@ -26,6 +26,7 @@ from secateurs._structure.replay import Programs
 
 def best_result(job: Job, own: UserData, notes: list[str]) -> tuple[Result, dict[str, float]]:
     """With the parts of the budget that it misses."""
+    judge = None
     if job.budget.is_open:
         search, examples = split_examples(job.examples, halved=not callable(job.metric))
         job = replace(job, examples=examples)
@@ -34,14 +35,14 @@ def best_result(job: Job, own: UserData, notes: list[str]) -> tuple[Result, dict
     latency, time_notes = survey_time(job, precisions[0])
     statistics = _statistics(job)
     if job.methods.quantizes:
-        found, quantization_notes = survey_precisions(job, statistics)
+        found, quantization_notes = survey_precisions(job, statistics, judge)
         precisions, notes = precisions + found, notes + quantization_notes
     choose = None
     if job.methods.cuts:
         job.progress.say("Choosing the widths")
         choose = Chooser(job, statistics, latency)
 
-    if job.budget.is_open:
+    if judge:
         points = trace_frontier(job, statistics, choose, precisions, judge)
         candidate, figures = _fastest_confirmed(job, own, points, notes + time_notes)
     else:

@@ -9,6 +9,7 @@ from secateurs._data.spool import Spool
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.sample import range_calls
 from secateurs._pipeline.stages import digest, kept_timings
+from secateurs._pipeline.trial_data import Judge
 from secateurs._quantize.int8 import products_overflow
 from secateurs._quantize.layers import Layer
 from secateurs._quantize.quantizer import (
@@ -28,7 +29,8 @@ from secateurs._scores.statistics import Statistics
 _CLIPS = (0.0, 0.003, 0.02, 0.08)
 _MOST_RETREATS = 3
 _DAMAGE_LEFT = 1 / 3  # by each retreat
-_HARMLESS = 1e-3  # an error that is not worth a retreat
+# Errors that are not worth a retreat: alone, and where a cut is needed anyway.
+_HARMLESS, _HARMLESS_BESIDE_A_CUT = 1e-3, 4e-3
 _LEAST_MACS = 0.1  # the share that one kind of layer must have to be worth a recipe
 LEAST_SPEEDUP = 1.02
 
@@ -49,7 +51,9 @@ def unquantized(job: Job) -> Precision:
     return Precision(None, job.original, timings * 2)
 
 
-def survey_precisions(job: Job, statistics: Statistics) -> tuple[list[Precision], list[str]]:
+def survey_precisions(
+    job: Job, statistics: Statistics, judge: Judge | None
+) -> tuple[list[Precision], list[str]]:
     """Those that could be of use, with notes on those that are not."""
     job.progress.say("Preparing to quantize")
     calls = range_calls(job, job.original)
@@ -68,7 +72,7 @@ def survey_precisions(job: Job, statistics: Statistics) -> tuple[list[Precision]
     found, notes = [], []
     for recipe in _first_recipes(job, quantizer):
         try:
-            tried = [*_retreats(job, quantizer, recipe, attempt)]
+            tried = [*_retreats(job, quantizer, recipe, attempt, judge)]
         except QuantizationError as error:
             notes.append(str(error))
             continue
@@ -106,7 +110,11 @@ def _first_recipes(job: Job, quantizer: Quantizer) -> Iterator[Recipe]:
 
 
 def _retreats(
-    job: Job, quantizer: Quantizer, recipe: Recipe, attempt: Callable[[Recipe], Precision]
+    job: Job,
+    quantizer: Quantizer,
+    recipe: Recipe,
+    attempt: Callable[[Recipe], Precision],
+    judge: Judge | None,
 ) -> Iterator[Precision]:
     """The recipe with its best ranges, and then with more and more layers left in float."""
     best = attempt(recipe)
@@ -116,13 +124,22 @@ def _retreats(
         best, recipe = other, replace(recipe, clip=clip)
     yield (best := _timed(job, best))
     for _ in range(_MOST_RETREATS if recipe.kind != PACKED else 0):
-        if best.error < _HARMLESS or not _is_useful(job, replace(best, error=0)):
+        if not _is_useful(job, replace(best, error=0)) or _is_harmless(job, best, judge):
             return
         recipe = replace(recipe, floats=recipe.floats | _worst(quantizer.damages(recipe)))
         if not quantizer.products(recipe):
             return
         if (other := attempt(recipe)).error < 0.9 * best.error:
             yield (best := _timed(job, other))
+
+
+def _is_harmless(job: Job, precision: Precision, judge: Judge | None) -> bool:
+    if judge:
+        drop = judge(precision.deployment)
+        return drop.drop + (drop.standard_error or 0) <= (job.budget.max_drop or 0)
+    slack = job.budget.slack(precision.deployment.size, precision.timings[1])
+    needs_a_cut = min(slack.values(), default=1) < 1
+    return precision.error < (_HARMLESS_BESIDE_A_CUT if needs_a_cut else _HARMLESS)
 
 
 def _worst(damages: dict[Layer, float]) -> set[str]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.choices import Allowance, Choice, Chooser
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.precision import Precision
@@ -29,26 +28,13 @@ class _Trial:
     slack: dict[str, float]
 
 
-def slack_of(budget: Budget, candidate: Deployment, timing: Timing | None) -> dict[str, float]:
-    """The budget as a multiple of what was measured, by the allowance that steers it."""
-    slack = {}
-    if timing and budget.is_timed:
-        slack["time"] = min(
-            timing.speedup / budget.speedup if budget.speedup else np.inf,
-            (budget.latency_ms or np.inf) / timing.latency_ms,
-        )
-    if budget.size_mb is not None:
-        slack["weight_bytes"] = budget.size_mb * 1e6 / candidate.size
-    return slack
-
-
 class Search:
     def __init__(
         self, job: Job, choose: Chooser, uncut: Precision, deploy: Callable[[Choice], Deployment]
     ) -> None:
         self._job, self._budget, self._choose, self._deploy = job, job.budget, choose, deploy
         self._trials: list[_Trial] = []
-        self._whole = slack_of(job.budget, uncut.deployment, uncut.timings[1])
+        self._whole = job.budget.slack(uncut.deployment.size, uncut.timings[1])
         self._margins = {name: MARGINS[name] for name in self._whole}
 
     def best(self) -> Choice:
@@ -76,7 +62,7 @@ class Search:
     def revise(self, choice: Choice, candidate: Deployment, timing: Timing) -> bool:
         """Take in a final measurement that missed. False if trying again could not help."""
         self._trials = [trial for trial in self._trials if trial.choice is not choice]
-        self._trials.append(trial := _Trial(choice, slack_of(self._budget, candidate, timing)))
+        self._trials.append(trial := _Trial(choice, self._budget.slack(candidate.size, timing)))
         stuck = any(each.choice.is_narrowest and not self._passes(each) for each in self._trials)
         return not self._passes(trial) and not stuck
 
@@ -87,7 +73,7 @@ class Search:
             timing = kept_timings(job.workdir, name, lambda: candidate.against(job.original))[1]
             speed = f", {timing.latency_ms:.3g} ms, {timing.speedup:.2f}x as fast"
         job.progress.say(f"Measured a cut: {candidate.size / 1e6:.3g} MB{speed}")
-        self._trials.append(_Trial(choice, slack_of(self._budget, candidate, timing)))
+        self._trials.append(_Trial(choice, self._budget.slack(candidate.size, timing)))
         return self._trials[-1]
 
     def _passes(self, trial: _Trial) -> bool:

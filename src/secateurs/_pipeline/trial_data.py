@@ -3,18 +3,24 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from secateurs._audit.drop import Drop, drop_by_function, measure_drop
+from secateurs._audit.quality import Predictor
+from secateurs._data import trees
 from secateurs._data.batches import Batch
-from secateurs._data.calls import checked_outputs
+from secateurs._data.calls import Call, checked_outputs
 from secateurs._data.models import throwaway
 from secateurs._data.split import split
-from secateurs._data.spool import Spool
+from secateurs._data.spool import MEMORY_BYTES, Spool
 from secateurs._errors import SecateursError
 from secateurs._pipeline.figures import deployed_predictor, disposable_module
 from secateurs._pipeline.job import Examples, Job
 from secateurs._runtimes.deployment import Deployment
+from secateurs._store.fingerprint import fingerprint
 
 Judge = Callable[[Deployment], Drop]
 
@@ -57,12 +63,39 @@ def split_examples(examples: Examples, halved: bool) -> tuple[Spool[Batch], Exam
 
 def judge_on(job: Job, data: Any) -> Judge:
     """`data` is the user's own for a metric function, and otherwise batches."""
+    original = _remembering(partial(checked_outputs, model=throwaway(job.original.model)))
+    drops: dict[Path, Drop] = {}
 
-    def judge(candidate: Deployment) -> Drop:
+    def measure(candidate: Deployment) -> Drop:
         if callable(job.metric):
             modules = map(disposable_module, (job.original, candidate))
             return drop_by_function(job.metric, *modules, data)  # type: ignore[call-arg]
-        original = partial(checked_outputs, model=throwaway(job.original.model))
-        return measure_drop(original, deployed_predictor(candidate), data, job.metric)
+        is_original = candidate.exported and candidate.exported is job.original.exported
+        predictor = original if is_original else deployed_predictor(candidate)
+        return measure_drop(original, predictor, data, job.metric)
+
+    def judge(candidate: Deployment) -> Drop:
+        if candidate.exported is None:
+            return measure(candidate)
+        if candidate.exported.file not in drops:
+            drops[candidate.exported.file] = measure(candidate)
+        return drops[candidate.exported.file]
 
     return judge
+
+
+def _remembering(predict: Predictor) -> Predictor:
+    """Every candidate is compared with the same outputs, so they are kept while there is room."""
+    known: dict[str, list[Tensor]] = {}
+    room = MEMORY_BYTES
+
+    def outputs(call: Call) -> list[Tensor]:
+        nonlocal room
+        if (key := fingerprint(trees.tensors(call))) in known:
+            return known[key]
+        found = predict(call)
+        if (room := room - sum(each.nbytes for each in found)) >= 0:
+            known[key] = found
+        return found
+
+    return outputs

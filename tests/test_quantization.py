@@ -47,7 +47,11 @@ class Saved:
         options = onnxruntime.SessionOptions()
         options.optimized_model_filepath, options.log_severity_level = str(folder / "run.onnx"), 4
         self._session = onnxruntime.InferenceSession(self.file, options)
-        self.kernels = Counter(node.op_type for node in onnx.load(folder / "run.onnx").graph.node)
+        graph = onnx.load(folder / "run.onnx").graph
+        self.kernels = Counter(node.op_type for node in graph.node)
+        constants = {each.name for each in graph.initializer}
+        unpacked = {node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+        self.unpacked_in_every_call = unpacked & constants
 
     def error(self, x):
         (found, *_), wanted = self._session.run(None, {self._input: x.numpy()}), self._original(x)
@@ -65,6 +69,7 @@ def test_convolutions_run_in_int8_after_pruning(trained, tmp_path):
     assert saved.report["compression"]["methods"] == ["prune", "int8"]
     assert saved.report["speedup"] >= 3.5
     assert saved.kernels["QLinearConv"] > 0
+    assert not saved.unpacked_in_every_call
     assert saved.report["candidate"]["accuracy"] > saved.report["original"]["accuracy"] - 0.02
     assert saved.error(images[200:]) == pytest.approx(saved.report["output_error"], rel=0.2)
     assert same_weights(sec.load(tmp_path / "small", model), saved.result.model)

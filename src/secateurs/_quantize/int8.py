@@ -89,10 +89,7 @@ def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: 
         nodes_to_quantize=[node.name for node in nodes],
         nodes_to_exclude=[],
         op_types_to_quantize=sorted({node.op_type for node in nodes}),
-        extra_options={
-            "OpTypesToExcludeOutputQuantization": ["MatMul"],
-            "ForceQuantizeNoInputCheck": True,
-        },
+        extra_options={"ForceQuantizeNoInputCheck": True},
     )
     quantizer.quantize_model()
     quantizer.model.topological_sort()

@@ -110,15 +110,18 @@ class Quantizer:
                 if layer not in self._rounded:
                     self._rounded[layer] = int8.rounded_weights(layer, bits)
                 int8.set_weights(model.graph, layer, self._rounded[layer])
-        names = {node.name for layer in layers for node in layer.weight.nodes}
+        nodes = [node for layer in layers for node in layer.weight.nodes]
+        convolutions = {node.name for node in nodes if node.op_type == "Conv"}
+        # Always dynamic: with a bias, a static product has its weights unpacked in every call.
+        products = {node.name for node in nodes} - convolutions
         if recipe.kind == DYNAMIC and not any("weight_ih" in key for key in recipe.floats):
-            names |= self.recurrent
+            products |= self.recurrent
         drop_unused(model.graph)
-        if names and recipe.kind == STATIC:
-            nodes = int8.static_nodes(model.graph, names)
-            model = int8.statically(model, nodes, clipped(self._extremes, recipe.clip), bits)
-        elif names:
-            model = int8.dynamically(model, names, bits)
+        if products:
+            model = int8.dynamically(model, products, bits)
+        if convolutions:
+            linked = int8.static_nodes(model.graph, convolutions)
+            model = int8.statically(model, linked, clipped(self._extremes, recipe.clip), bits)
         if recipe.most_bytes is not None:
             drop_unused(model.graph)
             left = {each.name for each in model.graph.initializer}

@@ -59,8 +59,12 @@ def float_quality(model: nn.Module, file: Path, task: Task) -> float:
     """A plain export has fixed shapes, so texts of other lengths run in PyTorch."""
     if all(tensor.is_floating_point() for tensor in task.timed.values()):
         return file_quality(file, task)
-    with torch.no_grad():
-        return _quality(lambda batch: logits(model(**batch)), task)
+    return module_quality(model, task)
+
+
+@torch.no_grad()
+def module_quality(model: nn.Module, task: Task) -> float:
+    return _quality(lambda batch: logits(model(**batch)), task)
 
 
 def file_quality(file: Path, task: Task) -> float:

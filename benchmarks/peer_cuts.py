@@ -89,9 +89,9 @@ def kirigami(task: Task) -> dict[str, Cutter]:
     def cut(metric, scope: str, ratio: float) -> nn.Module:
         model = _copy(source)
         graph = DependencyGraph.build(model, args=tuple(task.timed.values()))
-        steps = pruning.Granularity(default=_step(model))
-        pruner = pruning.Pruner(model, graph=graph, granularity=steps)
         targets = [name for name in _layers(model) if re.fullmatch(task.inner, name)]
+        steps = pruning.Granularity(by_path=dict.fromkeys(targets, _step(model)))
+        pruner = pruning.Pruner(model, graph=graph, granularity=steps)
         pruner.prune(
             pruner.discover_candidates(targets=targets),
             budget=pruning.ChannelRatio(ratio, scope=scope),

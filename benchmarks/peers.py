@@ -45,7 +45,7 @@ def run(name: str) -> dict:
             variant, model = "trained in full", TASKS[peer]().model
         else:
             share = budget.get("macs") or budget["speedup"] ** -1.2
-            variant, cut, ratio = _best_variant(PEERS[peer](task), task, share)
+            variant, cut, ratio = best_variant(PEERS[peer](task), task, share)
             if cut is None:
                 return {"failure": variant}
             if "speedup" in budget:
@@ -56,25 +56,27 @@ def run(name: str) -> dict:
             "variant": variant,
             "original": before,
             "result": judge.float_quality(model, file, task),
-            "macs": _macs(model, task) / _macs(task.model, task),
+            "macs": count_macs(model, task) / count_macs(task.model, task),
             "speedups": judge.speedups(original_file, file, task, 3),
         }
 
 
-def _macs(model: nn.Module, task: Task) -> int:
+def count_macs(model: nn.Module, task: Task) -> int:
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         model.eval()(**task.timed)
     return counter.get_total_flops() // 2
 
 
-def _best_variant(cuts: dict[str, Cutter], task: Task, share: float) -> tuple:
+def best_variant(cuts: dict[str, Cutter], task: Task, share: float) -> tuple:
     """The one that stays closest to the original on calibration data, at that share of MACs."""
-    whole, some, tried, failure = _macs(task.model, task), task.calibration[-4:], [], ""
+    whole, some, tried, failure = count_macs(task.model, task), task.calibration[-4:], [], ""
     with torch.no_grad():
         expected = [judge.logits(task.model(**batch)).softmax(1) for batch in some]
     for variant, cut in cuts.items():
         try:
-            ratio = _least(lambda r, cut=cut: _macs(cut(r), task) / whole / share, 1 - share, 6)
+            ratio = _least(
+                lambda r, cut=cut: count_macs(cut(r), task) / whole / share, 1 - share, 6
+            )
             model = with_fresh_norms(cut(ratio), task, 32)
             with torch.no_grad():
                 scores = [judge.logits(model(**batch)) for batch in some]

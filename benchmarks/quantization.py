@@ -17,6 +17,7 @@ from secateurs._quantize.int8 import products_overflow
 _ALL = ("prune", "lowrank", "int8", "int4")
 _OURS = [
     ("ResNet-50", {"max_drop": 0.005, "methods": ("int8",)}),
+    ("ResNet-50", {"size_mb": 27, "methods": ("int8",)}),
     ("ResNet-50", {"speedup": 4, "methods": ("prune", "int8")}),
     ("DistilBERT", {"speedup": 7, "methods": _ALL}),
     ("DistilBERT", {"size_mb": 25, "methods": _ALL}),

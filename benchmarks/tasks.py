@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -18,6 +19,8 @@ EXAMPLES = 1024
 # The two largest models get less, so that each of their rows takes minutes on two cores.
 VIT_EXAMPLES, VIT_TEST_EXAMPLES = 128, 400
 GPT2_TEXTS, GPT2_TEST_EVERY = 64, 20
+_DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,10 @@ def vit() -> Task:
 
 def gpt2(every: int = GPT2_TEST_EVERY) -> Task:
     name = "openai-community/gpt2"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def windows(split: str) -> list[Tensor]:
         text = (shared_folder() / f"data/wikitext2-{split}.txt").read_text(encoding="utf-8")
-        tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+        tokens = _tokenizer(name)(text, return_tensors="pt", verbose=False).input_ids
         return list(tokens.split(1024, 1)[:-1])
 
     valid = windows("valid")
@@ -105,28 +107,28 @@ def gpt2(every: int = GPT2_TEST_EVERY) -> Task:
     )
 
 
+def _encoded(texts, **options) -> dict[str, Tensor]:
+    options = {"padding": True, "return_token_type_ids": False} | options
+    return dict(_tokenizer(_DISTILBERT)(list(texts), return_tensors="pt", **options))
+
+
+def _sst2(split: str) -> pd.DataFrame:
+    return pd.read_csv(shared_folder() / f"data/sst2-{split}.tsv", sep="\t", quoting=3)
+
+
+def sst2_batches(split: str, count: int | None = None) -> list[tuple[dict[str, Tensor], Tensor]]:
+    table = _sst2(split).sample(count, random_state=0) if count else _sst2(split)
+    table = table.iloc[table.sentence.str.len().argsort(kind="stable")]
+    parts = (table[start : start + 32] for start in range(0, len(table), 32))
+    return [(_encoded(part.sentence), torch.tensor(list(part.label))) for part in parts]
+
+
 def distilbert() -> Task:
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    train, test = (
-        pd.read_csv(shared_folder() / f"data/sst2-{split}.tsv", sep="\t", quoting=3)
-        for split in ("train", "dev")
-    )
-
-    def encoded(texts, **options) -> dict[str, Tensor]:
-        options = {"padding": True, "return_token_type_ids": False} | options
-        return dict(tokenizer(list(texts), return_tensors="pt", **options))
-
-    def batches(table: pd.DataFrame) -> list[tuple[dict[str, Tensor], Tensor]]:
-        table = table.iloc[table.sentence.str.len().argsort(kind="stable")]
-        parts = (table[start : start + 32] for start in range(0, len(table), 32))
-        return [(encoded(part.sentence), torch.tensor(list(part.label))) for part in parts]
-
     return Task(
-        transformers.AutoModelForSequenceClassification.from_pretrained(name).eval(),
-        [inputs for inputs, _ in batches(train.sample(EXAMPLES, random_state=0))],
-        batches(test),
-        encoded([" ".join(train.sentence[:8])], max_length=32, truncation=True),
+        transformers.AutoModelForSequenceClassification.from_pretrained(_DISTILBERT).eval(),
+        [inputs for inputs, _ in sst2_batches("train", EXAMPLES)],
+        sst2_batches("dev"),
+        _encoded([" ".join(_sst2("train").sentence[:8])], max_length=32, truncation=True),
         r".*\.(lin1|[qkv]_lin)",
     )
 

@@ -7,6 +7,7 @@ if _TYPE_CHECKING:
     from secateurs._audit.report import Report
     from secateurs._errors import BudgetError, SecateursError
     from secateurs._pipeline.audit import audit
+    from secateurs._pipeline.distill import distill
     from secateurs._pipeline.inspect import Structure, inspect
     from secateurs._pipeline.measure import measure
     from secateurs._pipeline.prune import prune
@@ -27,6 +28,7 @@ __all__ = [
     "Target",
     "Timing",
     "audit",
+    "distill",
     "inspect",
     "load",
     "measure",
@@ -45,6 +47,7 @@ _HOMES = {
     "Target": "_runtimes.target",
     "Timing": "_runtimes.timing",
     "audit": "_pipeline.audit",
+    "distill": "_pipeline.distill",
     "inspect": "_pipeline.inspect",
     "load": "_store.load",
     "measure": "_pipeline.measure",

@@ -13,13 +13,18 @@ from secateurs._metrics.predictions import squared_error
 
 
 def main_output(outputs: list[Tensor]) -> tuple[Tensor, str]:
+    output, name = main_of(outputs)
+    return output.cpu(), name
+
+
+def main_of(outputs: list[Tensor]) -> tuple[Tensor, str]:
     """The logits if an output is so named, or else the first that holds floats; and its name."""
     names = getattr(outputs, "names", None) or [""] * len(outputs)
     output, name = min(
         zip(outputs, names, strict=True),
         key=lambda each: (not each[0].ndim, each[1] != "logits", not each[0].is_floating_point()),
     )
-    return torch.atleast_1d(output).cpu(), name
+    return torch.atleast_1d(output), name
 
 
 class Pairing:

@@ -89,6 +89,16 @@ def shrink(
     methods: Annotated[
         str, Option(metavar="A,B", help="Any of prune, lowrank, int8 and int4.")
     ] = "prune",
+    steps: Annotated[int, Option(min=0, help="Batches of training after the repair.")] = 0,
+    recipes: Annotated[
+        str | None, Option(metavar="A,B", help="Changes to plain distillation, such as low_churn.")
+    ] = None,
+    criterion: Annotated[
+        str | None, Option(metavar="NAME", help="A published ranking of units, such as l1.")
+    ] = None,
+    schedule: Annotated[
+        str | None, Option(metavar="NAME", help="A way to cut while training, such as halp.")
+    ] = None,
     metric: o.Metric = None,
     weights: o.Weights = None,
     eval_data: Annotated[

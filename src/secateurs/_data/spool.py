@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -58,6 +58,13 @@ class Spool(Generic[Item]):
         self._bytes: dict[int, int] = {}
         self._used = 0
         self._folder: Scratch | None = None
+
+    @staticmethod
+    def of(items: Iterable[Item]) -> "Spool[Item]":
+        spool = Spool[Item]()
+        for item in items:
+            spool.append(item)
+        return spool
 
     def __len__(self) -> int:
         return len(self._items)

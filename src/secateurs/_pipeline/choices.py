@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import nn
 
+from secateurs._allocate.goal import Goal
 from secateurs._allocate.widths import Limits, Menu, choose_widths, loss_at
 from secateurs._costs.latency import Latency
 from secateurs._pipeline.common import require_groups
 from secateurs._pipeline.factoring import ranks_at
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.methods import Methods
-from secateurs._pipeline.options import Options, estimate_losses, list_options
+from secateurs._pipeline.options import Options, estimate_losses, list_options, scored_curves
 from secateurs._scores.statistics import Statistics
 from secateurs._structure.analysis import DENSE, Analysis
 from secateurs._structure.branches import Branch
@@ -40,6 +41,7 @@ class Choice:
     ranks: Ranks
     used: Allowance
     is_narrowest: bool
+    orders: Sequence[np.ndarray] = ()  # each group's units, the most needed first
 
     @property
     def removed(self) -> list[Branch]:
@@ -72,6 +74,7 @@ class Chooser:
         self._job, self._statistics, self._latency = job, statistics, latency
         self._calls = [job.original.call, job.examples.calibration[0].call]  # that a cut must take
         self._stand_ins: dict[str, StandIns | None] = {}  # by a branch's last layer; None: it stays
+        self._scores: np.ndarray | None = None
         self._options = self._list(job.analysis)
 
     def __call__(self, allowance: Allowance) -> Choice:
@@ -103,11 +106,26 @@ class Chooser:
         self._latency, options = latency, self._options
         self._options = list_options(options.analysis, options.links, options.losses, latency)
 
+    def goal(self, allowance: Allowance, suggested: Choice) -> Goal:
+        menus, limits = self._problem(allowance)
+        coupling = suggested.analysis.coupling
+        alive = np.isin(np.arange(coupling.widths.sum()), coupling.unit_of[suggested.kept])
+        return Goal(menus, self._options.spread[: len(coupling.groups)], limits, alive)
+
+    def rescore(self, scores: np.ndarray) -> None:
+        """Go by these scores of the labels from now on, not by the statistics."""
+        self._scores = scores
+        self._options = self._list(self._options.analysis)
+
     def _list(self, analysis: Analysis) -> Options:
         analysis, links = linked_groups(analysis)
         if self._job.methods == Methods(prune=True):
             require_groups(analysis)
         losses = estimate_losses(analysis, self._statistics, self._job.methods.prune)
+        if self._job.approach.masks:
+            losses = replace(losses, removals=[math.inf] * len(losses.removals))
+        if self._scores is not None:
+            losses = replace(losses, curves=scored_curves(analysis, self._scores, losses.curves))
         return list_options(analysis, links, losses, self._latency)
 
     def _problem(self, allowance: Allowance) -> tuple[list[Menu], Limits]:
@@ -133,7 +151,7 @@ class Chooser:
         )
         sizes, orders = options.spread @ picked, options.orders
         kept = options.analysis.coupling.keeping(orders, sizes[: len(orders)])
-        return Choice(options.analysis, sizes, kept, {}, {}, used, is_narrowest)
+        return Choice(options.analysis, sizes, kept, {}, {}, used, is_narrowest, orders)
 
     def _with_ranks(self, choice: Choice) -> Choice:
         analysis = choice.analysis

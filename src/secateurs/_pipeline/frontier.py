@@ -8,6 +8,7 @@ from secateurs._pipeline.choices import Allowance, Chooser, whole_choice
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.outlook import layer_times
 from secateurs._pipeline.precision import LEAST_SPEEDUP, Precision
+from secateurs._pipeline.training import trained
 from secateurs._pipeline.trial_data import Judge
 from secateurs._pipeline.workshop import Candidate, finished
 from secateurs._scores.statistics import Statistics
@@ -57,7 +58,7 @@ def trace_frontier(
         if tuple(choice.sizes) in tried:
             break
         tried.add(tuple(choice.sizes))
-        if passes(finished(job, statistics, base, choice)):
+        if passes(trained(job, statistics, finished(job, statistics, base, choice))):
             passed = choice.used.time
         else:
             failed = choice.used.time

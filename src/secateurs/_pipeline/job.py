@@ -15,8 +15,10 @@ from secateurs._data.sampling import MOST_EXAMPLES_READ, draw_sample
 from secateurs._data.sources import open_source
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError
+from secateurs._pipeline.approach import Approach
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.common import sound_copy
+from secateurs._pipeline.crew import Crew
 from secateurs._pipeline.memory import require_memory
 from secateurs._pipeline.methods import Methods
 from secateurs._pipeline.workdir import Workdir
@@ -26,6 +28,8 @@ from secateurs._runtimes.export import ExportError
 from secateurs._runtimes.target import Target, as_target
 from secateurs._structure.analysis import Analysis, analyse
 from secateurs._structure.protection import Protect
+from secateurs._train.feed import Feed, Pool
+from secateurs._train.lesson import Course
 
 _ACTIVATION_BYTES = 200e6  # of one batch, all layers together
 _LARGEST_BATCH = 32
@@ -39,6 +43,7 @@ class Examples:
     evaluated_on: str
     divisible: bool
     notes: list[str]
+    feed: Feed | None  # for training
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,9 @@ class Job:
     metric: str | MetricFunction | None
     progress: Progress
     workdir: Workdir
+    approach: Approach
+    course: Course | None  # None without training
+    crew: Crew
 
 
 def read_examples(
@@ -61,6 +69,7 @@ def read_examples(
     unpack: Unpack | None,
     protect: Protect,
     max_examples: int,
+    training_batches: int,
     seed: int,
     progress: Progress,
 ) -> tuple[Analysis, Examples]:
@@ -73,7 +82,10 @@ def read_examples(
     require_memory(analysis, batch_size)
 
     progress.say("Sampling the examples")
-    sample = draw_sample(source, max_examples, evaluation is None, batch_size, seed)
+    pool = Pool(source, training_batches, seed) if training_batches else None
+    sample = draw_sample(
+        pool.source if pool else source, max_examples, evaluation is None, batch_size, seed
+    )
     count = sum(batch.size for batch in sample.calibration)
     notes = []
     if sample.stopped_early:
@@ -90,7 +102,10 @@ def read_examples(
     else:
         batches, origin = sample.calibration, "calibration"
         notes.append("data was too small to set any aside, so these examples also chose the cut.")
-    return analysis, Examples(sample.calibration, count, batches, origin, source.divisible, notes)
+    feed = pool.feed(sample.held_out, sample.calibration) if pool else None
+    return analysis, Examples(
+        sample.calibration, count, batches, origin, source.divisible, notes, feed
+    )
 
 
 def _batch_size(analysis: Analysis) -> int:

@@ -4,10 +4,12 @@ import math
 from functools import partial
 
 from secateurs._pipeline.choices import Allowance, Chooser, whole_choice
+from secateurs._pipeline.criteria import repicked
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.outlook import layer_times
 from secateurs._pipeline.precision import Precision
 from secateurs._pipeline.search import MARGINS, Search
+from secateurs._pipeline.training import trained, under_schedule
 from secateurs._pipeline.workshop import Candidate, finished, sketched
 from secateurs._scores.statistics import Statistics
 
@@ -25,14 +27,20 @@ def meet_budget(
         return finish(whole_choice(job.analysis))
     if precision.recipe and job.budget.is_timed:
         choose.retime(layer_times(job, precision))
-    search = Search(job, choose, precision, partial(sketched, job, precision.recipe))
+    new_search = partial(Search, job, choose, precision, partial(sketched, job, precision.recipe))
+    search = new_search()
+    if job.approach.masks and not (first := repicked(job, search.best())[0]).is_whole:
+        goal = choose.goal(search.allowance_of(first), first)
+        masked, scores = under_schedule(job, first.analysis, goal)
+        choose.rescore(scores)
+        search, finish = new_search(), partial(finish, masked=masked)
     for _ in range(_ATTEMPTS):
         candidate = finish(search.best())
         if not job.budget.misses(candidate.figures(job.original)):
             break
         if not search.revise(candidate.choice, candidate.deployment, candidate.timings[1]):
             break
-    return candidate
+    return trained(job, statistics, candidate)
 
 
 def _most_promising(job: Job, choose: Chooser | None, precisions: list[Precision]) -> Precision:

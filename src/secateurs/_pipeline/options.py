@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from secateurs._allocate.goal import losses_by_width
 from secateurs._allocate.widths import Menu
 from secateurs._costs import counts
 from secateurs._costs.latency import Latency
@@ -62,6 +63,19 @@ def estimate_losses(analysis: Analysis, statistics: Statistics, prunes: bool) ->
         [removal_loss(analysis, layers, branch) for branch in analysis.branches],
         [density_menu(analysis, statistics, key) for key in analysis.factorable],
     )
+
+
+def scored_curves(
+    analysis: Analysis, by_label: np.ndarray, curves: list[Curve | None]
+) -> list[Curve | None]:
+    """In place of these curves. Scores go by label, which outlasts a change of the groups."""
+    coupling, scores = analysis.coupling, np.zeros(analysis.coupling.widths.sum() + 1)
+    np.maximum.at(scores, coupling.unit_of, by_label)
+    groups = np.split(scores[:-1], coupling.starts[1:])
+    return [
+        curve and Curve(np.argsort(-each, kind="stable"), losses_by_width(each))
+        for curve, each in zip(curves, groups, strict=False)
+    ]
 
 
 def list_options(

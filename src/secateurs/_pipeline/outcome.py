@@ -10,6 +10,7 @@ from secateurs._data.isolation import seeded
 from secateurs._pipeline.choices import Chooser
 from secateurs._pipeline.figures import with_quality
 from secateurs._pipeline.frontier import Point, too_few_examples, trace_frontier
+from secateurs._pipeline.gathering import Gathering, gather
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.meeting import meet_budget
 from secateurs._pipeline.outlook import survey_time
@@ -18,10 +19,8 @@ from secateurs._pipeline.sample import rounding_statistics
 from secateurs._pipeline.stages import kept_statistics
 from secateurs._pipeline.trial_data import UserData, judge_on, split_examples
 from secateurs._pipeline.workshop import Candidate
-from secateurs._recover.refit import refittable
-from secateurs._scores.statistics import Statistics, collect
+from secateurs._scores.statistics import Statistics
 from secateurs._store.result import Result
-from secateurs._structure.replay import Programs
 
 
 def best_result(job: Job, own: UserData, notes: list[str]) -> tuple[Result, dict[str, float]]:
@@ -55,17 +54,16 @@ def best_result(job: Job, own: UserData, notes: list[str]) -> tuple[Result, dict
 
 
 def _statistics(job: Job) -> Statistics:
-    seed = int(torch.randint(2**31, ()))
+    order = Gathering(int(torch.randint(2**31, ())))
 
-    def gather() -> Statistics:
-        with seeded(seed):
+    def fresh() -> Statistics:
+        with seeded(order.seed):
             if not job.methods.cuts:
                 return rounding_statistics(job, job.original)
-            batches = job.progress.over(job.examples.calibration, "Collecting statistics")
-            programs = Programs(job.analysis.plain_model)
-            return collect(programs, batches, job.examples.count, refittable(job.analysis))
+            with job.crew.sharing(order):
+                return gather(order, job.crew.team, job.analysis, job.examples, job.progress)
 
-    return kept_statistics(job.workdir, gather)
+    return kept_statistics(job.workdir, fresh)
 
 
 def _audited(job: Job, own: UserData, candidate: Candidate, notes: list[str]) -> dict[str, Any]:

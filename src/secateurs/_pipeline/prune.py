@@ -1,7 +1,7 @@
 """Surgery alone, without data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from torch import nn
 from secateurs._audit.report import Report
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
-from secateurs._errors import require_number
+from secateurs._errors import SecateursError, require_number
+from secateurs._pipeline.approach import read_criterion
 from secateurs._pipeline.common import (
     analyse_inputs,
     counted,
@@ -20,9 +21,14 @@ from secateurs._pipeline.common import (
     warn_about_config,
 )
 from secateurs._pipeline.factoring import factor, open_to, ranks_without_data
+from secateurs._pipeline.masking import masked
 from secateurs._pipeline.methods import read_methods
+from secateurs._scores.criteria.weights import BY_WEIGHTS
 from secateurs._scores.magnitude import magnitude_orders
+from secateurs._scores.units import find_units
+from secateurs._scores.weight_masks import MASKS
 from secateurs._store.result import Result
+from secateurs._structure.analysis import Analysis
 from secateurs._structure.protection import Protect
 from secateurs._structure.uniform import linked_groups, verify_linked
 
@@ -33,6 +39,7 @@ def prune(
     *,
     remove: float = 0.3,
     methods: Sequence[str] = ("prune",),
+    criterion: str | Mapping[str, Mapping[str, Any]] | None = None,
     forward: Forward | None = None,
     protect: Protect = None,
     uniform: bool = False,
@@ -47,6 +54,8 @@ def prune(
         remove: The share of each group to remove. It is rounded up, but one unit always stays.
         methods: "prune", "lowrank" or both. "lowrank" removes that share of the weights of the
             layers that can be factored, by one threshold on their singular values.
+        criterion: The name of a published way to rank units by their weights, or to zero single
+            weights; or a mapping from that name to its options.
         forward: A function of the model and the inputs, which returns the outputs that matter.
         protect: Modules, or patterns of their names, whose tensors stay whole.
         uniform: For a Hugging Face model, cut only in ways that its config can describe, so that
@@ -54,8 +63,15 @@ def prune(
     """
     require_number("remove", remove, lambda share: 0 <= share < 1, "a share from 0 to below 1")
     allowed = read_methods(methods, ("prune", "lowrank"))
+    name, options = read_criterion(criterion)
+    if name and (not allowed.prune or (name in MASKS and allowed.lowrank)):
+        raise SecateursError(f"The criterion '{name}' does not go with methods={methods!r}.")
+    if name and name not in (*BY_WEIGHTS, *MASKS):
+        raise SecateursError(f"The criterion '{name}' needs data. Use it in shrink.")
     with isolated():
         analysis = analyse_inputs(model, inputs, forward, protect)
+        if name in MASKS:
+            return masked(analysis, remove, name, options)
         analysis, allowed = open_to(analysis, allowed, uniform)
         sound = False
         while not sound:
@@ -63,7 +79,7 @@ def prune(
             if not allowed.lowrank:
                 require_groups(analysis)
             sizes = _reduced(analysis.sizes, links, remove if allowed.prune else 0)
-            orders = magnitude_orders(analysis)
+            orders = _orders(analysis, name)
             kept = analysis.coupling.keeping(orders, sizes[: len(orders)])
             analysis, sound = verify_linked(analysis, kept, links)
         ranks, densities = ranks_without_data(analysis, kept, remove)
@@ -78,6 +94,13 @@ def prune(
     }
     warn_about_config(notes)
     return Result(small, plan, Report(figures), analysis.example, None)
+
+
+def _orders(analysis: Analysis, criterion: str) -> list[np.ndarray]:
+    if not criterion or not analysis.coupling.groups:
+        return magnitude_orders(analysis)
+    units = find_units(analysis)
+    return units.orders(*(BY_WEIGHTS[name](units, analysis.tensors) for name in (criterion, "l2")))
 
 
 def _reduced(sizes: np.ndarray, links: list[list[int]], remove: float) -> np.ndarray:

@@ -17,6 +17,7 @@ from secateurs._pipeline.stages import digest, keep_weights
 from secateurs._recover.refit import only_checks, refit
 from secateurs._scores.outputs import distance
 from secateurs._scores.statistics import Statistics
+from secateurs._store.fingerprint import fingerprint
 from secateurs._structure.plan import Cut, Plan
 
 _GUARD_CALLS = 32
@@ -32,12 +33,15 @@ def cut_and_repair(
     if job.examples.count <= _TOO_FEW_EXAMPLES:
         return small, factor(small, plan, ranks)
 
+    # Training may have gone before, of which the job's own key knows nothing.
+    start = job.course and job.workdir.folder and fingerprint([analysis.model])
+
     def repair() -> None:
         refit(
             small, analysis, choice.kept, choice.removed, statistics, batches, job.progress, ranks
         )
 
-    keep_weights(job.workdir, digest(choice.sizes, choice.kept), small, repair)
+    keep_weights(job.workdir, digest(choice.sizes, choice.kept, start), small, repair)
     if not any(tensor.isnan().any() for tensor in named_tensors(small).values()):
         plan = factor(small, plan, ranks)
         if _is_closer(job, small, choice.sketch()):

@@ -20,7 +20,7 @@ def rounding_statistics(job: Job, deployment: Deployment) -> Statistics:
     batches = _spread_evenly(job, *_FOR_ROUNDING)
     shown = job.progress.over(batches, "Collecting statistics for rounding")
     count = sum(batch.size for batch in batches)
-    return collect(Programs(plain(deployment.model)), shown, count, set())
+    return collect(Programs(plain(deployment.model)), enumerate(shown), count, set())
 
 
 def range_calls(job: Job, deployment: Deployment) -> list[Call]:

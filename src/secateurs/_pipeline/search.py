@@ -59,6 +59,10 @@ class Search:
             return max(passing, key=lambda trial: sum(vars(trial.choice.used).values())).choice
         return max(self._trials, key=lambda trial: min(trial.slack.values())).choice
 
+    def allowance_of(self, choice: Choice) -> Allowance:
+        """What it uses of the costs that steer this budget."""
+        return Allowance(**{name: getattr(choice.used, name) for name in self._margins})
+
     def revise(self, choice: Choice, candidate: Deployment, timing: Timing) -> bool:
         """Take in a final measurement that missed. False if trying again could not help."""
         self._trials = [trial for trial in self._trials if trial.choice is not choice]

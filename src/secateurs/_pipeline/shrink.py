@@ -1,6 +1,6 @@
 """The main job: choose, cut, repair, measure and report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -12,9 +12,12 @@ from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
 from secateurs._errors import BudgetError, require_integer
+from secateurs._pipeline.approach import read_approach, require_compatible
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.common import warn_about_config
+from secateurs._pipeline.crew import Crew
 from secateurs._pipeline.factoring import open_to
+from secateurs._pipeline.following import follow
 from secateurs._pipeline.job import Job, deploy_original, read_examples
 from secateurs._pipeline.methods import read_methods, require_runnable
 from secateurs._pipeline.outcome import best_result
@@ -24,6 +27,9 @@ from secateurs._progress import Progress
 from secateurs._runtimes.target import Target, as_target
 from secateurs._store.result import Result
 from secateurs._structure.protection import Protect
+from secateurs._train.lesson import Augment
+from secateurs._train.session import require_trainable
+from secateurs._train.team import join_team
 
 
 def shrink(
@@ -38,6 +44,11 @@ def shrink(
     max_drop: float | None = None,
     methods: Sequence[str] = ("prune",),
     metric: str | MetricFunction | None = None,
+    steps: int = 0,
+    augment: Augment | None = None,
+    recipes: Sequence[str] | Mapping[str, Mapping[str, float]] = (),
+    criterion: str | Mapping[str, Mapping[str, float]] | None = None,
+    schedule: str | Mapping[str, Mapping[str, float]] | None = None,
     target: Target | None = None,
     eval_data: Any = None,
     max_examples: int = 1024,
@@ -49,14 +60,14 @@ def shrink(
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
-    """Cut a trained model to a budget, and repair it without training.
+    """Cut a trained model to a budget, repair it and, on request, train it.
 
     Give at least one budget. All that are given must hold.
 
     Args:
         model: Any module. It is not changed.
         data: A `Dataset`, an iterable of batches, a tensor or array of examples, or a tuple
-            `(examples, labels)`. Labels are optional, and serve only the report and `max_drop`.
+            `(examples, labels)`. Labels are optional, and never choose or repair the cut.
         speedup: How many times as fast as the original, measured on `target`.
         latency_ms: The most time for one call, measured on `target`.
         macs: The share of multiply-adds to keep.
@@ -67,6 +78,11 @@ def shrink(
         methods: What may be used, out of "prune", "lowrank", "int8" and "int4".
         metric: A name such as "accuracy", or a function of a model and the held-out data that
             returns a number, or one for each example. For a function, higher is better.
+        steps: How many batches of distillation follow the repair, as in `distill`.
+        augment: For training, a function of the model's arguments, which returns varied ones.
+        recipes: Names of changes to plain distillation, or a mapping from names to options.
+        criterion: The name of a published way to rank each group's units.
+        schedule: The name of a way to cut during training.
         target: Where time is measured. By default ONNX Runtime on the CPU, one example a call.
         eval_data: Held-out data for the report. Without it, part of `data` is set aside.
         max_examples: The most examples that choose and repair the cut.
@@ -83,29 +99,70 @@ def shrink(
         BudgetError: No cut meets the budget. Its `best` is the closest result.
     """
     budget = Budget(speedup, latency_ms, macs, params, size_mb, max_drop)
-    allowed, shown = read_methods(methods), Progress(progress)
+    allowed = read_methods(methods)
+    approach = read_approach(steps, augment, recipes, criterion, schedule)
+    require_compatible(approach, allowed, budget)
     require_runnable(allowed, as_target(target), budget.is_counted)
     require_integer("max_examples", max_examples, 1)
     require_integer("seed", seed, 0)
     check_metric(metric)
+    crew = Crew(team := join_team(model))
+    shown = Progress(progress and team.leads)
     with isolated(seed):
         own = UserData()
         if callable(metric):
             data, own = split_for_function(data, eval_data, budget.is_open, seed)
             eval_data = own.report
         analysis, examples = read_examples(
-            model, data, eval_data, forward, unpack, protect, max_examples, seed, shown
+            model,
+            data,
+            eval_data,
+            forward,
+            unpack,
+            protect,
+            max_examples,
+            steps * team.size,
+            seed,
+            shown,
         )
+    course = approach.course(examples.feed, seed, team) if examples.feed else None
     # Seeded anew, because a loader draws random numbers as it likes.
     with isolated(seed):
         analysis, allowed = open_to(analysis, allowed, uniform)
-        original, notes = deploy_original(analysis, examples, target, budget, allowed, shown)
-        settings = {"budget": budget.given, "methods": vars(allowed), "uniform": uniform}
-        settings |= {"protect": sorted(analysis.protected), "seed": seed, "timed": original.call}
-        settings |= {"target": vars(replace(original.target, inputs=None))}
-        stages = open_workdir(workdir, analysis.model, examples.calibration, settings, shown)
-        job = Job(analysis, examples, original, budget, allowed, metric, shown, stages)
-        result, misses = best_result(job, own, notes)
+        if course:
+            require_trainable(analysis.model, course, analysis.protected)
+        if not team.leads:
+            result, misses = follow(team, analysis, examples, course)
+        else:
+            with crew.passing_on_errors():
+                original, notes = deploy_original(
+                    analysis, examples, target, budget, allowed, shown
+                )
+                settings = {"budget": budget.given, "methods": vars(allowed), "uniform": uniform}
+                settings |= {
+                    "protect": sorted(analysis.protected),
+                    "seed": seed,
+                    "timed": original.call,
+                }
+                settings |= {"target": vars(replace(original.target, inputs=None))}
+                stages = open_workdir(
+                    workdir, analysis.model, examples.calibration, settings, shown
+                )
+                job = Job(
+                    analysis,
+                    examples,
+                    original,
+                    budget,
+                    allowed,
+                    metric,
+                    shown,
+                    stages,
+                    approach,
+                    course,
+                    crew,
+                )
+                result, misses = best_result(job, own, notes)
+            crew.hand_out(result, misses)
     if misses:
         raise BudgetError(budget.explain(misses), result)
     warn_about_config(result.report.to_dict()["notes"])

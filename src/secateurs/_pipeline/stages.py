@@ -30,8 +30,8 @@ def kept_statistics(workdir: Workdir, collect: Callable[[], Statistics]) -> Stat
     layers = workdir.remember(
         "statistics",
         lambda: fresh().layers,
-        lambda layers: {key: _packed(each) for key, each in layers.items()},
-        lambda stored: {key: _unpacked(each) for key, each in stored.items()},
+        lambda layers: {key: packed_layer(each) for key, each in layers.items()},
+        lambda stored: {key: unpacked_layer(each) for key, each in stored.items()},
     )
     rows: Spool[list[Rows]] = Spool()
     for number, layer in enumerate(layers.values()):
@@ -75,11 +75,11 @@ def _silent(workdir: Workdir) -> Workdir:
     return replace(workdir, progress=Progress(shown=False))
 
 
-def _packed(layer: LayerStatistics) -> dict:
+def packed_layer(layer: LayerStatistics) -> dict:
     return vars(layer) | {"inputs": vars(layer.inputs), "gradients": vars(layer.gradients)}
 
 
-def _unpacked(stored: dict) -> LayerStatistics:
+def unpacked_layer(stored: dict) -> LayerStatistics:
     layer = replace(LayerStatistics(**stored), inputs=Gram(), gradients=Gram())
     for name in ("inputs", "gradients"):
         vars(getattr(layer, name)).update(stored[name])

@@ -1,12 +1,7 @@
 """The finished stages of a long job on disk, so that the same job can resume."""
 
-import contextlib
 import dataclasses
-import os
 import tempfile
-import uuid
-import warnings
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from os import PathLike
@@ -21,9 +16,10 @@ from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.isolation import isolated
 from secateurs._data.models import throwaway
-from secateurs._errors import SecateursError, summarise
+from secateurs._errors import SecateursError
 from secateurs._progress import Progress
 from secateurs._store.fingerprint import fingerprint
+from secateurs._store.stage_file import read_stage, write_stage
 
 T = TypeVar("T")
 
@@ -50,7 +46,7 @@ class Workdir:
         if self.folder is None:
             return compute()
         file = self.folder / f"secateurs-{self.key}-{stage}.stage"
-        if (stored := _read(file)) is not None:
+        if (stored := read_stage(file)) is not None:
             self.progress.say(f"Resuming: the stage '{stage}' is done")
             value = unpack(stored["value"])
             # The later stages then draw the same numbers as in a run that was never stopped.
@@ -58,7 +54,7 @@ class Workdir:
             return value
         value = compute()
         packed = trees.mapped(lambda number: number.item(), pack(value), np.generic)
-        _write(file, {"value": packed, "random": torch.get_rng_state()})
+        write_stage(file, {"value": packed, "random": torch.get_rng_state()})
         return value
 
 
@@ -70,8 +66,14 @@ def open_workdir(
     progress: Progress | None = None,
 ) -> Workdir:
     progress = progress or Progress(shown=False)
-    if path is None:
+    if (folder := writable_folder(path)) is None:
         return Workdir(None, "", progress)
+    return Workdir(folder, fingerprint(_job(model, batches, settings)), progress)
+
+
+def writable_folder(path: str | PathLike[str] | None) -> Path | None:
+    if path is None:
+        return None
     if not isinstance(path, str | PathLike):
         raise SecateursError(f"workdir must be the path of a folder, but got {path!r}.")
     try:
@@ -79,7 +81,7 @@ def open_workdir(
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         raise SecateursError(f"The workdir '{path}' cannot be written: {error}") from error
-    return Workdir(Path(path), fingerprint(_job(model, batches, settings)), progress)
+    return Path(path)
 
 
 def _job(model: nn.Module, batches: Iterable[Batch], settings: dict) -> Iterator[Any]:
@@ -91,37 +93,3 @@ def _job(model: nn.Module, batches: Iterable[Batch], settings: dict) -> Iterator
             with isolated():
                 outputs = batch.call.outputs(throwaway(model))
             yield outputs
-
-
-def _read(file: Path) -> dict | None:
-    """None unless the file is there and whole."""
-    # Each reader has errors of its own for a torn file.
-    with contextlib.suppress(Exception):
-        with zipfile.ZipFile(file) as archive:
-            if archive.testzip() is not None:
-                return None
-        stored = torch.load(file, weights_only=True, mmap=True)
-        return {key: stored[key] for key in ("value", "random")}
-    return None
-
-
-def _write(file: Path, content: dict) -> None:
-    unfinished = file.with_name(f"{file.name}-{uuid.uuid4().hex}")
-    try:
-        with unfinished.open("wb") as stream:
-            torch.save(content, stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        unfinished.replace(file)
-    except (OSError, RuntimeError) as error:
-        if not file.exists():  # as it does once another run has finished this stage
-            warnings.warn(
-                f"A finished stage could not be kept in '{file.parent}' "
-                f"({summarise(error.__context__ or error)}). The job goes on, but would have to "
-                "repeat that stage if it were stopped.",
-                stacklevel=2,
-            )
-    finally:
-        for leftover in file.parent.glob(f"{file.name}-*") if file.exists() else [unfinished]:
-            with contextlib.suppress(OSError):
-                leftover.unlink()

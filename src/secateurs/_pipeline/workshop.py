@@ -1,6 +1,6 @@
 """From a choice and a precision to a finished, measured candidate."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import nn
 
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.common import final_cut, operate
+from secateurs._pipeline.criteria import repicked
 from secateurs._pipeline.figures import cost_figures
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.precision import Precision
@@ -30,6 +31,7 @@ class Candidate:
     deployment: Deployment
     timings: list[Timing]  # the original's, then its own
     notes: list[str]
+    details: dict[str, Any] = field(default_factory=dict)  # more keys for the report
 
     @property
     def methods(self) -> list[str]:
@@ -46,7 +48,7 @@ class Candidate:
             if recipe.kind != PACKED:
                 compression["weight_bits"] = recipe.weight_bits
         costs = cost_figures(self.choice, original, self.deployment, self.timings)
-        return costs | {"compression": compression}
+        return costs | {"compression": compression} | self.details
 
 
 def sketched(job: Job, recipe: Recipe | None, choice: Choice) -> Deployment:
@@ -62,32 +64,55 @@ def sketched(job: Job, recipe: Recipe | None, choice: Choice) -> Deployment:
         return deployment
 
 
-def finished(job: Job, statistics: Statistics, precision: Precision, choice: Choice) -> Candidate:
+def finished(
+    job: Job,
+    statistics: Statistics,
+    precision: Precision,
+    choice: Choice,
+    masked: nn.Module | None = None,
+) -> Candidate:
+    """`masked` is the whole model as a schedule has left it, which needs no repair."""
+    choice, details = repicked(job, choice) if masked is None else (choice, {})
     cut, notes = final_cut(choice.analysis, choice.kept, choice.stand_ins, bool(choice.ranks))
-    recipe = precision.recipe
+    recipe, notes = precision.recipe, notes + details.pop("notes", [])
     if choice.is_whole:
         small, plan = operate(choice.analysis, cut)
         deployment = replace(precision.deployment, model=small)
         timings = deployment.against(job.original) if recipe else precision.timings
         return Candidate(choice, recipe, small, plan, deployment, timings, notes)
 
-    small, plan = cut_and_repair(job, statistics, choice, cut)
+    if masked is None:
+        small, plan = cut_and_repair(job, statistics, choice, cut)
+    else:
+        small, plan = operate(replace(choice.analysis, model=masked), cut)
     deployment = job.original.of(small)
     if recipe:
         try:
-            deployment = _quantized(job, deployment, recipe)
+            deployment = _quantized_if_faster(job, deployment, recipe)
         except QuantizationError as error:
             recipe, notes = None, [*notes, str(error)]
     job.progress.say("Measuring the result")
     name = digest("finished", choice.sizes, deployment.is_quantized)
     timings = kept_timings(job.workdir, name, partial(deployment.against, job.original))
-    return Candidate(choice, recipe, small, plan, deployment, timings, notes)
+    return Candidate(choice, recipe, small, plan, deployment, timings, notes, details)
+
+
+def redeployed(job: Job, candidate: Candidate) -> Candidate:
+    """With its present weights. Time does not depend on those, so its timing stands."""
+    deployment = job.original.of(candidate.model)
+    if candidate.recipe:
+        deployment = _quantized(job, deployment, candidate.recipe)
+    return replace(candidate, deployment=deployment)
 
 
 def _quantized(job: Job, deployment: Deployment, recipe: Recipe) -> Deployment:
     statistics = rounding_statistics(job, deployment)
     job.progress.say(f"Quantizing to {recipe.kind}")
-    quantized = Quantizer(deployment, range_calls(job, deployment), statistics.layers)(recipe)
+    return Quantizer(deployment, range_calls(job, deployment), statistics.layers)(recipe)
+
+
+def _quantized_if_faster(job: Job, deployment: Deployment, recipe: Recipe) -> Deployment:
+    quantized = _quantized(job, deployment, recipe)
     if job.budget.size_mb is None and quantized.against(deployment)[1].speedup < 1:
         raise QuantizationError(f"Once cut, the model is slower in {recipe.kind} than in float.")
     return quantized

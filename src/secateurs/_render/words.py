@@ -140,6 +140,9 @@ def facts(figures: Figures) -> list[str]:
         lines.append("No class was harmed by more than chance explains.")
     if made := figures.get("compression"):
         lines.append(_compression(made))
+    if training := figures.get("training"):
+        recipes = f", with {', '.join(training['recipes'])}" if training["recipes"] else ""
+        lines.append(f"It was trained for {training['steps']:,} steps{recipes}.")
     if "budget_met" in figures and figures.get("budget"):
         asked = ", ".join(f"{name}={number:g}" for name, number in figures["budget"].items())
         lines.append(f"The budget {asked} was {'met' if figures['budget_met'] else 'not met'}.")

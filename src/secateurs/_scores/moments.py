@@ -26,6 +26,12 @@ class Gram:
         if count >= enough and columns <= TOO_WIDE:
             self._flush()
 
+    def take_in(self, other: "Gram") -> None:
+        if other._upper is not None:
+            self._upper = other._upper if self._upper is None else self._upper + other._upper
+        for rows in other._waiting:
+            self.add(rows)
+
     def rows(self) -> Tensor | None:
         """All the rows, if they are fewer and wider than makes a sum worth having."""
         if self._upper is not None or self._waiting[0].shape[2] <= _WIDE:

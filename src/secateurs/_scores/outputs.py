@@ -27,7 +27,7 @@ def random_direction(output: Tensor, call: Call) -> Tensor:
         direction = torch.randn_like(values) * finite
         size = max(values.square().mean().sqrt().item(), 1e-12)
         scale = size * (values.numel() / call.size) ** 0.5
-    return _without_padding(direction, call).div_(scale).to(output.dtype)
+    return without_padding(direction, call).div_(scale).to(output.dtype)
 
 
 def distance(before: list[Tensor], after: list[Tensor], call: Call) -> float:
@@ -44,7 +44,7 @@ def distance(before: list[Tensor], after: list[Tensor], call: Call) -> float:
             finite = old.isfinite()
             gaps = (new - old).where(finite, 0).square()
             gaps /= old.where(finite, 0).square().mean().clamp_min(1e-24)
-        total += _without_padding(gaps, call).mean().nan_to_num(torch.inf).item() * call.size
+        total += without_padding(gaps, call).mean().nan_to_num(torch.inf).item() * call.size
     return total
 
 
@@ -57,7 +57,7 @@ def _predicts_tokens(output: Tensor, call: Call) -> bool:
     )
 
 
-def _without_padding(values: Tensor, call: Call) -> Tensor:
+def without_padding(values: Tensor, call: Call) -> Tensor:
     mask = call.kwargs.get("attention_mask")
     if not isinstance(mask, Tensor) or values.ndim <= mask.ndim:
         return values

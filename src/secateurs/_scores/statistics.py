@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from secateurs._data.batches import Batch
+from secateurs._data.isolation import seeded
 from secateurs._data.spool import Spool
 from secateurs._scores.moments import TOO_WIDE, Gram, with_constant
 from secateurs._scores.sensitivity import Seen, observe
@@ -52,29 +53,46 @@ class Statistics:
     layers: dict[str, LayerStatistics]
     rows: Spool[list[Rows]]  # of each site of a layer
 
+    def take_in(self, key: str, other: LayerStatistics, rows: dict[int, list[Rows]]) -> None:
+        """Add what other batches gave."""
+        layer = self.layers.setdefault(key, LayerStatistics())
+        layer.inputs.take_in(other.inputs)
+        layer.gradients.take_in(other.gradients)
+        layer.weight, layer.count = layer.weight + other.weight, layer.count + other.count
+        for number, each in rows.items():
+            layer.places[number] = len(self.rows)
+            self.rows.append(each)
+        layer.places = dict(sorted(layer.places.items()))
+
 
 def collect(
-    programs: Programs, batches: Iterable[Batch], examples: int, refitted: set[str]
+    programs: Programs,
+    batches: Iterable[tuple[int, Batch]],
+    examples: int,
+    refitted: set[str],
+    seed: int = 0,
 ) -> Statistics:
+    """A batch's random draws follow from its number, so that processes can share the work."""
     layers: dict[str, LayerStatistics] = defaultdict(LayerStatistics)
     spool: Spool[list[Rows]] = Spool()
-    for number, batch in enumerate(batches):
+    for number, batch in batches:
         program = programs(batch.call)
         parts = {
             key: part
             for key, sites in program.layers.items()
             if number * _GOLDEN_RATIO % 1 < (part := _part(sites[0].rows / batch.size, examples))
         }
-        seen = observe(program, batch.call, parts) if parts else {}
-        for key, part in parts.items():
-            sites = program.layers[key]
-            share = batch.size / examples / len(sites) / part
-            samples = [_Sampler(site, seen.pop(site), share, part) for site in sites]
-            for each in samples:
-                each.add_to(layers[key])
-            if key in refitted:
-                layers[key].places[number] = len(spool)
-                spool.append([each.rows(program.tails.get(each.site)) for each in samples])
+        with seeded(seed + number):
+            seen = observe(program, batch.call, parts) if parts else {}
+            for key, part in parts.items():
+                sites = program.layers[key]
+                share = batch.size / examples / len(sites) / part
+                samples = [_Sampler(site, seen.pop(site), share, part) for site in sites]
+                for each in samples:
+                    each.add_to(layers[key])
+                if key in refitted:
+                    layers[key].places[number] = len(spool)
+                    spool.append([each.rows(program.tails.get(each.site)) for each in samples])
     return Statistics(dict(layers), spool)
 
 

@@ -40,6 +40,7 @@ class Result:
         plan_file.attach(model, plan)
         self.model, self.plan, self.report = model, plan, report
         self._call, self._exported = call, exported
+        self._is_saved_elsewhere = False
         self._measured_weights = hashlib.sha256(weights_file(model)).digest()
 
     def __repr__(self) -> str:
@@ -50,13 +51,16 @@ class Result:
 
         An earlier result there is replaced in one step. If `model` has been trained since the cut,
         its present weights are saved, and the report loses the figures that no longer hold. If the
-        model does not export to ONNX, the rest is saved, with a warning.
+        model does not export to ONNX, the rest is saved, with a warning. Of several processes
+        that shared the work, only the first writes.
         """
         save_with(self, Path(path), lambda _: None)
 
 
 def save_with(result: Result, path: Path, add_files: Callable[[Path], None]) -> None:
     """What `add_files` puts in the folder appears in the same step as the result."""
+    if result._is_saved_elsewhere:
+        return
     if not fits_result(result.plan, result.model):
         raise SecateursError(
             "The model's layers have changed since the cut, so its plan could not rebuild it. "

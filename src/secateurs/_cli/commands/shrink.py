@@ -23,6 +23,8 @@ from secateurs._progress import Progress
 from secateurs._runtimes.target import Target
 from secateurs._store import folder
 from secateurs._store.result import save_with
+from secateurs._train.feed import BATCH_SIZE
+from secateurs._train.team import process_count
 
 _BUDGETS = ("speedup", "latency_ms", "macs", "params", "size_mb", "max_drop")
 _CLOSEST = "closest"
@@ -74,6 +76,10 @@ def _options(given: SimpleNamespace) -> dict[str, Any]:
     target = target_of(given)
     return budgets | {
         "methods": names_in(given.methods),
+        "steps": given.steps,
+        "recipes": names_in(given.recipes) if given.recipes else (),
+        "criterion": given.criterion,
+        "schedule": given.schedule,
         "metric": metric_of(given),
         "target": None if vars(target) == vars(Target()) else target,
         "max_examples": given.max_examples,
@@ -95,6 +101,7 @@ def _data(
         for _ in progress.over(eval_data, f"Checking every example of '{given.eval_data}'"):
             pass
     most = given.max_examples + max(given.max_examples, _LEAST_SET_ASIDE)
+    most += given.steps * BATCH_SIZE * process_count()
     return data.sample(most, given.seed), eval_data
 
 

@@ -1,0 +1,62 @@
+"""Every pruning method on ResNet-20, at half the MACs and with the same training."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import secateurs as sec
+from benchmarks import judge, peer_cuts, peers
+from benchmarks.lessons import training_data
+from benchmarks.tasks import TASKS, Task, has_data
+from secateurs._scores.criteria import CRITERIA
+from secateurs._train.schedules import SCHEDULES
+
+_STEPS = 200
+_PEER = "Torch-Pruning"
+ROWS = {"default": {}}
+ROWS |= {f"schedule {name}": {"schedule": name} for name in ("rounds", *SCHEDULES)}
+ROWS |= {f"criterion {name}": {"criterion": name} for name in (*CRITERIA, "blend")}
+
+
+def names() -> list[str]:
+    return [*ROWS, _PEER] if has_data("the published methods") else []
+
+
+def run(name: str) -> dict:
+    task, lesson = TASKS["ResNet-20"](), training_data("ResNet-20")
+    if name == _PEER:
+        torch.manual_seed(0)
+        variant, cut, ratio = peers.best_variant(peer_cuts.torch_pruning(task), task, 0.5)
+        return {"variant": variant} | _figures(_fine_tuned(cut(ratio), **lesson), task)
+    options = {"target": sec.Target(runtime="torch"), "eval_data": [task.timed], "progress": False}
+    result = sec.shrink(task.model, macs=0.5, steps=_STEPS, **lesson, **options, **ROWS[name])
+    return _figures(result.model, task)
+
+
+def _fine_tuned(model: nn.Module, data: tuple, augment) -> nn.Module:
+    """As is usual: SGD with momentum on the labels."""
+    optimizer = torch.optim.SGD(model.train().parameters(), 0.01, 0.9, weight_decay=1e-4)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
+    for rows in torch.randperm(len(data[0])).split(32)[:_STEPS]:
+        optimizer.zero_grad()
+        F.cross_entropy(model(augment(data[0][rows])), data[1][rows]).backward()
+        optimizer.step()
+        cosine.step()
+    return model.eval()
+
+
+def _figures(model: nn.Module, task: Task) -> dict:
+    macs = peers.count_macs(model, task) / peers.count_macs(task.model, task)
+    return {"result": judge.module_quality(model, task), "macs": macs}
+
+
+def table(rows: dict[str, dict]) -> list[list[str]]:
+    def title(name: str) -> str:
+        if name == _PEER:
+            return f"{_PEER}, {rows[name]['variant']}, fine-tuned"
+        return '`{}="{}"`'.format(*name.split()) if ROWS[name] else "**The default**"
+
+    return [["Method", "MACs kept", "Result"]] + [
+        [title(name), f"{rows[name]['macs']:.0%}", judge.shown(rows[name]["result"])]
+        for name in sorted(rows, key=lambda name: -rows[name]["result"])
+    ]

@@ -1,0 +1,90 @@
+"""What the options for training and for the published methods ask for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from secateurs._data.named import Named, read_named, read_one
+from secateurs._errors import SecateursError, require_integer
+from secateurs._pipeline.budget import Budget
+from secateurs._pipeline.methods import Methods
+from secateurs._scores.criteria import CRITERIA
+from secateurs._scores.criteria.blend import blend
+from secateurs._scores.weight_masks import MASKS
+from secateurs._train.feed import Feed
+from secateurs._train.lesson import Augment, Course
+from secateurs._train.recipes import RECIPES
+from secateurs._train.schedules import SCHEDULES
+from secateurs._train.team import Team
+
+
+def _without_options() -> None: ...
+
+
+_CRITERIA = {**dict.fromkeys(CRITERIA, _without_options), "blend": blend, **MASKS}
+_SCHEDULES = {"once": _without_options, "rounds": _without_options, **SCHEDULES}
+
+
+@dataclass(frozen=True)
+class Approach:
+    steps: int
+    augment: Augment | None
+    recipes: Named
+    criterion: str  # empty for the default
+    criterion_options: dict[str, Any]
+    schedule: str
+    schedule_options: dict[str, Any]
+
+    @property
+    def masks(self) -> bool:
+        """Whether units are chosen while the whole model trains."""
+        return self.schedule in SCHEDULES
+
+    def course(self, feed: Feed, seed: int, team: Team) -> Course:
+        return Course(feed, self.steps, self.augment, self.recipes, seed, team)
+
+
+def read_criterion(given: Any) -> tuple[str, dict[str, Any]]:
+    return read_one(given, _CRITERIA, "criterion")  # type: ignore[arg-type]
+
+
+def read_approach(
+    steps: Any, augment: Any, recipes: Any, criterion: Any = None, schedule: Any = None
+) -> Approach:
+    require_integer("steps", steps, 0)
+    if not (augment is None or callable(augment)):
+        raise SecateursError(f"augment must be a function of the inputs, but got {augment!r}.")
+    approach = Approach(
+        steps,
+        augment,
+        read_named(recipes, RECIPES, "recipe"),
+        *read_criterion(criterion),
+        *read_one(schedule, _SCHEDULES, "schedule"),  # type: ignore[arg-type]
+    )
+    for name in ("augment", "recipes", "schedule"):
+        if getattr(approach, name) and not steps:
+            raise SecateursError(f"{name}= is a way to train, so it needs steps above 0.")
+    return approach
+
+
+def require_compatible(approach: Approach, methods: Methods, budget: Budget) -> None:
+    criterion, schedule = approach.criterion, approach.schedule
+    if criterion in MASKS:
+        raise SecateursError(
+            f"The criterion '{criterion}' zeroes single weights, which meets no budget of "
+            "shrink's. Use it in prune."
+        )
+    if (criterion or approach.masks) and not methods.prune:
+        raise SecateursError(
+            f"'{criterion or schedule}' is a way to prune. Add 'prune' to methods."
+        )
+    if approach.steps and not methods.cuts:
+        raise SecateursError(
+            "steps= wins back what a cut lost. Add 'prune' or 'lowrank' to methods."
+        )
+    if approach.masks and (methods.lowrank or budget.is_open):
+        raise SecateursError(
+            f"The schedule '{schedule}' drives widths to a fixed budget. It takes neither "
+            "'lowrank' nor max_drop alone."
+        )
+    if approach.masks and criterion and schedule != "fade":
+        raise SecateursError(f"The schedule '{schedule}' has a criterion of its own.")

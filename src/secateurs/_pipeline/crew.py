@@ -1,0 +1,60 @@
+"""`shrink` in several processes. The first decides; the others collect and train when told to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from secateurs._data.models import named_tensors, own_copy
+from secateurs._errors import SecateursError, summarise
+from secateurs._store.plan_file import attached
+from secateurs._store.result import Result
+from secateurs._structure.plan import Plan
+from secateurs._structure.surgery import apply_cut
+from secateurs._train.team import Team
+
+
+@dataclass(frozen=True)
+class Finished:
+    plan: Plan
+    weights: dict[str, Tensor]
+    figures: dict[str, Any]
+    misses: dict[str, float]
+
+
+class Crew:
+    """The first process's side."""
+
+    def __init__(self, team: Team) -> None:
+        self.team, self._is_listening = team, True
+
+    @contextmanager
+    def sharing(self, order: object) -> Iterator[None]:
+        self.team.told(order)
+        self._is_listening = False
+        yield
+        self._is_listening = True
+
+    def hand_out(self, result: Result, misses: dict[str, float]) -> None:
+        weights = named_tensors(result.model)
+        self.team.told(Finished(result.plan, weights, result.report.to_dict(), misses))
+
+    @contextmanager
+    def passing_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._is_listening:
+                cause = str(error) if isinstance(error, SecateursError) else summarise(error)
+                self.team.told(SecateursError(cause))
+            raise
+
+
+def cut_like(model: nn.Module, plan: Plan | None) -> nn.Module:
+    """A copy with the plan's shapes. The model may have been cut before."""
+    small, earlier = own_copy(model), attached(model)
+    for cut in plan._cuts[len(earlier._cuts) if earlier else 0 :] if plan else ():
+        apply_cut(small, cut)
+    return small

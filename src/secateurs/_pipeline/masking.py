@@ -1,0 +1,34 @@
+"""`prune` with a criterion that zeroes single weights."""
+
+import zlib
+from typing import Any
+
+from secateurs._audit.report import Report
+from secateurs._data.models import weights_file
+from secateurs._errors import SecateursError
+from secateurs._pipeline.common import counted, operate
+from secateurs._scores.weight_masks import MASKS
+from secateurs._store.result import Result
+from secateurs._structure.analysis import Analysis
+from secateurs._structure.plan import Cut
+
+
+def masked(analysis: Analysis, remove: float, criterion: str, options: dict[str, Any]) -> Result:
+    small, plan = operate(analysis, Cut())
+    names = {key.partition("#")[0] for key in analysis.layers} - analysis.protected
+    weights = {name: each for name, each in small.named_parameters() if name in names}
+    if not weights:
+        raise SecateursError("The model has no linear layer or convolution to mask.")
+    for name, mask in MASKS[criterion](weights, remove, **options).items():
+        weights[name].masked_fill_(~mask.to(weights[name].device), 0)
+    sides = {
+        side: counted(analysis, analysis.sizes, model)
+        | {"compressed_size_mb": len(zlib.compress(weights_file(model), 1)) / 1e6}
+        for side, model in (("original", analysis.model), ("candidate", small))
+    }
+    before, after = (side["compressed_size_mb"] for side in sides.values())
+    note = (
+        "Single weights were set to zero, so the model is no faster and its files are as large. "
+        f"Only once compressed do its weights shrink, from {before:.3g} MB to {after:.3g} MB."
+    )
+    return Result(small, plan, Report(sides | {"notes": [note]}), analysis.example, None)

@@ -1,0 +1,89 @@
+"""Training within `shrink`: before the cut under a schedule, between two cuts, and after."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from secateurs._allocate.goal import Goal
+from secateurs._data.models import own_copy
+from secateurs._pipeline.choices import Choice
+from secateurs._pipeline.common import final_cut
+from secateurs._pipeline.job import Job
+from secateurs._pipeline.repair import cut_and_repair
+from secateurs._pipeline.rounds import halfway, rest_of_the_way
+from secateurs._pipeline.workshop import Candidate, redeployed
+from secateurs._scores.statistics import Statistics
+from secateurs._scores.units import find_units
+from secateurs._store.plan_file import attach
+from secateurs._structure.analysis import Analysis
+from secateurs._structure.plan import Plan
+from secateurs._train.loop import Outcome
+from secateurs._train.session import Stretch, teach
+
+_DEEP = 0.15  # the share of MACs below which a cut is made in two rounds
+
+
+def under_schedule(job: Job, analysis: Analysis, goal: Goal) -> tuple[nn.Module, np.ndarray]:
+    """The whole model after the first half of the steps, and a score for every label."""
+    model, approach = own_copy(analysis.model), job.approach
+    stretch = Stretch(
+        range(-(-approach.steps // 2)),
+        schedule=approach.schedule,
+        options=approach.schedule_options,
+        ground=(find_units(analysis), goal),
+    )
+    scores = _teach(job, model, stretch)[1]
+    assert scores is not None
+    return model, np.append(scores, 0)[analysis.coupling.unit_of]
+
+
+def trained(job: Job, statistics: Statistics, candidate: Candidate) -> Candidate:
+    approach, model, plan = job.approach, candidate.model, candidate.plan
+    if not approach.steps or candidate.choice.is_whole:
+        return candidate
+    schedule, done = approach.schedule or _default_schedule(job, candidate), 0
+    if approach.masks:
+        done = -(-approach.steps // 2)
+    elif schedule == "rounds":
+        found = _in_two_rounds(job, statistics, candidate.choice, done := approach.steps // 4)
+        (model, plan), schedule, done = (
+            (found, schedule, done) if found else ((model, plan), "once", 0)
+        )
+    figures: dict[str, Any] = {"steps": done, "schedule": schedule, "recipes": [*approach.recipes]}
+    if done < approach.steps:
+        outcome, _ = _teach(job, model, Stretch(range(done, approach.steps), plan))
+        figures |= vars(outcome) | {"steps": done + outcome.steps}
+    details = candidate.details | {"training": figures}
+    return redeployed(job, replace(candidate, model=model, plan=plan, details=details))
+
+
+def _default_schedule(job: Job, candidate: Candidate) -> str:
+    figures = candidate.figures(job.original)
+    is_deep = figures["candidate"]["macs"] < _DEEP * figures["original"]["macs"]
+    return "rounds" if is_deep else "once"
+
+
+def _in_two_rounds(
+    job: Job, statistics: Statistics, choice: Choice, steps: int
+) -> tuple[nn.Module, Plan] | None:
+    """The same cut, with training halfway. None if the model's code cannot follow."""
+    if not steps or (first := halfway(choice)) is None:
+        return None
+    middle, plan = cut_and_repair(job, statistics, first, first.analysis.cut(first.kept))
+    attach(middle, plan)
+    _teach(job, middle, Stretch(range(steps), plan))
+    if (found := rest_of_the_way(job, middle, first, choice)) is None:
+        return None
+    second, statistics = found
+    cut, _ = final_cut(second.analysis, second.kept, second.stand_ins, bool(second.ranks))
+    return cut_and_repair(replace(job, analysis=second.analysis), statistics, second, cut)
+
+
+def _teach(job: Job, model: nn.Module, stretch: Stretch) -> tuple[Outcome, np.ndarray | None]:
+    assert job.course is not None
+    stretch = replace(stretch, protected=job.analysis.protected)
+    with job.crew.sharing(stretch):
+        teacher, folder = job.analysis.model, job.workdir.folder
+        return teach(model, teacher, job.course, stretch, job.progress, folder)

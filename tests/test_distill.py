@@ -39,7 +39,7 @@ def test_training_wins_the_accuracy_back_and_changes_nothing_else(trained, cut, 
     teacher, images, labels = trained
     before, state = copy.deepcopy([cut.model, teacher]), torch.get_rng_state()
     data = tuple(each[:800] for each in blobs(1400))
-    student = distill(cut.model, teacher, data if labelled else data[0], steps=100)
+    student = distill(cut.model, teacher, data if labelled else data[0], steps=200)
     assert torch.equal(state, torch.get_rng_state())
     assert all(map(same_weights, before, [cut.model, teacher]))
     hits = [(m(images).argmax(1) == labels).float().mean() for m in (cut.model, student, teacher)]
@@ -105,6 +105,16 @@ def test_an_unrelated_student_learns_any_task(task):
     labels = label(x, teacher(x).detach() if task != "language" else None)
     trained = distill(student, teacher, x if labels is None else (x, labels), steps=80)
     assert gap(trained, teacher, x) < 0.7 * gap(student, teacher, x)
+
+
+def test_mixed_precision_learns_as_well(monkeypatch):
+    teacher, student, x = mlp(8, 16, 3), mlp(8, 16, 3), torch.randn(300, 8)
+    exact = distill(student, teacher, x, steps=100)
+    monkeypatch.setattr("secateurs._train.losses._WORTH_HALVING", 0)
+    monkeypatch.setattr("secateurs._train.losses._has_bfloat16", lambda device: True)
+    mixed = distill(student, teacher, x, steps=100)
+    assert not same_weights(mixed, exact)
+    assert gap(mixed, teacher, x) == pytest.approx(gap(exact, teacher, x), rel=0.2)
 
 
 def test_it_never_returns_a_worse_model():

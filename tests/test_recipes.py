@@ -36,7 +36,7 @@ def test_every_recipe_changes_the_training_and_leaves_nothing_behind(name, disti
 
 def test_the_jacobian_penalty_lowers_the_norm(distill, trained):
     (run, _, plain), call = distill, Call((trained[1],), {})
-    assert squared_norm(run({"jacobian": {"weight": 10}}), call) < 0.8 * squared_norm(plain, call)
+    assert squared_norm(run({"jacobian": {"weight": 100}}), call) < 0.8 * squared_norm(plain, call)
 
 
 def test_the_jacobian_of_a_linear_model_is_its_weight():

@@ -17,6 +17,7 @@ from secateurs._train.keeper import Keeper, restore, snapshot
 from secateurs._train.lesson import Lesson, Recipe, pace
 from secateurs._train.losses import Form, batch_loss, quickest_form
 from secateurs._train.norms import batch_norms, norm_buffers, reestimate
+from secateurs._train.objective import main_error
 
 _CHECKS = 4
 _NORM_BATCHES = 16
@@ -50,7 +51,7 @@ def train(
     has_live_norms = bool(batch_norms(student)) and (keeper.offer(lesson.average) or not keeps_best)
     restore(student, keeper.weights)
     restore(lesson.average, keeper.weights)
-    form, optimizer = quickest_form(lesson, course.feed.held_out[0]), _adam(student, recipes)
+    form, optimizer = quickest_form(lesson, course.feed.held_out[0]), _adam(lesson, recipes)
     parts = [student, lesson.average, *recipes]
     step, saved_at = _resume(checkpoint, lesson, parts, optimizer, keeper), time.monotonic()
 
@@ -81,10 +82,13 @@ def train(
     return Outcome(step, keeper.first_loss, keeper.loss)
 
 
-def _adam(student: nn.Module, recipes: list[Recipe]) -> torch.optim.Adam:
-    """Each tensor moves by a share of its own size, and by less the larger the model is."""
+def _adam(lesson: Lesson, recipes: list[Recipe]) -> torch.optim.Adam:
+    """Each tensor moves by a share of its own size: less if the model is large, or nearly right."""
+    student, call = lesson.student, lesson.course.feed.held_out[0].call
+    error = main_error(call.outputs(student), call.outputs(lesson.teacher), call).nan_to_num(1)
+    boldness = lesson.course.team.told(1 + 4 * min(1, error.item()))
     trained = [each for each in student.parameters() if each.requires_grad]
-    share = min(0.02, 0.01 * (1e6 / sum(each.numel() for each in trained)) ** 0.4)
+    share = min(0.03, 0.002 * boldness * (1e6 / sum(each.numel() for each in trained)) ** 0.4)
     groups = []
     for each in (*trained, *(p for recipe in recipes for p in recipe.parameters())):
         if each.requires_grad:

@@ -19,6 +19,7 @@ from secateurs._train.lesson import Lesson, Recipe, Step
 from secateurs._train.objective import LABEL_SHARE, class_loss, class_scores, relative_error
 
 _WORTH_HALVING = 100_000  # parameters
+_FEATURE_WEIGHT = 30
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def batch_loss(
     taps = {*lesson.matches, *(path for recipe in recipes for path in recipe.taps)}
     device = next(lesson.student.parameters()).device.type
     with (
-        torch.autocast(device, torch.bfloat16, form.bfloat16),
+        # Inside another autocast, even one that is off, cached weights would outlive the step.
+        torch.autocast(device, torch.bfloat16, form.bfloat16, cache_enabled=False),
         tapped(lesson.teacher, lesson.matches) as wanted,
         tapped(lesson.student, taps) as features,
     ):
@@ -84,7 +86,7 @@ def batch_loss(
     for path, axes in lesson.matches.items():
         with suppress(KeyError):  # a block may not run for every batch
             error = relative_error(features[path], matched(wanted[path], axes), call)
-            loss = loss + error / len(lesson.matches)
+            loss = loss + _FEATURE_WEIGHT * error / len(lesson.matches)
     step = replace(step, batch=batch, features=features, done=done)
     return loss + sum(recipe.penalty(step) for recipe in recipes)
 

@@ -40,6 +40,11 @@ def test_the_tutorial(monkeypatch):
     assert Path("small/model.onnx").stat().st_size <= 0.4e6
 
 
+def test_the_page_on_training(capsys):
+    follow("training.md", {"steps=200": "steps=5"})
+    assert capsys.readouterr().err.count("Training") == 2
+
+
 def test_the_recipes(capsys):
     photos(Path("photos"), each=8)
     reviews(Path("reviews.csv"))

@@ -95,14 +95,14 @@ def test_criteria_keep_the_widths_and_change_the_units(trained):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_a_schedule_meets_the_budget_and_keeps_the_accuracy(schedule, trained, tmp_path):
+def test_a_schedule_meets_the_budget_and_keeps_the_accuracy(schedule, trained):
     model, *test = trained
     options = {"eval_data": tuple(test), "max_examples": 64, "steps": 100, "schedule": schedule}
     result = shrink(model, blobs(1400)[0][:800], macs=0.4, **options)
     report = result.report.to_dict()
     assert 0.3 < report["candidate"]["macs"] / report["original"]["macs"] <= 0.4
     assert report["drop"] < 0.05 and report["training"]["steps"] == 100
-    assert result.plan._original_shapes.keys() == result.model.state_dict().keys()
+    assert not result.plan.removed
 
 
 def test_the_knapsack_keeps_the_most_saliency():

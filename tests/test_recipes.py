@@ -34,9 +34,13 @@ def test_every_recipe_changes_the_training_and_leaves_nothing_behind(name, disti
     assert F.cross_entropy(model(images), labels) < F.cross_entropy(student(images), labels)
 
 
-def test_the_jacobian_penalty_lowers_the_norm(distill, trained):
-    (run, _, plain), call = distill, Call((trained[1],), {})
-    assert squared_norm(run({"jacobian": {"weight": 100}}), call) < 0.8 * squared_norm(plain, call)
+def test_the_jacobian_penalty_lowers_the_norm():
+    teacher, student, x = mlp(8, 32, 3), mlp(8, 32, 3), torch.randn(600, 8)
+    plain, smooth = (
+        sec.distill(student, teacher, x, steps=60, recipes=recipes, progress=False)
+        for recipes in ([], ["jacobian"])
+    )
+    assert squared_norm(smooth, Call((x,), {})) < 0.8 * squared_norm(plain, Call((x,), {}))
 
 
 def test_the_jacobian_of_a_linear_model_is_its_weight():

@@ -23,3 +23,4 @@ def test_two_processes_share_the_work_and_agree(tmp_path):
     assert set(first["seen"][-3:]).isdisjoint(second["seen"][-3:])
     assert first["refusal"] == second["refusal"]
     assert not (tmp_path / "by the second").exists()
+    assert (tmp_path / "alone/plan.json").exists()

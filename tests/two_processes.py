@@ -4,10 +4,12 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
-from nets import ResidualNet, blobs, enlivened, shrink
+from nets import ResidualNet, blobs, enlivened, mlp, shrink
 
 import secateurs as sec
+from secateurs._train import muster
 
 
 def work(folder: Path, rank: int) -> dict:
@@ -35,4 +37,9 @@ def work(folder: Path, rank: int) -> dict:
 
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
-    torch.save(work(folder, rank), folder / f"{rank}.pt")
+    figures = work(folder, rank)
+    if rank:
+        muster._WAIT_SECONDS = 0.1
+        with pytest.warns(UserWarning, match="alone"):
+            shrink(mlp(4, 16, 2), torch.randn(40, 4), macs=0.5).save(folder / "alone")
+    torch.save(figures, folder / f"{rank}.pt")

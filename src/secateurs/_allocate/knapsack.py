@@ -1,6 +1,8 @@
 """The multiple-choice knapsack: one option from each group, for the least loss within limits."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
@@ -10,6 +12,19 @@ from scipy.sparse import block_diag
 _MOST_NODES = 200
 
 
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """The solver's C code now and then prints a line, which would spoil a program's output."""
+    stdout = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+@_printing_to_stderr()
 def knapsack(
     losses: Sequence[np.ndarray], costs: Sequence[np.ndarray], limits: np.ndarray
 ) -> list[int] | None:
@@ -25,7 +40,7 @@ def knapsack(
             LinearConstraint(block_diag([np.ones((1, len(each))) for each in losses]), 1, 1),
             LinearConstraint(cost / scale[:, None], ub=limits / scale),
         ],
-        # With presolve, the solver now and then prints to standard output.
+        # With presolve, the solver prints more often.
         options={"node_limit": _MOST_NODES, "mip_rel_gap": 1e-3, "presolve": False},
     )
     if solution.x is None:

@@ -1,6 +1,6 @@
 """`shrink` in several processes. The first decides; the others collect and train when told to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +15,15 @@ from secateurs._structure.plan import Plan
 from secateurs._structure.surgery import apply_cut
 from secateurs._train.team import Team
 
+Misses = dict[str, float]
+
 
 @dataclass(frozen=True)
 class Finished:
     plan: Plan
     weights: dict[str, Tensor]
     figures: dict[str, Any]
-    misses: dict[str, float]
+    misses: Misses
 
 
 class Crew:
@@ -37,19 +39,18 @@ class Crew:
         yield
         self._is_listening = True
 
-    def hand_out(self, result: Result, misses: dict[str, float]) -> None:
-        weights = named_tensors(result.model)
-        self.team.told(Finished(result.plan, weights, result.report.to_dict(), misses))
-
-    @contextmanager
-    def passing_on_errors(self) -> Iterator[None]:
+    def lead(self, work: Callable[[], tuple[Result, Misses]]) -> tuple[Result, Misses]:
+        """The others get its result, or its error."""
         try:
-            yield
+            result, misses = work()
         except Exception as error:
             if self._is_listening:
                 cause = str(error) if isinstance(error, SecateursError) else summarise(error)
                 self.team.told(SecateursError(cause))
             raise
+        weights = named_tensors(result.model)
+        self.team.told(Finished(result.plan, weights, result.report.to_dict(), misses))
+        return result, misses
 
 
 def cut_like(model: nn.Module, plan: Plan | None) -> nn.Module:

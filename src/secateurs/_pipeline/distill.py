@@ -18,11 +18,12 @@ from secateurs._pipeline.common import sound_copy
 from secateurs._pipeline.workdir import writable_folder
 from secateurs._progress import Progress
 from secateurs._store.plan_file import attached
+from secateurs._structure.plan import state_shapes
 from secateurs._structure.protection import Protect, protected_names
 from secateurs._train.feed import Pool
 from secateurs._train.lesson import Augment
+from secateurs._train.muster import join_team
 from secateurs._train.session import Stretch, teach
-from secateurs._train.team import join_team
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -68,7 +69,7 @@ def distill(
     require_integer("seed", seed, 0)
     with isolated(seed):
         trained, read = sound_copy(student), Reader(sound_copy(teacher), forward, unpack)
-        team = join_team(trained)
+        team = join_team(trained, [read.model, state_shapes(trained), steps, approach.recipes])
         folder = writable_folder(workdir if team.leads else None)
         protected = protected_names(protect, student, trained)
         pool = Pool(open_source(data, read, "data"), steps * team.size, seed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from os import PathLike
 from typing import Any
 
@@ -28,8 +29,8 @@ from secateurs._runtimes.target import Target, as_target
 from secateurs._store.result import Result
 from secateurs._structure.protection import Protect
 from secateurs._train.lesson import Augment
+from secateurs._train.muster import join_team, process_count
 from secateurs._train.session import require_trainable
-from secateurs._train.team import join_team
 
 
 def shrink(
@@ -99,15 +100,13 @@ def shrink(
         BudgetError: No cut meets the budget. Its `best` is the closest result.
     """
     budget = Budget(speedup, latency_ms, macs, params, size_mb, max_drop)
-    allowed = read_methods(methods)
+    allowed, shown = read_methods(methods), Progress(progress)
     approach = read_approach(steps, augment, recipes, criterion, schedule)
     require_compatible(approach, allowed, budget)
     require_runnable(allowed, as_target(target), budget.is_counted)
     require_integer("max_examples", max_examples, 1)
     require_integer("seed", seed, 0)
     check_metric(metric)
-    crew = Crew(team := join_team(model))
-    shown = Progress(progress and team.leads)
     with isolated(seed):
         own = UserData()
         if callable(metric):
@@ -121,48 +120,33 @@ def shrink(
             unpack,
             protect,
             max_examples,
-            steps * team.size,
+            steps * process_count(),
             seed,
             shown,
         )
-    course = approach.course(examples.feed, seed, team) if examples.feed else None
     # Seeded anew, because a loader draws random numbers as it likes.
     with isolated(seed):
         analysis, allowed = open_to(analysis, allowed, uniform)
+        settings = {"budget": budget.given, "methods": vars(allowed), "uniform": uniform}
+        settings |= {"protect": sorted(analysis.protected), "seed": seed}
+        shared = analysis.model, settings, replace(approach, augment=None)
+        crew = Crew(join_team(analysis.model, chain(shared, examples.calibration)))
+        course = approach.course(examples.feed, seed, crew.team) if examples.feed else None
         if course:
             require_trainable(analysis.model, course, analysis.protected)
-        if not team.leads:
-            result, misses = follow(team, analysis, examples, course)
-        else:
-            with crew.passing_on_errors():
-                original, notes = deploy_original(
-                    analysis, examples, target, budget, allowed, shown
-                )
-                settings = {"budget": budget.given, "methods": vars(allowed), "uniform": uniform}
-                settings |= {
-                    "protect": sorted(analysis.protected),
-                    "seed": seed,
-                    "timed": original.call,
-                }
-                settings |= {"target": vars(replace(original.target, inputs=None))}
-                stages = open_workdir(
-                    workdir, analysis.model, examples.calibration, settings, shown
-                )
-                job = Job(
-                    analysis,
-                    examples,
-                    original,
-                    budget,
-                    allowed,
-                    metric,
-                    shown,
-                    stages,
-                    approach,
-                    course,
-                    crew,
-                )
-                result, misses = best_result(job, own, notes)
-            crew.hand_out(result, misses)
+
+        def lead() -> tuple[Result, dict[str, float]]:
+            original, notes = deploy_original(analysis, examples, target, budget, allowed, shown)
+            timed = {"timed": original.call, "target": vars(replace(original.target, inputs=None))}
+            stages = open_workdir(
+                workdir, analysis.model, examples.calibration, settings | timed, shown
+            )
+            parts = analysis, examples, original, budget, allowed, metric, shown, stages
+            return best_result(Job(*parts, approach, course, crew), own, notes)
+
+        result, misses = (
+            crew.lead(lead) if crew.team.leads else follow(crew.team, analysis, examples, course)
+        )
     if misses:
         raise BudgetError(budget.explain(misses), result)
     warn_about_config(result.report.to_dict()["notes"])

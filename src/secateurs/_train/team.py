@@ -1,18 +1,12 @@
 """The processes that `torchrun` has started, which all run the same call."""
 
-import os
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from secateurs._data import trees
-from secateurs._errors import SecateursError
-
-# The others wait for as long as the first one repairs and times.
-_PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -43,28 +37,7 @@ class Team:
                 tensor.copy_(part.view(tensor.shape))
 
 
-def process_count() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def join_team(model: nn.Module) -> Team:
-    if process_count() == 1 or not isinstance(model, nn.Module):
-        return Team()
-    _accelerate()
-    from accelerate import PartialState
-
-    on_cpu = all(parameter.is_cpu for parameter in model.parameters())
-    threads = torch.get_num_threads()
-    state = PartialState(cpu=on_cpu, timeout=_PATIENCE)
-    torch.set_num_threads(threads)
-    return Team(state.process_index, state.num_processes)
-
-
 def _accelerate() -> Any:
-    try:
-        from accelerate import utils
-    except ImportError as error:
-        raise SecateursError(
-            "Several processes need accelerate. Install it with: pip install 'secateurs[scale]'"
-        ) from error
+    from accelerate import utils
+
     return utils

@@ -24,7 +24,7 @@ from secateurs._runtimes.target import Target
 from secateurs._store import folder
 from secateurs._store.result import save_with
 from secateurs._train.feed import BATCH_SIZE
-from secateurs._train.team import process_count
+from secateurs._train.muster import process_count
 
 _BUDGETS = ("speedup", "latency_ms", "macs", "params", "size_mb", "max_drop")
 _CLOSEST = "closest"

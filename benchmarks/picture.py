@@ -33,6 +33,7 @@ def accuracy_against_speed(points: list[tuple[str, str, dict]]) -> None:
                 )
         if own:
             legend["original"] = axes.axhline(100 * own[0][1]["original"], color="grey", lw=0.8)
+            axes.set_xlim(0.7, 1.15 * axes.get_xlim()[1])
         axes.set(title=model, xlabel="Measured speed-up")
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("Test accuracy (%)")

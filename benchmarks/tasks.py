@@ -18,7 +18,7 @@ from torch import Tensor, nn
 EXAMPLES = 1024
 # The two largest models get less, so that each of their rows takes minutes on two cores.
 VIT_EXAMPLES, VIT_TEST_EXAMPLES = 128, 400
-GPT2_TEXTS, GPT2_TEST_EVERY = 64, 20
+GPT2_TEXTS, GPT2_TEST_EVERY = 16, 20
 _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
 
@@ -99,7 +99,7 @@ def gpt2(every: int = GPT2_TEST_EVERY) -> Task:
     valid = windows("valid")
     return Task(
         transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False).eval(),
-        [{"input_ids": each[:, :256]} for each in valid[:: len(valid) // GPT2_TEXTS][:GPT2_TEXTS]],
+        [{"input_ids": each} for each in valid[:: len(valid) // GPT2_TEXTS][:GPT2_TEXTS]],
         [({"input_ids": each}, each) for each in windows("test")[::every]],
         {"input_ids": valid[0][:, :128].clone()},
         "",

@@ -15,7 +15,7 @@ def test_a_stopped_job_ends_as_one_that_never_stopped(trained, tmp_path, monkeyp
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("secateurs._pipeline.repair.refit", refuse)
         shrink(model, images[:100], macs=0.5, workdir=tmp_path)
-    for done in ("outcome.collect", "repair.refit"):
+    for done in ("gathering.collect", "repair.refit"):
         monkeypatch.setattr(f"secateurs._pipeline.{done}", refuse)
         assert same_weights(shrink(model, images[:100], macs=0.5, workdir=tmp_path).model, expected)
     with pytest.raises(KeyboardInterrupt):

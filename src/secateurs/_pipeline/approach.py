@@ -39,6 +39,11 @@ class Approach:
         """Whether units are chosen while the whole model trains."""
         return self.schedule in SCHEDULES
 
+    @property
+    def masked_steps(self) -> int:
+        """Those before the cut: half of them, rounded up."""
+        return (self.steps + 1) // 2
+
     def course(self, feed: Feed, seed: int, team: Team) -> Course:
         return Course(feed, self.steps, self.augment, self.recipes, seed, team)
 

@@ -20,7 +20,7 @@ from secateurs._progress import Progress
 from secateurs._store.plan_file import attached
 from secateurs._structure.plan import state_shapes
 from secateurs._structure.protection import Protect, protected_names
-from secateurs._train.feed import Pool
+from secateurs._train.feed import BATCH_SIZE, Pool
 from secateurs._train.lesson import Augment
 from secateurs._train.muster import join_team
 from secateurs._train.session import Stretch, teach
@@ -77,7 +77,7 @@ def distill(
         feed = pool.feed(hold_out=eval_data is None)
         if eval_data is not None:
             source = open_source(eval_data, read, "eval_data")
-            feed = replace(feed, held_out=Spool.of(source.regrouped(source.stream, 32)))
+            feed = replace(feed, held_out=Spool.of(source.regrouped(source.stream, BATCH_SIZE)))
         if steps:
             course = approach.course(feed, seed, team)
             stretch = Stretch(range(steps), attached(trained), protected)

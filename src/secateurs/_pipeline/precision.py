@@ -58,9 +58,7 @@ def survey_precisions(
     job.progress.say("Preparing to quantize")
     calls = range_calls(job, job.original)
     quantizer = Quantizer(job.original, calls, statistics.layers)
-    expected: Spool[list] = Spool()
-    for outputs in map(_session(job.original).outputs, calls):
-        expected.append(outputs)
+    expected = Spool.of(map(_session(job.original).outputs, calls))
 
     def attempt(recipe: Recipe) -> Precision:
         session = _session(deployment := quantizer(recipe))

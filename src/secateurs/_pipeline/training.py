@@ -29,7 +29,7 @@ def under_schedule(job: Job, analysis: Analysis, goal: Goal) -> tuple[nn.Module,
     """The whole model after the first half of the steps, and a score for every label."""
     model, approach = own_copy(analysis.model), job.approach
     stretch = Stretch(
-        range(-(-approach.steps // 2)),
+        range(approach.masked_steps),
         schedule=approach.schedule,
         options=approach.schedule_options,
         ground=(find_units(analysis), goal),
@@ -45,12 +45,13 @@ def trained(job: Job, statistics: Statistics, candidate: Candidate) -> Candidate
         return candidate
     schedule, done = approach.schedule or _default_schedule(job, candidate), 0
     if approach.masks:
-        done = -(-approach.steps // 2)
+        done = approach.masked_steps
     elif schedule == "rounds":
-        found = _in_two_rounds(job, statistics, candidate.choice, done := approach.steps // 4)
-        (model, plan), schedule, done = (
-            (found, schedule, done) if found else ((model, plan), "once", 0)
-        )
+        halfway_steps = approach.steps // 4
+        if found := _in_two_rounds(job, statistics, candidate.choice, halfway_steps):
+            (model, plan), done = found, halfway_steps
+        else:
+            schedule = "once"
     figures: dict[str, Any] = {"steps": done, "schedule": schedule, "recipes": [*approach.recipes]}
     if done < approach.steps:
         outcome, _ = _teach(job, model, Stretch(range(done, approach.steps), plan))

@@ -18,9 +18,8 @@ class Keeper:
 
     def __init__(self, lesson: Lesson, recipes: list[Recipe]) -> None:
         self._lesson, self._recipes = lesson, recipes
-        self._held_out, self._expected = lesson.course.feed.held_out, Spool[list[Tensor]]()
-        for batch in self._held_out:
-            self._expected.append(batch.call.outputs(lesson.teacher))
+        self._held_out = lesson.course.feed.held_out
+        self._expected = Spool.of(batch.call.outputs(lesson.teacher) for batch in self._held_out)
         self._most_drop = self._drop(lesson.student)
         self.first_loss = self.loss = self._loss(lesson.student)
         self.weights = snapshot(lesson.student)

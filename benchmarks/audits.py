@@ -1,8 +1,6 @@
 """What an audit adds to the time of running both models, and the memory that it takes."""
 
 import copy
-import resource
-import sys
 import time
 
 import numpy as np
@@ -12,7 +10,7 @@ from torch import nn
 
 import secateurs as sec
 from benchmarks import tasks
-from benchmarks.store import result_file
+from benchmarks.store import peak_gb, result_file
 
 _CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
 _ON_TORCH = {"target": sec.Target(runtime="torch"), "progress": False}
@@ -84,7 +82,7 @@ def run(name: str, **options) -> dict:
     middle = time.perf_counter()
     report = audit(original, candidate, batches, progress=False)
     end = time.perf_counter()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = peak_gb()
     if extras:
         report = audit(original, candidate, batches, progress=False, **extras)
     for suffix in (".html", ".report.json"):
@@ -93,7 +91,7 @@ def run(name: str, **options) -> dict:
         "examples": report.to_dict()["examples"],
         "both_seconds": middle - start,
         "audit_seconds": end - middle,
-        "peak_gb": peak / 1e9 * (1 if sys.platform == "darwin" else 1024),
+        "peak_gb": peak,
     }
 
 

@@ -1,7 +1,5 @@
 """Pruning trained models to a budget."""
 
-import resource
-import sys
 import tempfile
 import time
 import warnings
@@ -12,6 +10,7 @@ import torch
 
 import secateurs as sec
 from benchmarks import judge
+from benchmarks.store import peak_gb
 from benchmarks.tasks import TASKS, Task, has_data
 
 _FACTORED = {"methods": ("prune", "lowrank")}
@@ -61,8 +60,7 @@ def shrunk(task_name: str, task: Task, options: dict, processes: int) -> dict:
     with warnings.catch_warnings(action="ignore"):
         result = sec.shrink(task.model, task.calibration, **options)
     seconds = time.perf_counter() - start
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    peak = peak_gb()
     report = result.report.to_dict()
 
     original_file, before = judge.original(task_name, task)
@@ -77,7 +75,7 @@ def shrunk(task_name: str, task: Task, options: dict, processes: int) -> dict:
             "speedups": judge.speedups(original_file, file, task, processes),
             "size_mb": file.stat().st_size / 1e6,
             "seconds": seconds,
-            "peak_gb": peak / 1e9,
+            "peak_gb": peak,
             "macs": report["candidate"]["macs"] / report["original"]["macs"],
             "reported_speedup": report["speedup"],
             "compression": report.get("compression"),

@@ -1,11 +1,11 @@
 """What an audit adds to the time of running both models, and the memory that it takes."""
 
-import copy
 import time
 
 import numpy as np
 import pandas as pd
 import torch
+import transformers
 from torch import nn
 
 import secateurs as sec
@@ -13,6 +13,8 @@ from benchmarks import tasks
 from benchmarks.store import peak_gb, result_file
 
 _CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
+_DISTILGPT2 = "distilbert/distilgpt2"
+_PLAIN_SECONDS = 45
 _ON_TORCH = {"target": sec.Target(runtime="torch"), "progress": False}
 
 
@@ -52,16 +54,10 @@ def _adult():
     return model, small.model, batches, extras
 
 
-def _gpt2(every: int = 1):
-    task = tasks.gpt2(every)
-    shallower = copy.deepcopy(task.model)
-    del shallower.transformer.h[-2]
-    return (
-        task.model,
-        shallower,
-        [(inputs["input_ids"], labels) for inputs, labels in task.test],
-        {},
-    )
+def _gpt2():
+    task = tasks.gpt2(every=1)
+    small = transformers.AutoModelForCausalLM.from_pretrained(_DISTILGPT2, use_cache=False).eval()
+    return task.model, small, [(inputs["input_ids"], labels) for inputs, labels in task.test], {}
 
 
 MODELS = {"ResNet-56": _resnet, "Adult MLP": _adult, "GPT-2": _gpt2}
@@ -71,14 +67,10 @@ def names() -> list[str]:
     return list(MODELS) if tasks.has_data("audits") else []
 
 
-def run(name: str, **options) -> dict:
+def run(name: str) -> dict:
     """The page with every extra is left beside the row's figures."""
-    original, candidate, batches, extras = MODELS[name](**options)
-    audit, start = sec.audit, time.perf_counter()
-    with torch.no_grad():
-        for inputs, _ in batches:
-            original(inputs)
-            candidate(inputs)
+    original, candidate, batches, extras = MODELS[name]()
+    audit, both_seconds = sec.audit, _plain_seconds(original, candidate, batches)
     middle = time.perf_counter()
     report = audit(original, candidate, batches, progress=False)
     end = time.perf_counter()
@@ -89,10 +81,22 @@ def run(name: str, **options) -> dict:
         report.save(result_file("audits", name, suffix))
     return {
         "examples": report.to_dict()["examples"],
-        "both_seconds": middle - start,
+        "both_seconds": both_seconds,
         "audit_seconds": end - middle,
         "peak_gb": peak,
     }
+
+
+@torch.no_grad()
+def _plain_seconds(original: nn.Module, candidate: nn.Module, batches: list) -> float:
+    """Of running both over the batches. A long run is estimated from its start."""
+    original(batches[0][0]), candidate(batches[0][0])
+    start, done = time.perf_counter(), 0
+    while done < len(batches) and time.perf_counter() < start + _PLAIN_SECONDS:
+        original(batches[done][0])
+        candidate(batches[done][0])
+        done += 1
+    return (time.perf_counter() - start) * len(batches) / done
 
 
 def table(rows: dict[str, dict]) -> list[list[str]]:

@@ -66,6 +66,8 @@ def _configured(source: Path, file: Path, task: Task) -> None:
 def _nncf(source: Path, file: Path, task: Task) -> None:
     import nncf
 
+    if task.is_text:  # it finds the tied table only once that is folded
+        ort.quant_pre_process(source, source := file, skip_symbolic_shape=True)
     model, feeds = onnx.load(source), _feeds(task)
     if task.is_text:
         model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT4_ASYM)

@@ -10,7 +10,8 @@ from nets import Net
 from sklearn import metrics
 
 import secateurs as sec
-from secateurs._audit.drop import drop_by_function, measure_drop
+from secateurs._audit.drop import as_drop, measure_drop
+from secateurs._audit.own_metric import compare_by_function
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
 
@@ -213,7 +214,7 @@ def test_the_drop_that_steers_a_search():
     assert (drop(after, None, "accuracy").name, drop(after, None, None).drop) == ("agreement", 0.25)
     assert drop(after, labels, "nll").drop == near(1)
     assert drop(broken, labels, None).drop == np.inf
-    own = drop_by_function(
-        lambda m, rows: m(rows)[:, 3], lookup(before), lookup(after), torch.arange(200)
-    )
+    models = [lambda: lookup(before), lambda: lookup(after)]
+    paired = compare_by_function(lambda m, rows: m(rows)[:, 3], models, torch.arange(200), 0)
+    own = as_drop("metric", paired)
     assert (own.name, own.drop, own.examples) == ("metric", 1, 200)

@@ -5,7 +5,7 @@ that follows the true cost gets within the limits. Knapsacks on the cost as line
 point then improve it, for as long as their answer really fits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from secateurs._costs.polynomial import Cost
 
 _REACH = 4  # options on either side that a knapsack may move to
 _ROUNDS = 6
+_PRICE_OF_STEPS = 1.1
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Menu:
 
     def fixed_at(self, pick: int) -> "Menu":
         return Menu(self.widths[[pick]], np.zeros(1))
+
+    def in_steps(self, step: int) -> "Menu":
+        """With only the multiples of the step, and the whole width."""
+        wanted = (self.widths % step == 0) | (self.widths == self.widths[-1])
+        return Menu(self.widths[wanted], self.losses[wanted], self.inner)
 
 
 Limits = Sequence[tuple[Cost, float]]
@@ -46,6 +52,18 @@ def choose_widths(menus: Sequence[Menu], limits: Limits) -> np.ndarray:
         if loss < least and _fits(other, limits):
             return other
     return best
+
+
+def choose_in_steps(menus: Sequence[Menu], limits: Limits, steps: Mapping[int, int]) -> np.ndarray:
+    """The same, but with these menus' widths in their steps if that loses little more."""
+    free = choose_widths(menus, limits)
+    if not steps:
+        return free
+    rounded = choose_widths(
+        [each.in_steps(steps.get(n, 1)) for n, each in enumerate(menus)], limits
+    )
+    is_cheap = loss_at(menus, rounded) <= _PRICE_OF_STEPS * loss_at(menus, free)
+    return rounded if is_cheap and _fits(rounded, limits) else free
 
 
 def loss_at(menus: Sequence[Menu], widths: np.ndarray) -> float:

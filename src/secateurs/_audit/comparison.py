@@ -1,15 +1,15 @@
 """The default audit of two models, which `audit` and `shrink` share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from secateurs._audit.answers import Pairing
-from secateurs._audit.drop import MetricFunction, compare_by_function, function_name
 from secateurs._audit.evidence import Evidence, gather
 from secateurs._audit.findings import Figures, Questions, findings, verdict_figures
+from secateurs._audit.own_metric import MetricFunction, compare_by_function, function_name
 from secateurs._audit.quality import Predictor
 from secateurs._data.batches import Batch
 from secateurs._errors import SecateursError
@@ -37,8 +37,12 @@ def compare_leniently(
 
 
 def function_figures(
-    metric: MetricFunction, original: nn.Module, candidate: nn.Module, data: Any, asked: Questions
+    metric: MetricFunction,
+    models: Sequence[Callable[[], nn.Module]],
+    data: Any,
+    asked: Questions,
+    to_resolve: float | None = None,
 ) -> Figures:
-    paired = compare_by_function(metric, original, candidate, data, asked.seed)
+    paired = compare_by_function(metric, models, data, asked.seed, to_resolve)
     figures = verdict_figures(function_name(metric), paired, asked.max_drop)
     return figures | {"metric_is_function": True, "metric_values": paired.examples}

@@ -116,6 +116,9 @@ def shrink(
     portable: Annotated[
         bool, Option("--portable", help="Keep int8 accurate on CPUs without VNNI.")
     ] = False,
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="Predict another machine's times. See probe.")
+    ] = None,
     input_column: o.InputColumn = None,
     label_column: o.LabelColumn = None,
     no_labels: o.NoLabels = False,
@@ -221,3 +224,33 @@ def measure(
       secateurs measure timm:resnet18.a1_in1k small/ --batch-size 8
     """
     _run("measure", locals())
+
+
+@app.command()
+def probe(
+    model: o.Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="A new folder.")],
+    methods: Annotated[
+        str, Option(metavar="A,B", help="Those that shrink will be given.")
+    ] = "prune,int8",
+    weights: o.Weights = None,
+    data: o.OneExample = None,
+    input_shape: o.InputShape = None,
+    batch_size: o.BatchSize = 1,
+    input_column: o.InputColumn = None,
+    label_column: o.LabelColumn = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    max_length: o.MaxLength = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Write a folder with which a machine without torch measures itself.
+
+    Its script writes a profile for shrink, and later checks the result there.
+
+    \b
+    Examples:
+      secateurs probe timm:resnet18.a1_in1k --data photos/ -o probe/
+    """
+    _run("probe", locals())

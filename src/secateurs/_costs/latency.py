@@ -4,18 +4,22 @@ Layers cost what the latency table says. What is left of the original's measured
 among the other operators, by their number and size.
 """
 
+import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import nn
 
 from secateurs._costs.polynomial import Cost, Term
-from secateurs._costs.tables import Table, latency_table
+from secateurs._costs.tables import Table, latency_table, table_from
 from secateurs._costs.terms import as_cost, mac_terms, presence, size_term
-from secateurs._data import trees
+from secateurs._data.calls import Call
 from secateurs._runtimes.deployment import Deployment
 from secateurs._runtimes.kernels import Kernel
+from secateurs._runtimes.profile import Profile
 from secateurs._structure.analysis import Analysis
 from secateurs._structure.contractions import Convolution
 from secateurs._structure.intercept import is_identity
@@ -23,7 +27,7 @@ from secateurs._structure.record import record
 from secateurs._structure.rules.reshapes import PERMUTATIONS
 from secateurs._structure.sites import Site, find_layers
 from secateurs._structure.tails import tail_of
-from secateurs._structure.trace import Node
+from secateurs._structure.trace import Node, Trace
 
 # Rough nanoseconds, of which only the ratios matter.
 _PER_OPERATOR = {"onnxruntime": 1500, "torch": 6000}
@@ -34,6 +38,8 @@ _LEAST_OUTSIDE_LAYERS = 0.03
 _THIN_LAYERS = 0.1  # their kernels are less efficient
 _FUSED = ("batch_norm", "add", "relu", "hardtanh")
 
+Kernels = dict[str, list[Kernel]]  # by layer, one for each use
+
 
 @dataclass(frozen=True)
 class Latency:
@@ -41,9 +47,9 @@ class Latency:
 
     total_ms: float
     table: Table
-    kernels: dict[str, list[Kernel]]  # by layer, one for each use
+    kernels: Kernels
     runtime: str
-    scale: float  # of the timed inputs, to the recorded ones
+    workload: dict[str, np.ndarray]  # of what is timed, which may be more than was analysed
 
     def cost(self, analysis: Analysis) -> Cost:
         """In milliseconds."""
@@ -78,33 +84,76 @@ class Latency:
         return [site.node, *(node for node in after if node.name in _FUSED)]
 
     def _other_terms(self, analysis: Analysis, timed: set[Node]) -> Iterator[Term]:
-        varying = analysis.trace.varying
+        varying, recorded = analysis.trace.varying, _workload(analysis.trace)
         for node in analysis.trace.nodes:
             if node in timed or is_identity(node.op) or varying.isdisjoint(node.outputs):
                 continue
-            yield _PER_OPERATOR[self.runtime], presence(analysis, node)
-            yield from mac_terms(analysis, node, _PER_MAC * self.scale)
+            repeats, scale = self.workload.get(node.scope.path, 0) / recorded[node.scope.path]
+            yield _PER_OPERATOR[self.runtime] * repeats, presence(analysis, node)
+            yield from mac_terms(analysis, node, _PER_MAC * scale)
             if not node.op.is_view or node.name in PERMUTATIONS:
                 moved = filter(varying.__contains__, (*node.outputs, node.inputs[0]))
                 largest = max(moved, key=lambda value: value.bytes)
-                yield size_term(analysis, node, largest, _PER_ELEMENT * self.scale)
+                yield size_term(analysis, node, largest, _PER_ELEMENT * scale)
 
 
 def measure_latency(
     analysis: Analysis, original: Deployment, total_ms: float, in_int8: Collection[str] = ()
 ) -> Latency:
-    layers = find_layers(record(analysis.plain_model, original.call))
-    kernels = {
+    trace = _timed_trace(analysis.plain_model, original.timed)
+    kernels = _kernels(trace, in_int8)
+    table = latency_table(usable(kernels), original.target)
+    return Latency(total_ms, table, kernels, original.target.runtime, _workload(trace))
+
+
+def profiled_latency(
+    analysis: Analysis,
+    original: Deployment,
+    total_ms: float,
+    in_int8: Collection[str],
+    profile: Profile,
+) -> Latency:
+    trace = _timed_trace(analysis.plain_model, original.timed)
+    kernels = _kernels(trace, in_int8)
+    table = table_from(usable(kernels), profile.layers)
+    return Latency(total_ms, table, kernels, original.target.runtime, _workload(trace))
+
+
+def layer_kernels(model: nn.Module, call: Call, in_int8: Collection[str] = ()) -> Kernels:
+    return _kernels(_timed_trace(model, call), in_int8)
+
+
+def usable(kernels: Kernels) -> list[Kernel]:
+    return [each for uses in kernels.values() for each in uses if math.prod(each.input_shape)]
+
+
+def model_digest(kernels: Kernels) -> str:
+    names = [each.name for each in usable(kernels)]
+    return hashlib.sha256(str(names).encode()).hexdigest()[:16]
+
+
+def _timed_trace(model: nn.Module, call: Call) -> Trace:
+    trace = record(model, call)
+    if trace.inputs:
+        return trace
+    # A function has no arguments. Whatever it holds or makes takes their place.
+    made = [value for node in trace.nodes if not node.inputs for value in node.outputs]
+    return replace(trace, inputs=[*trace.constants, *made])
+
+
+def _kernels(trace: Trace, in_int8: Collection[str]) -> Kernels:
+    return {
         key: [replace(_kernel(site), int8=key in in_int8) for site in sites]
-        for key, sites in layers.items()
+        for key, sites in find_layers(trace).items()
     }
-    everything = [each for uses in kernels.values() for each in uses if math.prod(each.input_shape)]
-    table = latency_table(everything, original.target)
-    timed, recorded = (
-        sum(tensor.numel() for tensor in trees.tensors(call))
-        for call in (original.call, analysis.call)
-    )
-    return Latency(total_ms, table, kernels, original.target.runtime, timed / max(recorded, 1))
+
+
+def _workload(trace: Trace) -> dict[str, np.ndarray]:
+    """By module, how many operators it runs and how many bytes those give."""
+    work: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for node in trace.nodes:
+        work[node.scope.path] += 1, 1 + sum(value.bytes for value in node.outputs)
+    return dict(work)
 
 
 def _kernel(site: Site) -> Kernel:

@@ -7,7 +7,7 @@ import numpy as np
 from secateurs._structure.groups import Group
 
 # Kernels are slow on counts of channels that 4 does not divide.
-_LEAST_STEP = 4
+LEAST_STEP = 4
 _MOST_CHOICES = 64
 
 
@@ -20,7 +20,7 @@ def width_choices(group: Group, channel_step: int | None) -> np.ndarray:
     """Ascending, up to the whole width. The step is the target's, if time is to be saved."""
     step = least = 1
     if channel_step:
-        step, least = in_units(group, channel_step), in_units(group, _LEAST_STEP)
+        step, least = in_units(group, channel_step), in_units(group, LEAST_STEP)
     stride = step * math.ceil(group.width / step / _MOST_CHOICES)
     narrow = least * 2 ** np.arange(int(math.log2(stride / least)) + 1)
     choices = np.union1d(narrow, np.arange(stride, group.width, stride))

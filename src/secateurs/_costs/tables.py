@@ -6,8 +6,8 @@ import json
 import math
 import os
 import platform
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -53,22 +53,37 @@ class Table:
 
 
 def latency_table(kernels: Sequence[Kernel], target: Target) -> Table:
-    copies, room = {}, _MOST_NUMBERS
+    timed = kernels_to_time(kernels)
+    times = defaultdict(list)
+    for kernel, ms in zip(timed, _cached_times(timed, target), strict=True):
+        times[kernel.name].append(ms)
+    return table_from(kernels, {name: float(np.median(each)) for name, each in times.items()})
+
+
+def kernels_to_time(kernels: Sequence[Kernel]) -> list[Kernel]:
+    timed, room = [], _MOST_NUMBERS
     for kernel, count in Counter(kernels).items():
         activations = math.prod(kernel.input_shape) * (1 + kernel.outputs / kernel.inputs)
         numbers = math.prod(kernel.weight_shape) + activations
-        if count := min(count, _MOST_COPIES, int(room // numbers)):
-            copies[kernel] = count
-            room -= count * numbers
+        count = min(count, _MOST_COPIES, int(room // numbers))
+        timed += _corners(kernel) * count
+        room -= count * numbers
+    probes, widening = _probes(kernels)
+    return timed + [*probes.values(), *widening] * _MOST_COPIES
+
+
+def _probes(kernels: Sequence[Kernel]) -> tuple[dict[int, Kernel], list[Kernel]]:
+    """Convolutions that are narrower by a step, and ones with more and more outputs."""
     probe = replace(_PROBE, int8=any(each.int8 and each.form for each in kernels))
-    probes = {step: replace(probe, inputs=32 - step, outputs=32 - step) for step in (0, 4, 8)}
-    timed = [each for kernel, count in copies.items() for each in _corners(kernel) * count]
-    widening = [replace(probe, outputs=width) for width in _OUTPUT_WIDTHS]
-    timed += [*probes.values(), *widening] * _MOST_COPIES
-    times = np.array(_cached_times(timed, target))
+    narrower = {step: replace(probe, inputs=32 - step, outputs=32 - step) for step in (0, 4, 8)}
+    return narrower, [replace(probe, outputs=width) for width in _OUTPUT_WIDTHS]
+
+
+def table_from(kernels: Sequence[Kernel], times: Mapping[str, float]) -> Table:
+    probes, widening = _probes(kernels)
 
     def time_of(kernel: Kernel) -> float:
-        return float(np.median(times[[each == kernel for each in timed]]))
+        return times[kernel.name]
 
     # A step counts if it saves at least half of what its multiply-adds promise.
     steps = [
@@ -76,7 +91,11 @@ def latency_table(kernels: Sequence[Kernel], target: Target) -> Table:
         for step in (4, 8)
         if time_of(probes[step]) / time_of(probes[0]) < (1 + (1 - step / 32) ** 2) / 2
     ]
-    layers = {kernel: _fitted(kernel, [*map(time_of, _corners(kernel))]) for kernel in copies}
+    layers = {
+        kernel: _fitted(kernel, [*map(time_of, _corners(kernel))])
+        for kernel in dict.fromkeys(kernels)
+        if all(corner.name in times for corner in _corners(kernel))
+    }
     step = min(steps) if 8 in steps else _WIDEST_STEP
     return Table(layers, step, _waste(np.array([*map(time_of, widening)])))
 

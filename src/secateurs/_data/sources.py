@@ -72,6 +72,25 @@ def open_source(data: Any, read: Reader, name: str) -> Source:
     return _streamed(data, read, name, not isinstance(data, Sized))
 
 
+def joined(sources: list[Source]) -> Source:
+    """The examples of all, numbered through."""
+    example, divisible = sources[0].example, all(each.divisible for each in sources)
+    stream = _numbered(batch for each in sources for batch in each.stream)
+    if not all(each.fetch for each in sources):
+        may_be_endless = any(each.may_be_endless for each in sources)
+        return Source(example, divisible, stream, may_be_endless=may_be_endless)
+    ends = [0, *itertools.accumulate(each.count or 0 for each in sources)]
+
+    def fetch(index: np.ndarray) -> Iterator[Batch]:
+        for source, (start, end) in zip(sources, itertools.pairwise(ends), strict=True):
+            assert source.fetch is not None
+            for batch in source.fetch(index[(start <= index) & (index < end)] - start):
+                assert batch.index is not None
+                yield replace(batch, index=batch.index + start)
+
+    return Source(example, divisible, stream, ends[-1], fetch)
+
+
 def is_shuffled(data: Any) -> bool:
     if not isinstance(data, DataLoader):
         return False

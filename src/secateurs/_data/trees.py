@@ -1,4 +1,4 @@
-"""Tensors nested in tuples, lists, mappings and dataclasses."""
+"""Tensors nested in tuples, lists, mappings, dataclasses and distributions."""
 
 import copy
 import dataclasses
@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution
+
+from secateurs._data.distributions import arguments
 
 Path = tuple[str | int, ...]
 
@@ -17,7 +20,7 @@ def _children(tree: Any) -> Iterable[tuple[Any, Any]]:
         return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
-    return ()
+    return arguments(tree).items() if isinstance(tree, Distribution) else ()
 
 
 def located(tree: Any, kind: Any = Tensor, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -43,6 +46,8 @@ def mapped(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any
     if isinstance(tree, tuple | list):
         values = list(children.values())
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
+    if isinstance(tree, Distribution):
+        return type(tree)(**children)
     if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
         return children
     rebuilt = copy.copy(tree)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import nn
 from secateurs._audit.answers import Pairing
 from secateurs._audit.checks import Setting, read_checks, run_checks
 from secateurs._audit.comparison import compare_leniently, function_figures
-from secateurs._audit.drop import MetricFunction, check_metric
+from secateurs._audit.drop import check_metric
 from secateurs._audit.evidence import gather
 from secateurs._audit.examples import read_shown
 from secateurs._audit.feeding import Feed, open_feed
 from secateurs._audit.findings import MAX_DROP, Figures, Questions, findings, merged
+from secateurs._audit.own_metric import MetricFunction
 from secateurs._audit.per_class import read_class_names
 from secateurs._audit.report import Report
 from secateurs._audit.subgroups import read_subgroups, require_one_each
@@ -28,7 +30,7 @@ from secateurs._errors import SecateursError, require_integer, require_number
 from secateurs._metrics.calibration import ESTIMATORS
 from secateurs._pipeline.costs import audit_costs
 from secateurs._progress import Progress
-from secateurs._runtimes.target import Target, as_target
+from secateurs._runtimes.target import Target, as_own_target
 
 _SHARE_FOR_TIMING = 0.03  # of the time that the comparison took
 
@@ -84,7 +86,7 @@ def audit(
     check_metric(metric)
     require_number("max_drop", max_drop, lambda drop: drop >= 0, "a number, at least 0")
     require_integer("seed", seed, 0)
-    as_target(target)
+    as_own_target(target)
     if ece not in ESTIMATORS:
         raise SecateursError(f"ece must be one of {', '.join(ESTIMATORS)}, but got {ece!r}.")
     task, wanted = task_named(task), read_checks(checks, ood_data is not None)
@@ -163,5 +165,5 @@ def _by_function(
     if feed is not None and subjects[0].is_file != subjects[1].is_file:
         module = next(each for each in subjects if not each.is_file)
         like = module.adapted(feed.example(1)).fresh().apply(module.module)
-    original, candidate = (each.disposable(like) for each in subjects)
-    return function_figures(metric, original, candidate, data, asked)
+    models = [partial(each.disposable, like) for each in subjects]
+    return function_figures(metric, models, data, asked)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from secateurs._allocate.goal import Goal
-from secateurs._allocate.widths import Limits, Menu, choose_widths, loss_at
+from secateurs._allocate.widths import Limits, Menu, choose_in_steps, choose_widths, loss_at
 from secateurs._costs.latency import Latency
 from secateurs._pipeline.common import require_groups
 from secateurs._pipeline.factoring import ranks_at
@@ -72,7 +72,7 @@ class Chooser:
 
     def __init__(self, job: Job, statistics: Statistics, latency: Latency | None) -> None:
         self._job, self._statistics, self._latency = job, statistics, latency
-        self._calls = [job.original.call, job.examples.calibration[0].call]  # that a cut must take
+        self._calls = [job.original.timed, job.examples.calibration[0].call]  # that a cut must take
         self._stand_ins: dict[str, StandIns | None] = {}  # by a branch's last layer; None: it stays
         self._scores: np.ndarray | None = None
         self._options = self._list(job.analysis)
@@ -142,7 +142,7 @@ class Chooser:
     def _propose(self, allowance: Allowance) -> Choice:
         options, shares = self._options, vars(allowance)
         menus, limits = self._problem(allowance)
-        picked = choose_widths(menus, limits)
+        picked = choose_in_steps(menus, limits, options.steps)
         least, whole = (np.array([menu.widths[end] for menu in menus], int) for end in (0, -1))
         guides = {name: cost for name, cost in options.costs.items() if name in shares}
         used = Allowance(**{name: cost(picked) / cost(whole) for name, cost in guides.items()})

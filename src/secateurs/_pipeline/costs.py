@@ -9,6 +9,7 @@ from torch import nn
 from secateurs._audit.counts import module_counts
 from secateurs._audit.findings import Figures, merged
 from secateurs._audit.layers import layer_figures
+from secateurs._audit.own_metric import function_name
 from secateurs._audit.subjects import Subject
 from secateurs._data.calls import Call
 from secateurs._runtimes.brief_timing import time_briefly
@@ -36,6 +37,7 @@ def timing_figures(timings: list[Timing], target: Target, call: Call) -> Figures
             "batch_size": call.size,
             "threads": target.threads and int(target.threads),
             "inputs": call.describe(),
+            "function": target.function and function_name(target.function, "function"),
             "cpu": cpu,
             "cpu_features": list(features),
         },

@@ -15,6 +15,7 @@ from secateurs._data.spool import Spool
 from secateurs._errors import require_integer
 from secateurs._pipeline.approach import read_approach
 from secateurs._pipeline.common import sound_copy
+from secateurs._pipeline.visits import Visits, as_collector, collected, teach_where_it_goes
 from secateurs._pipeline.workdir import writable_folder
 from secateurs._progress import Progress
 from secateurs._store.plan_file import attached
@@ -72,6 +73,8 @@ def distill(
         team = join_team(trained, [read.model, state_shapes(trained), steps, approach.recipes])
         folder = writable_folder(workdir if team.leads else None)
         protected = protected_names(protect, student, trained)
+        if collect := as_collector(data):
+            data = collected(collect, read.model, seed)
         pool = Pool(open_source(data, read, "data"), steps * team.size, seed)
         pool.read_through()
         feed = pool.feed(hold_out=eval_data is None)
@@ -81,5 +84,10 @@ def distill(
         if steps:
             course = approach.course(feed, seed, team)
             stretch = Stretch(range(steps), attached(trained), protected)
-            teach(trained, read.model, course, stretch, Progress(progress and team.leads), folder)
+            rest = course, stretch, Progress(progress and team.leads), folder
+            if collect:
+                held_out = None if eval_data is None else feed.held_out
+                teach_where_it_goes(trained, Visits(collect, read, seed, (data,)), *rest, held_out)
+            else:
+                teach(trained, read.model, *rest)
     return cast(Model, trained)

@@ -1,6 +1,7 @@
 """Gathering what `shrink` reports."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._audit.comparison import compare_leniently, function_figures
-from secateurs._audit.drop import MetricFunction
 from secateurs._audit.findings import MAX_DROP, Figures, Questions, merged
 from secateurs._audit.layers import layer_figures
+from secateurs._audit.own_metric import MetricFunction
 from secateurs._data.calls import Call, checked_outputs
 from secateurs._data.models import own_copy, throwaway
 from secateurs._errors import SecateursError
@@ -75,8 +76,8 @@ def with_quality(
         parts.append({"notes": [note]})
     if callable(metric):
         try:
-            models = disposable_module(original), disposable_module(candidate)
-            parts.append(function_figures(metric, *models, metric_data, asked))
+            models = [partial(disposable_module, each) for each in (original, candidate)]
+            parts.append(function_figures(metric, models, metric_data, asked, max_drop))
         except SecateursError as error:
             parts.append({"notes": [f"The verdict does not rest on your metric. {error}"]})
     return merged(*parts)

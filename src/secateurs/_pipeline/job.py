@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._audit.drop import MetricFunction
+from secateurs._audit.own_metric import MetricFunction
 from secateurs._data import trees
 from secateurs._data.batches import Batch, Reader, Unpack
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
@@ -21,10 +21,13 @@ from secateurs._pipeline.common import sound_copy
 from secateurs._pipeline.crew import Crew
 from secateurs._pipeline.memory import require_memory
 from secateurs._pipeline.methods import Methods
+from secateurs._pipeline.stand_in import require_same_model, shaped_like, standing_in
+from secateurs._pipeline.visits import Visits
 from secateurs._pipeline.workdir import Workdir
 from secateurs._progress import Progress
 from secateurs._runtimes.deployment import Deployment, deploy
 from secateurs._runtimes.export import ExportError
+from secateurs._runtimes.profile import Profile
 from secateurs._runtimes.target import Target, as_target
 from secateurs._structure.analysis import Analysis, analyse
 from secateurs._structure.protection import Protect
@@ -39,6 +42,7 @@ _LARGEST_BATCH = 32
 class Examples:
     calibration: Spool[Batch]
     count: int  # of calibration examples
+    most: int  # that there may be
     evaluation: Iterable[Batch]  # can be read once
     evaluated_on: str
     divisible: bool
@@ -59,6 +63,8 @@ class Job:
     approach: Approach
     course: Course | None  # None without training
     crew: Crew
+    profile: Profile | None  # of the machine whose times are wanted, if it is another
+    visits: Visits | None  # if data is a function
 
 
 def read_examples(
@@ -104,8 +110,15 @@ def read_examples(
         notes.append("data was too small to set any aside, so these examples also chose the cut.")
     feed = pool.feed(sample.held_out, sample.calibration) if pool else None
     return analysis, Examples(
-        sample.calibration, count, batches, origin, source.divisible, notes, feed
+        sample.calibration, count, max_examples, batches, origin, source.divisible, notes, feed
     )
+
+
+def resampled(job: Job, visits: Visits) -> Examples:
+    """With calibration examples from all the visits."""
+    most, batch_size = job.examples.most, _batch_size(job.analysis)
+    batches = draw_sample(visits.source(), most, False, batch_size, visits.seed).calibration
+    return replace(job.examples, calibration=batches, count=sum(each.size for each in batches))
 
 
 def _batch_size(analysis: Analysis) -> int:
@@ -122,6 +135,7 @@ def deploy_original(
     analysis: Analysis,
     examples: Examples,
     target: Target | None,
+    profile: Profile | None,
     budget: Budget,
     methods: Methods,
     progress: Progress,
@@ -129,10 +143,15 @@ def deploy_original(
     """The original on the target, with any note that the report must make about it."""
     chosen = as_target(target)
     if chosen.inputs is None:
-        call = _typical(examples, chosen.batch_size, analysis.model)
+        call = _typical(examples, chosen.batch_size)
     else:
         call = as_call(chosen.inputs, analysis.model, analysis.call.forward).fresh()
-        checked_outputs(call, throwaway(analysis.model))
+    if profile:
+        chosen = standing_in(chosen, profile)
+        call = shaped_like(call, profile) if chosen.inputs is None else call
+    checked_outputs(call, throwaway(analysis.model))
+    if profile:
+        require_same_model(analysis, call, profile)
     try:
         progress.say(f"Preparing the original for {chosen.runtime}")
         original = deploy(analysis.model, call, chosen)
@@ -150,7 +169,7 @@ def deploy_original(
         return deploy(analysis.model, call, replace(chosen, runtime="torch")), [note]
 
 
-def _typical(examples: Examples, batch_size: int, model: nn.Module) -> Call:
+def _typical(examples: Examples, batch_size: int) -> Call:
     """From the batch that holds the example of median size."""
     sizes = [
         (sum(tensor.numel() for tensor in trees.tensors(batch.call)) / batch.size, number)
@@ -158,7 +177,4 @@ def _typical(examples: Examples, batch_size: int, model: nn.Module) -> Call:
         for _ in range(batch.size)
     ]
     call = examples.calibration[sorted(sizes)[len(sizes) // 2][1]].call
-    if examples.divisible:
-        call = call.resized(batch_size)
-        checked_outputs(call, throwaway(model))
-    return call
+    return call.resized(batch_size) if examples.divisible else call

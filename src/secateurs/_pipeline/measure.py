@@ -14,7 +14,7 @@ from secateurs._data.models import own_copy, throwaway
 from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.deployment import deploy
 from secateurs._runtimes.sessions import Session
-from secateurs._runtimes.target import Target, as_target, torch_threads
+from secateurs._runtimes.target import Target, as_own_target, torch_threads
 from secateurs._runtimes.timing import Opener, Timing, time_side_by_side
 
 Timed = nn.Module | str | PathLike[str]
@@ -46,7 +46,8 @@ def measure(
         models: A list or a mapping of modules and paths of ONNX files. Each speed-up is against
             the first. A module is exported first if the target is ONNX Runtime.
         inputs: One call's arguments. They are timed as they are, unless the target has `inputs`
-            of its own, or a `batch_size` above 1 to which they are then cut or repeated.
+            of its own, or a `batch_size` above 1 to which they are then cut or repeated. If the
+            target has a `function`, that is timed, and they may be None.
         target: Where time is measured. By default ONNX Runtime on the CPU.
         forward: A function of a module and the inputs, which returns the outputs that matter.
 
@@ -57,7 +58,7 @@ def measure(
         raise SecateursError(
             "models must be a list or a mapping of modules or ONNX files, with at least one."
         )
-    target = as_target(target)
+    target = as_own_target(target)
     inputs = inputs if target.inputs is None else target.inputs
     with isolated():
         listed = models.values() if isinstance(models, Mapping) else models
@@ -75,7 +76,8 @@ def _opener(model: Timed, inputs: Any, target: Target, forward: Forward | None) 
         call = call.resized(target.batch_size)
     if isinstance(model, str | PathLike):
         return _file_opener(Path(model), call, target)
-    checked_outputs(call, throwaway(module))
+    if target.function is None:
+        checked_outputs(call, throwaway(module))
     return deploy(module, call, target).open
 
 

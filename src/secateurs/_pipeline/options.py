@@ -10,7 +10,7 @@ from secateurs._allocate.widths import Menu
 from secateurs._costs import counts
 from secateurs._costs.latency import Latency
 from secateurs._costs.polynomial import Cost
-from secateurs._costs.steps import width_choices
+from secateurs._costs.steps import LEAST_STEP, in_units, width_choices
 from secateurs._pipeline.factoring import DENSITY_STEPS, density_menu
 from secateurs._recover.refit import refittable
 from secateurs._scores.statistics import Statistics
@@ -41,6 +41,7 @@ class Options:
     menus: list[Menu]
     spread: np.ndarray  # from the menus' widths to `Analysis.sizes`
     costs: dict[str, Cost]  # of the menus' widths
+    steps: dict[int, int]  # by menu: what kernels are quick at, where no timing says more
 
     @property
     def orders(self) -> list[np.ndarray]:
@@ -85,7 +86,7 @@ def list_options(
     others = [1] * len(losses.removals) + [DENSE // DENSITY_STEPS] * len(losses.densities)
     spread = np.zeros((len(analysis.sizes), len(links) + len(others)), np.int64)
     spread[len(coupling.groups) :, len(links) :] = np.diag(others)
-    menus, charged = [], {}
+    menus, charged, preferred = [], {}, {}
     step, convolved = latency.table.step if latency else None, _convolved_groups(analysis)
     for number, link in enumerate(links):
         steps = math.gcd(*coupling.widths[link])
@@ -94,6 +95,8 @@ def list_options(
         widths = width_choices(leader, step)
         if latency and link[0] in convolved:
             charged[number] = _charged(latency, leader)
+        elif link[0] in convolved:
+            preferred[number] = in_units(leader, LEAST_STEP)
         menus.append(_menu(widths, [losses.curves[group] for group in link], spread[link, number]))
     for branch, loss in zip(analysis.branches, losses.removals, strict=True):
         own = _inner_groups(analysis, branch)
@@ -115,7 +118,7 @@ def list_options(
     costs = {name: cost.in_terms_of(spread, {}) for name, cost in costs.items()}
     if latency:
         costs["time"] = latency.cost(analysis).in_terms_of(spread, charged)
-    return Options(analysis, links, losses, menus, spread, costs)
+    return Options(analysis, links, losses, menus, spread, costs, preferred)
 
 
 def _where_faster(menu: Menu, overhead: float) -> tuple[Menu, np.ndarray]:

@@ -22,10 +22,20 @@ from secateurs._pipeline.workshop import Candidate
 from secateurs._scores.statistics import Statistics
 from secateurs._store.result import Result
 
+_STEERED = (
+    "The metric gave the search and the report the very same drop, so it seems to ignore its data "
+    "and the random seed. This figure then steered the search, and is likely too good."
+)
+_ONLY_FOR_THE_METRIC = (
+    "The model cannot read eval_data, so only your metric did. The other figures are from "
+    "examples that were set aside from data."
+)
+
 
 def best_result(job: Job, own: UserData, notes: list[str]) -> tuple[Result, dict[str, float]]:
     """With the parts of the budget that it misses."""
     judge = None
+    notes = notes if own.are_examples else [*notes, _ONLY_FOR_THE_METRIC]
     if job.budget.is_open:
         search, examples = split_examples(job.examples, halved=not callable(job.metric))
         job = replace(job, examples=examples)
@@ -68,8 +78,16 @@ def _statistics(job: Job) -> Statistics:
 
 def _audited(job: Job, own: UserData, candidate: Candidate, notes: list[str]) -> dict[str, Any]:
     notes = notes + candidate.notes + job.budget.doubts(candidate.timings[1])
+    figures: dict[str, Any] = candidate.figures(job.original) | {"notes": notes}
+    if job.profile:
+        there: dict[str, Any] = {
+            "cpu": job.profile.machine,
+            "cpu_features": [],
+            "threads": job.profile.threads,
+        }
+        figures["target"] |= there | {"predicted": True}
     return with_quality(
-        candidate.figures(job.original) | {"notes": notes},
+        figures,
         job.original,
         candidate.deployment,
         job.examples,
@@ -90,6 +108,8 @@ def _fastest_confirmed(
             continue
         figures = _audited(job, own, candidate, notes)
         if not job.budget.misses(figures) or not candidate.methods:
+            if callable(job.metric) and figures.get("drop") == point.drop.drop != 0:
+                figures["notes"] = [*figures["notes"], _STEERED]
             frontier = [each.figures | {"chosen": each is point} for each in points]
             return candidate, figures | {"frontier": frontier}
         notes = [

@@ -23,6 +23,8 @@ def survey_time(job: Job, unquantized: Precision) -> tuple[Latency | None, list[
 
 def layer_times(job: Job, precision: Precision) -> Latency:
     job.progress.say("Timing the layers")
+    if precision.forecast:
+        return precision.forecast.there
     total_ms = precision.timings[1].latency_ms
     return measure_latency(job.analysis, job.original, total_ms, precision.in_int8)
 

@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from secateurs._data.spool import Spool
+from secateurs._pipeline.choices import Choice
+from secateurs._pipeline.forecast import Forecast
 from secateurs._pipeline.job import Job
+from secateurs._pipeline.methods import Methods
 from secateurs._pipeline.sample import range_calls
 from secateurs._pipeline.stages import digest, kept_timings
 from secateurs._pipeline.trial_data import Judge
@@ -44,11 +47,22 @@ class Precision:
     timings: list[Timing]  # the original's, then its own
     error: float = 0.0  # by `distance`, for each example
     in_int8: frozenset[str] = frozenset()  # the keys of the layers
+    forecast: Forecast | None = None  # for a profile's machine, whose times `timings` then holds
+
+    def on_target(self, here: list[Timing], choice: Choice | None = None) -> list[Timing]:
+        return self.forecast.timings(here, choice) if self.forecast else here
 
 
 def unquantized(job: Job) -> Precision:
-    timings = kept_timings(job.workdir, "original", lambda: [job.original.alone()])
-    return Precision(None, job.original, timings * 2)
+    timings = kept_timings(job.workdir, "original", lambda: [job.original.alone()]) * 2
+    return _with_timings(job, Precision(None, job.original, []), timings, gain=1)
+
+
+def _with_timings(job: Job, precision: Precision, here: list[Timing], gain: float) -> Precision:
+    if job.profile:
+        forecast = Forecast(job, job.profile, here[1], gain, precision.in_int8)
+        precision = replace(precision, forecast=forecast)
+    return replace(precision, timings=precision.on_target(here))
 
 
 def survey_precisions(
@@ -97,14 +111,21 @@ def _first_recipes(job: Job, quantizer: Quantizer) -> Iterator[Recipe]:
         most_bytes=size and size * 1e6,
         is_timed=job.budget.is_timed,
     )
+    for kind in worthwhile_kinds(job.methods, quantizer):
+        is_wanted = kind != PACKED or size or not job.methods.int8
+        if is_wanted and (job.profile is None or kind in job.profile.speedups):
+            yield recipe(kind)
+
+
+def worthwhile_kinds(methods: Methods, quantizer: Quantizer) -> Iterator[str]:
     total = sum(layer.macs for layer in quantizer.layers)
     convolved = sum(layer.macs for layer in quantizer.layers if layer.weight.is_convolution)
-    if job.methods.int8 and convolved > _LEAST_MACS * total:
-        yield recipe(STATIC)
-    if job.methods.int8 and (total - convolved > _LEAST_MACS * total or quantizer.recurrent):
-        yield recipe(DYNAMIC)
-    if job.methods.int4 and quantizer.layers and (size or not job.methods.int8):
-        yield recipe(PACKED)
+    if methods.int8 and convolved > _LEAST_MACS * total:
+        yield STATIC
+    if methods.int8 and (total - convolved > _LEAST_MACS * total or quantizer.recurrent):
+        yield DYNAMIC
+    if methods.int4 and quantizer.layers:
+        yield PACKED
 
 
 def _retreats(
@@ -120,7 +141,7 @@ def _retreats(
         if (other := attempt(replace(recipe, clip=clip))).error >= best.error:
             break
         best, recipe = other, replace(recipe, clip=clip)
-    yield (best := _timed(job, best))
+    yield (first := (best := _timed(job, best)))
     for _ in range(_MOST_RETREATS if recipe.kind != PACKED else 0):
         if not _is_useful(job, replace(best, error=0)) or _is_harmless(job, best, judge):
             return
@@ -128,7 +149,7 @@ def _retreats(
         if not quantizer.products(recipe):
             return
         if (other := attempt(recipe)).error < 0.9 * best.error:
-            yield (best := _timed(job, other))
+            yield (best := _timed(job, other, first))
 
 
 def _is_harmless(job: Job, precision: Precision, judge: Judge | None) -> bool:
@@ -151,17 +172,24 @@ def _worst(damages: dict[Layer, float]) -> set[str]:
     return keys
 
 
-def _timed(job: Job, precision: Precision) -> Precision:
+def _timed(job: Job, precision: Precision, first: Precision | None = None) -> Precision:
+    """`first` is the same recipe before any layer went back to float."""
     recipe = precision.recipe
     assert recipe is not None
     name, deployment = digest(recipe.kind, sorted(recipe.floats)), precision.deployment
     timings = kept_timings(job.workdir, name, lambda: deployment.against(job.original))
+    gain = 1.0
+    if first and first.forecast:
+        gain = first.forecast.gain ** (len(precision.in_int8) / max(len(first.in_int8), 1))
+    elif job.profile:
+        gain = job.profile.speedups[recipe.kind] / timings[1].speedup
+    timings = (precision := _with_timings(job, precision, timings, gain)).timings
     job.progress.say(
         f"Measured {recipe.kind} with {len(recipe.floats)} layers in float: "
         f"{deployment.size / 1e6:.3g} MB, {timings[1].speedup:.2f}x as fast, "
         f"outputs moved by {precision.error**0.5:.1%}"
     )
-    return replace(precision, timings=timings)
+    return precision
 
 
 def _is_useful(job: Job, precision: Precision) -> bool:

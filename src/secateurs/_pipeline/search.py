@@ -33,6 +33,7 @@ class Search:
         self, job: Job, choose: Chooser, uncut: Precision, deploy: Callable[[Choice], Deployment]
     ) -> None:
         self._job, self._budget, self._choose, self._deploy = job, job.budget, choose, deploy
+        self._uncut = uncut
         self._trials: list[_Trial] = []
         self._whole = job.budget.slack(uncut.deployment.size, uncut.timings[1])
         self._margins = {name: MARGINS[name] for name in self._whole}
@@ -74,7 +75,8 @@ class Search:
         job, candidate, timing, speed = self._job, self._deploy(choice), None, ""
         if self._budget.is_timed:
             name = digest(len(self._trials), choice.sizes)
-            timing = kept_timings(job.workdir, name, lambda: candidate.against(job.original))[1]
+            here = kept_timings(job.workdir, name, lambda: candidate.against(job.original))
+            timing = self._uncut.on_target(here, choice)[1]
             speed = f", {timing.latency_ms:.3g} ms, {timing.speedup:.2f}x as fast"
         job.progress.say(f"Measured a cut: {candidate.size / 1e6:.3g} MB{speed}")
         self._trials.append(_Trial(choice, self._budget.slack(candidate.size, timing)))

@@ -8,21 +8,30 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._audit.drop import MetricFunction, check_metric
-from secateurs._data.batches import Unpack
+from secateurs._audit.drop import check_metric
+from secateurs._audit.own_metric import MetricFunction
+from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
+from secateurs._data.split import split
 from secateurs._errors import BudgetError, require_integer
 from secateurs._pipeline.approach import read_approach, require_compatible
 from secateurs._pipeline.budget import Budget
-from secateurs._pipeline.common import warn_about_config
+from secateurs._pipeline.common import sound_copy, warn_about_config
 from secateurs._pipeline.crew import Crew
 from secateurs._pipeline.factoring import open_to
 from secateurs._pipeline.following import follow
 from secateurs._pipeline.job import Job, deploy_original, read_examples
 from secateurs._pipeline.methods import read_methods, require_runnable
 from secateurs._pipeline.outcome import best_result
-from secateurs._pipeline.trial_data import UserData, split_for_function
+from secateurs._pipeline.stand_in import open_profile
+from secateurs._pipeline.trial_data import (
+    HELD_OUT,
+    UserData,
+    split_for_function,
+    with_examples_known,
+)
+from secateurs._pipeline.visits import Visits, as_collector, collected
 from secateurs._pipeline.workdir import open_workdir
 from secateurs._progress import Progress
 from secateurs._runtimes.target import Target, as_target
@@ -68,7 +77,8 @@ def shrink(
     Args:
         model: Any module. It is not changed.
         data: A `Dataset`, an iterable of batches, a tensor or array of examples, or a tuple
-            `(examples, labels)`. Labels are optional, and never choose or repair the cut.
+            `(examples, labels)`. Labels are optional, and never choose or repair the cut. Or a
+            function of a model that returns such data, which also gets the cut model.
         speedup: How many times as fast as the original, measured on `target`.
         latency_ms: The most time for one call, measured on `target`.
         macs: The share of multiply-adds to keep.
@@ -104,14 +114,20 @@ def shrink(
     approach = read_approach(steps, augment, recipes, criterion, schedule)
     require_compatible(approach, allowed, budget)
     require_runnable(allowed, as_target(target), budget.is_counted)
+    profile = open_profile(as_target(target), allowed)
     require_integer("max_examples", max_examples, 1)
     require_integer("seed", seed, 0)
     check_metric(metric)
     with isolated(seed):
         own = UserData()
+        if collect := as_collector(data):
+            data = collected(collect, model, seed)
         if callable(metric):
             data, own = split_for_function(data, eval_data, budget.is_open, seed)
-            eval_data = own.report
+            own = with_examples_known(own, metric, Reader(sound_copy(model), forward, unpack), seed)
+            eval_data = own.report if own.are_examples else None
+        if collect and eval_data is None:
+            eval_data, data = split(data, HELD_OUT, seed)
         analysis, examples = read_examples(
             model,
             data,
@@ -134,15 +150,19 @@ def shrink(
         course = approach.course(examples.feed, seed, crew.team) if examples.feed else None
         if course:
             require_trainable(analysis.model, course, analysis.protected)
+        read = Reader(analysis.model, forward, unpack)
+        visits = Visits(collect, read, seed, (data,)) if collect else None
 
         def lead() -> tuple[Result, dict[str, float]]:
-            original, notes = deploy_original(analysis, examples, target, budget, allowed, shown)
+            original, notes = deploy_original(
+                analysis, examples, target, profile, budget, allowed, shown
+            )
             timed = {"timed": original.call, "target": vars(replace(original.target, inputs=None))}
             stages = open_workdir(
                 workdir, analysis.model, examples.calibration, settings | timed, shown
             )
             parts = analysis, examples, original, budget, allowed, metric, shown, stages
-            return best_result(Job(*parts, approach, course, crew), own, notes)
+            return best_result(Job(*parts, approach, course, crew, profile, visits), own, notes)
 
         result, misses = (
             crew.lead(lead) if crew.team.leads else follow(crew.team, analysis, examples, course)

@@ -10,9 +10,11 @@ from secateurs._allocate.goal import Goal
 from secateurs._data.models import own_copy
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.common import final_cut
-from secateurs._pipeline.job import Job
+from secateurs._pipeline.gathering import Gathering, gather
+from secateurs._pipeline.job import Job, resampled
 from secateurs._pipeline.repair import cut_and_repair
 from secateurs._pipeline.rounds import halfway, rest_of_the_way
+from secateurs._pipeline.visits import Visits, teach_where_it_goes
 from secateurs._pipeline.workshop import Candidate, redeployed
 from secateurs._scores.statistics import Statistics
 from secateurs._scores.units import find_units
@@ -21,6 +23,7 @@ from secateurs._structure.analysis import Analysis
 from secateurs._structure.plan import Plan
 from secateurs._train.loop import Outcome
 from secateurs._train.session import Stretch, teach
+from secateurs._train.team import Team
 
 _DEEP = 0.15  # the share of MACs below which a cut is made in two rounds
 
@@ -41,8 +44,10 @@ def under_schedule(job: Job, analysis: Analysis, goal: Goal) -> tuple[nn.Module,
 
 def trained(job: Job, statistics: Statistics, candidate: Candidate) -> Candidate:
     approach, model, plan = job.approach, candidate.model, candidate.plan
-    if not approach.steps or candidate.choice.is_whole:
+    if candidate.choice.is_whole:
         return candidate
+    if not approach.steps:
+        return _repaired_where_it_goes(job, job.visits, candidate) if job.visits else candidate
     schedule, done = approach.schedule or _default_schedule(job, candidate), 0
     if approach.masks:
         done = approach.masked_steps
@@ -54,10 +59,26 @@ def trained(job: Job, statistics: Statistics, candidate: Candidate) -> Candidate
             schedule = "once"
     figures: dict[str, Any] = {"steps": done, "schedule": schedule, "recipes": [*approach.recipes]}
     if done < approach.steps:
-        outcome, _ = _teach(job, model, Stretch(range(done, approach.steps), plan))
+        stretch = Stretch(range(done, approach.steps), plan, job.analysis.protected)
+        if job.visits and job.course:
+            rest = job.course, stretch, job.progress, job.workdir.folder
+            outcome = teach_where_it_goes(model, job.visits, *rest)
+        else:
+            outcome, _ = _teach(job, model, stretch)
         figures |= vars(outcome) | {"steps": done + outcome.steps}
     details = candidate.details | {"training": figures}
     return redeployed(job, replace(candidate, model=model, plan=plan, details=details))
+
+
+def _repaired_where_it_goes(job: Job, visits: Visits, candidate: Candidate) -> Candidate:
+    """The same cut, repaired again with its own examples among the original's."""
+    examples = resampled(job, visits.with_those_of(candidate.model))
+    job = replace(job, examples=examples, workdir=replace(job.workdir, folder=None))
+    choice = candidate.choice
+    statistics = gather(Gathering(visits.seed), Team(), job.analysis, examples, job.progress)
+    cut, _ = final_cut(choice.analysis, choice.kept, choice.stand_ins, bool(choice.ranks))
+    model, plan = cut_and_repair(job, statistics, choice, cut)
+    return redeployed(job, replace(candidate, model=model, plan=plan))
 
 
 def _default_schedule(job: Job, candidate: Candidate) -> str:

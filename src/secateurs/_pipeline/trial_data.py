@@ -8,12 +8,21 @@ from typing import Any
 
 from torch import Tensor
 
-from secateurs._audit.drop import Drop, drop_by_function, measure_drop
+from secateurs._audit.drop import Drop, as_drop, measure_drop
+from secateurs._audit.own_metric import (
+    MOST_CALLS,
+    MetricFunction,
+    compare_by_function,
+    function_name,
+    metric_values,
+)
 from secateurs._audit.quality import Predictor
 from secateurs._data import trees
-from secateurs._data.batches import Batch
+from secateurs._data.batches import Batch, Reader
 from secateurs._data.calls import Call, checked_outputs
-from secateurs._data.models import throwaway
+from secateurs._data.isolation import isolated
+from secateurs._data.models import own_copy, throwaway
+from secateurs._data.sources import open_source
 from secateurs._data.split import split
 from secateurs._data.spool import MEMORY_BYTES, Spool
 from secateurs._errors import SecateursError
@@ -24,7 +33,8 @@ from secateurs._store.fingerprint import fingerprint
 
 Judge = Callable[[Deployment], Drop]
 
-_HELD_OUT = 0.25
+HELD_OUT = 0.25
+_SEED = MOST_CALLS  # after the report's, so that its episodes are others
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class UserData:
 
     search: Any = None
     report: Any = None
+    are_examples: bool = True  # and not something only that function reads, such as seeds
 
 
 def split_for_function(
@@ -40,10 +51,24 @@ def split_for_function(
 ) -> tuple[Any, UserData]:
     """What is left to calibrate with, and the rest."""
     if eval_data is None:
-        eval_data, data = split(data, _HELD_OUT, seed)
+        eval_data, data = split(data, HELD_OUT, seed)
     elif isinstance(eval_data, Iterator):
         eval_data = list(eval_data)
     return data, UserData(*split(eval_data, 0.5, seed)) if searches else UserData(None, eval_data)
+
+
+def with_examples_known(own: UserData, metric: MetricFunction, read: Reader, seed: int) -> UserData:
+    """Data that neither the model nor the function can read is refused before the long work."""
+    try:
+        with isolated(seed):
+            open_source(own.report, read, "eval_data")
+    except SecateursError as unread:
+        try:
+            metric_values(metric, own_copy(read.model), own.report, seed)
+        except SecateursError as error:
+            raise SecateursError(f"{unread}\n{error}") from error
+        return replace(own, are_examples=False)
+    return own
 
 
 def split_examples(examples: Examples, halved: bool) -> tuple[Spool[Batch], Examples]:
@@ -68,8 +93,9 @@ def judge_on(job: Job, data: Any) -> Judge:
 
     def measure(candidate: Deployment) -> Drop:
         if callable(job.metric):
-            modules = map(disposable_module, (job.original, candidate))
-            return drop_by_function(job.metric, *modules, data)  # type: ignore[call-arg]
+            models = [partial(disposable_module, each) for each in (job.original, candidate)]
+            paired = compare_by_function(job.metric, models, data, _SEED, job.budget.max_drop)
+            return as_drop(function_name(job.metric), paired)
         is_original = candidate.exported and candidate.exported is job.original.exported
         predictor = original if is_original else deployed_predictor(candidate)
         return measure_drop(original, predictor, data, job.metric)

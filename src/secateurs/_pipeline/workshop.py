@@ -11,7 +11,7 @@ from secateurs._pipeline.common import final_cut, operate
 from secateurs._pipeline.criteria import repicked
 from secateurs._pipeline.figures import cost_figures
 from secateurs._pipeline.job import Job
-from secateurs._pipeline.precision import Precision
+from secateurs._pipeline.precision import Precision, unquantized
 from secateurs._pipeline.repair import cut_and_repair
 from secateurs._pipeline.sample import range_calls, rounding_statistics
 from secateurs._pipeline.stages import digest, kept_timings
@@ -78,7 +78,9 @@ def finished(
     if choice.is_whole:
         small, plan = operate(choice.analysis, cut)
         deployment = replace(precision.deployment, model=small)
-        timings = deployment.against(job.original) if recipe else precision.timings
+        timings = precision.timings
+        if recipe:
+            timings = precision.on_target(deployment.against(job.original))
         return Candidate(choice, recipe, small, plan, deployment, timings, notes)
 
     if masked is None:
@@ -88,12 +90,13 @@ def finished(
     deployment = job.original.of(small)
     if recipe:
         try:
-            deployment = _quantized_if_faster(job, deployment, recipe)
+            deployment = _quantized_if_faster(job, deployment, precision)
         except QuantizationError as error:
-            recipe, notes = None, [*notes, str(error)]
+            precision, recipe, notes = unquantized(job), None, [*notes, str(error)]
     job.progress.say("Measuring the result")
     name = digest("finished", choice.sizes, deployment.is_quantized)
-    timings = kept_timings(job.workdir, name, partial(deployment.against, job.original))
+    here = kept_timings(job.workdir, name, partial(deployment.against, job.original))
+    timings = precision.on_target(here, choice)
     return Candidate(choice, recipe, small, plan, deployment, timings, notes, details)
 
 
@@ -111,8 +114,12 @@ def _quantized(job: Job, deployment: Deployment, recipe: Recipe) -> Deployment:
     return Quantizer(deployment, range_calls(job, deployment), statistics.layers)(recipe)
 
 
-def _quantized_if_faster(job: Job, deployment: Deployment, recipe: Recipe) -> Deployment:
+def _quantized_if_faster(job: Job, deployment: Deployment, precision: Precision) -> Deployment:
+    recipe = precision.recipe
+    assert recipe is not None
     quantized = _quantized(job, deployment, recipe)
-    if job.budget.size_mb is None and quantized.against(deployment)[1].speedup < 1:
+    if job.budget.size_mb is not None:
+        return quantized
+    if precision.on_target(quantized.against(deployment))[1].speedup < 1:
         raise QuantizationError(f"Once cut, the model is slower in {recipe.kind} than in float.")
     return quantized

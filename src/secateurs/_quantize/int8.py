@@ -4,7 +4,6 @@ from functools import cache
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType, quantize_dynamic
@@ -16,6 +15,7 @@ from secateurs._quantize.graph import shift_outputs
 from secateurs._quantize.layers import Layer
 from secateurs._quantize.ranges import Ranges
 from secateurs._quantize.rounding import channel_grid
+from secateurs._runtimes.on_device import overflows
 
 _ACTIVATIONS = {"Relu", "Clip"}
 # Operators that have 8-bit kernels or only move numbers, so that a run of layers stays in 8 bits.
@@ -29,17 +29,17 @@ _LINKS = {
 @cache
 def products_overflow() -> bool:
     """Without VNNI, x86 kernels add pairs of products in 16 bits, which 7-bit weights fit."""
+    return overflows(overflow_probe())
+
+
+def overflow_probe() -> bytes:
     x, y = (helper.make_empty_tensor_value_info(name) for name in "xy")
     x.type.tensor_type.elem_type = onnx.TensorProto.UINT8
     weight = numpy_helper.from_array(np.full((64, 64), 127, np.int8), "w")
     node = helper.make_node("MatMulInteger", ["x", "w"], ["y"])
     graph = helper.make_graph([node], "probe", [x], [y], [weight])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), None, ["CPUExecutionProvider"]
-    )
-    (sums,) = session.run(None, {"x": np.full((8, 64), 255, np.uint8)})
-    return bool((sums != 64 * 255 * 127).any())
+    return model.SerializeToString()
 
 
 def rounded_weights(layer: Layer, bits: int) -> Tensor:

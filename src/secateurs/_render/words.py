@@ -143,20 +143,28 @@ def facts(figures: Figures) -> list[str]:
     if training := figures.get("training"):
         recipes = f", with {', '.join(training['recipes'])}" if training["recipes"] else ""
         lines.append(f"It was trained for {training['steps']:,} steps{recipes}.")
+    target = figures.get("target", {})
     if "budget_met" in figures and figures.get("budget"):
         asked = ", ".join(f"{name}={number:g}" for name, number in figures["budget"].items())
-        lines.append(f"The budget {asked} was {'met' if figures['budget_met'] else 'not met'}.")
-    if target := figures.get("target"):
-        low, high = figures["speedup_interval"]
-        threads = f"threads={target['threads']}" if "threads" in target else "default threads"
-        cpu = (
-            f", on {target['cpu']} ({', '.join(target['cpu_features'])})" if "cpu" in target else ""
+        outcome = "met" if figures["budget_met"] else "not met"
+        is_timed = not figures["budget"].keys().isdisjoint(("speedup", "latency_ms"))
+        tense = "is predicted to be" if is_timed and target.get("predicted") else "was"
+        lines.append(f"The budget {asked} {tense} {outcome}.")
+    return [*lines, _timing(figures, target)] if target else lines
+
+
+def _timing(figures: Figures, target: Figures) -> str:
+    threads = f"threads={target['threads']}" if "threads" in target else "default threads"
+    timed = f"{target['function']}()" if "function" in target else f"the inputs {target['inputs']}"
+    where = f"{target['runtime']} ({target['device']}, {threads}) with {timed}"
+    if target.get("predicted"):
+        return (
+            f"Times are predicted, not measured: for {where}, from a profile of another machine "
+            f"({target['cpu']}). To measure them there, run `on_device.py check`."
         )
-        lines.append(
-            f"Timed on {target['runtime']} ({target['device']}, {threads}) with the inputs "
-            f"{target['inputs']}{cpu}. The speed-up's 95% interval is {low:.2f}x to {high:.2f}x."
-        )
-    return lines
+    cpu = f", on {target['cpu']} ({', '.join(target['cpu_features'])})" if "cpu" in target else ""
+    low, high = figures["speedup_interval"]
+    return f"Timed on {where}{cpu}. The speed-up's 95% interval is {low:.2f}x to {high:.2f}x."
 
 
 def _compression(made: Figures) -> str:

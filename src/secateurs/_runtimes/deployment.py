@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import own_copy, weights_file
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.export import Export, export
 from secateurs._runtimes.sessions import Session, require_gpu_provider
 from secateurs._runtimes.target import Target, torch_threads
@@ -19,9 +19,13 @@ from secateurs._runtimes.timing import Run, Timing, time_side_by_side
 class Deployment:
     model: nn.Module
     target: Target
-    call: Call  # the one that is timed
+    call: Call  # the one that is exported and, unless the target has a function, timed
     exported: Export | None  # None when the runtime is torch
     is_quantized: bool = False  # the file, never the model
+
+    @property
+    def timed(self) -> Call:
+        return Call((), {}, self.target.function) if self.target.function else self.call
 
     @property
     def size(self) -> int:
@@ -47,7 +51,7 @@ class Deployment:
             return Session(self.exported.file, self.target).opened(self.call)
         device = torch.device(self.target.device)
         model = own_copy(self.model).to(device)
-        call = trees.mapped(lambda tensor: Tensor.to(tensor, device, copy=True), self.call)
+        call = trees.mapped(lambda tensor: Tensor.to(tensor, device, copy=True), self.timed)
         has_containers = any(len(path) > 2 for path, _ in trees.located(call))
 
         @torch.inference_mode()
@@ -67,4 +71,13 @@ def deploy(model: nn.Module, call: Call, target: Target) -> Deployment:
             require_gpu_provider()
         elif not torch.cuda.is_available():
             raise SecateursError("torch has no GPU on this machine. Use device='cpu'.")
-    return Deployment(model, target, call, export(model, call) if on_onnx else None)
+    deployment = Deployment(model, target, call, export(model, call) if on_onnx else None)
+    if target.function:
+        try:
+            deployment.open()()
+        except Exception as error:
+            raise SecateursError(
+                f"The target's function failed with {summarise(error)}\n"
+                "It is called as function(model)."
+            ) from error
+    return deployment

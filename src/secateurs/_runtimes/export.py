@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
+from secateurs._data.distributions import unvalidated
 from secateurs._data.isolation import quiet
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
 from secateurs._metrics.closeness import close
-from secateurs._runtimes.exporters import write_captured, write_traced
+from secateurs._runtimes.exporters import opset_of, write_captured, write_traced
 from secateurs._runtimes.free_axes import (
     Axis,
     free_axes,
@@ -28,7 +29,7 @@ from secateurs._structure.surgery import plain
 FILE_NAME = "model.onnx"
 
 Axes = tuple[Axis, ...]
-Writer = Callable[[nn.Module, Call, Axes, Path], None]
+Writer = Callable[[nn.Module, Call, Axes, Path, int | None], None]
 
 
 class ExportError(SecateursError):
@@ -57,17 +58,21 @@ class Export:
         return sum(file.stat().st_size for file in self.files)
 
 
-def export(model: nn.Module, call: Call, like: Export | None = None) -> Export:
+def export(
+    model: nn.Module, call: Call, like: Export | None = None, opset: int | None = None
+) -> Export:
     """The file takes `call`, and other sizes too where the model and the exporter allow it."""
     model = plain(model).cpu().eval()
     call = trees.mapped(Tensor.cpu, call)
     failures: list[BaseException] = []
-    with quiet():
+    with quiet(), unvalidated():
         free = tuple(free_axes(model, call)) if like is None else like.axes
         for write, axes in _attempts(free, like):
             exported = Export(Scratch(), axes, write)
             try:
-                write(model, call, axes, exported.file)
+                write(model, call, axes, exported.file, opset)
+                if opset and opset_of(exported.file) != opset:
+                    raise ValueError(f"some of its operators have no form in opset {opset}")
                 _check(model, call, exported)
                 return exported
             except OSError:

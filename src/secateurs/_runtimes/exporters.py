@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,9 @@ class _Flat(nn.Module):
         return tuple(trees.tensors(self._rebuild(tensors).apply(self.model)))
 
 
-def write_captured(model: nn.Module, call: Call, axes: Sequence[Axis], file: Path) -> None:
+def write_captured(
+    model: nn.Module, call: Call, axes: Sequence[Axis], file: Path, opset: int | None
+) -> None:
     """Through `torch.export`, which is torch's default."""
     shapes = [
         {dim: torch.export.Dim.AUTO for dim, numbers in axes if number in numbers}
@@ -39,7 +42,10 @@ def write_captured(model: nn.Module, call: Call, axes: Sequence[Axis], file: Pat
         # What an earlier export left here would freeze the sequence length.
         recurrent._dispatch_cache.clear()
     program = torch.onnx.export(
-        **_arguments(model, call, axes), dynamic_shapes=(shapes,) if axes else None, verbose=False
+        **_arguments(model, call, axes),
+        dynamic_shapes=(shapes,) if axes else None,
+        opset_version=opset,
+        verbose=False,
     )
     assert program is not None
     _tidy(program.model)
@@ -48,7 +54,9 @@ def write_captured(model: nn.Module, call: Call, axes: Sequence[Axis], file: Pat
     program.save(file, external_data=False)
 
 
-def write_traced(model: nn.Module, call: Call, axes: Sequence[Axis], file: Path) -> None:
+def write_traced(
+    model: nn.Module, call: Call, axes: Sequence[Axis], file: Path, opset: int | None
+) -> None:
     """Through TorchScript, which takes packed sequences and detectors' post-processing."""
     if _reads_its_tensors(record(model, call)):
         raise ValueError("Python code reads its tensors, and a trace would freeze their values")
@@ -57,10 +65,17 @@ def write_traced(model: nn.Module, call: Call, axes: Sequence[Axis], file: Path)
         name: {dim: f"length_{n}" for n, (dim, numbers) in enumerate(axes) if number in numbers}
         for number, name in enumerate(arguments["input_names"])
     }
-    torch.onnx.export(**arguments, f=str(file), dynamic_axes=dynamic, dynamo=False)
+    torch.onnx.export(
+        **arguments, f=str(file), dynamic_axes=dynamic, opset_version=opset, dynamo=False
+    )
     written = onnx_ir.load(file)
     _tidy(written)
     onnx_ir.save(written, file)
+
+
+def opset_of(file: Path) -> int:
+    imports = onnx.load(file, load_external_data=False).opset_import
+    return next(each.version for each in imports if not each.domain)
 
 
 def _reads_its_tensors(trace: Trace) -> bool:

@@ -3,14 +3,10 @@
 All the layers run one after another, so that their weights compete for the caches as a model's do.
 """
 
-import json
-import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,14 +14,14 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from secateurs._runtimes.sessions import Session
+from secateurs._runtimes.on_device import EMPTY_LAYERS, layer_times, open_session, usual_time
+from secateurs._runtimes.sessions import providers
 from secateurs._runtimes.target import Target, torch_threads
 from secateurs._structure.contractions import Convolution
 
 _LEAST_RUNS = 6
 _MOST_RUNS = 60
 _SECONDS = 1.5
-_LEAST_MS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,11 @@ class Kernel:
     int8: bool = False
 
     @property
+    def name(self) -> str:
+        """As saved profiles know it."""
+        return str(astuple(self))
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         return self.rows, self.inputs, *self.size
 
@@ -52,9 +53,9 @@ class Kernel:
 
 
 def time_kernels(kernels: Sequence[Kernel], target: Target) -> list[float]:
-    """Milliseconds for each. A busy machine only ever adds time, so a low quantile is taken."""
+    """Milliseconds for each."""
     times = (_in_torch if target.runtime == "torch" else _in_onnx_runtime)(kernels, target)
-    return [float(np.quantile(each[1:], 0.25)) for each in times]
+    return [*map(usual_time, times)]
 
 
 def _repeat(run: Callable[[], object]) -> None:
@@ -100,25 +101,13 @@ def _in_torch(kernels: Sequence[Kernel], target: Target) -> list[list[float]]:
 
 
 def _in_onnx_runtime(kernels: Sequence[Kernel], target: Target) -> list[list[float]]:
-    """By its profiler, which leaves out the changes of layout that only a lone layer needs."""
-    kernels = [*kernels, *[Kernel(1, 1, 1)] * 3]  # these show what the profiler itself takes
-    with tempfile.TemporaryDirectory(prefix="secateurs-") as folder:
-        onnx.save(_graph(kernels), file := Path(folder, "kernels.onnx"))
-        session = Session(file, target, profile_in=Path(folder))
-        feed = {
-            f"in{n}": _filled(each.input_shape, _input_type(each)) for n, each in enumerate(kernels)
-        }
-        _repeat(partial(session.run, feed))
-        events = json.loads(session.profile().read_bytes())
-    times = defaultdict(list)
-    for event in events:
-        if event["name"].startswith("layer:"):
-            times[int(event["name"].split(":")[1])].append(event["dur"] / 1e3)
-    real, empty = np.split(np.array([times[number] for number in range(len(kernels))]), [-3])
-    return (np.maximum(real - np.quantile(empty[:, 1:], 0.25), 0) + _LEAST_MS).tolist()
+    model = kernel_graph(kernels).SerializeToString()
+    opener = partial(open_session, model, target.threads, providers=providers(target))
+    return layer_times(opener, _repeat)
 
 
-def _graph(kernels: Sequence[Kernel]) -> onnx.ModelProto:
+def kernel_graph(kernels: Sequence[Kernel]) -> onnx.ModelProto:
+    kernels = [*kernels, *[Kernel(1, 1, 1)] * EMPTY_LAYERS]
     graph = helper.make_graph([], "kernels", [], [])
     constants = {"scale": np.float32(0.1), "unsigned": np.uint8(0), "signed": np.int8(0)}
     graph.initializer.extend(numpy_helper.from_array(np.array(v), k) for k, v in constants.items())

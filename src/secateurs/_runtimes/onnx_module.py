@@ -33,7 +33,7 @@ class OnnxModule(nn.Module):
                 f"'{file}' does not open as an ONNX file ({summarise(error)})."
             ) from error
         self.file, self.target = file, target
-        self._like = trees.mapped(lambda _: torch.empty(0), like)
+        self._like = like
         declared = {each.name: each.type.tensor_type for each in graph.input}
         inputs = {name: declared[name] for name in self.session.input_names}
         self._types = {

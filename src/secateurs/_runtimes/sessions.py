@@ -12,27 +12,13 @@ from torch import Tensor
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
+from secateurs._runtimes.on_device import open_session
 from secateurs._runtimes.target import Target
 
 
 class Session:
-    def __init__(self, file: Path, target: Target, profile_in: Path | None = None) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.intra_op_num_threads = int(target.threads or 0)
-        # Idle threads would go on spinning, on the time of whichever model runs next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        if profile_in:
-            options.enable_profiling, options.profile_file_prefix = (
-                True,
-                str(profile_in / "profile"),
-            )
-        device = torch.device(target.device)
-        providers: list[Any] = ["CPUExecutionProvider"]
-        if device.type == "cuda":
-            require_gpu_provider()
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
-        self._session = onnxruntime.InferenceSession(file, options, providers)
+    def __init__(self, file: Path, target: Target) -> None:
+        self._session = open_session(file, target.threads, None, providers(target))
         self.input_names = [each.name for each in self._session.get_inputs()]
 
     def takes(self, call: Call) -> bool:
@@ -55,8 +41,12 @@ class Session:
     def outputs(self, call: Call) -> list[Tensor]:
         return [torch.as_tensor(array) for array in self.opened(call)()]
 
-    def profile(self) -> Path:
-        return Path(self._session.end_profiling())
+
+def providers(target: Target) -> list[Any]:
+    if (device := torch.device(target.device)).type != "cuda":
+        return ["CPUExecutionProvider"]
+    require_gpu_provider()
+    return [("CUDAExecutionProvider", {"device_id": device.index or 0}), "CPUExecutionProvider"]
 
 
 def require_gpu_provider() -> None:

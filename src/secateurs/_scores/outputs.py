@@ -11,6 +11,8 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 
 _LEAST_VOCABULARY = 4097  # above the widths of hidden states
+_LEAST_VALUES = 16  # in a channel, to tell its size
+_FAR_APART = 100  # in mean squares
 
 
 def random_direction(output: Tensor, call: Call) -> Tensor:
@@ -21,12 +23,11 @@ def random_direction(output: Tensor, call: Call) -> Tensor:
         sums = chances.cumsum(-1)
         drawn = torch.searchsorted(sums, torch.rand_like(sums[..., :1]) * sums[..., -1:])
         direction = chances.scatter_(-1, drawn, chances.gather(-1, drawn) - 1)
-        scale = (output[..., 0].numel() / call.size) ** 0.5
+        scale: Tensor | float = (output[..., 0].numel() / call.size) ** 0.5
     else:
         values = output.float().where(finite, 0)
         direction = torch.randn_like(values) * finite
-        size = max(values.square().mean().sqrt().item(), 1e-12)
-        scale = size * (values.numel() / call.size) ** 0.5
+        scale = (mean_squares(values) * (values.numel() / call.size)).sqrt()
     return without_padding(direction, call).div_(scale).to(output.dtype)
 
 
@@ -43,9 +44,25 @@ def distance(before: list[Tensor], after: list[Tensor], call: Call) -> float:
         else:
             finite = old.isfinite()
             gaps = (new - old).where(finite, 0).square()
-            gaps /= old.where(finite, 0).square().mean().clamp_min(1e-24)
+            gaps /= mean_squares(old.where(finite, 0))
         total += without_padding(gaps, call).mean().nan_to_num(torch.inf).item() * call.size
     return total
+
+
+def mean_squares(output: Tensor) -> Tensor:
+    """What squared errors are divided by. A detector joins boxes in pixels and scores in one
+    tensor, so two runs of channels of very different sizes count alike."""
+    squares = output.square()
+    for dim in dict.fromkeys((1, output.ndim - 1)) if output.ndim > 1 else ():
+        if not 1 < (width := output.shape[dim]) <= output.numel() / _LEAST_VALUES:
+            continue
+        means = squares.mean([each for each in range(output.ndim) if each != dim])
+        parts = means.tensor_split([int(means.clamp_min(1e-6).log().diff().abs().argmax()) + 1])
+        small, large = sorted(parts, key=lambda part: part.mean().item())
+        if small.mean() > 1e-8 and large.min() > max(1, _FAR_APART * small.max().item()):
+            levels = torch.cat([(2 * part.sum() / width).expand(len(part)) for part in parts])
+            return levels.view(width, *[1] * (output.ndim - 1 - dim))
+    return squares.mean().clamp_min(1e-24)
 
 
 def _predicts_tokens(output: Tensor, call: Call) -> bool:

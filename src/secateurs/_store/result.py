@@ -3,19 +3,23 @@
 import hashlib
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from secateurs._audit.report import Report, with_note, without_measurements
-from secateurs._data.calls import Call
+from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, weights_file
 from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.export import Export, ExportError, export
+from secateurs._runtimes.exporters import opset_of
+from secateurs._runtimes.labelling import Labelling, converted, labelled
 from secateurs._store import folder, plan_file
 from secateurs._structure.plan import Plan, fits_result
 
@@ -23,6 +27,11 @@ _NO_LONGER_QUANTIZED = (
     "The weights changed after the cut, so model.onnx holds them as floats and is no longer "
     "quantized. To quantize them, shrink the trained model again."
 )
+_NO_CACHE = (
+    "model.onnx is one forward pass, and takes no cache of earlier tokens. To generate with a "
+    "cache, load the weights in PyTorch."
+)
+_OTHER_CALL = "model.onnx holds another call of the model than the one whose figures these are."
 
 
 class Result:
@@ -46,18 +55,48 @@ class Result:
     def __repr__(self) -> str:
         return f"Result({type(self.model).__name__}, {self.plan!r})\n{self.report!r}"
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(
+        self,
+        path: str | PathLike[str],
+        *,
+        inputs: Any = None,
+        forward: Forward | None = None,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        opset: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
         """Write the weights, the plan, `model.onnx` and the report into a folder.
 
         An earlier result there is replaced in one step. If `model` has been trained since the cut,
         its present weights are saved, and the report loses the figures that no longer hold. If the
         model does not export to ONNX, the rest is saved, with a warning. Of several processes
         that shared the work, only the first writes.
+
+        Args:
+            path: The folder.
+            inputs: The arguments of another call for `model.onnx` to hold, such as one step of a
+                recurrent model with its state.
+            forward: How to make that call. By default the model is called with `inputs`.
+            input_names: For the inputs of `model.onnx`, in their order.
+            output_names: The same for its outputs.
+            opset: The version of ONNX's operators, if not the exporter's own.
+            metadata: Entries for the file's metadata. Each value is written as its `str`.
         """
-        save_with(self, Path(path), lambda _: None)
+        call = None if inputs is None else as_call(inputs, self.model, forward)
+        if call is None and forward is not None:
+            call = replace(self._call, forward=forward)
+        metadata = {} if metadata is None else metadata
+        labelling = Labelling(input_names, output_names, opset, metadata, call)
+        save_with(self, Path(path), lambda _: None, labelling)
 
 
-def save_with(result: Result, path: Path, add_files: Callable[[Path], None]) -> None:
+def save_with(
+    result: Result,
+    path: Path,
+    add_files: Callable[[Path], None],
+    labelling: Labelling | None = None,
+) -> None:
     """What `add_files` puts in the folder appears in the same step as the result."""
     if result._is_saved_elsewhere:
         return
@@ -69,7 +108,7 @@ def save_with(result: Result, path: Path, add_files: Callable[[Path], None]) -> 
     try:
         with isolated(), folder.replacing(path) as staging:
             add_files(staging)
-            shortfalls = _write(result, staging)
+            shortfalls = _write(result, staging, labelling or Labelling())
     except OSError as error:
         raise SecateursError(f"The result could not be saved to '{path}': {error}") from error
     # Only now, because a filter may turn a warning into an error.
@@ -77,22 +116,28 @@ def save_with(result: Result, path: Path, add_files: Callable[[Path], None]) -> 
         warnings.warn(shortfall, stacklevel=3)
 
 
-def _write(result: Result, staging: Path) -> list[str]:
+def _write(result: Result, staging: Path, labelling: Labelling) -> list[str]:
     """Returns what the user must be warned of."""
     weights = weights_file(result.model)
     (staging / folder.WEIGHTS).write_bytes(weights)
     (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")
     report, exported, shortfalls = result.report, result._exported, []
     if hashlib.sha256(weights).digest() != result._measured_weights:
-        if report.to_dict().get("compression", {}).get("quantization"):
+        if _is_quantized(report):
             shortfalls.append(_NO_LONGER_QUANTIZED)
         report, exported = without_measurements(report), None
     del weights
     try:
-        for file in (exported := exported or export(own_copy(result.model), result._call)).files:
+        exported, report = _onnx_file(result, exported, report, labelling)
+        for file in exported.files:
             shutil.copyfile(file, staging / file.name)
     except ExportError as error:
         shortfalls.append(f"{error} There is no model.onnx.")
+    else:
+        if "size_mb" in (figures := report.to_dict())["candidate"] and result._exported:
+            report = _with_size(figures, exported.size / 1e6, shortfalls)
+    if getattr(result.model, "can_generate", bool)() and exported and not labelling.call:
+        report = with_note(report, _NO_CACHE)
     report = reduce(with_note, shortfalls, report)
     for name in (folder.REPORT, folder.PAGE):
         try:
@@ -101,3 +146,36 @@ def _write(result: Result, staging: Path) -> list[str]:
             (staging / name).unlink(missing_ok=True)
             shortfalls.append(f"The result was saved without {name} ({summarise(error)}).")
     return shortfalls
+
+
+def _is_quantized(report: Report) -> bool:
+    return "quantization" in report.to_dict().get("compression", {})
+
+
+def _onnx_file(
+    result: Result, measured: Export | None, report: Report, labelling: Labelling
+) -> tuple[Export, Report]:
+    opset, exported = labelling.opset, measured
+    if call := labelling.call:
+        if measured and _is_quantized(report):
+            raise SecateursError(
+                "The quantized file holds the call that shrink was given, and can take no other. "
+                "Save it without inputs= and forward=."
+            )
+        checked_outputs(call, model := own_copy(result.model))
+        return labelled(export(model, call, opset=opset), labelling), with_note(report, _OTHER_CALL)
+    if measured and opset and opset != (own := opset_of(measured.file)):
+        report = with_note(report, f"The figures are of the same model in opset {own}.")
+        exported = converted(measured, result._call, opset) if _is_quantized(report) else None
+    exported = exported or export(own_copy(result.model), result._call, opset=opset)
+    return labelled(exported, labelling), report
+
+
+def _with_size(figures: dict[str, Any], size_mb: float, shortfalls: list[str]) -> Report:
+    """Metadata and another opset change the size of the file that was measured."""
+    limit = figures.get("budget", {}).get("size_mb", size_mb)
+    if figures["candidate"]["size_mb"] <= limit < size_mb:
+        figures["budget_met"] = False
+        shortfalls.append(f"As saved, model.onnx takes {size_mb:g} MB, more than the budget.")
+    figures["candidate"]["size_mb"] = size_mb
+    return Report(figures)

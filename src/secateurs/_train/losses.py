@@ -85,7 +85,9 @@ def batch_loss(
     )
     for path, axes in lesson.matches.items():
         with suppress(KeyError):  # a block may not run for every batch
-            error = relative_error(features[path], matched(wanted[path], axes), call)
+            error = relative_error(
+                features[path], matched(wanted[path], axes), call, is_output=False
+            )
             loss = loss + _FEATURE_WEIGHT * error / len(lesson.matches)
     step = replace(step, batch=batch, features=features, done=done)
     return loss + sum(recipe.penalty(step) for recipe in recipes)

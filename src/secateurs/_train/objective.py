@@ -10,7 +10,7 @@ from secateurs._audit.answers import main_of
 from secateurs._audit.tasks import Task, class_axis
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._scores.outputs import without_padding
+from secateurs._scores.outputs import mean_squares, without_padding
 
 LABEL_SHARE = 0.1
 _TEMPERATURE = 4
@@ -40,13 +40,16 @@ def main_error(own: list[Tensor], theirs: list[Tensor], call: Call) -> Tensor:
     return relative_error(main_of(own)[0], main_of(theirs)[0], call)
 
 
-def relative_error(student: Tensor, teacher: Tensor, call: Call) -> Tensor:
+def relative_error(student: Tensor, teacher: Tensor, call: Call, is_output: bool = True) -> Tensor:
     """Squared, so that outputs of any scale count alike."""
     finite = teacher.isfinite()
     student, teacher = (
         without_padding(each.float().where(finite, 0), call) for each in (student, teacher)
     )
-    return F.mse_loss(student, teacher) / teacher.square().mean().clamp_min(1e-12)
+    sizes = (mean_squares(teacher) if is_output else teacher.square().mean()).clamp_min(1e-12)
+    if sizes.ndim:
+        return ((student - teacher).square() / sizes).mean()
+    return F.mse_loss(student, teacher) / sizes
 
 
 def class_scores(

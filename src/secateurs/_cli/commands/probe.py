@@ -1,0 +1,45 @@
+"""secateurs probe"""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from secateurs._cli.commands.common import example_inputs, names_in
+from secateurs._cli.console import Outcome
+from secateurs._cli.models import Models, open_module
+from secateurs._cli.options import Reading
+from secateurs._data.calls import as_call
+from secateurs._errors import SecateursError
+from secateurs._pipeline.methods import read_methods
+from secateurs._pipeline.probe import write_probe
+from secateurs._progress import Progress
+from secateurs._store import folder
+
+_CHECKED_EXAMPLES = 8
+
+
+def run(given: SimpleNamespace) -> Outcome:
+    output: Path = given.output
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise SecateursError(f"'{output}' exists. Choose a new or an empty folder.")
+    folder.require_writable(output)
+    methods = read_methods(names_in(given.methods))
+    model, models = open_module(given.model, Reading.among(given))
+    calls = _calls(model, models, given)
+    with folder.replacing(output) as staging:
+        write_probe(model, calls, methods, staging, Progress(not given.quiet))
+    return Outcome(
+        f"Copy {output} to the other machine, and run there:\n"
+        f"  python {output.name}/on_device.py profile --threads N\n"
+        "Then give shrink the profile.json that it writes, as --profile."
+    )
+
+
+def _calls(model: nn.Module, models: Models, given: SimpleNamespace) -> list[Any]:
+    """The one to time, and then single examples on which outputs are compared."""
+    several = as_call(example_inputs(models, given, _CHECKED_EXAMPLES), model, None)
+    timed = as_call(example_inputs(models, given, given.batch_size), model, None)
+    calls = [timed.resized(given.batch_size), *(several.rows([n]) for n in range(several.size))]
+    return [each.kwargs or each.args for each in calls]

@@ -1,0 +1,93 @@
+"""`data` as a function of a model: the examples that the model comes upon as it acts.
+
+A policy's mistakes lead it to states that the original never sees. So the function is called again
+with the changed model, and what it returns is added (DAgger; Ross et al., 2011).
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.utils.data import Dataset
+
+from secateurs._data.batches import Batch, Reader
+from secateurs._data.isolation import isolated
+from secateurs._data.models import own_copy
+from secateurs._data.sources import Source, joined, open_source
+from secateurs._data.spool import Spool
+from secateurs._errors import SecateursError, summarise
+from secateurs._progress import Progress
+from secateurs._train.feed import Pool
+from secateurs._train.lesson import Course
+from secateurs._train.loop import Outcome
+from secateurs._train.muster import process_count
+from secateurs._train.session import Stretch, teach
+
+Collector = Callable[[nn.Module], Any]
+
+_STRETCHES = 3
+_NAME = "What data(model) returned"
+
+
+def as_collector(data: Any) -> Collector | None:
+    if not callable(data) or isinstance(data, Iterable | Dataset | nn.Module):
+        return None
+    if process_count() > 1:
+        raise SecateursError("data can be a function only in one process. Pass the examples.")
+    return data
+
+
+def collected(collect: Collector, model: nn.Module, seed: int) -> Any:
+    """In a form that can be read many times."""
+    disposable = own_copy(model)
+    try:
+        with isolated(seed):
+            found = collect(disposable)
+            return list(found) if isinstance(found, Iterator) else found
+    except Exception as error:
+        raise SecateursError(
+            f"The data function failed with {summarise(error)}\nIt is called as data(model)."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Visits:
+    collect: Collector
+    read: Reader
+    seed: int
+    parts: tuple[Any, ...]  # the original's examples, and then those of each later model
+
+    def with_those_of(self, model: nn.Module) -> "Visits":
+        more = collected(self.collect, model, self.seed + len(self.parts))
+        return replace(self, parts=(*self.parts, more))
+
+    def source(self) -> Source:
+        return joined([open_source(part, self.read, _NAME) for part in self.parts])
+
+
+def teach_where_it_goes(
+    student: nn.Module,
+    visits: Visits,
+    course: Course,
+    stretch: Stretch,
+    progress: Progress,
+    folder: Path | None,
+    held_out: Spool[Batch] | None = None,
+) -> Outcome:
+    """In a few stretches, before each of which the student's own examples are added."""
+    marks = np.linspace(stretch.steps.start, stretch.steps.stop, _STRETCHES + 1).astype(int)
+    outcomes = []
+    for start, stop in pairwise(np.unique(marks).tolist()):
+        visits = visits.with_those_of(student)
+        pool = Pool(visits.source(), stop - start, course.seed)
+        pool.read_through()
+        feed = pool.feed(hold_out=held_out is None)
+        course = replace(course, feed=replace(feed, held_out=held_out or feed.held_out))
+        part = replace(stretch, steps=range(start, stop))
+        outcomes.append(teach(student, visits.read.model, course, part, progress, folder)[0])
+    steps = sum(each.steps for each in outcomes)
+    return Outcome(steps, outcomes[0].loss_before, outcomes[-1].loss_after)

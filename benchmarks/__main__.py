@@ -20,6 +20,7 @@ PAGES = {
     "published": "benchmarks.md",
     "recipes": "benchmarks.md",
     "audits": "benchmarks.md",
+    "jobs": "deployment.md",
     "growth": "benchmarks.md",
     "inspection": "benchmarks.md",
     "families": "timm.md",

@@ -2,7 +2,7 @@
 
 One cell runs at every node of a lattice. Each node has a static code, which is fitted by gradient
 and comes to stand for the local speed. So that minutes of training suffice, the cell here also sees
-its neighbours' values, predicts a change, and trains on short stretches.
+its neighbours' values, predicts an acceleration, and trains on short stretches.
 """
 
 import copy
@@ -18,7 +18,7 @@ import secateurs as sec
 SPEEDS = torch.tensor([0.2, 0.3, 0.5, 0.6, 0.8, 0.9])
 NEW_SPEEDS = torch.cat([SPEEDS, torch.tensor([0.4, 0.7, 1.0])])
 GUIDED, FREE = 30, 90  # steps of a test
-SHORT_GUIDED, SHORT_FREE = 8, 22  # steps of a lesson
+SHORT_GUIDED, SHORT_FREE = 4, 12  # steps of a lesson
 
 
 def around(field):
@@ -46,23 +46,21 @@ class Cell(nn.Module):
         self.place = nn.Linear(1, 5)
         self.memory = nn.LSTMCell(self.sense.out_features + 5, width)
         self.answer = nn.Linear(width, 2)
-        self.memory.bias_hh.data[width : 2 * width] += 3  # forget little
 
-    def forward(self, field, codes, messages, state):
-        seen = torch.stack([3 * field, 10 * (around(field) - field), around(messages)], 3)
+    def forward(self, field, before, codes, messages, state):
+        seen = torch.stack([field - before, 5 * (around(field) - field), around(messages)], 3)
         inputs = torch.cat([self.sense(seen), self.place(codes[..., None])], 3).tanh()
         state = self.memory(inputs.flatten(0, 2), state)
-        change, messages = self.answer(state[0]).view(*field.shape, 2).unbind(3)
-        return field + change / 5, messages, state
+        push, messages = self.answer(state[0]).view(*field.shape, 2).unbind(3)
+        return 2 * field - before + push / 5, messages, state
 
 
 def rollout(cell: Cell, guide, codes, steps: int = SHORT_FREE):
     """The steps after the guiding frames, each predicted from the prediction before."""
-    state, messages, frames = None, torch.zeros_like(codes), []
-    for step in range(guide.shape[1] + steps - 1):
-        field = guide[:, step] if step < guide.shape[1] else frames[-1]
-        field, messages, state = cell(field, codes, messages, state)
-        frames.append(field)
+    state, messages, frames = None, torch.zeros_like(codes), list(guide.unbind(1))
+    for step in range(1, guide.shape[1] + steps - 1):
+        field, messages, state = cell(frames[step], frames[step - 1], codes, messages, state)
+        frames += [field] * (step + 1 == len(frames))
     return torch.stack(frames[-steps:], 1)
 
 
@@ -97,9 +95,14 @@ def fit(cell: Cell, sequences, steps: int, *, weights: bool, codes: bool = True)
     return raw.detach()
 
 
+def rollout_error(cell: Cell, sequences, codes):
+    predicted = rollout(cell, sequences[:, :GUIDED], codes.expand(len(sequences), -1, -1), FREE)
+    return (predicted - sequences[:, GUIDED:]).square().mean((1, 2, 3))
+
+
 def main(quick: bool) -> dict:
     torch.manual_seed(0)
-    side, steps, fitting = (8, 200, 20) if quick else (16, 2000, 80)
+    side, steps, fitting = (8, 200, 20) if quick else (16, 1500, 200)
     speeds, new_speeds = (x[torch.randint(len(x), (side, side))] for x in (SPEEDS, NEW_SPEEDS))
     sequences, known, test = (
         waves(speeds, 100),
@@ -110,12 +113,19 @@ def main(quick: bool) -> dict:
     codes = fit(cell, sequences, steps, weights=True)
 
     # A corner of the map is enough to shrink on, since every node runs the same cell.
-    count, lessons = (16, 2) if quick else (4000, 400)
+    count, lessons = (16, 2) if quick else (8000, 1000)
     guide, wanted = stretches(waves(speeds[:6, :6], 200), count)
     data = (guide, codes[:6, :6].expand(count, -1, -1)), wanted
     options = {"steps": lessons, "forward": rollout}
     result = sec.shrink(
-        cell, data, params=SHARE, max_examples=256, target=sec.Target(runtime="torch"), **options
+        cell,
+        data,
+        params=SHARE,
+        max_examples=256,
+        metric=lambda model, held_out: -rollout_error(model, held_out, codes),
+        eval_data=waves(speeds, 10),
+        target=sec.Target(runtime="torch"),
+        **options,
     )
 
     models = {"original": cell, "secateurs": result.model}
@@ -135,8 +145,7 @@ def main(quick: bool) -> dict:
             found = fit(copy.deepcopy(model).requires_grad_(False), known, fitting, weights=False)
             order = abs(spearmanr(found.flatten(), new_speeds.flatten()).statistic)
             print(f"Rank correlation of codes and speeds, {names[model]}: {order:.2f}")
-        predicted = rollout(model, test[:, :GUIDED], found.expand(len(test), -1, -1), FREE)
-        return (predicted - test[:, GUIDED:]).square().mean((1, 2, 3))
+        return rollout_error(model, test, found)
 
     print("Paper: an error of 3.87e-4 with codes, and 8.69e-4 without")
     scores = compare(models, error_on_the_new_map, f"Squared error over {FREE} free steps")

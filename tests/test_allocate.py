@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secateurs._allocate.knapsack import knapsack
-from secateurs._allocate.widths import Menu, choose_widths
+from secateurs._allocate.widths import Menu, choose_in_steps, choose_widths
 from secateurs._costs.polynomial import Cost, Length
 
 
@@ -20,6 +20,14 @@ def test_the_knapsack_beats_greedy_by_ratio(limit, widths):
 
 def width(group):
     return Length(0, ((group, 1),))
+
+
+@pytest.mark.parametrize(("worth_of_the_33rd", "kept"), [(1, 32), (100, 33)])
+def test_widths_keep_to_steps_only_where_that_loses_little(worth_of_the_33rd, kept):
+    widths = np.arange(1, 65)
+    losses = 64 - widths + (worth_of_the_33rd - 1) * (widths < 33)
+    limits = [(Cost([(1, [width(0)])], 1), 33)]
+    assert choose_in_steps([Menu(widths, losses)], limits, {0: 4}).tolist() == [kept]
 
 
 @settings(max_examples=40)

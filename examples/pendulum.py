@@ -135,7 +135,7 @@ def steps_to_target(policy, learning) -> int | None:
 
 def main(quick: bool) -> dict:
     torch.manual_seed(0)
-    steps, actor = 3000 if quick else 10_000, Actor()
+    steps, actor = 4000 if quick else 10_000, Actor()
     ours = steps_to_target(actor, learning := learn(actor, steps))
     list(learning)
     if not quick:
@@ -146,7 +146,7 @@ def main(quick: bool) -> dict:
         print(f"Paper: a return of {TARGET_RETURN} in fewer steps than TD3")
         print(f"Here: {ours} steps, and TD3 {theirs}")
 
-    data, lessons = partial(visited, episodes=2 if quick else 30), 30 if quick else 1000
+    data, lessons = partial(visited, episodes=2 if quick else 30), 90 if quick else 1000
     result = sec.shrink(
         actor,
         data,

@@ -2,7 +2,8 @@
 
 One cell runs at every node of a lattice. Each node has a static code, which is fitted by gradient
 and comes to stand for the local speed. So that minutes of training suffice, the cell here also sees
-its neighbours' values, predicts an acceleration, and trains on short stretches.
+its neighbours' values, predicts an acceleration, and trains on short stretches. The code scales its
+inputs and it has no biases, so calm water stays calm.
 """
 
 import copy
@@ -42,14 +43,14 @@ def waves(speeds, count: int):
 class Cell(nn.Module):
     def __init__(self, width: int = 24) -> None:
         super().__init__()
-        self.sense = nn.Linear(3, 2 * width // 3 or 1)
-        self.place = nn.Linear(1, 5)
-        self.memory = nn.LSTMCell(self.sense.out_features + 5, width)
-        self.answer = nn.Linear(width, 2)
+        self.sense = nn.Linear(3, 2 * width // 3 or 1, bias=False)
+        self.place = nn.Linear(1, self.sense.out_features)
+        self.memory = nn.LSTMCell(self.sense.out_features, width, bias=False)
+        self.answer = nn.Linear(width, 2, bias=False)
 
     def forward(self, field, before, codes, messages, state):
         seen = torch.stack([field - before, 5 * (around(field) - field), around(messages)], 3)
-        inputs = torch.cat([self.sense(seen), self.place(codes[..., None])], 3).tanh()
+        inputs = self.sense(seen) * self.place(codes[..., None]).sigmoid()
         state = self.memory(inputs.flatten(0, 2), state)
         push, messages = self.answer(state[0]).view(*field.shape, 2).unbind(3)
         return 2 * field - before + push / 5, messages, state
@@ -102,7 +103,7 @@ def rollout_error(cell: Cell, sequences, codes):
 
 def main(quick: bool) -> dict:
     torch.manual_seed(0)
-    side, steps, fitting = (8, 200, 20) if quick else (16, 1500, 200)
+    side, steps, fitting = (8, 400, 150) if quick else (16, 800, 200)
     speeds, new_speeds = (x[torch.randint(len(x), (side, side))] for x in (SPEEDS, NEW_SPEEDS))
     sequences, known, test = (
         waves(speeds, 100),
@@ -113,7 +114,7 @@ def main(quick: bool) -> dict:
     codes = fit(cell, sequences, steps, weights=True)
 
     # A corner of the map is enough to shrink on, since every node runs the same cell.
-    count, lessons = (16, 2) if quick else (8000, 1000)
+    count, lessons = (16, 2) if quick else (8000, 600)
     guide, wanted = stretches(waves(speeds[:6, :6], 200), count)
     data = (guide, codes[:6, :6].expand(count, -1, -1)), wanted
     options = {"steps": lessons, "forward": rollout}

@@ -1,0 +1,46 @@
+"""The quick form of each worked example learns its task, and keeps some of that when shrunk."""
+
+from importlib import import_module
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("quick_timing")
+
+
+def scores_of(example):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return import_module(example).main(quick=True)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_addition():
+    scores = scores_of("addition")
+    assert scores["original"] > 0.8
+    assert scores["secateurs"] > 0.1
+
+
+@pytest.mark.parametrize(("example", "gain"), [("pendulum", 400), ("four_rooms", 0.2)])
+def test_a_policy_beats_a_random_one(example, gain):
+    scores = scores_of(example)
+    assert scores["original"] > scores["random"] + gain
+    assert scores["secateurs"] > scores["random"] + gain / 2
+
+
+def test_the_assistant_beats_both_fixed_choices():
+    scores = scores_of("assist")
+    assert min(scores["original"], scores["secateurs"]) > scores["best fixed"] + 0.1
+
+
+def test_waves_are_predicted_better_than_by_calm_water():
+    scores = scores_of("waves")
+    assert scores["original"] < scores["zero"] / 2
+
+
+def test_stable_baselines_predicts_with_the_shrunk_actor():
+    scores = scores_of("stable_baselines")
+    assert scores["share"] <= 0.25
+    assert min(scores["original"], scores["secateurs"]) > 50  # a random policy gets 22

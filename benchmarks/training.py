@@ -11,10 +11,10 @@ from benchmarks.tasks import TASKS, has_data
 ROWS = {
     budgets.row_name(*row): row
     for row in [
-        ("ResNet-56", {"macs": 0.5, "steps": 2000}),
-        ("ResNet-56", {"macs": 0.33, "steps": 2500}),
+        ("ResNet-56", {"macs": 0.5, "steps": 1500}),
+        ("ResNet-56", {"macs": 0.33, "steps": 1500}),
         ("DistilBERT", {"speedup": 5, "steps": 300}),
-        ("ResNet-18", {"speedup": 1.3, "steps": 300}),
+        ("ResNet-18", {"speedup": 1.3, "steps": 150}),
     ]
 }
 

@@ -56,6 +56,14 @@ def test_inspect(tmp_path):
     assert "input_ids=int64[1, 32]" in run(f"inspect {text_model(tmp_path / 'bert')}").stdout
 
 
+def test_shrink_trains_by_the_named_recipes_criterion_and_schedule():
+    flags = "--steps 4 --recipes low_churn,centralization --criterion l1 --schedule fade"
+    report = json.loads(run(f"{SHRINK} --macs 0.5 {flags} -o small --json").stdout)
+    wanted = {"steps": 4, "recipes": ["low_churn", "centralization"], "schedule": "fade"}
+    assert wanted.items() <= report["training"].items()
+    assert report["criterion"] == "l1"
+
+
 def test_shrink_saves_once_and_again_only_by_force():
     outcome = run(f"{SHRINK} --macs 0.5 -o small --json")
     assert outcome.exit_code == 0

@@ -122,7 +122,8 @@ def test_a_state_is_cut_with_its_cell_and_the_file_takes_one_step(tmp_path):
 
     model = Net(step, cell=nn.GRUCell(3, 32), out=nn.Linear(32, 2))
     result = shrink(model, torch.randn(64, 4, 3), params=0.3, forward=unrolled)
-    assert (width := result.model.cell.hidden_size) < 20
+    width = result.model.cell.hidden_size
+    assert width < 20
     inputs = {"x": torch.randn(1, 3), "state": torch.randn(1, width)}
     result.save(tmp_path, inputs=tuple(inputs.values()), input_names=[*inputs])
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

@@ -10,6 +10,8 @@ from nets import Net, mlp, same_weights, size
 from torch import nn
 
 import secateurs as sec
+from secateurs._data.calls import Call
+from secateurs._pipeline.trial_data import _remembering
 from secateurs._runtimes.deployment import Deployment
 from secateurs._runtimes.timing import Timing
 
@@ -143,6 +145,12 @@ def test_max_drop_takes_the_fastest_that_passes_and_reports_on_other_examples(tr
     assert max(chosen["drop"], report["drop"]) <= 0.03
     assert report["frontier"][0]["speedup"] > chosen["speedup"]
     assert report["examples"] == 200
+
+
+def test_the_search_tells_calls_apart_that_differ_only_in_a_plain_argument():
+    outputs = _remembering(lambda call: [call.args[0] * call.kwargs["gain"]])
+    calls = [Call((torch.ones(1),), {"gain": gain}) for gain in (1, 2, 1)]
+    assert [outputs(call)[0].item() for call in calls] == [1, 2, 1]
 
 
 def test_a_metric_function_gets_the_quantized_model_and_two_parts_of_the_data():

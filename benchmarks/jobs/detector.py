@@ -37,8 +37,9 @@ def _keep_offline() -> None:
     """Ultralytics would send usage data, install packages and fetch a font."""
     os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
     os.environ["YOLO_CONFIG_DIR"] = str(Path.cwd())
-    from ultralytics.utils import USER_CONFIG_DIR
+    from ultralytics.utils import SETTINGS, USER_CONFIG_DIR
 
+    SETTINGS["runs_dir"] = str(Path("runs").resolve())  # or they would land in the repository
     (USER_CONFIG_DIR / "Arial.ttf").touch()
 
 
@@ -53,7 +54,7 @@ def run(config: str, quick: bool) -> dict:
     Path("shapes.yaml").write_text(f"path: {Path('shapes').resolve()}\n{layout}")
     options = {"data": "shapes.yaml", "imgsz": _SIZE, "plots": False}
     lessons = {"epochs": 1 if quick else 12, "nbs": 16, "mosaic": 0, "val": False}
-    (first := YOLO(config)).train(**options, **lessons, project=str(Path("runs").resolve()))
+    (first := YOLO(config)).train(**options, **lessons)
     shutil.copyfile(first.trainer.last, "best.pt")
     torch.set_num_threads(threads)
 

@@ -117,7 +117,7 @@ def _remembering(predict: Predictor) -> Predictor:
 
     def outputs(call: Call) -> list[Tensor]:
         nonlocal room
-        if (key := fingerprint(trees.tensors(call))) in known:
+        if (key := fingerprint([*trees.tensors(call), call.outline()])) in known:
             return known[key]
         found = predict(call)
         if (room := room - sum(each.nbytes for each in found)) >= 0:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -123,7 +124,8 @@ def _is_half(tensor: torch.Tensor) -> bool:
 def _job(lesson: Lesson, stretch: Stretch) -> Iterator[Any]:
     """All that decides the course of the training."""
     course, feed = lesson.course, lesson.course.feed
-    yield torch.__version__, lesson.student, lesson.teacher, course.recipes, course.augment
+    yield version("secateurs"), torch.__version__
+    yield lesson.student, lesson.teacher, course.recipes, course.augment
     yield stretch.steps, sorted(stretch.protected), stretch.schedule, stretch.options
     yield course.seed, course.team.size, stretch.ground and stretch.ground[1].suggested
     yield [each.requires_grad for each in lesson.student.parameters()]

@@ -58,6 +58,17 @@ def test_noise_widens_the_interval_and_withholds_the_verdict(taking):
     assert not Budget(1.2, None, None, None, None).doubts(timing)
 
 
+def test_calls_of_seconds_are_timed_fewer_times(monkeypatch):
+    def calls_to_time(seconds):
+        calls = []
+        monkeypatch.setattr("time.perf_counter", lambda: math.fsum(calls))
+        openers = [lambda s=s: lambda: calls.append(s) for s in (seconds, seconds / 2)]
+        assert time_side_by_side(openers)[1].speedup == pytest.approx(2)
+        return len(calls)
+
+    assert calls_to_time(4) < calls_to_time(0.25) / 2
+
+
 def form(groups=1, transposed=False, rank=2):
     return Convolution((3,) * rank, (2,) * rank, (1,) * rank, (1,) * rank, groups, transposed)
 

@@ -15,6 +15,7 @@ from scipy.signal import resample_poly
 from benchmarks.jobs.manual import COUNTED, costs, follow
 
 _CLIPS, _WINDOWS, _TESTED = 48, 96, 16
+_TOKENS = {"openai/whisper-tiny": 32, "openai-community/gpt2": 12}
 _TINY = {"vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
 
@@ -95,7 +96,7 @@ def run(name: str, quick: bool) -> dict:
     tiny, full = (_tiny_whisper, _whisper) if "whisper" in name else (_tiny_gpt2, _gpt2)
     model, batches, tested, prompt = tiny() if quick else full(name)
     given = {"model": model.eval(), "batches": batches, "prompt": prompt}
-    stand_ins = COUNTED | {"=32": "=6"} if quick else {}
+    stand_ins = COUNTED | {"=32": "=6"} if quick else {"=32": f"={_TOKENS[name]}"}
     left = follow("Generation with a cache", stand_ins, **given)
     result = left["result"]
     before, after = (_perplexity(each, tested) for each in (model, result.model))

@@ -16,6 +16,8 @@ _MOST_INSTANCES = 12
 _SECONDS_EACH_INSTANCE = 0.4
 _PATIENCE_SECONDS = 10
 _LEAST_ROUNDS = 5
+# Calls as long as a whole generation average their own noise, and would take minutes to time.
+_LONG_ROUND_SECONDS, _LEAST_LONG_ROUNDS = 1, 2
 _SECONDS_EACH_TURN = 0.008
 _SLOW_CALL_SECONDS = 0.02
 # Half the width of the speed-up's interval, as a share of the speed-up.
@@ -79,11 +81,13 @@ def _uncertainty(instances: list[np.ndarray]) -> np.ndarray:
 
 
 def _rounds(runs: list[Run], calls: list[list[float]]) -> np.ndarray:
-    for run in runs * 2:
+    is_long = sum(sum(_turn(run)) for run in runs) > _LONG_ROUND_SECONDS
+    for run in [] if is_long else runs:
         _turn(run)
+    least = _LEAST_LONG_ROUNDS if is_long else _LEAST_ROUNDS
     rounds: list[list[float]] = []
     end = time.perf_counter() + _SECONDS_EACH_INSTANCE
-    while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end:
+    while len(rounds) < least or time.perf_counter() < end:
         turns = [_turn(run) for run in runs]
         rounds.append([float(np.median(turn)) for turn in turns])
         for seconds, turn in zip(calls, turns, strict=True):

@@ -135,7 +135,9 @@ def test_audit_and_measure_take_files_of_any_tool(trained):
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 def test_a_run_that_is_killed_resumes_and_gives_the_same_result():
     def stopped(at, by):
-        code = "from secateurs._cli import app; app()"
+        # A test run in the background would pass on that Ctrl-C is ignored.
+        code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        code += "from secateurs._cli import app; app()"
         command = [sys.executable, "-c", code, *f"{SHRINK} --macs 0.5 -o small".split()]
         paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
         environment = os.environ | {"PYTHONPATH": paths, "TMPDIR": str(Path.cwd())}

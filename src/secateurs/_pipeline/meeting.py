@@ -1,6 +1,7 @@
 """Meeting a budget of time, size or counts with the least loss."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from secateurs._pipeline.choices import Allowance, Chooser, whole_choice
@@ -29,7 +30,8 @@ def meet_budget(
         choose.retime(layer_times(job, precision))
     new_search = partial(Search, job, choose, precision, partial(sketched, job, precision.recipe))
     search = new_search()
-    if job.approach.masks and not (first := repicked(job, search.best())[0]).is_whole:
+    first, details = repicked(job, search.best()) if job.approach.masks else (None, {})
+    if first and not first.is_whole:
         goal = choose.goal(search.allowance_of(first), first)
         masked, scores = under_schedule(job, first.analysis, goal)
         choose.rescore(scores)
@@ -40,6 +42,8 @@ def meet_budget(
             break
         if not search.revise(candidate.choice, candidate.deployment, candidate.timings[1]):
             break
+    notes = candidate.notes + details.pop("notes", [])
+    candidate = replace(candidate, notes=notes, details=candidate.details | details)
     return trained(job, statistics, candidate)
 
 

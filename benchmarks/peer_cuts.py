@@ -128,7 +128,8 @@ def fastnas(task: Task) -> dict[str, Cutter]:
             constraints={"flops": f"{100 * (1 - ratio)}%"},
             dummy_input=images[0][:1],
             config={
-                "data_loader": [(x, None) for x in images[:2]],
+                # It wants 50 batches to estimate BatchNorm statistics.
+                "data_loader": [(x, None) for x in torch.cat(images).split(8)[:50]],
                 "score_func": score,
                 "checkpoint": f"{scratch.name}/search.pth",
                 "verbose": False,

@@ -1,7 +1,6 @@
 """Meeting a budget of time, size or counts with the least loss."""
 
 import math
-from dataclasses import replace
 from functools import partial
 
 from secateurs._pipeline.choices import Allowance, Chooser, whole_choice
@@ -30,20 +29,18 @@ def meet_budget(
         choose.retime(layer_times(job, precision))
     new_search = partial(Search, job, choose, precision, partial(sketched, job, precision.recipe))
     search = new_search()
-    first, details = repicked(job, search.best()) if job.approach.masks else (None, {})
+    first, ranking = repicked(job, search.best()) if job.approach.masks else (None, {})
     if first and not first.is_whole:
         goal = choose.goal(search.allowance_of(first), first)
         masked, scores = under_schedule(job, first.analysis, goal)
         choose.rescore(scores)
-        search, finish = new_search(), partial(finish, masked=masked)
+        search, finish = new_search(), partial(finish, masked=masked, ranking=ranking)
     for _ in range(_ATTEMPTS):
         candidate = finish(search.best())
         if not job.budget.misses(candidate.figures(job.original)):
             break
         if not search.revise(candidate.choice, candidate.deployment, candidate.timings[1]):
             break
-    notes = candidate.notes + details.pop("notes", [])
-    candidate = replace(candidate, notes=notes, details=candidate.details | details)
     return trained(job, statistics, candidate)
 
 

@@ -70,9 +70,13 @@ def finished(
     precision: Precision,
     choice: Choice,
     masked: nn.Module | None = None,
+    ranking: dict[str, Any] | None = None,
 ) -> Candidate:
-    """`masked` is the whole model as a schedule has left it, which needs no repair."""
-    choice, details = repicked(job, choice) if masked is None else (choice, {})
+    """`masked` is the whole model as a schedule has left it, which needs no repair.
+
+    `ranking` is what `repicked` said of the choice that the schedule started from.
+    """
+    choice, details = repicked(job, choice) if masked is None else (choice, dict(ranking or {}))
     cut, notes = final_cut(choice.analysis, choice.kept, choice.stand_ins, bool(choice.ranks))
     recipe, notes = precision.recipe, notes + details.pop("notes", [])
     if choice.is_whole:

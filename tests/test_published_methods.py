@@ -51,6 +51,41 @@ def test_criteria_score_the_filters(name):
     assert kept == sorted(np.argsort(SCORES[name])[2:])
 
 
+class Transposing(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs))
+
+    def forward(self, x):
+        return x.movedim(1, -1) @ self.weight.T
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda: nn.Conv2d(8, 3, 3),
+        lambda: nn.ConvTranspose2d(8, 3, 3),
+        lambda: nn.Sequential(nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 3, 1)),
+        lambda: nn.Conv2d(8, 4, 3, groups=2),
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(8 * 25, 3)),
+        lambda: Transposing(8, 3),
+    ],
+)
+def test_a_closed_gate_equals_a_cut_and_readers_are_not_filters(reader):
+    model, x = nn.Sequential(nn.Conv2d(2, 8, 1), nn.ReLU(), reader()), torch.randn(2, 2, 5, 5)
+    units = find_units(analyse(model, Call((x,), {})))
+    last = [name for name, each in model.named_parameters() if each.ndim > 1][-1]
+    assert [place.name for place in units.readers] == [last]
+    assert last not in [place.name for place in units.filters]
+
+    result = sec.prune(model, x, remove=0.5, criterion="l1")
+    gates = torch.zeros(units.count)
+    gates[units.filters[0].units[result.plan.kept["0.weight"][0]]] = 1
+    weight = model.get_parameter(last)
+    weight.data *= units.readers[0].spread(gates, weight, 1)
+    assert torch.allclose(model(x), result.model(x), atol=1e-5)
+
+
 def test_activation_criteria_see_a_silent_unit():
     call = Call((torch.rand(200, 2) + 0.1,), {})
     analysis = analyse(four_filters(), call)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from secateurs._structure.analysis import Analysis
+from secateurs._structure.contractions import CONVOLUTIONS, as_convolution
+from secateurs._structure.trace import Value
 
 Tensors = Mapping[str, Tensor]
 
@@ -78,7 +80,7 @@ class Units:
 
 def find_units(analysis: Analysis) -> Units:
     trace, coupling = analysis.trace, analysis.coupling
-    summed = {pair for facts in analysis.flow.facts.values() for pair in facts.sums}
+    summed = _summed_axes(analysis)
     own = dict(analysis.model.named_parameters())  # without those that are computed
     units = Units(coupling.widths, [], [], [], [], [])
     for value, name in trace.weights.items():
@@ -95,3 +97,20 @@ def find_units(analysis: Analysis) -> Units:
                 kind = units.biases
             kind.append(Place(name, dim, coupling.unit_of[labels]))
     return units
+
+
+def _summed_axes(analysis: Analysis) -> set[tuple[Value, int]]:
+    trace, axes = analysis.trace, analysis.flow.axes
+    summed = {pair for facts in analysis.flow.facts.values() for pair in facts.sums}
+    for node in trace.nodes:
+        if node.name in CONVOLUTIONS:
+            form, kernel = as_convolution(node), node.named["weight"]
+            if form.groups == 1 or kernel.shape[1] > 1:  # a depthwise kernel sums no channels
+                summed.add((kernel, 0 if form.transposed else 1))
+    # A layer may be handed a view of the parameter, such as its transpose.
+    by_name = {name: value for value, name in trace.weights.items()}
+    for view, dim in [*summed]:
+        whole, labels = by_name.get(trace.weight_views.get(view, "")), axes[view][dim]
+        if whole is not None and whole is not view and labels is not None:
+            summed.update((whole, n) for n, own in enumerate(axes[whole]) if own is labels)
+    return summed

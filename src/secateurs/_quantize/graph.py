@@ -73,7 +73,7 @@ def find_weights(graph: GraphProto) -> list[Weight]:
         kinds = {node.op_type for node in nodes} if nodes == users[tensor.name] else set()
         axes = tuple(range(len(shape)))
         if kinds == {"Conv"}:
-            groups = _settings(nodes[0]).get("group", 1)
+            groups = settings_of(nodes[0]).get("group", 1)
             rows = groups, shape[0] // groups
             weights.append(Weight(tensor.name, values, (0, *axes[2:], 1), rows, nodes))
         elif kinds == {"MatMul"} and len(shape) == 2:
@@ -124,6 +124,16 @@ def drop_unused(graph: GraphProto) -> None:
     del graph.value_info[:]
 
 
+def drop_unread_nodes(graph: GraphProto) -> None:
+    while True:
+        used = _names_read(graph)
+        unread = [n for n, node in enumerate(graph.node) if used.isdisjoint(node.output)]
+        if not unread:
+            return
+        for number in reversed(unread):
+            del graph.node[number]
+
+
 def replace_all(field: Any, items: list[Any]) -> None:
     items = [copy.deepcopy(each) for each in items]
     del field[:]
@@ -135,7 +145,7 @@ def _names_read(graph: GraphProto) -> set[str]:
     return {each.name for each in graph.output}.union(users_of(graph), *map(_names_read, inner))
 
 
-def _settings(node: NodeProto) -> dict[str, Any]:
+def settings_of(node: NodeProto) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
@@ -143,7 +153,7 @@ def _split_gemms(graph: GraphProto) -> None:
     """The 4-bit and the dynamic kernels take no Gemm."""
     constants, nodes = {each.name: each for each in graph.initializer}, []
     for node in graph.node:
-        settings = {"alpha": 1, "beta": 1, "transA": 0} | _settings(node)
+        settings = {"alpha": 1, "beta": 1, "transA": 0} | settings_of(node)
         is_plain = (settings["alpha"], settings["beta"], settings["transA"]) == (1, 1, 0)
         if node.op_type != "Gemm" or not is_plain or node.input[1] not in constants:
             nodes.append(node)

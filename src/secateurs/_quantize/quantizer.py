@@ -15,6 +15,7 @@ from secateurs._data.isolation import quiet
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
 from secateurs._quantize import int8
+from secateurs._quantize.attention import declared_shapes, fuse_attention
 from secateurs._quantize.formats import TABLES_IN_INT8, choose_formats, size_in
 from secateurs._quantize.graph import drop_unused, find_weights, folded
 from secateurs._quantize.layers import Layer, match_layers
@@ -49,6 +50,7 @@ class Quantizer:
         assert source.exported is not None
         self._source, self._exported, self._calls = source, source.exported, calls
         self._model = folded(source.exported.file)
+        self._shapes = declared_shapes(source.exported.file)
         weights = find_weights(self._model.graph)
         self.layers = match_layers(weights, source.model, calls[0], statistics)
         self._rounded: dict[Layer, Tensor] = {}
@@ -63,6 +65,7 @@ class Quantizer:
         try:
             with quiet():
                 model = (self._packed if recipe.kind == PACKED else self._in_int8)(model, recipe)
+                fuse_attention(model.graph, self._shapes)
                 drop_unused(model.graph)
                 onnx.save(model, exported.file)
                 Session(exported.file, self._source.target).outputs(self._source.call)

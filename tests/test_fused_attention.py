@@ -1,0 +1,72 @@
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import secateurs as sec
+from secateurs._data.calls import Call
+from secateurs._quantize.attention import declared_shapes, fuse_attention
+from secateurs._quantize.graph import folded
+from secateurs._runtimes.export import export
+
+sdpa = F.scaled_dot_product_attention
+
+
+class Attending(nn.Module):
+    def __init__(self, attend, width=12):
+        super().__init__()
+        self.attend, self.qkv, self.out = attend, nn.Linear(8, 3 * width), nn.Linear(width, 4)
+
+    def forward(self, x):
+        q, k, v = (each.unflatten(2, (2, -1)).transpose(1, 2) for each in self.qkv(x).chunk(3, 2))
+        shown = x[:, None, None, :, 0].expand(-1, -1, x.shape[1], -1) > -0.5
+        return self.out(self.attend(q, k, v, shown).transpose(1, 2).flatten(2))
+
+
+def hidden_by_infinity(shown):
+    return torch.where(shown, 0.0, -torch.inf)
+
+
+FUSED = {
+    "plain": lambda q, k, v, _: sdpa(q, k, v, scale=0.9),
+    "padded": lambda q, k, v, shown: sdpa(q, k, v, shown),
+    "fewer queries": lambda q, k, v, _: sdpa(q[:, :, :1], k, v),
+}
+LEFT = {
+    "infinite mask": lambda q, k, v, shown: sdpa(q, k, v, hidden_by_infinity(shown)),
+    "mask for all queries": lambda q, k, v, shown: sdpa(q, k, v, shown[:, :, :1]),
+    "keys for all examples": lambda q, k, v, _: sdpa(q, k[:1], v[:1]),
+}
+
+
+def kernels(model):
+    return sum(node.op_type == "MultiHeadAttention" for node in model.graph.node)
+
+
+@pytest.mark.parametrize("name", FUSED | LEFT)
+def test_the_kernel_computes_the_same_or_is_not_used(name):
+    exported = export(Attending((FUSED | LEFT)[name]), Call((torch.rand(1, 5, 8),), {}))
+    fuse_attention((model := folded(exported.file)).graph, declared_shapes(exported.file))
+    assert kernels(model) == (name in FUSED)
+
+    x = torch.randn(3, 9, 8)
+    x[0, :, 0] = -1  # an example that is all padding
+    before, after = (
+        onnxruntime.InferenceSession(each).run(None, {"x": x.numpy()})[0]
+        for each in (exported.file, model.SerializeToString())
+    )
+    assert after == pytest.approx(before, abs=1e-5, nan_ok=True)
+
+
+@pytest.mark.usefixtures("quick_timing")
+@pytest.mark.parametrize("method", ["int8", "int4"])
+def test_a_quantized_file_has_the_kernel(method, tmp_path):
+    model, x = Attending(FUSED["padded"], 2048).eval(), torch.rand(40, 5, 8)
+    result = sec.shrink(model, x, size_mb=0.2, methods=[method], progress=False)
+    result.save(tmp_path)
+    file = tmp_path / "model.onnx"
+    assert kernels(onnx.load(file)) == 1
+    (got,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
+    assert got == pytest.approx(model(x).detach().numpy(), abs=0.05)

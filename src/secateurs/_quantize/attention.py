@@ -6,6 +6,7 @@ are in 8 bits, those take a third of a transformer's time.
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -39,7 +40,7 @@ def declared_shapes(file: Path) -> Shapes:
 
 def fuse_attention(graph: GraphProto, shapes: Shapes) -> None:
     """Only where the kernel computes the same for all inputs."""
-    finder, nodes = _Finder(graph, shapes), []
+    finder, nodes = _Finder(graph, shapes), list[NodeProto]()
     for node in graph.node:
         found = finder.ending_in(node)
         nodes += _fused(graph, found, node.output[0]) if found else [node]
@@ -120,7 +121,7 @@ def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodePr
     """The kernel wants the heads side by side. The runtime cancels the transposes in pairs."""
     nodes: list[NodeProto] = []
 
-    def add(op_type: str, inputs: list[str], **settings: object) -> str:
+    def add(op_type: str, inputs: list[str], **settings: Any) -> str:
         name = f"{output}_fused{len(nodes)}"
         nodes.append(helper.make_node(op_type, inputs, [name], name, **settings))
         return name

@@ -1,7 +1,7 @@
 """Attention as one of ONNX Runtime's kernels.
 
 torch exports it as a dozen operators over every pair of positions. Once the products around them
-are in 8 bits, those take a third of a transformer's time.
+are in 8 bits, those take about a third of ViT-B/16's time.
 """
 
 from dataclasses import dataclass

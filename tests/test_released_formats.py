@@ -9,7 +9,7 @@ from torch import nn
 
 import secateurs as sec
 
-FOLDERS = sorted(Path(__file__).with_name("released").iterdir())
+FOLDERS = sorted(Path(__file__).with_name("released").glob("format-*"))
 
 
 class Original(nn.Module):

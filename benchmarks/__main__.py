@@ -43,7 +43,7 @@ def _run_suite(suite_name: str, only: str) -> None:
     files = {name: result_file(suite_name, name) for name in suite.names()}
     # A server process imports torch once, and each row is a fork of it.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([suite.__name__, "secateurs._pipeline.shrink"])
+    context.set_forkserver_preload([suite.__name__, "secateurs._api.shrink"])
     for name, file in files.items():
         if re.search(only, name) and not file.exists():
             with ProcessPoolExecutor(1, context) as process:

@@ -23,10 +23,10 @@ def _resnet():
     model, (images, labels) = cifar.pretrained(56), cifar.images("test")
     small = sec.shrink(model, cifar.images("train")[0], macs=0.6, max_examples=256, **_ON_TORCH)
     pixels = np.load(tasks.shared_folder() / "data/ood-32px.npz")["images"] / np.float32(255)
-    strangers = ((pixels - cifar.MEAN) / cifar.STD).transpose(0, 3, 1, 2).astype(np.float32)
+    ood_batches = ((pixels - cifar.MEAN) / cifar.STD).transpose(0, 3, 1, 2).astype(np.float32)
     extras = {
         "class_names": _CIFAR_CLASSES.split(),
-        "ood_data": strangers,
+        "ood_data": ood_batches,
         "checks": ["laca", "noise", "universal", "jacobian"],
         "show_examples": True,
     }

@@ -8,8 +8,8 @@ import secateurs as sec
 from benchmarks import judge, peer_cuts, peers
 from benchmarks.lessons import training_data
 from benchmarks.tasks import TASKS, Task, has_data
-from secateurs._scores.criteria import CRITERIA
-from secateurs._train.schedules import SCHEDULES
+from secateurs._papers.criteria import CRITERIA
+from secateurs._papers.schedules import SCHEDULES
 
 _STEPS = 200
 _PEER = "Torch-Pruning"

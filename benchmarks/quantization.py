@@ -12,7 +12,7 @@ from onnxruntime import quantization as ort
 
 from benchmarks import budgets, judge
 from benchmarks.tasks import TASKS, Task, case, has_data
-from secateurs._quantize.int8 import products_overflow
+from secateurs._runtimes.onnxruntime.quantize.int8 import products_overflow
 
 _ALL = ("prune", "lowrank", "int8", "int4")
 _OURS = [

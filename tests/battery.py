@@ -12,7 +12,7 @@ from nets import same_weights, shrink, size
 from oracle import gap, leaves, run
 
 import secateurs as sec
-from secateurs._runtimes.export import ExportError
+from secateurs._runtimes.onnxruntime.export import ExportError
 
 
 def check_cut(model, inputs, remove=0.3, at_least=0.0, tolerance=1e-5):

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secateurs._allocate.knapsack import knapsack
-from secateurs._allocate.widths import Menu, choose_in_steps, choose_widths
-from secateurs._costs.polynomial import Cost, Length
+from secateurs._allocate.polynomial import Cost, Length
+from secateurs._allocate.widths import LossCurve, choose_in_steps, choose_widths
 
 
 @pytest.mark.parametrize(("limit", "widths"), [(8, (3, 1)), (7, (1, 2)), (10, (3, 2)), (4, None)])
@@ -27,7 +27,7 @@ def test_widths_keep_to_steps_only_where_that_loses_little(worth_of_the_33rd, ke
     widths = np.arange(1, 65)
     losses = 64 - widths + (worth_of_the_33rd - 1) * (widths < 33)
     limits = [(Cost([(1, [width(0)])], 1), 33)]
-    assert choose_in_steps([Menu(widths, losses)], limits, {0: 4}).tolist() == [kept]
+    assert choose_in_steps([LossCurve(widths, losses)], limits, {0: 4}).tolist() == [kept]
 
 
 @settings(max_examples=40)
@@ -35,7 +35,7 @@ def test_widths_keep_to_steps_only_where_that_loses_little(worth_of_the_33rd, ke
 def test_widths_whose_costs_multiply_come_close_to_brute_force(seed, share):
     random = np.random.default_rng(seed)
     widths = np.arange(1, 9)
-    menus = [Menu(widths, random.uniform(0.2, 5) * (8 / widths - 1)) for _ in range(3)]
+    menus = [LossCurve(widths, random.uniform(0.2, 5) * (8 / widths - 1)) for _ in range(3)]
     terms = [[width(0)], [width(0), width(1)], [width(1), width(2)], [width(2)]]
     cost = Cost([(random.uniform(1, 3), term) for term in terms], 3)
     limit = share * cost(np.full(3, 8))
@@ -51,7 +51,7 @@ def test_widths_whose_costs_multiply_come_close_to_brute_force(seed, share):
 
 def test_no_group_is_narrowed_below_the_width_at_which_it_stops_saving():
     widths = np.array([2, 4, 8, 16, 24])
-    menus = [Menu(widths, scale * (24.0 - widths)) for scale in (0.1, 1)]
+    menus = [LossCurve(widths, scale * (24.0 - widths)) for scale in (0.1, 1)]
     charged = {group: np.maximum(np.arange(25), 8) for group in (0, 1)}
     cost = Cost([(1, [width(0)]), (1, [width(1)])], 2).in_terms_of(np.eye(2), charged)
     assert cost(np.array([2, 4])) == 16
@@ -59,8 +59,8 @@ def test_no_group_is_narrowed_below_the_width_at_which_it_stops_saving():
 
 
 def test_a_branch_goes_when_its_fixed_cost_outweighs_what_it_does():
-    inner = Menu(np.arange(1, 5), np.array([3.0, 2, 1, 0]))
-    menus = [inner, Menu(np.array([0, 1]), np.array([4.0, 0]), inner=(0,)), inner]
+    inner = LossCurve(np.arange(1, 5), np.array([3.0, 2, 1, 0]))
+    menus = [inner, LossCurve(np.array([0, 1]), np.array([4.0, 0]), inner=(0,)), inner]
     cost = Cost([(1, [width(0), width(1)]), (20, [width(1)]), (1, [width(2)])], 3)
     assert choose_widths(menus, [(cost, 10)])[1:].tolist() == [0, 4]
     assert choose_widths(menus, [(cost, 27)])[1] == 1

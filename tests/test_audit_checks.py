@@ -8,9 +8,9 @@ from nets import Net, enlivened, mlp
 from torch import nn
 from torchmetrics.functional.classification import binary_auroc
 
-from secateurs._audit.checks import jacobian, laca, ood, universal
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
+from secateurs._evaluate.checks import jacobian, laca, ood, universal
 
 
 def near(expected):

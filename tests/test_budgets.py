@@ -74,7 +74,7 @@ def machine(monkeypatch):
     timed, delays, whole = [], iter(()), Timing(10, 10, 1, (1, 1))
     monkeypatch.setattr(Deployment, "alone", lambda self: whole)
     monkeypatch.setattr(
-        "secateurs._costs.tables.time_kernels",
+        "secateurs._runtimes.latency_table.time_kernels",
         lambda kernels, target: [0.5 + 3e-5 * each.inputs * each.outputs for each in kernels],
     )
     monkeypatch.setattr(Deployment, "against", against)

@@ -26,10 +26,10 @@ from users import (
 )
 
 import secateurs as sec
-from secateurs._cli.examples.images import as_pixels
-from secateurs._cli.models import open_models
-from secateurs._cli.models.preprocessing import save_preprocessing, saved_preprocessing
-from secateurs._cli.options import Reading
+from secateurs._inputs.examples.images import as_pixels
+from secateurs._inputs.models import open_models
+from secateurs._inputs.models.preprocessing import save_preprocessing, saved_preprocessing
+from secateurs._inputs.options import Reading
 
 
 def opened(spec, **options):

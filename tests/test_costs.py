@@ -38,7 +38,7 @@ def test_the_predicted_parameters_are_those_of_the_cut_model(name):
     widths = (analysis.coupling.widths + 1) // 2
     kept = analysis.coupling.keeping([np.arange(n) for n in analysis.coupling.widths], widths)
     sizes = np.append(widths, analysis.sizes[len(widths) :])
-    assert counts.parameters(analysis)(sizes) == size(analysis.sketch(kept))
+    assert counts.parameters(analysis)(sizes) == size(analysis.unrepaired(kept))
 
 
 def test_macs_are_for_one_example():

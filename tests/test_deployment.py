@@ -13,8 +13,8 @@ from nets import ResidualNet, blobs, mlp, shrink
 from users import run
 
 import secateurs as sec
-from secateurs._runtimes import on_device
-from secateurs._scores.outputs import mean_squares
+from secateurs._calibrate.divergence import mean_squares
+from secateurs._runtimes.onnxruntime import on_device
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 

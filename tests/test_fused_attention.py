@@ -7,9 +7,9 @@ from torch import nn
 
 import secateurs as sec
 from secateurs._data.calls import Call
-from secateurs._quantize.attention import declared_shapes, fuse_attention
-from secateurs._quantize.graph import folded
-from secateurs._runtimes.export import export
+from secateurs._runtimes.onnxruntime.export import export
+from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention
+from secateurs._runtimes.onnxruntime.quantize.graph import folded
 
 sdpa = F.scaled_dot_product_attention
 

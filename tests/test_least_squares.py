@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from nets import Net, mlp, shrink
 from torch import nn
 
+from secateurs._calibrate.moments import Gram
+from secateurs._calibrate.readers import Reader
 from secateurs._data.calls import as_call
-from secateurs._recover.activation import through_activation
-from secateurs._recover.response import Response
-from secateurs._recover.ridge import Fold, best_fit
-from secateurs._recover.witness import Evidence
-from secateurs._scores.moments import Gram
-from secateurs._scores.readers import Reader
-from secateurs._scores.surgeon import eliminate
-from secateurs._structure.replay import Programs
+from secateurs._graph.trace.replay import Programs
+from secateurs._methods.channels.obs import eliminate
+from secateurs._repair.activation import through_activation
+from secateurs._repair.response import Response
+from secateurs._repair.ridge import Fold, best_fit
+from secateurs._repair.samples import Evidence
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
@@ -106,7 +106,7 @@ def test_few_wide_rows_give_the_fit_that_their_gram_matrix_gives(with_offset, mo
     x = torch.randn(500, 20) @ torch.randn(20, 1600) + torch.randn(500, 1600) + 1
     errors = x @ torch.randn(1600, 2) / 40 + torch.randn(500, 2)
     summed = best_fit(*folds(x, errors), with_offset).change
-    monkeypatch.setattr("secateurs._scores.moments._WIDE", 100)
+    monkeypatch.setattr("secateurs._calibrate.moments._WIDE", 100)
     fitting, checking = folds(x, errors)
     assert fitting.gram.rows() is not None
     few = best_fit(fitting, checking, with_offset).change

@@ -16,7 +16,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
 from secateurs._pipeline import memory
 from secateurs._pipeline.common import analyse_inputs
-from secateurs._pipeline.workdir import open_workdir
+from secateurs._store.workdir import open_workdir
 
 
 def opened(folder, *, seed=0, gain=1, rows=4, forward=None, **settings):

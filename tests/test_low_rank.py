@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 import secateurs as sec
-from secateurs._scores.spectra import ranks_above, truncated
-from secateurs._structure.factored import Factored, can_factor, swap_in_factors
+from secateurs._calibrate.spectra import ranks_above, truncated
+from secateurs._graph.surgery.factored import Factored, can_factor, swap_in_factors
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
@@ -109,7 +109,7 @@ def test_layers_that_are_protected_tied_or_applied_by_hand_stay_whole():
 @pytest.mark.parametrize(("fixed_ms", "pays"), [(0.01, True), (100, False)])
 def test_a_layer_is_factored_for_time_only_if_two_are_faster(monkeypatch, fixed_ms, pays):
     monkeypatch.setattr(
-        "secateurs._costs.tables.time_kernels",
+        "secateurs._runtimes.latency_table.time_kernels",
         lambda kernels, target: [fixed_ms + 1e-4 * each.inputs * each.outputs for each in kernels],
     )
     with pytest.raises(sec.BudgetError) as caught:

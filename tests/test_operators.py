@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import secateurs as sec
-from secateurs._structure.attention import narrow
+from secateurs._graph.surgery.attention import narrow
 
 
 def weight(*shape):

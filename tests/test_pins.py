@@ -10,7 +10,7 @@ from oracle import gap
 from torch import nn
 
 import secateurs as sec
-from secateurs._structure.rules import step
+from secateurs._graph.rules.operators import step
 
 X = torch.randn(3, 4)
 

@@ -8,21 +8,21 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 import secateurs as sec
-from secateurs._allocate.goal import Goal
-from secateurs._allocate.widths import Menu
-from secateurs._costs.polynomial import Cost, Length
+from secateurs._allocate.polynomial import Cost, Length
+from secateurs._allocate.widths import LossCurve
 from secateurs._data.calls import Call
-from secateurs._scores.criteria import CRITERIA
-from secateurs._scores.criteria.activations import activation_scores
-from secateurs._scores.criteria.blend import agreement, blend, scaled
-from secateurs._scores.criteria.weights import BY_WEIGHTS
-from secateurs._scores.units import find_units
-from secateurs._scores.weight_masks import by_magnitude
-from secateurs._structure.analysis import analyse
-from secateurs._train.schedules import SCHEDULES
-from secateurs._train.schedules.fade import fading
-from secateurs._train.schedules.gator import drawn_gates
-from secateurs._train.schedules.slimming import soft_mask
+from secateurs._graph.analysis import analyse
+from secateurs._papers.criteria import CRITERIA
+from secateurs._papers.criteria.activations import activation_scores
+from secateurs._papers.criteria.blend import agreement, blend, scaled
+from secateurs._papers.criteria.weights import BY_WEIGHTS
+from secateurs._papers.schedules import SCHEDULES
+from secateurs._papers.schedules.cost_targets import CostTargets
+from secateurs._papers.schedules.fade import fading
+from secateurs._papers.schedules.gator import drawn_gates
+from secateurs._papers.schedules.slimming import soft_mask
+from secateurs._papers.units import find_units
+from secateurs._papers.weight_masks import by_magnitude
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
@@ -143,9 +143,9 @@ def test_a_schedule_meets_the_budget_and_keeps_the_accuracy(schedule, trained):
 def test_the_knapsack_keeps_the_most_saliency():
     cost = Cost([(3, [Length(0, ((0, 1),))]), (2, [Length(0, ((1, 1),))])], 2)
     cost = cost.in_terms_of(np.eye(2), {0: np.array([0, 1, 2, 2])})
-    menus, scores = [Menu(np.arange(1, 4), np.zeros(3))] * 2, np.array([9.0, 5, 4, 8, 7, 1])
+    menus, scores = [LossCurve(np.arange(1, 4), np.zeros(3))] * 2, np.array([9.0, 5, 4, 8, 7, 1])
     for budget, value in ((8, 26), (7, 24), (10, 33)):
-        goal = Goal(menus, np.eye(2, dtype=int), [(cost, budget)], scores > 0)
+        goal = CostTargets(menus, np.eye(2, dtype=int), [(cost, budget)], scores > 0)
         assert scores[goal.best(scores, 1)].sum() == value
 
 

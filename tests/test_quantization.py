@@ -34,7 +34,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(Deployment, "alone", alone)
     monkeypatch.setattr(Deployment, "against", against)
     monkeypatch.setattr(
-        "secateurs._costs.tables.time_kernels",
+        "secateurs._runtimes.latency_table.time_kernels",
         lambda kernels, target: [each.inputs * each.outputs for each in kernels],
     )
     return settings

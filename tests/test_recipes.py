@@ -5,12 +5,12 @@ from nets import mlp, same_weights
 
 import secateurs as sec
 from secateurs._data.calls import Call
+from secateurs._papers.recipes import RECIPES
+from secateurs._papers.recipes.class_smoothing import smoothed_labels
+from secateurs._papers.recipes.class_weights import trust
+from secateurs._papers.recipes.jacobian import squared_norm
+from secateurs._papers.recipes.superclass_heads import squared_distances
 from secateurs._train.objective import Scores
-from secateurs._train.recipes import RECIPES
-from secateurs._train.recipes.class_smoothing import smoothed_labels
-from secateurs._train.recipes.class_weights import trust
-from secateurs._train.recipes.jacobian import squared_norm
-from secateurs._train.recipes.superclass_heads import squared_distances
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from nets import ResidualNet, blobs, shrink
 from surface import command_line_surface, key_paths, python_surface
 
 import secateurs as sec
-from secateurs._cli.models.preprocessing import saved_preprocessing
+from secateurs._inputs.models.preprocessing import saved_preprocessing
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 

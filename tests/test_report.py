@@ -12,7 +12,7 @@ from audited import logits_for, nudged, report_of
 from nets import mlp
 
 import secateurs as sec
-from secateurs._audit.report import without_measurements
+from secateurs._evaluate.report import without_measurements
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J{{7*7}}"
 

@@ -11,14 +11,14 @@ from nets import ResidualNet, mlp
 from torch import nn
 
 import secateurs as sec
-from secateurs._costs import tables
 from secateurs._costs.latency import measure_latency
+from secateurs._graph.trace.contractions import Convolution
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.common import analyse_inputs
+from secateurs._runtimes import latency_table as tables
 from secateurs._runtimes.deployment import deploy
 from secateurs._runtimes.kernels import Kernel, time_kernels
 from secateurs._runtimes.timing import time_side_by_side
-from secateurs._structure.contractions import Convolution
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from nets import ResidualNet, blobs, enlivened, mlp, shrink
 
 import secateurs as sec
-from secateurs._train import muster
+from secateurs._train import rendezvous as muster
 
 
 def work(folder: Path, rank: int) -> dict:

@@ -13,10 +13,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from typer.testing import CliRunner
 
 from secateurs._cli import app
-from secateurs._cli.examples.fitting import open_examples
-from secateurs._cli.models import open_models
-from secateurs._cli.options import Reading
 from secateurs._data import trees
+from secateurs._inputs.examples.fitting import open_examples
+from secateurs._inputs.models import open_models
+from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "good", "bad", "film", "very", "##s", '"', ",", ";", "é"]
@@ -28,7 +28,7 @@ def run(command):
 
 
 def examples_of(spec, data, **options):
-    given = Reading(**options)
+    given = ReadOptions(**options)
     models = open_models([str(spec)], given)
     return open_examples(data, models.first, models.preprocessing, given, Progress(shown=False))
 

@@ -4,19 +4,19 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from secateurs._audit.report import Report
+    from secateurs._api.audit import audit
+    from secateurs._api.distill import distill
+    from secateurs._api.inspect import Structure, inspect
+    from secateurs._api.measure import measure
+    from secateurs._api.prune import prune
+    from secateurs._api.shrink import shrink
     from secateurs._errors import BudgetError, SecateursError
-    from secateurs._pipeline.audit import audit
-    from secateurs._pipeline.distill import distill
-    from secateurs._pipeline.inspect import Structure, inspect
-    from secateurs._pipeline.measure import measure
-    from secateurs._pipeline.prune import prune
-    from secateurs._pipeline.shrink import shrink
+    from secateurs._evaluate.report import Report
+    from secateurs._graph.surgery.plan import Plan
     from secateurs._runtimes.target import Target
     from secateurs._runtimes.timing import Timing
     from secateurs._store.load import load
     from secateurs._store.result import Result
-    from secateurs._structure.plan import Plan
 
 __all__ = [
     "BudgetError",
@@ -39,20 +39,20 @@ __all__ = [
 # Imported on first use, so that `import secateurs` and `--help` do not wait for torch.
 _HOMES = {
     "BudgetError": "_errors",
-    "Plan": "_structure.plan",
-    "Report": "_audit.report",
+    "Plan": "_graph.surgery.plan",
+    "Report": "_evaluate.report",
     "Result": "_store.result",
     "SecateursError": "_errors",
-    "Structure": "_pipeline.inspect",
+    "Structure": "_api.inspect",
     "Target": "_runtimes.target",
     "Timing": "_runtimes.timing",
-    "audit": "_pipeline.audit",
-    "distill": "_pipeline.distill",
-    "inspect": "_pipeline.inspect",
+    "audit": "_api.audit",
+    "distill": "_api.distill",
+    "inspect": "_api.inspect",
     "load": "_store.load",
-    "measure": "_pipeline.measure",
-    "prune": "_pipeline.prune",
-    "shrink": "_pipeline.shrink",
+    "measure": "_api.measure",
+    "prune": "_api.prune",
+    "shrink": "_api.shrink",
 }
 
 

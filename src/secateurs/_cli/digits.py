@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
+from secateurs._api.shrink import shrink
 from secateurs._data.isolation import seeded
-from secateurs._pipeline.shrink import shrink
 from secateurs._progress import Progress
 from secateurs._store.folder import require_writable
 from secateurs._store.result import Result

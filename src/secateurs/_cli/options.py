@@ -1,8 +1,6 @@
 """The options that several commands share. Nothing here imports torch."""
 
-from dataclasses import dataclass, fields
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Annotated
 
 from typer import Argument, Option
@@ -62,24 +60,3 @@ Protect = Annotated[
 Seed = Annotated[int, Option(min=0, help="For all random choices.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How to read the models and the data."""
-
-    weights: Path | None = None
-    input_column: list[str] | None = None
-    label_column: str | None = None
-    subgroup_column: str | None = None
-    no_labels: bool = False
-    classes: str | None = None
-    image_size: str | None = None
-    mean: str | None = None
-    std: str | None = None
-    max_length: int | None = None
-
-    @classmethod
-    def among(cls, given: SimpleNamespace) -> "Reading":
-        names = {each.name for each in fields(cls)}
-        return cls(**{name: value for name, value in vars(given).items() if name in names})

@@ -1,10 +1,10 @@
 """The costs that can be counted from shapes."""
 
-from secateurs._costs.polynomial import Cost, Term
+from secateurs._allocate.polynomial import Cost, Term
 from secateurs._costs.terms import as_cost, mac_terms, size_term
 from secateurs._data.models import count_parameters
-from secateurs._structure.analysis import Analysis
-from secateurs._structure.trace import Value
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.trace.nodes import Value
 
 
 def macs(analysis: Analysis) -> Cost:

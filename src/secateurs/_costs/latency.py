@@ -13,21 +13,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import nn
 
-from secateurs._costs.polynomial import Cost, Term
-from secateurs._costs.tables import Table, latency_table, table_from
+from secateurs._allocate.polynomial import Cost, Term
 from secateurs._costs.terms import as_cost, mac_terms, presence, size_term
 from secateurs._data.calls import Call
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.rules.operators.reshapes import PERMUTATIONS
+from secateurs._graph.trace.contractions import Convolution
+from secateurs._graph.trace.intercept import is_identity
+from secateurs._graph.trace.nodes import Node, Trace
+from secateurs._graph.trace.record import record
+from secateurs._graph.trace.sites import Site, find_layers
+from secateurs._graph.trace.tails import tail_of
 from secateurs._runtimes.deployment import Deployment
 from secateurs._runtimes.kernels import Kernel
+from secateurs._runtimes.latency_table import Table, latency_table, table_from
 from secateurs._runtimes.profile import Profile
-from secateurs._structure.analysis import Analysis
-from secateurs._structure.contractions import Convolution
-from secateurs._structure.intercept import is_identity
-from secateurs._structure.record import record
-from secateurs._structure.rules.reshapes import PERMUTATIONS
-from secateurs._structure.sites import Site, find_layers
-from secateurs._structure.tails import tail_of
-from secateurs._structure.trace import Node, Trace
 
 # Rough nanoseconds, of which only the ratios matter.
 _PER_OPERATOR = {"onnxruntime": 1500, "torch": 6000}

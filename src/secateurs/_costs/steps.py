@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from secateurs._structure.groups import Group
+from secateurs._graph.rules.groups import Group
 
 # Kernels are slow on counts of channels that 4 does not divide.
 LEAST_STEP = 4

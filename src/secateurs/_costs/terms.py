@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from secateurs._costs.polynomial import Cost, Length, Term
-from secateurs._structure.analysis import DENSE, Analysis
-from secateurs._structure.labels import Axis
-from secateurs._structure.trace import Node, Value
+from secateurs._allocate.polynomial import Cost, Length, Term
+from secateurs._graph.analysis import DENSE, Analysis
+from secateurs._graph.rules.labels import Axis
+from secateurs._graph.trace.nodes import Node, Value
 
 
 def as_cost(analysis: Analysis, terms: Iterable[Term]) -> Cost:

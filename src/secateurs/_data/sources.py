@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from secateurs._data import trees
 from secateurs._data.batches import Batch, Reader, rebatched
 from secateurs._data.calls import checked_outputs
+from secateurs._data.closeness import close
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, summarise
-from secateurs._metrics.closeness import close
 
 _ROWS_AT_ONCE = 64
 _MOST_COMPARED = 2**20

@@ -5,16 +5,16 @@ from typing import Any
 
 from secateurs._data.named import Named, read_named, read_one
 from secateurs._errors import SecateursError, require_integer
+from secateurs._papers.criteria import CRITERIA
+from secateurs._papers.criteria.blend import blend
+from secateurs._papers.recipes import RECIPES
+from secateurs._papers.schedules import SCHEDULES
+from secateurs._papers.weight_masks import MASKS
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.methods import Methods
-from secateurs._scores.criteria import CRITERIA
-from secateurs._scores.criteria.blend import blend
-from secateurs._scores.weight_masks import MASKS
 from secateurs._train.feed import Feed
-from secateurs._train.lesson import Augment, Course
-from secateurs._train.recipes import RECIPES
-from secateurs._train.schedules import SCHEDULES
-from secateurs._train.team import Team
+from secateurs._train.process_group import ProcessGroup
+from secateurs._train.state import Augment, RecipeSpec, TrainConfig
 
 
 def _without_options() -> None: ...
@@ -44,8 +44,9 @@ class Approach:
         """Those before the cut: half of them, rounded up."""
         return (self.steps + 1) // 2
 
-    def course(self, feed: Feed, seed: int, team: Team) -> Course:
-        return Course(feed, self.steps, self.augment, self.recipes, seed, team)
+    def config(self, feed: Feed, seed: int, processes: ProcessGroup) -> TrainConfig:
+        recipes = [RecipeSpec(name, RECIPES[name], each) for name, each in self.recipes.items()]
+        return TrainConfig(feed, self.steps, self.augment, recipes, seed, processes)
 
 
 def read_criterion(given: Any) -> tuple[str, dict[str, Any]]:

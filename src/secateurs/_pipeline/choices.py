@@ -7,21 +7,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import nn
 
-from secateurs._allocate.goal import Goal
-from secateurs._allocate.widths import Limits, Menu, choose_in_steps, choose_widths, loss_at
+from secateurs._allocate.widths import Limits, LossCurve, choose_in_steps, choose_widths, loss_at
+from secateurs._calibrate.statistics import Statistics
 from secateurs._costs.latency import Latency
+from secateurs._graph.analysis import DENSE, Analysis
+from secateurs._graph.branches import Branch
+from secateurs._graph.surgery.factored import Ranks, swap_in_factors
+from secateurs._graph.surgery.plan import Placeholders
+from secateurs._graph.verify.removal import can_remove
+from secateurs._graph.verify.uniform import linked_groups, verify_linked
+from secateurs._papers.schedules.cost_targets import CostTargets
 from secateurs._pipeline.common import require_groups
 from secateurs._pipeline.factoring import ranks_at
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.methods import Methods
 from secateurs._pipeline.options import Options, estimate_losses, list_options, scored_curves
-from secateurs._scores.statistics import Statistics
-from secateurs._structure.analysis import DENSE, Analysis
-from secateurs._structure.branches import Branch
-from secateurs._structure.factored import Ranks, swap_in_factors
-from secateurs._structure.plan import StandIns
-from secateurs._structure.removal import stands_in
-from secateurs._structure.uniform import linked_groups, verify_linked
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Choice:
     analysis: Analysis
     sizes: np.ndarray  # as in `Analysis.sizes`
     kept: np.ndarray
-    stand_ins: StandIns
+    placeholders: Placeholders
     ranks: Ranks
     used: Allowance
     is_narrowest: bool
@@ -56,8 +56,8 @@ class Choice:
     def is_whole(self) -> bool:
         return not self.is_pruned and not self.ranks
 
-    def sketch(self) -> nn.Module:
-        small = self.analysis.sketch(self.kept, self.stand_ins)
+    def unrepaired(self) -> nn.Module:
+        small = self.analysis.unrepaired(self.kept, self.placeholders)
         swap_in_factors(small, self.ranks, keep_values=True)
         return small
 
@@ -73,7 +73,9 @@ class Chooser:
     def __init__(self, job: Job, statistics: Statistics, latency: Latency | None) -> None:
         self._job, self._statistics, self._latency = job, statistics, latency
         self._calls = [job.original.timed, job.examples.calibration[0].call]  # that a cut must take
-        self._stand_ins: dict[str, StandIns | None] = {}  # by a branch's last layer; None: it stays
+        self._stand_ins: dict[
+            str, Placeholders | None
+        ] = {}  # by a branch's last layer; None: it stays
         self._scores: np.ndarray | None = None
         self._options = self._list(job.analysis)
 
@@ -89,7 +91,7 @@ class Chooser:
                 continue
             self._options = replace(self._options, analysis=analysis)
             choice = replace(
-                choice, analysis=analysis, stand_ins=self._all_stand_ins(choice.removed)
+                choice, analysis=analysis, placeholders=self._all_stand_ins(choice.removed)
             )
             if self._branches_can_go(choice):
                 return self._with_ranks(choice)
@@ -106,11 +108,11 @@ class Chooser:
         self._latency, options = latency, self._options
         self._options = list_options(options.analysis, options.links, options.losses, latency)
 
-    def goal(self, allowance: Allowance, suggested: Choice) -> Goal:
+    def cost_targets(self, allowance: Allowance, suggested: Choice) -> CostTargets:
         menus, limits = self._problem(allowance)
         coupling = suggested.analysis.coupling
         alive = np.isin(np.arange(coupling.widths.sum()), coupling.unit_of[suggested.kept])
-        return Goal(menus, self._options.spread[: len(coupling.groups)], limits, alive)
+        return CostTargets(menus, self._options.spread[: len(coupling.groups)], limits, alive)
 
     def rescore(self, scores: np.ndarray) -> None:
         """Go by these scores of the labels from now on, not by the statistics."""
@@ -128,7 +130,7 @@ class Chooser:
             losses = replace(losses, curves=scored_curves(analysis, self._scores, losses.curves))
         return list_options(analysis, links, losses, self._latency)
 
-    def _problem(self, allowance: Allowance) -> tuple[list[Menu], Limits]:
+    def _problem(self, allowance: Allowance) -> tuple[list[LossCurve], Limits]:
         staying = {key for key, found in self._stand_ins.items() if found is None}
         menus = self._options.menus_keeping(staying)
         whole = np.array([menu.widths[-1] for menu in menus], int)
@@ -158,19 +160,19 @@ class Chooser:
         others, densities = np.split(choice.sizes, [len(choice.sizes) - len(analysis.factorable)])
         if (densities == DENSE).all():
             return choice
-        ranks, densities = ranks_at(analysis, densities, choice.sketch(), bool(self._latency))
+        ranks, densities = ranks_at(analysis, densities, choice.unrepaired(), bool(self._latency))
         return replace(choice, sizes=np.append(others, densities), ranks=ranks)
 
-    def _stand_ins_for(self, branch: Branch) -> StandIns | None:
+    def _stand_ins_for(self, branch: Branch) -> Placeholders | None:
         if branch.last_layer not in self._stand_ins:
             model, call = self._options.analysis.model, self._options.analysis.call
             working = (
-                each for each in branch.replacements if stands_in(model, [branch], each, call)
+                each for each in branch.replacements if can_remove(model, [branch], each, call)
             )
             self._stand_ins[branch.last_layer] = next(working, None)
         return self._stand_ins[branch.last_layer]
 
-    def _all_stand_ins(self, branches: Sequence[Branch]) -> StandIns:
+    def _all_stand_ins(self, branches: Sequence[Branch]) -> Placeholders:
         return {
             path: kind
             for each in branches
@@ -179,10 +181,10 @@ class Chooser:
 
     def _branches_can_go(self, choice: Choice) -> bool:
         """Each could go alone from the whole model. Can all go together from the narrow one?"""
-        narrow, call = choice.analysis.sketch(choice.kept), choice.analysis.call
+        narrow, call = choice.analysis.unrepaired(choice.kept), choice.analysis.call
 
         def can_go(branches: Sequence[Branch]) -> bool:
-            return stands_in(narrow, branches, self._all_stand_ins(branches), call, self._calls)
+            return can_remove(narrow, branches, self._all_stand_ins(branches), call, self._calls)
 
         if not choice.removed or can_go(choice.removed):
             return True

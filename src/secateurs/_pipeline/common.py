@@ -11,13 +11,13 @@ from secateurs._costs import counts
 from secateurs._data.calls import Forward, as_call, checked_outputs
 from secateurs._data.models import count_parameters, own_copy, require_finite_weights, throwaway
 from secateurs._errors import SecateursError
+from secateurs._graph.analysis import Analysis, analyse
+from secateurs._graph.protection import Protect
+from secateurs._graph.surgery.apply import apply_cut
+from secateurs._graph.surgery.configs import has_config
+from secateurs._graph.surgery.plan import Cut, Placeholders, Plan, extended
+from secateurs._graph.verify.uniform import config_edits
 from secateurs._store.plan_file import attached
-from secateurs._structure.analysis import Analysis, analyse
-from secateurs._structure.configs import has_config
-from secateurs._structure.plan import Cut, Plan, StandIns, extended
-from secateurs._structure.protection import Protect
-from secateurs._structure.surgery import apply_cut
-from secateurs._structure.uniform import config_edits
 
 _NO_CONFIG = (
     "The model's config cannot describe this cut, so from_pretrained will not open what "
@@ -54,13 +54,13 @@ def require_groups(analysis: Analysis) -> None:
 
 
 def final_cut(
-    analysis: Analysis, kept: np.ndarray, stand_ins: StandIns, is_factored: bool
+    analysis: Analysis, kept: np.ndarray, placeholders: Placeholders, is_factored: bool
 ) -> tuple[Cut, list[str]]:
     """The cut with the edits to a Hugging Face config, or else with a note that it has none."""
-    cut = analysis.cut(kept, stand_ins)
+    cut = analysis.cut(kept, placeholders)
     if not has_config(analysis.model):
         return cut, []
-    if stand_ins or is_factored or (edits := config_edits(analysis, kept)) is None:
+    if placeholders or is_factored or (edits := config_edits(analysis, kept)) is None:
         return cut, [_NO_CONFIG]
     return replace(cut, integers=cut.integers | edits), []
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from secateurs._data.models import named_tensors, own_copy
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.surgery.apply import apply_cut
+from secateurs._graph.surgery.plan import Plan
 from secateurs._store.plan_file import attached
 from secateurs._store.result import Result
-from secateurs._structure.plan import Plan
-from secateurs._structure.surgery import apply_cut
-from secateurs._train.team import Team
+from secateurs._train.process_group import ProcessGroup
 
 Misses = dict[str, float]
 
@@ -29,12 +29,12 @@ class Finished:
 class Crew:
     """The first process's side."""
 
-    def __init__(self, team: Team) -> None:
-        self.team, self._is_listening = team, True
+    def __init__(self, processes: ProcessGroup) -> None:
+        self.processes, self._is_listening = processes, True
 
     @contextmanager
     def sharing(self, order: object) -> Iterator[None]:
-        self.team.told(order)
+        self.processes.broadcast(order)
         self._is_listening = False
         yield
         self._is_listening = True
@@ -46,10 +46,10 @@ class Crew:
         except Exception as error:
             if self._is_listening:
                 cause = str(error) if isinstance(error, SecateursError) else summarise(error)
-                self.team.told(SecateursError(cause))
+                self.processes.broadcast(SecateursError(cause))
             raise
         weights = named_tensors(result.model)
-        self.team.told(Finished(result.plan, weights, result.report.to_dict(), misses))
+        self.processes.broadcast(Finished(result.plan, weights, result.report.to_dict(), misses))
         return result, misses
 
 

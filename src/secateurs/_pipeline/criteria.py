@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from secateurs._calibrate.divergence import divergence
 from secateurs._data.calls import Call
+from secateurs._graph.analysis import Analysis, verify
+from secateurs._papers.criteria import CRITERIA
+from secateurs._papers.criteria.activations import BY_ACTIVATIONS, activation_scores
+from secateurs._papers.criteria.blend import agreement, blend
+from secateurs._papers.criteria.taylor import BY_GRADIENTS, gradient_scores
+from secateurs._papers.criteria.weights import BY_WEIGHTS, l2
+from secateurs._papers.units import Units, find_units
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.job import Job
-from secateurs._scores.criteria import CRITERIA
-from secateurs._scores.criteria.activations import BY_ACTIVATIONS, activation_scores
-from secateurs._scores.criteria.blend import agreement, blend
-from secateurs._scores.criteria.taylor import BY_GRADIENTS, gradient_scores
-from secateurs._scores.criteria.weights import BY_WEIGHTS, l2
-from secateurs._scores.outputs import distance
-from secateurs._scores.units import Units, find_units
-from secateurs._structure.analysis import Analysis, verify
 from secateurs._train.norms import reestimate
 
 _SCORING_BATCHES = 8
@@ -48,8 +48,8 @@ def repicked(job: Job, choice: Choice) -> tuple[Choice, dict[str, Any]]:
         judged = [(call, call.outputs(analysis.model)) for call in calls[-_JUDGING_BATCHES:]]
 
         def loss_of(scores: np.ndarray) -> float:
-            reestimate(small := by(scores).sketch(), calls[:_JUDGING_BATCHES])
-            return sum(distance(wanted, call.outputs(small), call) for call, wanted in judged)
+            reestimate(small := by(scores).unrepaired(), calls[:_JUDGING_BATCHES])
+            return sum(divergence(wanted, call.outputs(small), call) for call, wanted in judged)
 
         scores[name] = blend(groups, loss_of, **job.approach.criterion_options)
     picked = by(scores[name])

@@ -5,23 +5,23 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from secateurs._allocate.widths import Menu
+from secateurs._allocate.widths import LossCurve
+from secateurs._calibrate.spectra import rank_losses, welore_ranks
+from secateurs._calibrate.statistics import Statistics
 from secateurs._errors import SecateursError
-from secateurs._pipeline.common import require_groups
-from secateurs._pipeline.methods import Methods
-from secateurs._recover.refit import refittable
-from secateurs._scores.spectra import rank_losses, welore_ranks
-from secateurs._scores.statistics import Statistics
-from secateurs._structure.analysis import DENSE, Analysis
-from secateurs._structure.factored import (
+from secateurs._graph.analysis import DENSE, Analysis
+from secateurs._graph.surgery.factored import (
     Ranks,
     break_even,
     can_factor,
     layer_matrix,
     swap_in_factors,
 )
-from secateurs._structure.plan import Cut, Plan, extended
-from secateurs._structure.uniform import with_knobs
+from secateurs._graph.surgery.plan import Cut, Plan, extended
+from secateurs._graph.verify.uniform import with_knobs
+from secateurs._pipeline.common import require_groups
+from secateurs._pipeline.methods import Methods
+from secateurs._repair.refit import refittable
 
 DENSITY_STEPS = 32
 _RANK_STEP = 4  # of ranks above it, when time is to be saved
@@ -67,16 +67,16 @@ def _with_factorable(analysis: Analysis) -> Analysis:
     return replace(analysis, factorable=tuple(keys))
 
 
-def density_menu(analysis: Analysis, statistics: Statistics, key: str) -> Menu:
+def density_menu(analysis: Analysis, statistics: Statistics, key: str) -> LossCurve:
     """A density is the factors' weights, in 32nds of the layer's own."""
     densities = np.arange(1, DENSITY_STEPS + 1)
     if key not in statistics.layers:
-        return Menu(densities[-1:], np.zeros(1))
+        return LossCurve(densities[-1:], np.zeros(1))
     even = break_even(layer_matrix(analysis.model, _path(key)).shape)
     ranks = (densities * even / DENSITY_STEPS).astype(int)
     losses = rank_losses(analysis, key, statistics.layers[key])[ranks]
     losses[-1] = 0
-    return Menu(densities[ranks > 0], losses[ranks > 0])
+    return LossCurve(densities[ranks > 0], losses[ranks > 0])
 
 
 def ranks_at(
@@ -97,7 +97,7 @@ def ranks_without_data(
     analysis: Analysis, kept: np.ndarray, remove: float
 ) -> tuple[Ranks, np.ndarray]:
     paths = [*map(_path, analysis.factorable)] if remove else []
-    narrow = analysis.sketch(kept) if paths else analysis.model
+    narrow = analysis.unrepaired(kept) if paths else analysis.model
     found = welore_ranks([layer_matrix(narrow, path) for path in paths], remove)
     ranks = {path: rank for path, rank in zip(paths, found, strict=True) if rank}
     return ranks, _densities(analysis, narrow, ranks)

@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from secateurs._audit.comparison import compare_leniently, function_figures
-from secateurs._audit.findings import MAX_DROP, Figures, Questions, merged
-from secateurs._audit.layers import layer_figures
-from secateurs._audit.own_metric import MetricFunction
 from secateurs._data.calls import Call, checked_outputs
 from secateurs._data.models import own_copy, throwaway
 from secateurs._errors import SecateursError
+from secateurs._evaluate.comparison import compare_leniently, function_figures
+from secateurs._evaluate.costs import timing_figures
+from secateurs._evaluate.findings import MAX_DROP, AuditOptions, Figures, merged
+from secateurs._evaluate.layers import layer_figures
+from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.common import counted
-from secateurs._pipeline.costs import timing_figures
 from secateurs._pipeline.job import Examples
 from secateurs._progress import Progress
 from secateurs._runtimes.deployment import Deployment
-from secateurs._runtimes.onnx_module import OnnxModule
-from secateurs._runtimes.sessions import Session
+from secateurs._runtimes.onnxruntime.module import OnnxModule
+from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.target import torch_threads
 from secateurs._runtimes.timing import Timing
 
@@ -54,7 +54,7 @@ def with_quality(
     metric_data: Any = None,
 ) -> Figures:
     """The default audit of the deployed model. What cannot be judged leaves a note."""
-    asked = Questions(max_drop=MAX_DROP if max_drop is None else max_drop)
+    asked = AuditOptions(max_drop=MAX_DROP if max_drop is None else max_drop)
     if isinstance(metric, str):
         asked = replace(asked, metric=metric)
     reference, deployed = throwaway(original.model), deployed_predictor(candidate)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from secateurs._audit.drop import Drop
+from secateurs._calibrate.statistics import Statistics
+from secateurs._evaluate.drop import Drop
 from secateurs._pipeline.choices import Allowance, Chooser, whole_choice
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.outlook import layer_times
@@ -11,7 +12,6 @@ from secateurs._pipeline.precision import LEAST_SPEEDUP, Precision
 from secateurs._pipeline.training import trained
 from secateurs._pipeline.trial_data import Judge
 from secateurs._pipeline.workshop import Candidate, finished
-from secateurs._scores.statistics import Statistics
 
 _MOST_CUTS = 6
 _FIRST_SHARE = 0.7  # of the time

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
+from secateurs._calibrate.statistics import Statistics, collect
 from secateurs._data import trees
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.trace.replay import Programs
 from secateurs._pipeline.job import Examples
-from secateurs._pipeline.stages import packed_layer, unpacked_layer
 from secateurs._progress import Progress
-from secateurs._recover.refit import refittable
-from secateurs._scores.statistics import Statistics, collect
-from secateurs._structure.analysis import Analysis
-from secateurs._structure.replay import Programs
-from secateurs._train.team import Team
+from secateurs._repair.refit import refittable
+from secateurs._store.stages import packed_layer, unpacked_layer
+from secateurs._train.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -21,26 +21,30 @@ class Gathering:
 
 
 def gather(
-    order: Gathering, team: Team, analysis: Analysis, examples: Examples, progress: Progress
+    order: Gathering,
+    processes: ProcessGroup,
+    analysis: Analysis,
+    examples: Examples,
+    progress: Progress,
 ) -> Statistics:
     """Only the first process gets the sum."""
-    numbers = range(team.rank, len(examples.calibration), team.size)
+    numbers = range(processes.rank, len(examples.calibration), processes.size)
     batches = (
         (n, examples.calibration[n]) for n in progress.over(numbers, "Collecting statistics")
     )
     programs, refitted = Programs(analysis.plain_model), refittable(analysis)
     own = collect(programs, batches, examples.count, refitted, order.seed)
-    if team.size == 1:
+    if processes.size == 1:
         return own
     device = next(analysis.model.parameters()).device
     # Layer by layer, as the rows of all would not fit in memory.
-    for key in dict.fromkeys(key for keys in team.gathered(list(own.layers)) for key in keys):
+    for key in dict.fromkeys(key for keys in processes.gathered(list(own.layers)) for key in keys):
         part = None
-        if not team.leads and (layer := own.layers.get(key)):
+        if not processes.is_leader and (layer := own.layers.get(key)):
             rows = {number: own.rows[place] for number, place in layer.places.items()}
             part = trees.mapped(torch.Tensor.cpu, (packed_layer(layer), rows))
-        parts = team.gathered(part)
-        for each in filter(None, parts) if team.leads else ():
+        parts = processes.gathered(part)
+        for each in filter(None, parts) if processes.is_leader else ():
             packed, rows = trees.mapped(lambda tensor: tensor.to(device), each)
             own.take_in(key, unpacked_layer(packed), rows)
     return own

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._audit.own_metric import MetricFunction
 from secateurs._data import trees
 from secateurs._data.batches import Batch, Reader, Unpack
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
@@ -15,6 +14,9 @@ from secateurs._data.sampling import MOST_EXAMPLES_READ, draw_sample
 from secateurs._data.sources import open_source
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError
+from secateurs._evaluate.own_metric import MetricFunction
+from secateurs._graph.analysis import Analysis, analyse
+from secateurs._graph.protection import Protect
 from secateurs._pipeline.approach import Approach
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.common import sound_copy
@@ -23,16 +25,14 @@ from secateurs._pipeline.memory import require_memory
 from secateurs._pipeline.methods import Methods
 from secateurs._pipeline.stand_in import require_same_model, shaped_like, standing_in
 from secateurs._pipeline.visits import Visits
-from secateurs._pipeline.workdir import Workdir
 from secateurs._progress import Progress
 from secateurs._runtimes.deployment import Deployment, deploy
-from secateurs._runtimes.export import ExportError
+from secateurs._runtimes.onnxruntime.export import ExportError
 from secateurs._runtimes.profile import Profile
 from secateurs._runtimes.target import Target, as_target
-from secateurs._structure.analysis import Analysis, analyse
-from secateurs._structure.protection import Protect
+from secateurs._store.workdir import Workdir
 from secateurs._train.feed import Feed, Pool
-from secateurs._train.lesson import Course
+from secateurs._train.state import TrainConfig
 
 _ACTIVATION_BYTES = 200e6  # of one batch, all layers together
 _LARGEST_BATCH = 32
@@ -61,7 +61,7 @@ class Job:
     progress: Progress
     workdir: Workdir
     approach: Approach
-    course: Course | None  # None without training
+    config: TrainConfig | None  # None without training
     crew: Crew
     profile: Profile | None  # of the machine whose times are wanted, if it is another
     visits: Visits | None  # if data is a function

@@ -3,14 +3,14 @@
 import zlib
 from typing import Any
 
-from secateurs._audit.report import Report
 from secateurs._data.models import weights_file
 from secateurs._errors import SecateursError
+from secateurs._evaluate.report import Report
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.surgery.plan import Cut
+from secateurs._papers.weight_masks import MASKS
 from secateurs._pipeline.common import counted, operate
-from secateurs._scores.weight_masks import MASKS
 from secateurs._store.result import Result
-from secateurs._structure.analysis import Analysis
-from secateurs._structure.plan import Cut
 
 
 def masked(analysis: Analysis, remove: float, criterion: str, options: dict[str, Any]) -> Result:

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+from secateurs._calibrate.statistics import Statistics
 from secateurs._pipeline.choices import Allowance, Chooser, whole_choice
 from secateurs._pipeline.criteria import repicked
 from secateurs._pipeline.job import Job
@@ -11,7 +12,6 @@ from secateurs._pipeline.precision import Precision
 from secateurs._pipeline.search import MARGINS, Search
 from secateurs._pipeline.training import trained, under_schedule
 from secateurs._pipeline.workshop import Candidate, finished, sketched
-from secateurs._scores.statistics import Statistics
 
 _ATTEMPTS = 4
 _TOLERABLE_ERROR = 0.04  # of a quantization that no budget calls for
@@ -31,8 +31,8 @@ def meet_budget(
     search = new_search()
     first, ranking = repicked(job, search.best()) if job.approach.masks else (None, {})
     if first and not first.is_whole:
-        goal = choose.goal(search.allowance_of(first), first)
-        masked, scores = under_schedule(job, first.analysis, goal)
+        cost_targets = choose.cost_targets(search.allowance_of(first), first)
+        masked, scores = under_schedule(job, first.analysis, cost_targets)
         choose.rescore(scores)
         search, finish = new_search(), partial(finish, masked=masked, ranking=ranking)
     for _ in range(_ATTEMPTS):

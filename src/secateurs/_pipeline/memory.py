@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 
+from secateurs._calibrate.moments import TOO_WIDE
 from secateurs._data.spool import MEMORY_BYTES
 from secateurs._errors import SecateursError
-from secateurs._scores.moments import TOO_WIDE
-from secateurs._structure.analysis import Analysis
-from secateurs._structure.sites import Site
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.trace.sites import Site
 
 _OVERRIDE = "SECATEURS_MEMORY_GB"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")

@@ -5,30 +5,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secateurs._allocate.goal import losses_by_width
-from secateurs._allocate.widths import Menu
+from secateurs._allocate.polynomial import Cost
+from secateurs._allocate.widths import LossCurve
+from secateurs._calibrate.statistics import Statistics
 from secateurs._costs import counts
 from secateurs._costs.latency import Latency
-from secateurs._costs.polynomial import Cost
 from secateurs._costs.steps import LEAST_STEP, in_units, width_choices
+from secateurs._graph.analysis import DENSE, Analysis
+from secateurs._graph.branches import Branch
+from secateurs._graph.rules.groups import Group
+from secateurs._graph.trace.contractions import Convolution
+from secateurs._graph.trace.nodes import Value
+from secateurs._methods.channels.obs import UnitRanking, rank_units, removal_loss
+from secateurs._papers.schedules.cost_targets import losses_by_width
 from secateurs._pipeline.factoring import DENSITY_STEPS, density_menu
-from secateurs._recover.refit import refittable
-from secateurs._scores.statistics import Statistics
-from secateurs._scores.surgeon import Curve, loss_curves, removal_loss
-from secateurs._structure.analysis import DENSE, Analysis
-from secateurs._structure.branches import Branch
-from secateurs._structure.contractions import Convolution
-from secateurs._structure.groups import Group
-from secateurs._structure.trace import Value
+from secateurs._repair.refit import refittable
 
 
 @dataclass(frozen=True)
 class Losses:
     """What the data says of the options, whatever they cost."""
 
-    curves: list[Curve | None]  # by group
+    curves: list[UnitRanking | None]  # by group
     removals: list[float]  # by branch
-    densities: list[Menu]  # by factorable layer
+    densities: list[LossCurve]  # by factorable layer
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Options:
     analysis: Analysis
     links: list[list[int]]
     losses: Losses
-    menus: list[Menu]
+    menus: list[LossCurve]
     spread: np.ndarray  # from the menus' widths to `Analysis.sizes`
     costs: dict[str, Cost]  # of the menus' widths
     steps: dict[int, int]  # by menu: what kernels are quick at, where no timing says more
@@ -48,7 +48,7 @@ class Options:
         pairs = zip(self.losses.curves, self.analysis.coupling.widths, strict=True)
         return [curve.order if curve else np.arange(width) for curve, width in pairs]
 
-    def menus_keeping(self, last_layers: set[str]) -> list[Menu]:
+    def menus_keeping(self, last_layers: set[str]) -> list[LossCurve]:
         """The menus, without the option of removing the branches that end in these layers."""
         menus = list(self.menus)
         for number, branch in enumerate(self.analysis.branches, len(self.links)):
@@ -60,21 +60,21 @@ class Options:
 def estimate_losses(analysis: Analysis, statistics: Statistics, prunes: bool) -> Losses:
     layers = statistics.layers if prunes else {}
     return Losses(
-        loss_curves(analysis, layers, refittable(analysis)),
+        rank_units(analysis, layers, refittable(analysis)),
         [removal_loss(analysis, layers, branch) for branch in analysis.branches],
         [density_menu(analysis, statistics, key) for key in analysis.factorable],
     )
 
 
 def scored_curves(
-    analysis: Analysis, by_label: np.ndarray, curves: list[Curve | None]
-) -> list[Curve | None]:
+    analysis: Analysis, by_label: np.ndarray, curves: list[UnitRanking | None]
+) -> list[UnitRanking | None]:
     """In place of these curves. Scores go by label, which outlasts a change of the groups."""
     coupling, scores = analysis.coupling, np.zeros(analysis.coupling.widths.sum() + 1)
     np.maximum.at(scores, coupling.unit_of, by_label)
     groups = np.split(scores[:-1], coupling.starts[1:])
     return [
-        curve and Curve(np.argsort(-each, kind="stable"), losses_by_width(each))
+        curve and UnitRanking(np.argsort(-each, kind="stable"), losses_by_width(each))
         for curve, each in zip(curves, groups, strict=False)
     ]
 
@@ -103,7 +103,7 @@ def list_options(
         inner = [number for number, link in enumerate(links) if own.issuperset(link)]
         ranked = {analysis.density_of[node] for node in branch.nodes & analysis.density_of.keys()}
         inner += [place - len(coupling.groups) + len(links) for place in sorted(ranked)]
-        menu = Menu(np.array([0, 1]), np.array([loss, 0]), tuple(inner))
+        menu = LossCurve(np.array([0, 1]), np.array([loss, 0]), tuple(inner))
         menus.append(menu if math.isfinite(loss) else menu.fixed_at(-1))
     for key, menu in zip(analysis.factorable, losses.densities, strict=True):
         if latency:
@@ -121,11 +121,11 @@ def list_options(
     return Options(analysis, links, losses, menus, spread, costs, preferred)
 
 
-def _where_faster(menu: Menu, overhead: float) -> tuple[Menu, np.ndarray]:
+def _where_faster(menu: LossCurve, overhead: float) -> tuple[LossCurve, np.ndarray]:
     """The densities at which two layers beat the one, and what each density is charged."""
     charged = np.minimum(np.arange(DENSITY_STEPS + 1) + DENSITY_STEPS * overhead, DENSITY_STEPS)
     useful = (charged[menu.widths] < DENSITY_STEPS) | (menu.widths == DENSITY_STEPS)
-    return Menu(menu.widths[useful], menu.losses[useful]), charged
+    return LossCurve(menu.widths[useful], menu.losses[useful]), charged
 
 
 def _charged(latency: Latency, group: Group) -> np.ndarray:
@@ -134,14 +134,14 @@ def _charged(latency: Latency, group: Group) -> np.ndarray:
     return np.minimum.accumulate(channels[::-1])[::-1] * group.width / channels[-1]
 
 
-def _menu(widths: np.ndarray, curves: list[Curve | None], units: np.ndarray) -> Menu:
+def _menu(widths: np.ndarray, curves: list[UnitRanking | None], units: np.ndarray) -> LossCurve:
     """A group of which nothing is known stays whole."""
     losses = [
         curve.losses[widths * each] for curve, each in zip(curves, units, strict=True) if curve
     ]
     if len(losses) < len(curves):
-        return Menu(widths[-1:], np.zeros(1))
-    return Menu(widths, np.sum(losses, axis=0))
+        return LossCurve(widths[-1:], np.zeros(1))
+    return LossCurve(widths, np.sum(losses, axis=0))
 
 
 def _inner_groups(analysis: Analysis, branch: Branch) -> set[int]:

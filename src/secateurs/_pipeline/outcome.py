@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from secateurs._audit.report import Report
+from secateurs._calibrate.statistics import Statistics
 from secateurs._data.isolation import seeded
+from secateurs._evaluate.report import Report
 from secateurs._pipeline.choices import Chooser
 from secateurs._pipeline.figures import with_quality
 from secateurs._pipeline.frontier import Point, too_few_examples, trace_frontier
@@ -16,11 +17,10 @@ from secateurs._pipeline.meeting import meet_budget
 from secateurs._pipeline.outlook import survey_time
 from secateurs._pipeline.precision import survey_precisions, unquantized
 from secateurs._pipeline.sample import rounding_statistics
-from secateurs._pipeline.stages import kept_statistics
 from secateurs._pipeline.trial_data import UserData, judge_on, split_examples
 from secateurs._pipeline.workshop import Candidate
-from secateurs._scores.statistics import Statistics
 from secateurs._store.result import Result
+from secateurs._store.stages import kept_statistics
 
 _STEERED = (
     "The metric gave the search and the report the very same drop, so it seems to ignore its data "
@@ -71,7 +71,7 @@ def _statistics(job: Job) -> Statistics:
             if not job.methods.cuts:
                 return rounding_statistics(job, job.original)
             with job.crew.sharing(order):
-                return gather(order, job.crew.team, job.analysis, job.examples, job.progress)
+                return gather(order, job.crew.processes, job.analysis, job.examples, job.progress)
 
     return kept_statistics(job.workdir, fresh)
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from secateurs._costs.latency import Latency, measure_latency
 from secateurs._costs.steps import width_choices
+from secateurs._graph.analysis import Analysis
 from secateurs._pipeline.budget import Budget
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.precision import Precision
-from secateurs._structure.analysis import Analysis
 
 
 def survey_time(job: Job, unquantized: Precision) -> tuple[Latency | None, list[str]]:

@@ -5,29 +5,29 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from secateurs._calibrate.divergence import divergence
+from secateurs._calibrate.statistics import Statistics
 from secateurs._data.spool import Spool
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.forecast import Forecast
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.methods import Methods
 from secateurs._pipeline.sample import range_calls
-from secateurs._pipeline.stages import digest, kept_timings
 from secateurs._pipeline.trial_data import Judge
-from secateurs._quantize.int8 import products_overflow
-from secateurs._quantize.layers import Layer
-from secateurs._quantize.quantizer import (
+from secateurs._runtimes.deployment import Deployment
+from secateurs._runtimes.onnxruntime.quantize.int8 import products_overflow
+from secateurs._runtimes.onnxruntime.quantize.layers import Layer
+from secateurs._runtimes.onnxruntime.quantize.quantizer import (
     DYNAMIC,
     PACKED,
     STATIC,
+    Quantization,
     QuantizationError,
     Quantizer,
-    Recipe,
 )
-from secateurs._runtimes.deployment import Deployment
-from secateurs._runtimes.sessions import Session
+from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.timing import Timing
-from secateurs._scores.outputs import distance
-from secateurs._scores.statistics import Statistics
+from secateurs._store.stages import digest, kept_timings
 
 _CLIPS = (0.0, 0.003, 0.02, 0.08)
 _MOST_RETREATS = 3
@@ -42,10 +42,10 @@ LEAST_SPEEDUP = 1.02
 class Precision:
     """The uncut model by one recipe, or without one in float."""
 
-    recipe: Recipe | None
+    recipe: Quantization | None
     deployment: Deployment
     timings: list[Timing]  # the original's, then its own
-    error: float = 0.0  # by `distance`, for each example
+    error: float = 0.0  # by `divergence`, for each example
     in_int8: frozenset[str] = frozenset()  # the keys of the layers
     forecast: Forecast | None = None  # for a profile's machine, whose times `timings` then holds
 
@@ -74,10 +74,10 @@ def survey_precisions(
     quantizer = Quantizer(job.original, calls, statistics.layers)
     expected = Spool.of(map(_session(job.original).outputs, calls))
 
-    def attempt(recipe: Recipe) -> Precision:
+    def attempt(recipe: Quantization) -> Precision:
         session = _session(deployment := quantizer(recipe))
         pairs = zip(expected, calls, strict=True)
-        error = sum(distance(outputs, session.outputs(call), call) for outputs, call in pairs)
+        error = sum(divergence(outputs, session.outputs(call), call) for outputs, call in pairs)
         keys = frozenset(x.key for x in quantizer.products(recipe) if recipe.kind != PACKED)
         return Precision(recipe, deployment, [], error / sum(call.size for call in calls), keys)
 
@@ -102,10 +102,10 @@ def _session(deployment: Deployment) -> Session:
     return Session(deployment.exported.file, deployment.target)
 
 
-def _first_recipes(job: Job, quantizer: Quantizer) -> Iterator[Recipe]:
+def _first_recipes(job: Job, quantizer: Quantizer) -> Iterator[Quantization]:
     size = job.budget.size_mb
     recipe = partial(
-        Recipe,
+        Quantization,
         floats=frozenset(job.analysis.protected),
         weight_bits=7 if job.original.target.portable or products_overflow() else 8,
         most_bytes=size and size * 1e6,
@@ -131,8 +131,8 @@ def worthwhile_kinds(methods: Methods, quantizer: Quantizer) -> Iterator[str]:
 def _retreats(
     job: Job,
     quantizer: Quantizer,
-    recipe: Recipe,
-    attempt: Callable[[Recipe], Precision],
+    recipe: Quantization,
+    attempt: Callable[[Quantization], Precision],
     judge: Judge | None,
 ) -> Iterator[Precision]:
     """The recipe with its best ranges, and then with more and more layers left in float."""

@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import nn
 
+from secateurs._calibrate.divergence import divergence
+from secateurs._calibrate.statistics import Statistics
 from secateurs._data.calls import Call
 from secateurs._data.models import named_tensors, throwaway
+from secateurs._graph.surgery.plan import Cut, Plan
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.common import operate
 from secateurs._pipeline.factoring import factor
 from secateurs._pipeline.job import Job
-from secateurs._pipeline.stages import digest, keep_weights
-from secateurs._recover.refit import only_checks, refit
-from secateurs._scores.outputs import distance
-from secateurs._scores.statistics import Statistics
+from secateurs._repair.refit import only_checks, refit
 from secateurs._store.fingerprint import fingerprint
-from secateurs._structure.plan import Cut, Plan
+from secateurs._store.stages import digest, keep_weights
 
 _GUARD_CALLS = 32
 # A fit that gives every example the same answer passes the check, if these few happen to be alike.
@@ -34,7 +34,7 @@ def cut_and_repair(
         return small, factor(small, plan, ranks)
 
     # Training may have gone before, of which the job's own key knows nothing.
-    start = job.course and job.workdir.folder and fingerprint([analysis.model])
+    start = job.config and job.workdir.folder and fingerprint([analysis.model])
 
     def repair() -> None:
         refit(
@@ -44,7 +44,7 @@ def cut_and_repair(
     keep_weights(job.workdir, digest(choice.sizes, choice.kept, start), small, repair)
     if not any(tensor.isnan().any() for tensor in named_tensors(small).values()):
         plan = factor(small, plan, ranks)
-        if _is_closer(job, small, choice.sketch()):
+        if _is_closer(job, small, choice.unrepaired()):
             return small, plan
     small, plan = operate(analysis, cut)
     return small, factor(small, plan, ranks)
@@ -56,7 +56,7 @@ def _is_closer(job: Job, repaired: nn.Module, unrepaired: nn.Module) -> bool:
     totals, count = np.zeros(2), 0
     for call in islice(_never_fitted(job), _GUARD_CALLS):
         expected, count = call.outputs(original), count + call.size
-        totals += [distance(expected, call.outputs(each), call) for each in others]
+        totals += [divergence(expected, call.outputs(each), call) for each in others]
     return totals[0] * (count + 1) <= totals[1] * count
 
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
+from secateurs._calibrate.statistics import Statistics
+from secateurs._graph.analysis import analyse, verify
 from secateurs._pipeline.choices import Choice, whole_choice
 from secateurs._pipeline.factoring import open_to
 from secateurs._pipeline.gathering import Gathering, gather
 from secateurs._pipeline.job import Job
-from secateurs._scores.statistics import Statistics
-from secateurs._structure.analysis import analyse, verify
-from secateurs._train.team import Team
+from secateurs._train.process_group import ProcessGroup
 
 
 def halfway(choice: Choice) -> Choice | None:
@@ -50,5 +50,5 @@ def rest_of_the_way(
     analysis, sizes = replace(analysis, protected=before.protected), analysis.sizes
     known = np.append(analysis.coupling.widths_kept(kept), flags)
     sizes[: len(known)] = known
-    statistics = gather(Gathering(0), Team(), analysis, job.examples, job.progress)
+    statistics = gather(Gathering(0), ProcessGroup(), analysis, job.examples, job.progress)
     return replace(last, analysis=analysis, sizes=sizes, kept=kept), statistics

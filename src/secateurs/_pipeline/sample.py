@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from secateurs._calibrate.statistics import Statistics, collect
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
+from secateurs._graph.surgery.apply import plain
+from secateurs._graph.trace.replay import Programs
 from secateurs._pipeline.job import Job
 from secateurs._runtimes.deployment import Deployment
-from secateurs._runtimes.sessions import Session
-from secateurs._scores.statistics import Statistics, collect
-from secateurs._structure.replay import Programs
-from secateurs._structure.surgery import plain
+from secateurs._runtimes.onnxruntime.sessions import Session
 
 # So many rows of a typical layer, from no fewer than so many examples.
 _FOR_ROUNDING = 16384, 64

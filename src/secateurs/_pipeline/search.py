@@ -11,9 +11,9 @@ import numpy as np
 from secateurs._pipeline.choices import Allowance, Choice, Chooser
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.precision import Precision
-from secateurs._pipeline.stages import digest, kept_timings
 from secateurs._runtimes.deployment import Deployment
 from secateurs._runtimes.timing import Timing
+from secateurs._store.stages import digest, kept_timings
 
 _TRIES = 6  # after which the best so far will do
 _MOST_TRIES = 12

@@ -7,11 +7,11 @@ from secateurs._costs.latency import layer_kernels, model_digest
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
+from secateurs._graph.analysis import Analysis
 from secateurs._pipeline.methods import Methods
-from secateurs._runtimes.free_axes import resized
+from secateurs._runtimes.onnxruntime.free_axes import resized
 from secateurs._runtimes.profile import Profile, read_profile
 from secateurs._runtimes.target import Target
-from secateurs._structure.analysis import Analysis
 
 
 def open_profile(target: Target, methods: Methods) -> Profile | None:

@@ -6,8 +6,13 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from secateurs._allocate.goal import Goal
+from secateurs._calibrate.statistics import Statistics
 from secateurs._data.models import own_copy
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.surgery.plan import Plan
+from secateurs._papers.schedules import SCHEDULES
+from secateurs._papers.schedules.cost_targets import CostTargets
+from secateurs._papers.units import find_units
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.common import final_cut
 from secateurs._pipeline.gathering import Gathering, gather
@@ -16,28 +21,30 @@ from secateurs._pipeline.repair import cut_and_repair
 from secateurs._pipeline.rounds import halfway, rest_of_the_way
 from secateurs._pipeline.visits import Visits, teach_where_it_goes
 from secateurs._pipeline.workshop import Candidate, redeployed
-from secateurs._scores.statistics import Statistics
-from secateurs._scores.units import find_units
 from secateurs._store.plan_file import attach
-from secateurs._structure.analysis import Analysis
-from secateurs._structure.plan import Plan
-from secateurs._train.loop import Outcome
-from secateurs._train.session import Stretch, teach
-from secateurs._train.team import Team
+from secateurs._train.loop import TrainResult
+from secateurs._train.phase import Phase, train_phase
+from secateurs._train.process_group import ProcessGroup
+from secateurs._train.state import RecipeSpec
 
 _DEEP = 0.15  # the share of MACs below which a cut is made in two rounds
 
 
-def under_schedule(job: Job, analysis: Analysis, goal: Goal) -> tuple[nn.Module, np.ndarray]:
+def under_schedule(
+    job: Job, analysis: Analysis, cost_targets: CostTargets
+) -> tuple[nn.Module, np.ndarray]:
     """The whole model after the first half of the steps, and a score for every label."""
     model, approach = own_copy(analysis.model), job.approach
-    stretch = Stretch(
+    phase = Phase(
         range(approach.masked_steps),
-        schedule=approach.schedule,
-        options=approach.schedule_options,
-        ground=(find_units(analysis), goal),
+        schedule=RecipeSpec(
+            approach.schedule,
+            SCHEDULES[approach.schedule],
+            approach.schedule_options,
+            (find_units(analysis), cost_targets),
+        ),
     )
-    scores = _teach(job, model, stretch)[1]
+    scores = _teach(job, model, phase)[1]
     assert scores is not None
     return model, np.append(scores, 0)[analysis.coupling.unit_of]
 
@@ -59,12 +66,12 @@ def trained(job: Job, statistics: Statistics, candidate: Candidate) -> Candidate
             schedule = "once"
     figures: dict[str, Any] = {"steps": done, "schedule": schedule, "recipes": [*approach.recipes]}
     if done < approach.steps:
-        stretch = Stretch(range(done, approach.steps), plan, job.analysis.protected)
-        if job.visits and job.course:
-            rest = job.course, stretch, job.progress, job.workdir.folder
+        phase = Phase(range(done, approach.steps), plan, job.analysis.protected)
+        if job.visits and job.config:
+            rest = job.config, phase, job.progress, job.workdir.folder
             outcome = teach_where_it_goes(model, job.visits, *rest)
         else:
-            outcome, _ = _teach(job, model, stretch)
+            outcome, _ = _teach(job, model, phase)
         figures |= vars(outcome) | {"steps": done + outcome.steps}
     details = candidate.details | {"training": figures}
     return redeployed(job, replace(candidate, model=model, plan=plan, details=details))
@@ -75,8 +82,10 @@ def _repaired_where_it_goes(job: Job, visits: Visits, candidate: Candidate) -> C
     examples = resampled(job, visits.with_those_of(candidate.model))
     job = replace(job, examples=examples, workdir=replace(job.workdir, folder=None))
     choice = candidate.choice
-    statistics = gather(Gathering(visits.seed), Team(), job.analysis, examples, job.progress)
-    cut, _ = final_cut(choice.analysis, choice.kept, choice.stand_ins, bool(choice.ranks))
+    statistics = gather(
+        Gathering(visits.seed), ProcessGroup(), job.analysis, examples, job.progress
+    )
+    cut, _ = final_cut(choice.analysis, choice.kept, choice.placeholders, bool(choice.ranks))
     model, plan = cut_and_repair(job, statistics, choice, cut)
     return redeployed(job, replace(candidate, model=model, plan=plan))
 
@@ -95,17 +104,17 @@ def _in_two_rounds(
         return None
     middle, plan = cut_and_repair(job, statistics, first, first.analysis.cut(first.kept))
     attach(middle, plan)
-    _teach(job, middle, Stretch(range(steps), plan))
+    _teach(job, middle, Phase(range(steps), plan))
     if (found := rest_of_the_way(job, middle, first, choice)) is None:
         return None
     second, statistics = found
-    cut, _ = final_cut(second.analysis, second.kept, second.stand_ins, bool(second.ranks))
+    cut, _ = final_cut(second.analysis, second.kept, second.placeholders, bool(second.ranks))
     return cut_and_repair(replace(job, analysis=second.analysis), statistics, second, cut)
 
 
-def _teach(job: Job, model: nn.Module, stretch: Stretch) -> tuple[Outcome, np.ndarray | None]:
-    assert job.course is not None
-    stretch = replace(stretch, protected=job.analysis.protected)
-    with job.crew.sharing(stretch):
+def _teach(job: Job, model: nn.Module, phase: Phase) -> tuple[TrainResult, np.ndarray | None]:
+    assert job.config is not None
+    phase = replace(phase, protected=job.analysis.protected)
+    with job.crew.sharing(phase):
         teacher, folder = job.analysis.model, job.workdir.folder
-        return teach(model, teacher, job.course, stretch, job.progress, folder)
+        return train_phase(model, teacher, job.config, phase, job.progress, folder)

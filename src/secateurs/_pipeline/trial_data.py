@@ -8,15 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from secateurs._audit.drop import Drop, as_drop, measure_drop
-from secateurs._audit.own_metric import (
-    MOST_CALLS,
-    MetricFunction,
-    compare_by_function,
-    function_name,
-    metric_values,
-)
-from secateurs._audit.quality import Predictor
 from secateurs._data import trees
 from secateurs._data.batches import Batch, Reader
 from secateurs._data.calls import Call, checked_outputs
@@ -26,6 +17,15 @@ from secateurs._data.sources import open_source
 from secateurs._data.split import split
 from secateurs._data.spool import MEMORY_BYTES, Spool
 from secateurs._errors import SecateursError
+from secateurs._evaluate.drop import Drop, as_drop, measure_drop
+from secateurs._evaluate.own_metric import (
+    MOST_CALLS,
+    MetricFunction,
+    compare_by_function,
+    function_name,
+    metric_values,
+)
+from secateurs._evaluate.quality import Predictor
 from secateurs._pipeline.figures import deployed_predictor, disposable_module
 from secateurs._pipeline.job import Examples, Job
 from secateurs._runtimes.deployment import Deployment

@@ -22,10 +22,10 @@ from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError, summarise
 from secateurs._progress import Progress
 from secateurs._train.feed import Pool
-from secateurs._train.lesson import Course
-from secateurs._train.loop import Outcome
-from secateurs._train.muster import process_count
-from secateurs._train.session import Stretch, teach
+from secateurs._train.loop import TrainResult
+from secateurs._train.phase import Phase, train_phase
+from secateurs._train.rendezvous import process_count
+from secateurs._train.state import TrainConfig
 
 Collector = Callable[[nn.Module], Any]
 
@@ -72,22 +72,22 @@ class Visits:
 def teach_where_it_goes(
     student: nn.Module,
     visits: Visits,
-    course: Course,
-    stretch: Stretch,
+    config: TrainConfig,
+    phase: Phase,
     progress: Progress,
     folder: Path | None,
     held_out: Spool[Batch] | None = None,
-) -> Outcome:
+) -> TrainResult:
     """In a few stretches, before each of which the student's own examples are added."""
-    marks = np.linspace(stretch.steps.start, stretch.steps.stop, _STRETCHES + 1).astype(int)
+    marks = np.linspace(phase.steps.start, phase.steps.stop, _STRETCHES + 1).astype(int)
     outcomes = []
     for start, stop in pairwise(np.unique(marks).tolist()):
         visits = visits.with_those_of(student)
-        pool = Pool(visits.source(), stop - start, course.seed)
+        pool = Pool(visits.source(), stop - start, config.seed)
         pool.read_through()
         feed = pool.feed(hold_out=held_out is None)
-        course = replace(course, feed=replace(feed, held_out=held_out or feed.held_out))
-        part = replace(stretch, steps=range(start, stop))
-        outcomes.append(teach(student, visits.read.model, course, part, progress, folder)[0])
+        config = replace(config, feed=replace(feed, held_out=held_out or feed.held_out))
+        part = replace(phase, steps=range(start, stop))
+        outcomes.append(train_phase(student, visits.read.model, config, part, progress, folder)[0])
     steps = sum(each.steps for each in outcomes)
-    return Outcome(steps, outcomes[0].loss_before, outcomes[-1].loss_after)
+    return TrainResult(steps, outcomes[0].loss_before, outcomes[-1].loss_after)

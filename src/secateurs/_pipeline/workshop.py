@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from secateurs._calibrate.statistics import Statistics
+from secateurs._graph.surgery.plan import Plan
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.common import final_cut, operate
 from secateurs._pipeline.criteria import repicked
@@ -14,18 +16,21 @@ from secateurs._pipeline.job import Job
 from secateurs._pipeline.precision import Precision, unquantized
 from secateurs._pipeline.repair import cut_and_repair
 from secateurs._pipeline.sample import range_calls, rounding_statistics
-from secateurs._pipeline.stages import digest, kept_timings
-from secateurs._quantize.quantizer import PACKED, QuantizationError, Quantizer, Recipe
 from secateurs._runtimes.deployment import Deployment
+from secateurs._runtimes.onnxruntime.quantize.quantizer import (
+    PACKED,
+    Quantization,
+    QuantizationError,
+    Quantizer,
+)
 from secateurs._runtimes.timing import Timing
-from secateurs._scores.statistics import Statistics
-from secateurs._structure.plan import Plan
+from secateurs._store.stages import digest, kept_timings
 
 
 @dataclass(frozen=True)
 class Candidate:
     choice: Choice
-    recipe: Recipe | None
+    recipe: Quantization | None
     model: nn.Module
     plan: Plan
     deployment: Deployment
@@ -51,12 +56,12 @@ class Candidate:
         return costs | {"compression": compression} | self.details
 
 
-def sketched(job: Job, recipe: Recipe | None, choice: Choice) -> Deployment:
+def sketched(job: Job, recipe: Quantization | None, choice: Choice) -> Deployment:
     """As fast and as large as the finished candidate will be, but neither repaired nor rounded."""
-    deployment = job.original.of(choice.sketch())
+    deployment = job.original.of(choice.unrepaired())
     if recipe is None:
         return deployment
-    # The finished file uses up whatever room is left, so a sketch is made as small as can be.
+    # The finished file uses up whatever room is left, so a unrepaired is made as small as can be.
     smallest = replace(recipe, most_bytes=recipe.most_bytes and 0)
     try:
         return Quantizer(deployment, [deployment.call], {})(smallest)
@@ -77,7 +82,7 @@ def finished(
     `ranking` is what `repicked` said of the choice that the schedule started from.
     """
     choice, details = repicked(job, choice) if masked is None else (choice, dict(ranking or {}))
-    cut, notes = final_cut(choice.analysis, choice.kept, choice.stand_ins, bool(choice.ranks))
+    cut, notes = final_cut(choice.analysis, choice.kept, choice.placeholders, bool(choice.ranks))
     recipe, notes = precision.recipe, notes + details.pop("notes", [])
     if choice.is_whole:
         small, plan = operate(choice.analysis, cut)
@@ -112,7 +117,7 @@ def redeployed(job: Job, candidate: Candidate) -> Candidate:
     return replace(candidate, deployment=deployment)
 
 
-def _quantized(job: Job, deployment: Deployment, recipe: Recipe) -> Deployment:
+def _quantized(job: Job, deployment: Deployment, recipe: Quantization) -> Deployment:
     statistics = rounding_statistics(job, deployment)
     job.progress.say(f"Quantizing to {recipe.kind}")
     return Quantizer(deployment, range_calls(job, deployment), statistics.layers)(recipe)

@@ -9,8 +9,8 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import own_copy, weights_file
 from secateurs._errors import SecateursError, summarise
-from secateurs._runtimes.export import Export, export
-from secateurs._runtimes.sessions import Session, require_gpu_provider
+from secateurs._runtimes.onnxruntime.export import Export, export
+from secateurs._runtimes.onnxruntime.sessions import Session, require_gpu_provider
 from secateurs._runtimes.target import Target, torch_threads
 from secateurs._runtimes.timing import Run, Timing, time_side_by_side
 

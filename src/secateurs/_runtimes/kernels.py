@@ -14,10 +14,15 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from secateurs._runtimes.on_device import EMPTY_LAYERS, layer_times, open_session, usual_time
-from secateurs._runtimes.sessions import providers
+from secateurs._graph.trace.contractions import Convolution
+from secateurs._runtimes.onnxruntime.on_device import (
+    EMPTY_LAYERS,
+    layer_times,
+    open_session,
+    usual_time,
+)
+from secateurs._runtimes.onnxruntime.sessions import providers
 from secateurs._runtimes.target import Target, torch_threads
-from secateurs._structure.contractions import Convolution
 
 _LEAST_RUNS = 6
 _MOST_RUNS = 60

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, stored_tensors
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.surgery.apply import apply_cut
+from secateurs._graph.surgery.plan import Cut, Plan, Shapes, fits_result, state_shapes
 from secateurs._store import folder, plan_file
-from secateurs._structure.plan import Cut, Plan, Shapes, fits_result, state_shapes
-from secateurs._structure.surgery import apply_cut
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -82,10 +82,10 @@ def _read(where: Path) -> tuple[Plan, dict[str, Tensor]]:
 def _require_inside(cut: Cut, model: nn.Module) -> None:
     """A path could otherwise follow any attribute, such as one of a class that copies share."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    for path in (*(name.rpartition(".")[0] for name in cut.kept), *cut.stand_ins):
+    for path in (*(name.rpartition(".")[0] for name in cut.kept), *cut.placeholders):
         if path not in modules:
             raise KeyError(path)
-    if any(length > _LONGEST_TUPLE for _, length in cut.stand_ins.values()):
+    if any(length > _LONGEST_TUPLE for _, length in cut.placeholders.values()):
         raise ValueError("a stand-in returns too many values")
     if any(value >= 2**31 for value in cut.integers.values()):
         raise ValueError("an integer is larger than any size")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from secateurs._errors import SecateursError, summarise
-from secateurs._structure.plan import Cut, Kept, Plan, fits_result
+from secateurs._graph.surgery.plan import Cut, Kept, Plan, fits_result
 
 FORMAT = 2
 _KIND = "secateurs plan"
@@ -23,9 +23,14 @@ def to_json(plan: Plan) -> str:
         "original_shapes": plan._original_shapes,
         "kept": plan.kept,
         "removed": plan.removed,
-        "cuts": [{k: v for k, v in vars(cut).items() if v or k != "ranks"} for cut in plan._cuts],
+        "cuts": [*map(_cut_content, plan._cuts)],
     }
     return json.dumps(content, separators=(",", ":")) + "\n"
+
+
+def _cut_content(cut: Cut) -> dict[str, Any]:
+    content = {"kept": cut.kept, "integers": cut.integers, "stand_ins": cut.placeholders}
+    return content | ({"ranks": cut.ranks} if cut.ranks else {})
 
 
 def from_json(text: str | bytes) -> Plan:
@@ -55,8 +60,10 @@ def _cut(content: Any) -> Cut:
         dict(zip(numbers, _whole([*numbers.values()]), strict=True))
         for numbers in (content["integers"], content.get("ranks", {}))
     )
-    stand_ins = {path: (kind, _whole([n])[0]) for path, (kind, n) in content["stand_ins"].items()}
-    return Cut(_kept(content["kept"]), integers, stand_ins, ranks)
+    placeholders = {
+        path: (kind, _whole([n])[0]) for path, (kind, n) in content["stand_ins"].items()
+    }
+    return Cut(_kept(content["kept"]), integers, placeholders, ranks)
 
 
 def _kept(content: Any) -> Kept:

@@ -12,16 +12,16 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._audit.report import Report, with_note, without_measurements
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, weights_file
 from secateurs._errors import SecateursError, summarise
-from secateurs._runtimes.export import Export, ExportError, export
-from secateurs._runtimes.exporters import opset_of
-from secateurs._runtimes.labelling import Labelling, converted, labelled
+from secateurs._evaluate.report import Report, with_note, without_measurements
+from secateurs._graph.surgery.plan import Plan, fits_result
+from secateurs._runtimes.onnxruntime.export import Export, ExportError, export
+from secateurs._runtimes.onnxruntime.exporters import opset_of
+from secateurs._runtimes.onnxruntime.save_options import SaveOptions, converted, with_save_options
 from secateurs._store import folder, plan_file
-from secateurs._structure.plan import Plan, fits_result
 
 _NO_LONGER_QUANTIZED = (
     "The weights changed after the cut, so model.onnx holds them as floats and is no longer "
@@ -87,15 +87,15 @@ class Result:
         if call is None and forward is not None:
             call = replace(self._call, forward=forward)
         metadata = {} if metadata is None else metadata
-        labelling = Labelling(input_names, output_names, opset, metadata, call)
-        save_with(self, Path(path), lambda _: None, labelling)
+        save_options = SaveOptions(input_names, output_names, opset, metadata, call)
+        save_with(self, Path(path), lambda _: None, save_options)
 
 
 def save_with(
     result: Result,
     path: Path,
     add_files: Callable[[Path], None],
-    labelling: Labelling | None = None,
+    save_options: SaveOptions | None = None,
 ) -> None:
     """What `add_files` puts in the folder appears in the same step as the result."""
     if result._is_saved_elsewhere:
@@ -108,7 +108,7 @@ def save_with(
     try:
         with isolated(), folder.replacing(path) as staging:
             add_files(staging)
-            shortfalls = _write(result, staging, labelling or Labelling())
+            shortfalls = _write(result, staging, save_options or SaveOptions())
     except OSError as error:
         raise SecateursError(f"The result could not be saved to '{path}': {error}") from error
     # Only now, because a filter may turn a warning into an error.
@@ -116,7 +116,7 @@ def save_with(
         warnings.warn(shortfall, stacklevel=3)
 
 
-def _write(result: Result, staging: Path, labelling: Labelling) -> list[str]:
+def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str]:
     """Returns what the user must be warned of."""
     weights = weights_file(result.model)
     (staging / folder.WEIGHTS).write_bytes(weights)
@@ -128,7 +128,7 @@ def _write(result: Result, staging: Path, labelling: Labelling) -> list[str]:
         report, exported = without_measurements(report), None
     del weights
     try:
-        exported, report = _onnx_file(result, exported, report, labelling)
+        exported, report = _onnx_file(result, exported, report, save_options)
         for file in exported.files:
             shutil.copyfile(file, staging / file.name)
     except ExportError as error:
@@ -136,7 +136,7 @@ def _write(result: Result, staging: Path, labelling: Labelling) -> list[str]:
     else:
         if "size_mb" in (figures := report.to_dict())["candidate"] and result._exported:
             report = _with_size(figures, exported.size / 1e6, shortfalls)
-    if getattr(result.model, "can_generate", bool)() and exported and not labelling.call:
+    if getattr(result.model, "can_generate", bool)() and exported and not save_options.call:
         report = with_note(report, _NO_CACHE)
     report = reduce(with_note, shortfalls, report)
     for name in (folder.REPORT, folder.PAGE):
@@ -153,22 +153,24 @@ def _is_quantized(report: Report) -> bool:
 
 
 def _onnx_file(
-    result: Result, measured: Export | None, report: Report, labelling: Labelling
+    result: Result, measured: Export | None, report: Report, save_options: SaveOptions
 ) -> tuple[Export, Report]:
-    opset, exported = labelling.opset, measured
-    if call := labelling.call:
+    opset, exported = save_options.opset, measured
+    if call := save_options.call:
         if measured and _is_quantized(report):
             raise SecateursError(
                 "The quantized file holds the call that shrink was given, and can take no other. "
                 "Save it without inputs= and forward=."
             )
         checked_outputs(call, model := own_copy(result.model))
-        return labelled(export(model, call, opset=opset), labelling), with_note(report, _OTHER_CALL)
+        return with_save_options(export(model, call, opset=opset), save_options), with_note(
+            report, _OTHER_CALL
+        )
     if measured and opset and opset != (own := opset_of(measured.file)):
         report = with_note(report, f"The figures are of the same model in opset {own}.")
         exported = converted(measured, result._call, opset) if _is_quantized(report) else None
     exported = exported or export(own_copy(result.model), result._call, opset=opset)
-    return labelled(exported, labelling), report
+    return with_save_options(exported, save_options), report
 
 
 def _with_size(figures: dict[str, Any], size_mb: float, shortfalls: list[str]) -> Report:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
-from secateurs._structure.plan import Plan
+from secateurs._graph.surgery.plan import Plan
 
 Matches = dict[str, dict[int, Tensor]]  # by module: the teacher's indices on each narrowed axis
 

@@ -13,11 +13,11 @@ from secateurs._data.calls import Call
 from secateurs._data.isolation import isolated
 from secateurs._progress import Progress
 from secateurs._store.stage_file import read_stage, write_stage
-from secateurs._train.keeper import Keeper, restore, snapshot
-from secateurs._train.lesson import Lesson, Recipe, pace
+from secateurs._train.best_checkpoint import BestCheckpoint, restore, snapshot
 from secateurs._train.losses import Form, batch_loss, quickest_form
 from secateurs._train.norms import batch_norms, norm_buffers, reestimate
 from secateurs._train.objective import main_error
+from secateurs._train.state import Recipe, TrainState, pace
 
 _CHECKS = 4
 _NORM_BATCHES = 16
@@ -25,7 +25,7 @@ _CHECKPOINT_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainResult:
     steps: int  # fewer than were asked, if the loss stopped being a number
     loss_before: float
     loss_after: float
@@ -37,56 +37,56 @@ def averaging_share(step: int, steps: int) -> float:
 
 
 def train(
-    lesson: Lesson,
+    state: TrainState,
     recipes: list[Recipe],
     progress: Progress,
     checkpoint: Path | None,
     *,
     keeps_best: bool,
-) -> Outcome:
-    student, course = lesson.student, lesson.course
-    keeper = Keeper(lesson, recipes)
+) -> TrainResult:
+    student, config = state.student, state.config
+    best = BestCheckpoint(state, recipes)
     # A repaired model is at its best with the statistics that it has, so those stay frozen.
-    _reestimate(lesson, lesson.average)
-    has_live_norms = bool(batch_norms(student)) and (keeper.offer(lesson.average) or not keeps_best)
-    restore(student, keeper.weights)
-    restore(lesson.average, keeper.weights)
-    form, optimizer = quickest_form(lesson, course.feed.held_out[0]), _adam(lesson, recipes)
-    parts = [student, lesson.average, *recipes]
-    step, saved_at = _resume(checkpoint, lesson, parts, optimizer, keeper), time.monotonic()
+    _reestimate(state, state.average)
+    has_live_norms = bool(batch_norms(student)) and (best.offer(state.average) or not keeps_best)
+    restore(student, best.weights)
+    restore(state.average, best.weights)
+    form, optimizer = quickest_form(state, config.feed.held_out[0]), _adam(state, recipes)
+    parts = [student, state.average, *recipes]
+    step, saved_at = _resume(checkpoint, state, parts, optimizer, best), time.monotonic()
 
-    for _ in progress.over(range(step, course.steps), "Training"):
+    for _ in progress.over(range(step, config.steps), "Training"):
         for norm in batch_norms(student) if has_live_norms else ():
             norm.train()
-        is_finite = _step(lesson, recipes, optimizer, form, step)
+        is_finite = _step(state, recipes, optimizer, form, step)
         student.eval()
         step += is_finite
-        is_due = step * _CHECKS % course.steps < _CHECKS or not is_finite
+        is_due = step * _CHECKS % config.steps < _CHECKS or not is_finite
         if is_due and keeps_best:
             if has_live_norms:
-                _reestimate(lesson, lesson.average)
-            keeper.offer(lesson.average)
-            if step == course.steps or not is_finite:
+                _reestimate(state, state.average)
+            best.offer(state.average)
+            if step == config.steps or not is_finite:
                 if has_live_norms:
-                    _reestimate(lesson, student)
-                keeper.offer(student)
+                    _reestimate(state, student)
+                best.offer(student)
         if not is_finite:
             break
         if checkpoint and (is_due or time.monotonic() > saved_at + _CHECKPOINT_SECONDS):
-            state = {"step": step, "parts": [*map(snapshot, parts)], "adam": optimizer.state_dict()}
-            write_stage(checkpoint, state | {"best": keeper.weights, "loss": keeper.loss})
+            saved = {"step": step, "parts": [*map(snapshot, parts)], "adam": optimizer.state_dict()}
+            write_stage(checkpoint, saved | {"best": best.weights, "loss": best.loss})
             saved_at = time.monotonic()
     if keeps_best:
-        restore(student, keeper.weights)
+        restore(student, best.weights)
     student.zero_grad()
-    return Outcome(step, keeper.first_loss, keeper.loss)
+    return TrainResult(step, best.first_loss, best.loss)
 
 
-def _adam(lesson: Lesson, recipes: list[Recipe]) -> torch.optim.Adam:
+def _adam(state: TrainState, recipes: list[Recipe]) -> torch.optim.Adam:
     """Each tensor moves by a share of its own size: less if the model is large, or nearly right."""
-    student, call = lesson.student, lesson.course.feed.held_out[0].call
-    error = main_error(call.outputs(student), call.outputs(lesson.teacher), call).nan_to_num(1)
-    boldness = lesson.course.team.told(1 + 4 * min(1, error.item()))
+    student, call = state.student, state.config.feed.held_out[0].call
+    error = main_error(call.outputs(student), call.outputs(state.teacher), call).nan_to_num(1)
+    boldness = state.config.processes.broadcast(1 + 4 * min(1, error.item()))
     trained = [each for each in student.parameters() if each.requires_grad]
     share = min(0.03, 0.002 * boldness * (1e6 / sum(each.numel() for each in trained)) ** 0.4)
     groups = []
@@ -99,41 +99,41 @@ def _adam(lesson: Lesson, recipes: list[Recipe]) -> torch.optim.Adam:
 
 
 def _step(
-    lesson: Lesson, recipes: list[Recipe], optimizer: torch.optim.Adam, form: Form, step: int
+    state: TrainState, recipes: list[Recipe], optimizer: torch.optim.Adam, form: Form, step: int
 ) -> bool:
     """False, with the weights as they were, if the loss or a gradient is not a number."""
-    course, done = lesson.course, (step + 0.5) / lesson.course.steps
-    number = (course.first_step + step) * course.team.size + course.team.rank
-    parts = lesson.student, *recipes
+    config, done = state.config, (step + 0.5) / state.config.steps
+    number = (config.first_step + step) * config.processes.size + config.processes.rank
+    parts = state.student, *recipes
     for part in parts:
         part.zero_grad()
-    with isolated(_seed(course.seed, number)), torch.enable_grad():
-        pieces, total = course.feed.batch(number), torch.zeros(())
+    with isolated(_seed(config.seed, number)), torch.enable_grad():
+        pieces, total = config.feed.batch(number), torch.zeros(())
         for piece in pieces:
-            for norm in batch_norms(lesson.student) if piece.size == 1 else ():
+            for norm in batch_norms(state.student) if piece.size == 1 else ():
                 norm.eval()
-            loss = batch_loss(lesson, recipes, piece, form, done) * piece.size
+            loss = batch_loss(state, recipes, piece, form, done) * piece.size
             (loss / sum(each.size for each in pieces)).backward()
             total = total + loss.detach()
     trained = [each for part in parts for each in part.parameters() if each.requires_grad]
-    for each in trained if course.team.size > 1 else ():
+    for each in trained if config.processes.size > 1 else ():
         each.grad = torch.zeros_like(each) if each.grad is None else each.grad
     gradients: list[Tensor] = [each.grad for each in trained if each.grad is not None]
-    course.team.average([total, *gradients, *norm_buffers(lesson.student)])
+    config.processes.average([total, *gradients, *norm_buffers(state.student)])
     if not (total + nn.utils.get_total_norm(gradients)).isfinite():
         return False
 
     for recipe in recipes:
         recipe.before_update(done)
-    nn.utils.clip_grad_norm_(lesson.student.parameters(), 10)
+    nn.utils.clip_grad_norm_(state.student.parameters(), 10)
     for group in optimizer.param_groups:
         group["lr"] = group["peak"] * pace(done)
     optimizer.step()
     for recipe in recipes:
         recipe.after_update(done)
-    for mean, newest in zip(lesson.average.parameters(), lesson.student.parameters(), strict=True):
+    for mean, newest in zip(state.average.parameters(), state.student.parameters(), strict=True):
         if newest.requires_grad:
-            mean.lerp_(newest, averaging_share(step, course.steps))
+            mean.lerp_(newest, averaging_share(step, config.steps))
     return True
 
 
@@ -141,29 +141,29 @@ def _seed(seed: int, number: int) -> int:
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
 
 
-def _reestimate(lesson: Lesson, model: nn.Module) -> None:
+def _reestimate(state: TrainState, model: nn.Module) -> None:
     def calls() -> Iterator[Call]:
         for number in range(_NORM_BATCHES):
-            yield from (piece.call for piece in lesson.course.feed.batch(number))
+            yield from (piece.call for piece in state.config.feed.batch(number))
 
-    with isolated(lesson.course.seed):
+    with isolated(state.config.seed):
         reestimate(model, calls())
-    lesson.course.team.average(norm_buffers(model))
+    state.config.processes.average(norm_buffers(model))
 
 
 def _resume(
     checkpoint: Path | None,
-    lesson: Lesson,
+    state: TrainState,
     parts: list[nn.Module],
     optimizer: torch.optim.Adam,
-    keeper: Keeper,
+    best: BestCheckpoint,
 ) -> int:
     """Returns the number of steps that are done. Only the first process has a checkpoint."""
-    state = lesson.course.team.told(checkpoint and read_stage(checkpoint))
-    if not state:
+    saved = state.config.processes.broadcast(checkpoint and read_stage(checkpoint))
+    if not saved:
         return 0
-    for part, weights in zip(parts, state["parts"], strict=True):
+    for part, weights in zip(parts, saved["parts"], strict=True):
         restore(part, weights)
-    optimizer.load_state_dict(state["adam"])
-    keeper.weights, keeper.loss = state["best"], state["loss"]
-    return state["step"]
+    optimizer.load_state_dict(saved["adam"])
+    best.weights, best.loss = saved["best"], saved["loss"]
+    return saved["step"]

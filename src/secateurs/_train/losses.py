@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from secateurs._audit.answers import main_of
 from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Outputs
 from secateurs._data.models import count_parameters
 from secateurs._errors import SecateursError, summarise
+from secateurs._evaluate.answers import main_of
 from secateurs._train.features import matched, tapped
-from secateurs._train.lesson import Lesson, Recipe, Step
 from secateurs._train.objective import LABEL_SHARE, class_loss, class_scores, relative_error
+from secateurs._train.state import Recipe, Step, TrainState
 
 _WORTH_HALVING = 100_000  # parameters
 _FEATURE_WEIGHT = 30
@@ -42,14 +42,14 @@ def outputs_with(model: nn.Module, weights: dict[str, Tensor], call: Call) -> Ou
     return torch.func.functional_call(_Caller(model), named, (call,))
 
 
-def quickest_form(lesson: Lesson, batch: Batch) -> Form:
-    device = next(lesson.student.parameters()).device
-    halves = _has_bfloat16(device) and count_parameters(lesson.teacher) > _WORTH_HALVING
+def quickest_form(state: TrainState, batch: Batch) -> Form:
+    device = next(state.student.parameters()).device
+    halves = _has_bfloat16(device) and count_parameters(state.teacher) > _WORTH_HALVING
     for form in dict.fromkeys([Form(halves, True), Form(halves), Form()]):
         try:
             with torch.enable_grad():
-                batch_loss(lesson, (), batch, form, 0).backward()
-            lesson.student.zero_grad()
+                batch_loss(state, (), batch, form, 0).backward()
+            state.student.zero_grad()
             return form
         except RuntimeError as error:
             failure = error
@@ -63,40 +63,44 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def batch_loss(
-    lesson: Lesson, recipes: Sequence[Recipe], batch: Batch, form: Form, done: float
+    state: TrainState, recipes: Sequence[Recipe], batch: Batch, form: Form, done: float
 ) -> Tensor:
-    call = lesson.varied(batch.call)
+    call = state.varied(batch.call)
     if form.channels_last:
         call = trees.mapped(_channels_last, call)
     weights = {name: each for recipe in recipes for name, each in recipe.weights(done).items()}
-    taps = {*lesson.matches, *(path for recipe in recipes for path in recipe.taps)}
-    device = next(lesson.student.parameters()).device.type
+    taps = {*state.matches, *(path for recipe in recipes for path in recipe.taps)}
+    device = next(state.student.parameters()).device.type
     with (
         # Inside another autocast, even one that is off, cached weights would outlive the step.
         torch.autocast(device, torch.bfloat16, form.bfloat16, cache_enabled=False),
-        tapped(lesson.teacher, lesson.matches) as wanted,
-        tapped(lesson.student, taps) as features,
+        tapped(state.teacher, state.matches) as wanted,
+        tapped(state.student, taps) as features,
     ):
-        theirs, own = call.outputs(lesson.teacher), outputs_with(lesson.student, weights, call)
+        theirs, own = call.outputs(state.teacher), outputs_with(state.student, weights, call)
     # An augmentation may have moved the pixels away from their labels.
-    has_moved = lesson.course.augment and batch.labels is not None and batch.labels.ndim > 2
+    has_moved = state.config.augment and batch.labels is not None and batch.labels.ndim > 2
     loss, step = output_loss(
-        lesson, recipes, Batch(call, None if has_moved else batch.labels), own, theirs
+        state, recipes, Batch(call, None if has_moved else batch.labels), own, theirs
     )
-    for path, axes in lesson.matches.items():
+    for path, axes in state.matches.items():
         with suppress(KeyError):  # a block may not run for every batch
             error = relative_error(
                 features[path], matched(wanted[path], axes), call, is_output=False
             )
-            loss = loss + _FEATURE_WEIGHT * error / len(lesson.matches)
+            loss = loss + _FEATURE_WEIGHT * error / len(state.matches)
     step = replace(step, batch=batch, features=features, done=done)
     return loss + sum(recipe.penalty(step) for recipe in recipes)
 
 
 def output_loss(
-    lesson: Lesson, recipes: Sequence[Recipe], batch: Batch, own: list[Tensor], theirs: list[Tensor]
+    state: TrainState,
+    recipes: Sequence[Recipe],
+    batch: Batch,
+    own: list[Tensor],
+    theirs: list[Tensor],
 ) -> tuple[Tensor, Step]:
-    task, call, (main, _), (wanted, _) = lesson.task, batch.call, *map(main_of, (own, theirs))
+    task, call, (main, _), (wanted, _) = state.task, batch.call, *map(main_of, (own, theirs))
     scores = class_scores(task, own, theirs, batch)
     step = Step(batch, call, own, scores, {}, 0)
     targets = [x for recipe in recipes if scores and (x := recipe.targets(scores)) is not None]
@@ -106,7 +110,7 @@ def output_loss(
     if task.name == "regression" and batch.labels is not None:
         labels = batch.labels.to(wanted.device).reshape(wanted.shape)
         loss = loss + LABEL_SHARE * relative_error(main, labels.float(), call)
-    # Without labels, scores of classes cannot be told from numbers whose level matters too.
+    # Without labels, scores of classes cannot be broadcast from numbers whose level matters too.
     for first, second in zip(own, theirs, strict=False):
         is_paired = second.is_floating_point() and first.shape == second.shape and second.numel()
         if is_paired and not (first is main and task.name == "language_modelling"):

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from secateurs._audit.answers import main_of
-from secateurs._audit.tasks import Task, class_axis
+from secateurs._calibrate.divergence import mean_squares, without_padding
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._scores.outputs import mean_squares, without_padding
+from secateurs._evaluate.answers import main_of
+from secateurs._evaluate.tasks import Task, class_axis
 
 LABEL_SHARE = 0.1
 _TEMPERATURE = 4

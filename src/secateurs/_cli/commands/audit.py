@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+from secateurs._api.audit import audit
 from secateurs._cli.commands.common import metric_of, names_in, target_of
 from secateurs._cli.console import Exit, Outcome
-from secateurs._cli.examples.fitting import open_examples
-from secateurs._cli.models import open_models
-from secateurs._cli.options import Reading
 from secateurs._errors import SecateursError
-from secateurs._pipeline.audit import audit
+from secateurs._inputs.examples.fitting import open_examples
+from secateurs._inputs.models import open_models
+from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress
 
 _CODES = {"pass": Exit.OK, "fail": Exit.AUDIT_FAILED}
@@ -19,7 +19,7 @@ _TASKS = {"language_model": "language_modelling", "tokens": "token_classificatio
 
 
 def run(given: SimpleNamespace) -> Outcome:
-    reading, progress = Reading.among(given), Progress(not given.quiet)
+    reading, progress = ReadOptions.among(given), Progress(not given.quiet)
     if given.output:
         _require_report_file(given.output)
     models = open_models([given.original, given.candidate], reading)

@@ -5,11 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from secateurs._cli.examples.fitting import open_examples
-from secateurs._cli.models import Models
-from secateurs._cli.models.code import named_callable
-from secateurs._cli.models.made_up import made_up_inputs
-from secateurs._cli.options import Reading
+from secateurs._inputs.examples.fitting import open_examples
+from secateurs._inputs.models import Models
+from secateurs._inputs.models.code import named_callable
+from secateurs._inputs.models.made_up import made_up_inputs
+from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress
 from secateurs._runtimes.target import Target
 from secateurs._store.result import Result
@@ -31,7 +31,7 @@ def names_in(text: str | None) -> tuple[str, ...]:
 def example_inputs(models: Models, given: SimpleNamespace, batch_size: int) -> Any:
     if given.data is None:
         return made_up_inputs(models, given.input_shape, batch_size)
-    reading, progress = replace(Reading.among(given), no_labels=True), Progress(not given.quiet)
+    reading, progress = replace(ReadOptions.among(given), no_labels=True), Progress(not given.quiet)
     examples = open_examples(given.data, models.first, models.preprocessing, reading, progress)
     return examples.first(batch_size)
 

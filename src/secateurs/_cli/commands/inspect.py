@@ -3,18 +3,18 @@
 from types import SimpleNamespace
 from typing import Any
 
+from secateurs._api.inspect import Structure
 from secateurs._cli.commands.common import example_inputs
 from secateurs._cli.console import Outcome
-from secateurs._cli.models import open_module
-from secateurs._cli.options import Reading
 from secateurs._data.isolation import isolated
+from secateurs._graph.rules.groups import Group
+from secateurs._inputs.models import open_module
+from secateurs._inputs.options import ReadOptions
 from secateurs._pipeline.common import analyse_inputs, counted
-from secateurs._pipeline.inspect import Structure
-from secateurs._structure.groups import Group
 
 
 def run(given: SimpleNamespace) -> Outcome:
-    model, models = open_module(given.model, Reading.among(given))
+    model, models = open_module(given.model, ReadOptions.among(given))
     inputs = example_inputs(models, given, 1)
     with isolated():
         analysis = analyse_inputs(model, inputs, None, given.protect or None)

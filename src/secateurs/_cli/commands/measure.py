@@ -5,20 +5,20 @@ from types import SimpleNamespace
 
 from torch import nn
 
+from secateurs._api.measure import measure
 from secateurs._cli.commands.common import example_inputs, target_of
 from secateurs._cli.console import Outcome
-from secateurs._cli.models import open_models
-from secateurs._cli.options import Reading
 from secateurs._data.calls import as_call
-from secateurs._pipeline.measure import measure
+from secateurs._evaluate.render.tables import table
+from secateurs._inputs.models import open_models
+from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress
-from secateurs._render.tables import table
 from secateurs._runtimes.timing import Timing
 
 
 def run(given: SimpleNamespace) -> Outcome:
     target = target_of(given)
-    models = open_models(given.models, Reading.among(given), target.runtime)
+    models = open_models(given.models, ReadOptions.among(given), target.runtime)
     inputs = example_inputs(models, given, target.batch_size)
     call = as_call(inputs, nn.Module(), None)
     described = (call.resized(target.batch_size) if target.batch_size > 1 else call).describe()

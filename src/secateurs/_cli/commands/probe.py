@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from secateurs._api.probe import write_probe
 from secateurs._cli.commands.common import example_inputs, names_in
 from secateurs._cli.console import Outcome
-from secateurs._cli.models import Models, open_module
-from secateurs._cli.options import Reading
 from secateurs._data.calls import as_call
 from secateurs._errors import SecateursError
+from secateurs._inputs.models import Models, open_module
+from secateurs._inputs.options import ReadOptions
 from secateurs._pipeline.methods import read_methods
-from secateurs._pipeline.probe import write_probe
 from secateurs._progress import Progress
 from secateurs._store import folder
 
@@ -26,7 +26,7 @@ def run(given: SimpleNamespace) -> Outcome:
         raise SecateursError(f"'{output}' exists. Choose a new or an empty folder.")
     folder.require_writable(output)
     methods = read_methods(names_in(given.methods))
-    model, models = open_module(given.model, Reading.among(given))
+    model, models = open_module(given.model, ReadOptions.among(given))
     calls = _calls(model, models, given)
     with folder.replacing(output) as staging:
         write_probe(model, calls, methods, staging, Progress(not given.quiet))

@@ -9,22 +9,22 @@ from typing import Any
 
 from torch import nn
 
+from secateurs._api.shrink import shrink
 from secateurs._cli.commands.common import metric_of, names_in, saved_text, target_of
 from secateurs._cli.console import Exit, Outcome
-from secateurs._cli.examples.batches import Examples
-from secateurs._cli.examples.fitting import open_examples
-from secateurs._cli.models import open_module
-from secateurs._cli.models.preprocessing import Preprocessing, save_preprocessing
-from secateurs._cli.options import Reading
 from secateurs._errors import BudgetError, SecateursError
-from secateurs._pipeline.shrink import shrink
-from secateurs._pipeline.workdir import STAGE_FILES
+from secateurs._inputs.examples.batches import Examples
+from secateurs._inputs.examples.fitting import open_examples
+from secateurs._inputs.models import open_module
+from secateurs._inputs.models.preprocessing import Preprocessing, save_preprocessing
+from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress
 from secateurs._runtimes.target import Target
 from secateurs._store import folder
 from secateurs._store.result import save_with
+from secateurs._store.workdir import STAGE_FILES
 from secateurs._train.feed import BATCH_SIZE
-from secateurs._train.muster import process_count
+from secateurs._train.rendezvous import process_count
 
 _BUDGETS = ("speedup", "latency_ms", "macs", "params", "size_mb", "max_drop")
 _CLOSEST = "closest"
@@ -36,7 +36,7 @@ def run(given: SimpleNamespace) -> Outcome:
     _require_output(output, given.force, given.workdir)
     workdir: Path = given.workdir or Path(f"{output.resolve()}.work")
     options = _options(given)
-    model, models = open_module(given.model, Reading.among(given))
+    model, models = open_module(given.model, ReadOptions.among(given))
     data, eval_data = _data(model, models.preprocessing, given)
     add_files = partial(save_preprocessing, (eval_data or data).preprocessing)
     try:
@@ -93,7 +93,7 @@ def _options(given: SimpleNamespace) -> dict[str, Any]:
 def _data(
     model: nn.Module, known: Preprocessing, given: SimpleNamespace
 ) -> tuple[Examples, Examples | None]:
-    reading, progress = Reading.among(given), Progress(not given.quiet)
+    reading, progress = ReadOptions.among(given), Progress(not given.quiet)
     data, eval_data = open_examples(given.data, model, known, reading, progress), None
     if given.eval_data:
         eval_data = open_examples(given.eval_data, model, data.preprocessing, reading, progress)

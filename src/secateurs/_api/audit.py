@@ -1,0 +1,169 @@
+"""Comparing any two models on the same examples."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from typing import Any
+
+from torch import nn
+
+from secateurs._data.batches import Unpack
+from secateurs._data.calls import Forward, as_call
+from secateurs._data.isolation import isolated
+from secateurs._data.sources import is_shuffled
+from secateurs._errors import SecateursError, require_integer, require_number
+from secateurs._evaluate.answers import Pairing
+from secateurs._evaluate.checks import Setting, read_checks, run_checks
+from secateurs._evaluate.comparison import compare_leniently, function_figures
+from secateurs._evaluate.costs import audit_costs
+from secateurs._evaluate.drop import check_metric
+from secateurs._evaluate.evidence import gather
+from secateurs._evaluate.examples import read_shown
+from secateurs._evaluate.feeding import Feed, open_feed
+from secateurs._evaluate.findings import MAX_DROP, AuditOptions, Figures, findings, merged
+from secateurs._evaluate.metrics.calibration import ESTIMATORS
+from secateurs._evaluate.own_metric import MetricFunction
+from secateurs._evaluate.per_class import read_class_names
+from secateurs._evaluate.report import Report
+from secateurs._evaluate.subgroups import read_subgroups, require_one_each
+from secateurs._evaluate.subjects import Subject, open_subjects
+from secateurs._evaluate.tasks import task_named
+from secateurs._progress import Progress
+from secateurs._runtimes.target import Target, as_own_target
+
+_SHARE_FOR_TIMING = 0.03  # of the time that the comparison took
+
+
+def audit(
+    original: nn.Module | str | PathLike[str],
+    candidate: nn.Module | str | PathLike[str],
+    data: Any,
+    *,
+    metric: str | MetricFunction | None = None,
+    task: str | None = None,
+    max_drop: float = MAX_DROP,
+    subgroups: Any = None,
+    class_names: Sequence[str] | Mapping[int, str] | None = None,
+    ood_data: Any = None,
+    checks: Sequence[str] | Mapping[str, Mapping[str, float]] = (),
+    ece: str = "adaptive",
+    target: Target | None = None,
+    forward: Forward | None = None,
+    unpack: Unpack | None = None,
+    show_examples: bool | Sequence[str] = False,
+    seed: int = 0,
+    progress: bool = True,
+) -> Report:
+    """Run two models on the same examples, and report what the second one loses and saves.
+
+    Args:
+        original: A module, or the path of an ONNX file from any tool. It is not changed.
+        candidate: The same, for the model that might replace it.
+        data: Examples that chose neither model, in any form that `shrink` takes. Without labels,
+            the candidate is judged by its agreement with the original.
+        metric: A name such as "accuracy", "f1", "perplexity", "iou", "rmse" or "recall@10"; or a
+            function of a model and `data`, higher being better, which returns one number or one
+            for each example. By default the task's usual metric.
+        task: "classification", "multilabel", "token_classification", "language_modelling",
+            "segmentation", "regression" or "embeddings". By default told from outputs and labels.
+        max_drop: The most that the metric may worsen for the verdict "pass", in its own units.
+        subgroups: One value for each example, or a mapping or data frame of such columns.
+        class_names: A list in the order of the classes, or a mapping from their numbers.
+        ood_data: Inputs of a kind that the models were not made for, to see if they can tell.
+        checks: Any of "noise", "universal", "jacobian", "lipschitz" and "laca", or a mapping
+            from those to their options, such as `{"noise": {"size": 0.05}}`.
+        ece: The estimator of the calibration error: "adaptive", "uniform", "convex",
+            "adaptive-convex" or "kernel".
+        target: Where to time the models with care. By default they are timed briefly.
+        forward: A function of a module and the inputs, which returns the outputs that matter.
+        unpack: A function from a batch to `(inputs, labels)`, or the two keys that hold them.
+        show_examples: Whether the report shows the inputs of the most harmed examples; or a text
+            for each example, to show in their place.
+        seed: For all random choices.
+        progress: Whether to show progress on standard error.
+    """
+    check_metric(metric)
+    require_number("max_drop", max_drop, lambda drop: drop >= 0, "a number, at least 0")
+    require_integer("seed", seed, 0)
+    as_own_target(target)
+    if ece not in ESTIMATORS:
+        raise SecateursError(f"ece must be one of {', '.join(ESTIMATORS)}, but got {ece!r}.")
+    task, wanted = task_named(task), read_checks(checks, ood_data is not None)
+    asked = AuditOptions(
+        metric if isinstance(metric, str) else None,
+        float(max_drop),
+        read_subgroups(subgroups),
+        read_class_names(class_names),
+        ece,
+        read_shown(show_examples),
+        seed,
+    )
+    order_notes = _check_order(data, asked)
+    shown = Progress(progress)
+    with isolated(seed):
+        subjects = open_subjects(original, candidate, forward, target)
+        if callable(metric):
+            data = list(data) if isinstance(data, Iterator) else data
+        try:
+            feed = open_feed(data, subjects, unpack, "data", keep=bool(wanted), seed=seed)
+        except SecateursError as error:
+            if not callable(metric) or asked.subgroups or wanted:
+                raise
+            note = f"Only your metric was measured, because the models could not read data. {error}"
+            own = _by_function(metric, subjects, data, None, asked, shown)
+            return Report(merged(own, {"harmed_classes": [], "notes": [note]}))
+        if feed.count is not None:
+            require_one_each(asked.subgroups, feed.count)
+        ood_batches = None
+        if ood_data is not None:
+            ood_batches = open_feed(ood_data, subjects, unpack, "ood_data", keep=True, seed=seed)
+        timed = feed.example(target.batch_size if target else 1)
+        if target is not None and target.inputs is not None:
+            timed = as_call(target.inputs, subjects[0].module, forward)
+            subjects[0](timed), subjects[1](timed)
+
+        start = time.perf_counter()
+        batches = shown.over(feed.batches, "Comparing the two models")
+        if callable(metric) and not asked.subgroups:
+            quality, evidence = compare_leniently(subjects[0], subjects[1], batches, asked, task)
+        else:
+            pairing = Pairing(*subjects)
+            evidence = gather(pairing, subjects[0], batches, task, asked.metric, seed)
+            quality = findings(evidence, pairing, asked, stand_in=False)
+        seconds = _SHARE_FOR_TIMING * (time.perf_counter() - start)
+        parts = [quality, {"notes": order_notes}]
+        if callable(metric):
+            parts.append(_by_function(metric, subjects, data, feed, asked, shown))
+        shown.say("Measuring the costs")
+        parts.append(audit_costs(subjects, timed, target, seconds))
+        setting = Setting(subjects, evidence.task if evidence else None, feed, ood_batches, seed)
+        return Report(merged(*parts, run_checks(wanted, setting, shown)))
+
+
+def _check_order(data: Any, asked: AuditOptions) -> list[str]:
+    if not is_shuffled(data):
+        return []
+    if asked.subgroups or isinstance(asked.shown, list):
+        raise SecateursError(
+            "data is a DataLoader that shuffles, so its examples cannot be matched with subgroups "
+            "or texts. Pass its .dataset, or a loader with shuffle=False."
+        )
+    return ["The loader shuffles, so an example's index is only its place in this one reading."]
+
+
+def _by_function(
+    metric: MetricFunction,
+    subjects: list[Subject],
+    data: Any,
+    feed: Feed | None,
+    asked: AuditOptions,
+    progress: Progress,
+) -> Figures:
+    progress.say("Calling the metric function")
+    like = None
+    if feed is not None and subjects[0].is_file != subjects[1].is_file:
+        module = next(each for each in subjects if not each.is_file)
+        like = module.adapted(feed.example(1)).fresh().apply(module.module)
+    models = [partial(each.disposable, like) for each in subjects]
+    return function_figures(metric, models, data, asked)

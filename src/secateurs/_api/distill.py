@@ -1,0 +1,95 @@
+"""Recovery by training, for any pair of models."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from typing import Any, TypeVar, cast
+
+from torch import nn
+
+from secateurs._data.batches import Reader, Unpack
+from secateurs._data.calls import Forward
+from secateurs._data.isolation import isolated
+from secateurs._data.sources import open_source
+from secateurs._data.spool import Spool
+from secateurs._errors import require_integer
+from secateurs._graph.protection import Protect, protected_names
+from secateurs._graph.surgery.plan import state_shapes
+from secateurs._pipeline.approach import read_approach
+from secateurs._pipeline.common import sound_copy
+from secateurs._pipeline.visits import Visits, as_collector, collected, teach_where_it_goes
+from secateurs._progress import Progress
+from secateurs._store.plan_file import attached
+from secateurs._store.workdir import writable_folder
+from secateurs._train.feed import BATCH_SIZE, Pool
+from secateurs._train.phase import Phase, train_phase
+from secateurs._train.rendezvous import join_processes
+from secateurs._train.state import Augment
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def distill(
+    student: Model,
+    teacher: nn.Module,
+    data: Any,
+    *,
+    steps: int = 1000,
+    augment: Augment | None = None,
+    recipes: Sequence[str] | Mapping[str, Mapping[str, float]] = (),
+    eval_data: Any = None,
+    forward: Forward | None = None,
+    unpack: Unpack | None = None,
+    protect: Protect = None,
+    workdir: str | PathLike[str] | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Model:
+    """Train a copy of the student to answer as the teacher does.
+
+    Args:
+        student: Any module that takes the teacher's inputs. It is not changed. If it was cut from
+            the teacher, their inner features are matched too.
+        teacher: Any module, on the same device. It is not changed.
+        data: As for `shrink`. Labels are optional.
+        steps: How many batches of 32 to train on, in each process.
+        augment: A function of the model's arguments, which returns varied ones.
+        recipes: Names of changes to plain distillation, or a mapping from names to options.
+        eval_data: Held-out data that picks the best weights. Without it, part of `data` does.
+        forward: A function of a model and the inputs, which returns the outputs that matter.
+        unpack: A function from a batch to `(inputs, labels)`, or the two keys that hold them.
+        protect: The student's modules, or patterns of their names, whose tensors stay as they are.
+        workdir: A folder for checkpoints, from which the same call resumes exactly.
+        seed: For the order of the examples and all other random choices.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The trained copy, in eval mode. On the held-out data it is never worse than the student.
+    """
+    approach = read_approach(steps, augment, recipes)
+    require_integer("seed", seed, 0)
+    with isolated(seed):
+        trained, read = sound_copy(student), Reader(sound_copy(teacher), forward, unpack)
+        processes = join_processes(
+            trained, [read.model, state_shapes(trained), steps, approach.recipes]
+        )
+        folder = writable_folder(workdir if processes.is_leader else None)
+        protected = protected_names(protect, student, trained)
+        if collect := as_collector(data):
+            data = collected(collect, read.model, seed)
+        pool = Pool(open_source(data, read, "data"), steps * processes.size, seed)
+        pool.read_through()
+        feed = pool.feed(hold_out=eval_data is None)
+        if eval_data is not None:
+            source = open_source(eval_data, read, "eval_data")
+            feed = replace(feed, held_out=Spool.of(source.regrouped(source.stream, BATCH_SIZE)))
+        if steps:
+            config = approach.config(feed, seed, processes)
+            phase = Phase(range(steps), attached(trained), protected)
+            rest = config, phase, Progress(progress and processes.is_leader), folder
+            if collect:
+                held_out = None if eval_data is None else feed.held_out
+                teach_where_it_goes(trained, Visits(collect, read, seed, (data,)), *rest, held_out)
+            else:
+                train_phase(trained, read.model, *rest)
+    return cast(Model, trained)

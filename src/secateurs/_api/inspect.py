@@ -1,0 +1,54 @@
+"""Showing what can be cut."""
+
+from typing import Any
+
+from torch import nn
+
+from secateurs._costs import counts
+from secateurs._data.calls import Forward
+from secateurs._data.isolation import isolated
+from secateurs._evaluate.render.groups import groups_table, pinned_table
+from secateurs._evaluate.render.tables import count
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.protection import Protect
+from secateurs._pipeline.common import analyse_inputs
+
+
+class Structure:
+    """A model's groups of coupled channels. It prints as a table."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        coupling = analysis.coupling
+        macs, params = counts.macs(analysis), counts.parameters(analysis)
+        parts = [
+            f"{type(analysis.model).__name__}: {count(params(analysis.sizes))} parameters, "
+            f"{count(macs(analysis.sizes))} MACs an example. "
+            f"Groups that can be cut: {len(coupling.groups)}. Pinned: {len(coupling.pinned)}."
+        ]
+        if coupling.groups:
+            savings = zip(macs.slopes(analysis.sizes), params.slopes(analysis.sizes), strict=True)
+            parts.append(groups_table(coupling.groups, list(savings)[: len(coupling.groups)]))
+        if analysis.branches:
+            names = "\n".join(f"  {', '.join(branch.modules)}" for branch in analysis.branches)
+            parts.append(f"Residual branches that shrink may try to remove whole:\n{names}")
+        if coupling.pinned:
+            parts.append(pinned_table(coupling.pinned))
+        self._text = "\n\n".join(parts)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def inspect(
+    model: nn.Module, inputs: Any, *, forward: Forward | None = None, protect: Protect = None
+) -> Structure:
+    """Find the channels that can be cut, what they cost, and why the others cannot.
+
+    Args:
+        model: Any module. It is not changed.
+        inputs: One call's arguments: a tensor, a tuple or list of them, or a mapping of keywords.
+        forward: A function of the model and the inputs, which returns the outputs that matter.
+        protect: Modules, or patterns of their names, whose tensors stay whole.
+    """
+    with isolated():
+        return Structure(analyse_inputs(model, inputs, forward, protect))

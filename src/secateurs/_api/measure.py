@@ -1,0 +1,103 @@
+"""Timing any models side by side."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from torch import nn
+
+from secateurs._data import trees
+from secateurs._data.calls import Call, Forward, as_call, checked_outputs
+from secateurs._data.isolation import isolated
+from secateurs._data.models import own_copy, throwaway
+from secateurs._errors import SecateursError, summarise
+from secateurs._runtimes.deployment import deploy
+from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.target import Target, as_own_target, torch_threads
+from secateurs._runtimes.timing import Opener, Timing, time_side_by_side
+
+Timed = nn.Module | str | PathLike[str]
+Key = TypeVar("Key")
+
+
+@overload
+def measure(
+    models: Mapping[Key, Timed],
+    inputs: Any,
+    *,
+    target: Target | None = ...,
+    forward: Forward | None = ...,
+) -> dict[Key, Timing]: ...
+@overload
+def measure(
+    models: Sequence[Timed],
+    inputs: Any,
+    *,
+    target: Target | None = ...,
+    forward: Forward | None = ...,
+) -> list[Timing]: ...
+def measure(
+    models: Any, inputs: Any, *, target: Target | None = None, forward: Forward | None = None
+) -> Any:
+    """Time models in turns, so that a busy machine slows all of them alike.
+
+    Args:
+        models: A list or a mapping of modules and paths of ONNX files. Each speed-up is against
+            the first. A module is exported first if the target is ONNX Runtime.
+        inputs: One call's arguments. They are timed as they are, unless the target has `inputs`
+            of its own, or a `batch_size` above 1 to which they are then cut or repeated. If the
+            target has a `function`, that is timed, and they may be None.
+        target: Where time is measured. By default ONNX Runtime on the CPU.
+        forward: A function of a module and the inputs, which returns the outputs that matter.
+
+    Returns:
+        A `Timing` for each model: a list, or a dict with the keys of `models`.
+    """
+    if not isinstance(models, Mapping | list | tuple) or not models:
+        raise SecateursError(
+            "models must be a list or a mapping of modules or ONNX files, with at least one."
+        )
+    target = as_own_target(target)
+    inputs = inputs if target.inputs is None else target.inputs
+    with isolated():
+        listed = models.values() if isinstance(models, Mapping) else models
+        openers = [_opener(model, inputs, target, forward) for model in listed]
+        with torch_threads(target.threads):
+            timings = time_side_by_side(openers)
+    return dict(zip(models, timings, strict=True)) if isinstance(models, Mapping) else timings
+
+
+def _opener(model: Timed, inputs: Any, target: Target, forward: Forward | None) -> Opener:
+    is_file = isinstance(model, str | PathLike)
+    module = nn.Module() if is_file else own_copy(model)
+    call = as_call(inputs, module, forward)
+    if target.inputs is None and target.batch_size > 1:
+        call = call.resized(target.batch_size)
+    if isinstance(model, str | PathLike):
+        return _file_opener(Path(model), call, target)
+    if target.function is None:
+        checked_outputs(call, throwaway(module))
+    return deploy(module, call, target).open
+
+
+def _file_opener(file: Path, call: Call, target: Target) -> Opener:
+    if target.runtime != "onnxruntime":
+        raise SecateursError(f"'{file}' is a file, which only runtime='onnxruntime' can time.")
+    if not file.is_file():
+        raise SecateursError(f"There is no ONNX file '{file}'.")
+    try:
+        session = Session(file, target)
+        # Keywords may come in any order, and a file may have no use for some.
+        if not call.args and call.kwargs.keys() >= set(session.input_names):
+            call = Call(tuple(call.kwargs[name] for name in session.input_names), {})
+        if len(trees.tensors(call)) != len(session.input_names):
+            raise ValueError(f"it takes {session.input_names}")
+        session.opened(call)()
+    except SecateursError:
+        raise
+    except Exception as error:
+        raise SecateursError(
+            f"'{file}' does not run on the inputs {call.describe()} ({summarise(error)})."
+        ) from error
+    return lambda: Session(file, target).opened(call)

@@ -1,1 +1,0 @@
-"""Two models and data to a report."""

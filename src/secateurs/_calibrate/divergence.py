@@ -1,0 +1,85 @@
+"""The one measure of how far a model's outputs have moved, in which all losses are given.
+
+It is the squared error, relative to each output's own size. A language model's logits are mostly
+a level and a long tail that the softmax ignores, so for them it is twice the KL divergence.
+"""
+
+import torch
+from torch import Tensor
+
+from secateurs._data import trees
+from secateurs._data.calls import Call
+
+_LEAST_VOCABULARY = 4097  # above the widths of hidden states
+_LEAST_VALUES = 16  # in a channel, to tell its size
+_FAR_APART = 100  # in mean squares
+
+
+def random_direction(output: Tensor, call: Call) -> Tensor:
+    """Its squared product with a small change is, on average, the examples' summed divergence."""
+    finite = output.isfinite()
+    if _predicts_tokens(output, call):
+        chances = output.float().softmax(-1)
+        sums = chances.cumsum(-1)
+        drawn = torch.searchsorted(sums, torch.rand_like(sums[..., :1]) * sums[..., -1:])
+        direction = chances.scatter_(-1, drawn, chances.gather(-1, drawn) - 1)
+        scale: Tensor | float = (output[..., 0].numel() / call.size) ** 0.5
+    else:
+        values = output.float().where(finite, 0)
+        direction = torch.randn_like(values) * finite
+        scale = (mean_squares(values) * (values.numel() / call.size)).sqrt()
+    return without_padding(direction, call).div_(scale).to(output.dtype)
+
+
+def divergence(before: list[Tensor], after: list[Tensor], call: Call) -> float:
+    """Summed over the examples. Outputs that have changed in shape cannot be paired."""
+    total = 0.0
+    for old, new in zip(before, after, strict=False):
+        if not old.is_floating_point() or old.shape != new.shape or not old.numel():
+            continue
+        old, new = old.float().cpu(), new.float().cpu()
+        if _predicts_tokens(old, call):
+            old, new = old.log_softmax(-1), new.log_softmax(-1)
+            gaps = 2 * (old.exp() * (old - new)).nan_to_num(0).sum(-1, keepdim=True)
+        else:
+            finite = old.isfinite()
+            gaps = (new - old).where(finite, 0).square()
+            gaps /= mean_squares(old.where(finite, 0))
+        total += without_padding(gaps, call).mean().nan_to_num(torch.inf).item() * call.size
+    return total
+
+
+def mean_squares(output: Tensor) -> Tensor:
+    """What squared errors are divided by. A detector joins boxes in pixels and scores in one
+    tensor, so two runs of channels of very different sizes count alike."""
+    squares = output.square()
+    for dim in dict.fromkeys((1, output.ndim - 1)) if output.ndim > 1 else ():
+        if not 1 < (width := output.shape[dim]) <= output.numel() / _LEAST_VALUES:
+            continue
+        means = squares.mean([each for each in range(output.ndim) if each != dim])
+        parts = means.tensor_split([int(means.clamp_min(1e-6).log().diff().abs().argmax()) + 1])
+        small, large = sorted(parts, key=lambda part: part.mean().item())
+        if small.mean() > 1e-8 and large.min() > max(1, _FAR_APART * small.max().item()):
+            levels = torch.cat([(2 * part.sum() / width).expand(len(part)) for part in parts])
+            return levels.view(width, *[1] * (output.ndim - 1 - dim))
+    return squares.mean().clamp_min(1e-24)
+
+
+def _predicts_tokens(output: Tensor, call: Call) -> bool:
+    ids = [each for each in trees.tensors(call) if each.shape == output.shape[:-1]]
+    return (
+        output.ndim == 3
+        and output.shape[2] >= _LEAST_VOCABULARY
+        and any(not each.is_floating_point() and each.max() < output.shape[2] for each in ids)
+    )
+
+
+def without_padding(values: Tensor, call: Call) -> Tensor:
+    mask = call.kwargs.get("attention_mask")
+    if not isinstance(mask, Tensor) or values.ndim <= mask.ndim:
+        return values
+    if values.shape[: mask.ndim] != mask.shape:
+        return values
+    return values * (mask != 0).to(values.device).view(
+        *mask.shape, *[1] * (values.ndim - mask.ndim)
+    )

@@ -1,0 +1,111 @@
+"""Rounding a matrix of (groups, outputs, columns) to a grid, so that its outputs change little."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from secateurs._calibrate.moments import column_scales, damped_cholesky
+
+_BLOCK = 64
+_CLIPS = (1.0, 0.94, 0.88, 0.82)  # shares of a block's range, for 4 bits
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values `step * (code - zero)`, for codes from 0 to `top`, in blocks of columns."""
+
+    step: Tensor  # (groups, outputs, blocks)
+    zero: Tensor
+    top: int
+    block: int
+
+    def spread(self, columns: int) -> tuple[Tensor, Tensor]:
+        """The step and the zero of every weight."""
+        blocks = torch.arange(columns) // self.block
+        return self.step[:, :, blocks], self.zero[:, :, blocks]
+
+    def values(self, codes: Tensor) -> Tensor:
+        step, zero = self.spread(codes.shape[2])
+        return (codes - zero).mul_(step)
+
+
+def channel_grid(weight: Tensor, bits: int) -> Grid:
+    """The one that ONNX Runtime's quantizer finds: symmetric, and one for each output."""
+    half = 127 if bits == 8 else 64
+    step = (weight.abs().amax(2, keepdim=True) / half).clamp_min(1e-30)
+    return Grid(step, torch.full_like(step, half), 2 * half, weight.shape[2])
+
+
+def block_grid(weight: Tensor, bits: int, block: int, energy: Tensor) -> Grid:
+    """Each block is clipped as suits it best. `energy` weighs the columns, (groups, columns)."""
+    top, padding = 2**bits - 1, (0, -weight.shape[2] % block)
+    blocks, energy = (
+        F.pad(t, padding).unflatten(2, (-1, block)) for t in (weight, energy[:, None])
+    )
+    low, high = blocks.amin(3, keepdim=True).clamp(max=0), blocks.amax(3, keepdim=True).clamp(min=0)
+    options = []
+    for clip in _CLIPS if bits == 4 else _CLIPS[:1]:
+        # Steps are stored in half precision.
+        step = ((high - low) * clip / top).half().float().clamp_min(2**-24)
+        zero = (-low * clip / step).round().clamp(0, top)
+        errors = (blocks / step).round_().clamp_(-zero, top - zero).mul_(step).sub_(blocks)
+        options.append(torch.cat([errors.square_().mul_(energy).sum(3, True), step, zero], 3))
+    stacked = torch.stack(options)
+    best = stacked.take_along_dim(stacked[..., :1].argmin(0, keepdim=True), 0)[0]
+    return Grid(best[..., 1], best[..., 2], top, block)
+
+
+def nearest(weight: Tensor, grid: Grid) -> Tensor:
+    step, zero = grid.spread(weight.shape[2])
+    return (weight / step).round_().add_(zero).clamp_(0, grid.top)
+
+
+def compensated(weight: Tensor, grid: Grid, gram: Tensor, damping: float) -> Tensor:
+    """Column by column, the busiest first. Those still to come make up for the error so far."""
+    scales = column_scales(gram.diagonal(dim1=1, dim2=2))
+    order = scales.mean(0).argsort()
+    scales = scales[:, order]
+    correlation = gram[:, order][:, :, order] / scales[:, None] / scales[:, :, None]
+    # With H = U U^T for an upper triangular U, column j takes U[i, j] / U[j, j] of i's error.
+    upper = (scales[:, :, None] * damped_cholesky(correlation, damping)).flip(1, 2)
+    takes = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
+    order = order.flip(0)
+    exact, step, zero = (t.mT[:, order].contiguous() for t in (weight, *grid.spread(len(order))))
+    errors, codes = torch.zeros_like(exact), torch.empty_like(exact)
+    for start in range(0, len(order), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        wanted = torch.baddbmm(exact[:, block], takes[:, block, :start], errors[:, :start])
+        for j in range(start, min(start + _BLOCK, len(order))):
+            made_up = (takes[:, j : j + 1, start:j] @ errors[:, start:j])[:, 0]
+            code = made_up.add_(wanted[:, j - start]).div_(step[:, j]).round_().add_(zero[:, j])
+            codes[:, j] = code.clamp_(0, grid.top)
+            errors[:, j] = exact[:, j] - code.sub_(zero[:, j]).mul_(step[:, j])
+    return codes[:, order.argsort()].mT.contiguous()
+
+
+def balanced(weight: Tensor, grid: Grid, taps: int) -> Tensor:
+    """SQuant, which needs no data: the errors cancel within each kernel, and within each output.
+
+    The columns go through all the channels for one of a kernel's `taps`, then for the next.
+    """
+    step, zero = grid.spread(weight.shape[2])
+    exact = (weight / step + zero).clamp(0, grid.top).unflatten(2, (taps, -1)).mT
+    codes = exact.round()
+    if taps > 1:
+        codes -= _flips(codes - exact, (codes - exact).sum(3, keepdim=True))
+    errors = codes - exact
+    # Each kernel offers the one flip that moves its own sum back towards zero at the least cost.
+    offer = (errors * errors.sum(3, keepdim=True).sign()).argmax(3, keepdim=True)
+    flips = _flips(errors.gather(3, offer)[..., 0], errors.sum((2, 3))[..., None])
+    return codes.scatter_add_(3, offer, -flips[..., None]).mT.flatten(2)
+
+
+def _flips(errors: Tensor, total: Tensor) -> Tensor:
+    """The total's sign at as many of the largest errors of that sign as would cancel it."""
+    aligned = errors * total.sign()
+    least = aligned.argsort(dim=-1, descending=True, stable=True)
+    wanted = torch.arange(errors.shape[-1]) < total.abs().round()
+    chosen = torch.zeros_like(wanted).scatter_(-1, least, wanted)
+    return total.sign() * (chosen & (aligned > 0))

@@ -1,0 +1,1 @@
+"""Comparing two models: tasks, metrics, the report and its rendering."""

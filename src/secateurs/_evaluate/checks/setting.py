@@ -1,0 +1,107 @@
+"""What the checks have to work with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from secateurs._data import trees
+from secateurs._data.batches import Batch
+from secateurs._data.calls import Call, Outputs
+from secateurs._evaluate.answers import main_output
+from secateurs._evaluate.feeding import Feed
+from secateurs._evaluate.scores import as_logits, read_scores
+from secateurs._evaluate.subjects import Subject
+from secateurs._evaluate.tasks import Answered, Task
+
+
+class Inapplicable(Exception):
+    """A check does not suit these models. The message completes "It was left out: ..."."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    subjects: Sequence[Subject]
+    task: Task | None
+    feed: Feed
+    ood_batches: Feed | None  # from ood_data
+    seed: int
+
+    @cached_property
+    def sample(self) -> list[Batch]:
+        return self.feed.sample()
+
+    @cached_property
+    def unfamiliar(self) -> list[Batch]:
+        return self.ood_batches.sample() if self.ood_batches else []
+
+    @cached_property
+    def judged(self) -> list[Batch]:
+        """The sample with a class for each example: its label, or else the original's answer."""
+        task, batches = self.classifier(), []
+        for batch in self.sample:
+            output, name = main_output(self.subjects[0](batch.call))
+            scores = read_scores(task, Answered(batch, output, output, name))
+            truth = scores.truth[:, 0] if task.labelled else scores.logits[0][:, 0].argmax(1)
+            if len(truth) != batch.size or not batch.has_one_row_each:
+                raise Inapplicable("the first axis of the inputs does not count examples")
+            if (truth >= 0).any():
+                batches.append(replace(batch, labels=truth).rows(truth >= 0))
+        return batches
+
+    def classifier(self) -> Task:
+        if self.task is None or self.task.name != "classification":
+            raise Inapplicable("it is for models that put each example in one class")
+        return self.task
+
+    def logits(self, subject: Subject, call: Call) -> Tensor:
+        """(examples, classes). It has gradients if an input requires them."""
+        if any(tensor.requires_grad for tensor in trees.tensors(call)):
+            outputs: list[Tensor] = Outputs.of(subject.adapted(call).fresh().apply(subject.module))
+        else:
+            outputs = subject(call)
+        output = main_output(outputs)[0]
+        if not output.is_floating_point():
+            raise Inapplicable("the models return classes without scores")
+        return as_logits(self.classifier(), output, self.subjects.index(subject))[:, 0]
+
+    def for_each(
+        self, figures: Callable[[Subject], dict[str, Any]], modules_only: bool = False
+    ) -> dict[str, Any]:
+        """Under "original" and "candidate". What needs a module is left empty for a file."""
+        if modules_only and all(subject.is_file for subject in self.subjects):
+            raise Inapplicable("it looks inside a module, and both models are ONNX files")
+        return {s.side: {} if modules_only and s.is_file else figures(s) for s in self.subjects}
+
+
+def signal(call: Call) -> Tensor:
+    """The input that gets perturbed."""
+    floating = [each for each in trees.tensors(call) if each.is_floating_point() and each.ndim]
+    if not floating:
+        raise Inapplicable("the inputs are whole numbers, which cannot be moved a little")
+    return floating[0]
+
+
+def with_signal(call: Call, values: Tensor) -> Call:
+    old = signal(call)
+    return trees.mapped(lambda tensor: values.to(old) if tensor is old else tensor, call)
+
+
+def spread(batches: Sequence[Batch]) -> float:
+    """The standard deviation of the inputs' entries, which gives perturbations their scale."""
+    values = [signal(batch.call).flatten().float() for batch in batches]
+    return torch.cat([each[:: 1 + len(each) // 100_000] for each in values]).std().item()
+
+
+def gradient(of: Tensor, at: Tensor) -> Tensor:
+    found = (
+        torch.autograd.grad(of, at, retain_graph=True, allow_unused=True)
+        if of.requires_grad
+        else [None]
+    )
+    if found[0] is None:
+        raise Inapplicable("no gradient reaches the inputs")
+    return found[0]

@@ -1,0 +1,88 @@
+"""One small perturbation that misleads a model on many inputs.
+
+Co, Martinez Rego and Lupu, Jacobian Regularization for Mitigating Universal Adversarial
+Perturbations (2021).
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from secateurs._data.batches import Batch
+from secateurs._data.calls import Call
+from secateurs._evaluate.checks.setting import (
+    Inapplicable,
+    Setting,
+    gradient,
+    signal,
+    spread,
+    with_signal,
+)
+from secateurs._evaluate.subjects import Subject
+
+_STEP, _MOST_LOSS, _STARTS = 0.8, 12, 3
+
+
+def universal(setting: Setting, size: float | None = None, steps: float = 20) -> dict[str, Any]:
+    """No entry moves by more than `size`, by default a tenth of the inputs' standard deviation."""
+    batches = setting.judged
+    if len({signal(batch.call).shape[1:] for batch in batches}) != 1:
+        raise Inapplicable("the inputs differ in shape")
+    fitting, scoring = (
+        [b.rows(range(start, b.size, 2)) for b in batches if b.size > start] for start in (0, 1)
+    )
+    if not scoring:
+        fitting, scoring = batches[::2], batches[1::2]
+    if not scoring:
+        raise Inapplicable("it needs more than one example")
+    limit = size or 0.1 * spread(batches)
+    zero = torch.zeros_like(signal(batches[0].call)[0])
+    starts = [zero, *(limit * torch.randn_like(zero).sign() for _ in range(_STARTS - 1))]
+
+    def search(subject: Subject) -> dict[str, Any]:
+        logits = partial(setting.logits, subject)
+        return {"found": [fit(logits, fitting, start, limit, math.ceil(steps)) for start in starts]}
+
+    # Both models face all that was found, so a file meets those of the module beside it.
+    searches = setting.for_each(search, modules_only=True).values()
+    found = [shift for each in searches for shift in each.get("found", ())]
+
+    def figures(subject: Subject) -> dict[str, Any]:
+        error = partial(error_rate, partial(setting.logits, subject), scoring)
+        return {
+            "clean_error": error(zero),
+            "random_error": error(starts[1]),
+            "attacked_error": max(map(error, found)),
+        }
+
+    return setting.for_each(figures) | {"size": limit, "examples": sum(b.size for b in scoring)}
+
+
+def fit(
+    logits: Callable[[Call], Tensor], batches: list[Batch], start: Tensor, limit: float, steps: int
+) -> Tensor:
+    shift = start
+    for batch in itertools.islice(itertools.cycle(batches), steps):
+        assert batch.labels is not None
+        with torch.enable_grad():
+            shift = shift.detach().requires_grad_()
+            losses = F.cross_entropy(logits(_shifted(batch, shift)), batch.labels, reduction="none")
+            slope = gradient(losses.clamp(max=_MOST_LOSS).mean(), shift)
+        shift = (shift.detach() + _STEP * limit * slope.sign()).clamp(-limit, limit)
+    return shift
+
+
+def error_rate(logits: Callable[[Call], Tensor], batches: list[Batch], shift: Tensor) -> float:
+    wrong = [logits(_shifted(batch, shift)).argmax(1) != batch.labels for batch in batches]
+    return np.concatenate(wrong).mean().item()
+
+
+def _shifted(batch: Batch, shift: Tensor) -> Call:
+    return with_signal(batch.call, signal(batch.call) + shift)

@@ -1,0 +1,48 @@
+"""The default audit of two models, which `audit` and `shrink` share."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from secateurs._data.batches import Batch
+from secateurs._errors import SecateursError
+from secateurs._evaluate.answers import Pairing
+from secateurs._evaluate.evidence import Evidence, gather
+from secateurs._evaluate.findings import AuditOptions, Figures, findings, verdict_figures
+from secateurs._evaluate.own_metric import MetricFunction, compare_by_function, function_name
+from secateurs._evaluate.quality import Predictor
+
+
+def compare_leniently(
+    original: Predictor,
+    candidate: Predictor,
+    batches: Iterable[Batch],
+    asked: AuditOptions,
+    task: str | None = None,
+) -> tuple[Figures, Evidence | None]:
+    """Outputs or labels that fit no task cost their figures, and leave a note."""
+    pairing, remaining = Pairing(original, candidate), iter(batches)
+    try:
+        evidence = gather(pairing, original, remaining, task, asked.metric, asked.seed)
+        return findings(evidence, pairing, asked, stand_in=True), evidence
+    except SecateursError as error:
+        note = f"The outputs could not be judged one by one. {error}"
+    for batch in remaining:
+        with suppress(SecateursError):
+            pairing(batch)
+    figures = {"examples": pairing.examples, "output_error": pairing.output_error}
+    return figures | {"harmed_classes": [], "verdict": "undecided", "notes": [note]}, None
+
+
+def function_figures(
+    metric: MetricFunction,
+    models: Sequence[Callable[[], nn.Module]],
+    data: Any,
+    asked: AuditOptions,
+    to_resolve: float | None = None,
+) -> Figures:
+    paired = compare_by_function(metric, models, data, asked.seed, to_resolve)
+    figures = verdict_figures(function_name(metric), paired, asked.max_drop)
+    return figures | {"metric_is_function": True, "metric_values": paired.examples}

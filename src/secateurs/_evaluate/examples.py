@@ -1,0 +1,79 @@
+"""The examples that the candidate harms most."""
+
+import base64
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from secateurs._data import trees
+from secateurs._data.calls import Call
+from secateurs._errors import SecateursError
+from secateurs._evaluate.evidence import Evidence, loss
+
+_THUMBNAIL, _MOST_CHARACTERS, _MOST_VALUES = 96, 400, 24
+
+
+def read_shown(given: Any) -> bool | list[Any]:
+    if given is None or isinstance(given, bool):
+        return bool(given)
+    if isinstance(given, str | bytes | Mapping) or not hasattr(given, "__len__"):
+        raise SecateursError(
+            "show_examples must be True, False or a list with a text for each example, "
+            f"but got a {type(given).__name__}."
+        )
+    return list(given)
+
+
+def worst_examples(evidence: Evidence, shown: bool | list[Any]) -> list[dict[str, Any]]:
+    old, new, entries = evidence.original, evidence.candidate, []
+    if isinstance(shown, list) and len(shown) != evidence.index.max() + 1:
+        raise SecateursError(
+            f"show_examples has {len(shown):,} texts, but the data has "
+            f"{evidence.index.max() + 1:,} examples."
+        )
+    for row, inputs in evidence.worst:
+        entry: dict[str, Any] = {"index": (index := int(evidence.index[row]))}
+        if "answer" in old:
+            entry |= {"original": int(old["answer"][row]), "candidate": int(new["answer"][row])}
+            entry["confidence"] = new["confidence"][row] if "confidence" in new else None
+        else:
+            entry["added_error"] = (loss(new)[row] - loss(old)[row]) / old["count"][row]
+        if isinstance(shown, list):
+            entry["text"] = str(shown[index])[:_MOST_CHARACTERS]
+        elif shown and inputs:
+            entry |= _appearance(inputs)
+        entries.append(entry)
+    return entries
+
+
+def _appearance(inputs: Call) -> dict[str, str]:
+    example = next(each for each in trees.tensors(inputs) if each.ndim)[0].cpu()
+    if example.ndim == 3 and example.shape[0] not in (1, 3):
+        example = example.permute(2, 0, 1) if example.shape[2] in (1, 3) else example[:1]
+    if example.ndim in (2, 3) and min(example.shape[-2:]) > 1:
+        return {"thumbnail": _thumbnail(example.reshape(-1, *example.shape[-2:]).float())}
+    values = example.flatten()[:_MOST_VALUES].tolist()
+    text = " ".join(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)
+    return {"text": text + (" …" if example.numel() > _MOST_VALUES else "")}
+
+
+def _thumbnail(image: Tensor) -> str:
+    """A PNG file in base 64. The inputs' normalisation is unknown, so the range is stretched."""
+    if (scale := _THUMBNAIL / max(image.shape[1:])) < 1:
+        image = F.adaptive_avg_pool2d(image, [max(1, round(n * scale)) for n in image.shape[1:]])  # type: ignore[arg-type]
+    image = (image - image.min()) / (image.max() - image.min()).clamp(min=1e-12)
+    pixels = (255 * image).to(torch.uint8).expand(3, -1, -1).permute(1, 2, 0)
+    height, width, _ = pixels.shape
+    lines = F.pad(pixels.reshape(height, -1), (1, 0))  # each starts with 0, for "not filtered"
+    chunks = (
+        b"IHDR" + struct.pack(">2I5B", width, height, 8, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(lines.numpy().tobytes()),
+        b"IEND",
+    )
+    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+    return base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(framed)).decode()

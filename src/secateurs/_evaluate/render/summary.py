@@ -1,0 +1,47 @@
+"""A report for a terminal."""
+
+import re
+
+from secateurs._evaluate.render import sections, words
+from secateurs._evaluate.render.checks import check_sections
+from secateurs._evaluate.render.sections import Section
+from secateurs._evaluate.render.tables import table
+from secateurs._evaluate.render.words import Figures
+
+_MOST_ROWS = 12
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # in a user's names, they would steer the terminal
+
+
+def summary(figures: Figures) -> str:
+    verdict = (
+        [f"{figures['verdict'].upper()}: {words.verdict(figures)}"] if "verdict" in figures else []
+    )
+    further = [*sections.subgroups(figures), *check_sections(figures), sections.frontier(figures)]
+    parts = [
+        _lines([*verdict, *words.harm(figures)]),
+        _table(sections.headline(figures)),
+        _lines([*words.facts(figures), *figures["notes"]]),
+        *map(_table, further),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _lines(lines: list[str]) -> str:
+    return "\n".join(_CONTROLS.sub(" ", line) for line in lines)
+
+
+def _table(section: Section) -> str:
+    if not section.rows:
+        return ""
+    shown = [
+        row
+        for n, row in enumerate(section.rows)
+        if n < _MOST_ROWS or row.mark == "chosen" or not section.title
+    ]
+    rows = [(f"{r.cells[0]} ({r.mark})" if r.mark else r.cells[0], *r.cells[1:]) for r in shown]
+    header, *cells = ([_CONTROLS.sub(" ", cell) for cell in row] for row in (section.header, *rows))
+    lines = [_lines([f"{section.title}. {section.about}"])] if section.title else []
+    lines.append(table(header, cells, numeric=range(1, len(header))))
+    if hidden := len(section.rows) - len(shown):
+        lines.append(f"and {hidden:,} more, in the saved report")
+    return "\n".join(lines)

@@ -1,0 +1,91 @@
+"""The two models of an audit, each a module or an ONNX file."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secateurs._data import trees
+from secateurs._data.calls import Call, Forward, checked_outputs
+from secateurs._data.models import own_copy, throwaway, unwrapped
+from secateurs._errors import SecateursError
+from secateurs._runtimes.onnxruntime.module import OnnxModule
+from secateurs._runtimes.target import Target
+
+_MOST_BYTES_COPIED = 200e6  # a larger model in eval mode shares its weights with the caller's
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    side: str  # "original" or "candidate"
+    module: nn.Module
+    forward: Forward | None
+
+    @property
+    def is_file(self) -> bool:
+        return isinstance(self.module, OnnxModule)
+
+    @cached_property
+    def placement(self) -> tuple[torch.device, torch.dtype | None]:
+        """Its device, and its floating type if it has just one."""
+        weights = [each for each in self.module.parameters() if each.is_floating_point()]
+        types = {each.dtype for each in weights}
+        device = weights[0].device if weights else torch.device("cpu")
+        return device, types.pop() if len(types) == 1 else None
+
+    def adapted(self, call: Call) -> Call:
+        device, dtype = self.placement
+        moved = trees.mapped(lambda t: t.to(device, dtype if t.is_floating_point() else None), call)
+        return replace(moved, forward=self.forward)
+
+    def __call__(self, call: Call) -> list[Tensor]:
+        try:
+            return checked_outputs(self.adapted(call), self.module)
+        except SecateursError as error:
+            message = str(error).replace("The model", f"The {self.side}", 1)
+            raise SecateursError(message) from error.__cause__
+
+    def disposable(self, like: Any) -> nn.Module:
+        """For a metric function. A file returns its outputs in the form of `like`, if they fit."""
+        if isinstance(self.module, OnnxModule):
+            return OnnxModule(self.module.file, self.module.target, like)
+        return copy.deepcopy(throwaway(self.module))
+
+
+def open_subjects(
+    original: Any, candidate: Any, forward: Forward | None, target: Target | None
+) -> list[Subject]:
+    given = {"original": original, "candidate": candidate}
+    modules = {side: _module(side, model, target or Target()) for side, model in given.items()}
+    # Beside a module, a file is taken for the export of what `forward` does.
+    all_files = all(isinstance(module, OnnxModule) for module in modules.values())
+    return [
+        Subject(side, module, None if isinstance(module, OnnxModule) and not all_files else forward)
+        for side, module in modules.items()
+    ]
+
+
+def _module(side: str, model: Any, target: Target) -> nn.Module:
+    if isinstance(model, str | PathLike):
+        if target.runtime != "onnxruntime":
+            raise SecateursError(f"'{model}' is a file, which only runtime='onnxruntime' can time.")
+        return OnnxModule(Path(model), target)
+    if not isinstance(model, nn.Module):
+        raise SecateursError(
+            f"The {side} must be a torch.nn.Module or the path of an ONNX file, but got a "
+            f"{type(model).__name__}. Of a Result, pass its .model or the saved model.onnx."
+        )
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        return copy.deepcopy(model).eval()
+    weights = [
+        each for each in model.parameters() if not (nn.parameter.is_lazy(each) or each.is_meta)
+    ]
+    is_large = sum(each.nbytes for each in weights) > _MOST_BYTES_COPIED
+    if is_large and not any(module.training for module in model.modules()):
+        return throwaway(unwrapped(model))
+    return own_copy(model)

@@ -1,0 +1,1 @@
+"""Following channels through each operator, to find the groups that must be cut together."""

@@ -1,0 +1,1 @@
+"""Applying a cut to a copy of the user's module."""

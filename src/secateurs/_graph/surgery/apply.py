@@ -1,0 +1,66 @@
+"""Applying a cut to a module that we own."""
+
+import torch
+from torch import Tensor, nn
+
+from secateurs._data.models import all_names, throwaway
+from secateurs._graph.surgery import attention, reparametrized
+from secateurs._graph.surgery.factored import swap_in_factors
+from secateurs._graph.surgery.integers import set_integer
+from secateurs._graph.surgery.placeholders import swap_in
+from secateurs._graph.surgery.plan import Cut, Kept
+from secateurs._graph.surgery.torch_layers import describe
+
+
+def plain(model: nn.Module) -> nn.Module:
+    """A throwaway copy in which every weight is a plain parameter, and attention can narrow."""
+    duplicate = throwaway(model)
+    for module in list(duplicate.modules()):
+        reparametrized.bake(module)
+        if attention.can_be_narrowed(module):
+            attention.narrow(module)
+    attention.keep_off_fused_path(duplicate)
+    return duplicate
+
+
+def apply_cut(model: nn.Module, cut: Cut) -> Kept:
+    """Cut the model in place, and return what each entry of its state dict has kept."""
+    norms = []
+    for path in dict.fromkeys(name.rpartition(".")[0] for name in cut.kept):
+        module = model.get_submodule(path)
+        norms += [(path, norm) for norm in reparametrized.weight_norms(module)]
+        reparametrized.bake(module)
+
+    tensors = all_names(model)
+    kept = {id(tensors[name]): axes for name, axes in cut.kept.items()}
+    for name, axes in cut.kept.items():
+        # The tensor stays the same object, so ties, flags and other references to it hold.
+        tensors[name].data = _sliced(tensors[name].data, axes)
+    for module in model.modules():
+        own = [*module._parameters.values(), *module._buffers.values()]
+        if isinstance(module, nn.MultiheadAttention):
+            own.append(module.out_proj.weight)
+        if any(id(tensor) in kept for tensor in own):
+            describe(module, kept.get(id(module._parameters.get("weight")), {}).get(0))
+    for address, value in cut.integers.items():
+        set_integer(model, address, value)
+
+    by_key = {name: kept[id(tensor)] for name, tensor in tensors.items() if id(tensor) in kept}
+    for path, norm in norms:
+        reparametrized.restore(model.get_submodule(path), norm)
+        prefix = f"{path}." if path else ""
+        if axes := by_key.pop(prefix + norm.name, {}):
+            by_key[prefix + norm.direction] = axes
+        if norm.dim in axes:
+            by_key[prefix + norm.length] = {norm.dim: axes[norm.dim]}
+    for path, placeholder in cut.placeholders.items():
+        swap_in(model, path, *placeholder)
+    swap_in_factors(model, cut.ranks, keep_values=False)
+    attention.keep_off_fused_path(model)
+    return by_key
+
+
+def _sliced(tensor: Tensor, axes: dict[int, list[int]]) -> Tensor:
+    for axis, indices in axes.items():
+        tensor = tensor.index_select(axis, torch.tensor(indices, device=tensor.device))
+    return tensor

@@ -1,0 +1,164 @@
+"""Describing a cut Hugging Face model in its config, so that `from_pretrained` can open it.
+
+Nothing is known about any config. What a field does is found by doubling it and building the model
+without memory, and an edit counts only if the model built from it runs the very same operators.
+"""
+
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import nn
+
+from secateurs._data.calls import Call
+from secateurs._data.closeness import close
+from secateurs._data.isolation import quiet
+from secateurs._data.models import throwaway
+from secateurs._graph.surgery.integers import entries_within, set_integer
+from secateurs._graph.surgery.plan import Shapes, state_shapes
+from secateurs._graph.trace.record import record
+
+_MOST_KNOBS = 12
+_MOST_BUILDS = 24
+_PROBE = 840  # for a field that is None; many head counts divide it
+
+Edits = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Knob:
+    """An integer of the config, and the (key, axis) pairs of the state dict that grow with it."""
+
+    address: str
+    value: int
+    axes: frozenset[tuple[str, int]]
+    unset: bool = False  # None in the config, which stands for this value
+
+
+def has_config(model: nn.Module) -> bool:
+    return hasattr(model, "from_pretrained") and hasattr(vars(model).get("config"), "to_dict")
+
+
+def find_knobs(model: nn.Module, lengths: set[int]) -> list[Knob]:
+    """`lengths` are those of the axes that might be cut."""
+    shapes = state_shapes(model)
+    if _shapes_from(model, {}) != shapes:
+        return []
+
+    def moved(edits: Edits) -> frozenset[tuple[str, int]] | None:
+        probed = _shapes_from(model, edits)
+        if probed is None or probed.keys() != shapes.keys():
+            return None
+        pairs = ((key, enumerate(zip(shapes[key], probed[key], strict=False))) for key in shapes)
+        return frozenset((key, dim) for key, each in pairs for dim, (a, b) in each if a != b)
+
+    fields = dict(entries_within(model.config, "config"))
+    filled: Edits = {}
+    for address in (address for address, value in fields.items() if value is None):
+        if axes := moved({address: _PROBE}):
+            value = min(shapes[key][dim] for key, dim in axes)
+            if moved({address: value}) == frozenset():
+                filled[address] = value
+    knobs = []
+    for address, value in (fields | filled).items():
+        if type(value) is int and value > 1 and any(length % value == 0 for length in lengths):
+            axes = moved(filled | {address: 2 * value})
+            if axes or (axes is not None and "head" in address):
+                knobs.append(Knob(address, value, axes, address in filled))
+    return knobs
+
+
+def describing_edits(
+    original: nn.Module,
+    small: nn.Module,
+    knobs: list[Knob],
+    counts: set[tuple[int, int]],
+    call: Call,
+) -> Edits | None:
+    """`counts` holds each group's units before and after the cut: some of them are heads."""
+    wanted = state_shapes(small)
+    for edits in itertools.islice(
+        _proposals(state_shapes(original), wanted, knobs, counts), _MOST_BUILDS
+    ):
+        if _shapes_from(original, edits) == wanted and _runs_alike(small, edits, call):
+            return edits
+    return None
+
+
+def _proposals(
+    before: Shapes, after: Shapes, knobs: list[Knob], counts: set[tuple[int, int]]
+) -> Iterator[Edits]:
+    if before.keys() != after.keys():
+        return
+    ratios = {
+        (key, dim): Fraction(new, old)
+        for key in before
+        for dim, (old, new) in enumerate(zip(before[key], after[key], strict=True))
+        if new != old
+    }
+    scaled = {}
+    for knob in knobs:
+        (ratio, *others) = {ratios.get(axis, Fraction(1)) for axis in knob.axes} or {Fraction(1)}
+        if not others and ratio < 1 and (knob.value * ratio).denominator == 1:
+            scaled[knob] = int(knob.value * ratio)
+    covers = [
+        subset
+        for size in range(1, min(len(scaled), _MOST_KNOBS) + 1)
+        for subset in itertools.combinations(list(scaled)[:_MOST_KNOBS], size)
+        if set().union(*(knob.axes for knob in subset)) == ratios.keys()
+    ]
+    # Heads go whole, so a head's size is the last thing to try.
+    covers.sort(
+        key=lambda subset: sum(
+            not each.address.endswith("heads") and "head" in each.address for each in subset
+        )
+    )
+    head_counts = [
+        [(knob.address, new) for old, new in sorted(counts) if old == knob.value]
+        for knob in knobs
+        if not knob.axes
+    ]
+    unset = {knob.address: knob.value for knob in knobs if knob.unset}
+    for subset in covers:
+        for heads in itertools.product(*filter(None, head_counts)):
+            yield unset | {knob.address: scaled[knob] for knob in subset} | dict(heads)
+
+
+def _build(model: Any, edits: Mapping[str, int]) -> nn.Module:
+    """As `from_pretrained` would, from the config as it would be saved."""
+    holder = nn.Module()
+    holder.config = copy.deepcopy(model.config)
+    for address, value in edits.items():
+        set_integer(holder, address, value)
+    edited: Any = holder.config
+    with quiet():
+        config = type(edited).from_dict(edited.to_dict())
+        config._attn_implementation = edited._attn_implementation
+        return type(model)(config)
+
+
+def _shapes_from(model: nn.Module, edits: Edits) -> Shapes | None:
+    try:
+        with torch.device("meta"):
+            return state_shapes(_build(model, edits))
+    except Exception:
+        return None
+
+
+def _runs_alike(small: nn.Module, edits: Edits, call: Call) -> bool:
+    edited, example = throwaway(small), next(small.parameters())
+    for address, value in edits.items():
+        set_integer(edited, address, value)
+    try:
+        rebuilt = _build(small, edits).to(example.device, example.dtype).eval()
+        rebuilt.load_state_dict(small.state_dict())
+        buffers = zip(rebuilt.buffers(), small.buffers(), strict=True)
+        return all(close(new, old) for new, old in buffers) and (
+            len({record(model, call).fingerprint() for model in (small, edited, rebuilt)}) == 1
+        )
+    except Exception:
+        return False

@@ -1,0 +1,44 @@
+"""The modules without weights that take the place of a residual branch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secateurs._data import trees
+
+# A plan names one of these, and never a class.
+KINDS = ("input", "zeros", "zero")
+
+
+class Placeholder(nn.Module):
+    """Returns its first tensor, zeros of that shape, or one zero that broadcasts.
+
+    If the module that it replaces returned a tuple, so does it, filled up with None.
+    """
+
+    def __init__(self, kind: str, tuple_length: int) -> None:
+        super().__init__()
+        self.kind, self.tuple_length = kind, tuple_length
+
+    def extra_repr(self) -> str:
+        return self.kind
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        x: Tensor = trees.tensors((args, kwargs))[0]
+        if self.kind != "input":
+            x = torch.zeros_like(x) if self.kind == "zeros" else x.new_zeros(())
+        return (x, *[None] * (self.tuple_length - 1)) if self.tuple_length else x
+
+
+def swap_in(model: nn.Module, path: str, kind: str, tuple_length: int) -> None:
+    parent, _, name = path.rpartition(".")
+    children = model.get_submodule(parent)._modules
+    old = children[name]
+    if old is None or kind not in KINDS:
+        raise KeyError(path)
+    children[name] = new = Placeholder(kind, tuple_length).train(model.training)
+    # The parent may read its child's settings, such as `batch_first`.
+    settings = {k: v for k, v in vars(old).items() if isinstance(v, bool | int | float | str)}
+    for key, value in (settings | dict.fromkeys(old._parameters)).items():
+        vars(new).setdefault(key, value)

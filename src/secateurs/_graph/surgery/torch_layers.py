@@ -1,0 +1,47 @@
+"""The integers in which torch's own layers describe their tensors."""
+
+from torch import nn
+
+from secateurs._graph.surgery.attention import describe_attention
+
+_GATES = {"LSTM": 4, "GRU": 3}
+
+
+def describe(module: nn.Module, first_axis_kept: list[int] | None) -> None:
+    """Read a layer's sizes off its tensors. `first_axis_kept` is what its weight has kept."""
+    weight = getattr(module, "weight", None)
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = module.weight.shape
+    elif isinstance(module, nn.Bilinear):
+        module.out_features, module.in1_features, module.in2_features = module.weight.shape
+    elif isinstance(module, nn.modules.conv._ConvNd):
+        _describe_convolution(module, first_axis_kept)
+    elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        module.embedding_dim = module.weight.shape[1]
+    elif isinstance(module, nn.modules.batchnorm._NormBase):
+        module.num_features = len(module.running_mean if weight is None else weight)  # type: ignore[arg-type]
+    elif isinstance(module, nn.LayerNorm | nn.RMSNorm) and weight is not None:
+        module.normalized_shape = tuple(weight.shape)
+    elif isinstance(module, nn.GroupNorm) and weight is not None:
+        if module.num_groups == module.num_channels:
+            module.num_groups = len(weight)
+        module.num_channels = len(weight)
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = len(module.weight)
+    elif isinstance(module, nn.RNNBase):
+        rows, module.input_size = module.get_parameter("weight_ih_l0").shape
+        module.hidden_size = rows // _GATES.get(module.mode, 1)
+        module.proj_size = module.proj_size and module.get_parameter("weight_hr_l0").shape[0]
+        module.flatten_parameters()
+    elif isinstance(module, nn.RNNCellBase):
+        module.input_size, module.hidden_size = module.weight_ih.shape[1], module.weight_hh.shape[1]
+    elif isinstance(module, nn.MultiheadAttention):
+        describe_attention(module)
+
+
+def _describe_convolution(conv: nn.modules.conv._ConvNd, kept: list[int] | None) -> None:
+    if kept is not None:
+        per_group = (conv.in_channels if conv.transposed else conv.out_channels) // conv.groups
+        conv.groups = len({index // per_group for index in kept})
+    sizes = conv.weight.shape[0], conv.weight.shape[1] * conv.groups
+    conv.in_channels, conv.out_channels = sizes if conv.transposed else sizes[::-1]

@@ -1,0 +1,1 @@
+"""Recording one forward pass, finding the layers in it, and running it again."""

@@ -1,0 +1,168 @@
+"""Recording one real forward pass."""
+
+import sys
+import weakref
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+
+from secateurs._data import trees
+from secateurs._data.calls import Call
+from secateurs._data.models import named_tensors, throwaway
+from secateurs._graph.trace.intercept import Interceptor, is_identity
+from secateurs._graph.trace.nodes import Node, Scope, Trace, Value, found, operator_name, replaced
+
+_NOT_THE_USERS = tuple(
+    str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
+)
+HOLLOW = ("linear", "addmm")
+_LEAVE_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
+
+
+def record(model: nn.Module, call: Call, hollow: bool = False) -> Trace:
+    """If `hollow`, linear layers give ones instead of their results, which is much quicker."""
+    # Models cache tensors while they run, and those made in inference mode would break training.
+    model, call = throwaway(model), call.fresh()
+    recorder = _Recorder(model, hollow)
+    inputs = [recorder.bind(tensor) for tensor in trees.tensors(call)]
+    for path, module in model.named_modules():
+        module.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True)
+        module.register_forward_hook(recorder.leave, always_call=True)
+    with recorder.running(), _EscapeWatcher(recorder):
+        output = call.apply(model)
+    recorder.scope.end = len(recorder.nodes)
+    outputs = [recorder.value_of(tensor) for tensor in trees.tensors(output)]
+    return Trace(
+        nodes=recorder.nodes,
+        scopes=recorder.scopes,
+        inputs=inputs,
+        outputs=outputs,
+        weights=recorder.weights,
+        parameters=recorder.parameters,
+        constants={value: tensor.clone() for value, tensor in recorder.constants.items()},
+        escapes=recorder.escapes,
+        retained=recorder.survivors(),
+        decisions=recorder.decisions,
+    )
+
+
+class _Recorder(Interceptor):
+    def __init__(self, model: nn.Module, hollow: bool) -> None:
+        super().__init__()
+        self._hollow = hollow
+        self._names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        # The tensor is held, so that its id stays its own.
+        self._known: dict[int, tuple[Value, Tensor]] = {}
+        self.scope = Scope("", None, 0)
+        self.scopes = [self.scope]
+        self.nodes: list[Node] = []
+        self.weights: dict[Value, str] = {}
+        self.parameters: set[Value] = set()
+        self.constants: dict[Value, Tensor] = {}
+        self.escapes: list[tuple[Value, str]] = []
+        self.decisions: dict[Node, Any] = {}
+
+    def bind(self, tensor: Tensor) -> Value:
+        place = (
+            (tensor.storage_offset(), *tensor.stride()) if tensor.layout == torch.strided else ()
+        )
+        value = Value(tuple(tensor.shape), tensor.dtype, place)  # type: ignore[arg-type]
+        self._known[id(tensor)] = value, tensor
+        return value
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if id(tensor) in self._known:
+            return self._known[id(tensor)][0]
+        value = self.bind(tensor)
+        if id(tensor) in self._names:
+            self.weights[value] = self._names[id(tensor)]
+            if isinstance(tensor, nn.Parameter):
+                self.parameters.add(value)
+        else:
+            self.constants[value] = tensor.detach().clone()
+        return value
+
+    def seen(self, tree: Any) -> list[Value]:
+        return [self._known[id(each)][0] for each in trees.tensors(tree) if id(each) in self._known]
+
+    def survivors(self) -> set[Value]:
+        """Let go of the tensors, and see which ones something else still holds."""
+        references = [(value, weakref.ref(tensor)) for value, tensor in self._known.values()]
+        self._known.clear()
+        return {value for value, reference in references if reference() is not None}
+
+    def handle(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorded_args, recorded_kwargs = replaced((args, kwargs), Tensor, self.value_of)
+        result = _hollow_result(op, args) if self._hollow else None
+        result = op(*args, **kwargs) if result is None else result
+        if is_identity(op) and result is args[0]:
+            return result
+        outputs = replaced(result, Tensor, self.bind)
+        node = Node(
+            len(self.nodes), op, recorded_args, recorded_kwargs, outputs, self.scope, _source()
+        )
+        self.nodes.append(node)
+        if _decides(node):
+            self.decisions[node] = replaced(result, Tensor, _unless_floating)
+        return result
+
+    def enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.scope = Scope(path, self.scope, len(self.nodes), inputs=self.seen((args, kwargs)))
+        self.scopes.append(self.scope)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        assert self.scope.parent is not None
+        self.scope.end, self.scope.outputs = len(self.nodes), self.seen(output)
+        if isinstance(output, Tensor):
+            self.scope.tuple_length = 0
+        elif type(output) is tuple and output and isinstance(output[0], Tensor):
+            self.scope.tuple_length = len(output)
+        self.scope = self.scope.parent
+
+
+class _EscapeWatcher(TorchFunctionMode):
+    """Notices values that leave torch, where no operator shows what happens to them."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in _LEAVE_TORCH:
+            self._recorder.escapes += [(value, _source()) for value in self._recorder.seen(args)]
+        return func(*args, **(kwargs or {}))
+
+
+def _hollow_result(op: OpOverload, args: tuple[Any, ...]) -> Tensor | None:
+    if operator_name(op) not in HOLLOW or op._schema.is_mutable:
+        return None
+    x, weight = args[:2] if operator_name(op) == "linear" else (args[1], args[2].mT)
+    fits = weight.ndim == 2 and x.shape[-1] == weight.shape[1] and x.dtype == weight.dtype
+    return x.new_ones(*x.shape[:-1], len(weight)) if fits else None
+
+
+def _is_floating(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _decides(node: Node) -> bool:
+    if node.mutates or not any(_is_floating(value.dtype) for value in node.inputs):
+        return False
+    outputs = found(node.result, Value)
+    return not outputs or not all(_is_floating(value.dtype) for value in outputs)
+
+
+def _unless_floating(tensor: Tensor) -> Tensor | None:
+    return None if _is_floating(tensor.dtype) else tensor.clone()
+
+
+def _source() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,173 @@
+"""Running a recording again, a piece at a time, on other inputs and with the weights of today."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from secateurs._data import trees
+from secateurs._data.calls import Call, rejection
+from secateurs._data.models import named_tensors
+from secateurs._graph.trace.nodes import Node, Trace, Value, execute
+from secateurs._graph.trace.record import HOLLOW, record
+from secateurs._graph.trace.sites import Site, find_layers
+from secateurs._graph.trace.tails import Tail, tail_of
+
+Live = dict[Value, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    trace: Trace
+    weights: dict[str, Tensor]
+
+    @cached_property
+    def layers(self) -> dict[str, list[Site]]:
+        return find_layers(self.trace)
+
+    @cached_property
+    def tails(self) -> dict[Site, Tail]:
+        """Without the sums whose other side has still to pass through layers that may change."""
+        sites = {site.node: site for each in self.layers.values() for site in each}
+        tails = {site: tail_of(self.trace, site.output) for site in sites.values()}
+
+        def is_near(site: Site, total: Node) -> bool:
+            return len(sites.keys() & self.trace.nodes[site.node.index + 1 : total.index]) <= 1
+
+        return {s: tail for s, tail in tails.items() if not tail.total or is_near(s, tail.total)}
+
+    def start(self, call: Call) -> Live:
+        live = dict(zip(self.trace.inputs, trees.tensors(call.fresh()), strict=True))
+        return live | {value: tensor.clone() for value, tensor in self.trace.constants.items()}
+
+    def tensor(self, value: Value, live: Live) -> Tensor:
+        if value in self.trace.weights:
+            return self.weights[self.trace.weights[value]]
+        if value in self.trace.weight_views:
+            # Made anew each time, so that a view never outlives a change of its weight.
+            node = self.trace.makers[value]
+            return execute(node, lambda each: self.tensor(each, live))[node.outputs.index(value)]
+        return live[value]
+
+    def step(self, node: Node, live: Live) -> None:
+        if node.outputs and node.outputs[0] not in self.trace.weight_views:
+            outputs = execute(node, lambda value: self._operand(node, value, live))
+            live.update(zip(node.outputs, outputs, strict=True))
+
+    def _operand(self, node: Node, value: Value, live: Live) -> Tensor:
+        tensor = self.tensor(value, live)
+        if (
+            node.name == "conv2d"
+            and value is node.args[0]
+            and tensor.ndim == 4
+            and self._any_layout
+        ):
+            # A third faster on a CPU, and a position's channels can be read in one piece.
+            return tensor.contiguous(memory_format=torch.channels_last)
+        return tensor
+
+    @cached_property
+    def _any_layout(self) -> bool:
+        return not self.trace.writes_through_views and all(
+            node.op.namespace == "aten" and not _needs_layout(node) for node in self.trace.nodes
+        )
+
+    def forget(self, node: Node, live: Live) -> None:
+        """Drop the tensors that no node after this one needs."""
+        for value in node.inputs:
+            if self.trace.users[value][-1] is node and value not in self.trace.outputs:
+                live.pop(value, None)
+
+    def advance(self, live: Live, start: int, stop: int) -> None:
+        for node in self.trace.nodes[start:stop]:
+            self.step(node, live)
+            self.forget(node, live)
+
+    def missing(self, wanted: Iterable[Value], live: Iterable[Value]) -> list[Node]:
+        """The nodes that must run to get from the live values to the wanted ones."""
+        known, nodes, waiting = {*live, *self.trace.weight_views}, set(), list(wanted)
+        while waiting:
+            if (value := waiting.pop()) not in known:
+                nodes.add(node := self.trace.makers[value])
+                known.update(node.outputs)
+                waiting += node.inputs
+        return sorted(nodes, key=lambda node: node.index)
+
+    def peek(self, wanted: Iterable[Value], live: Live) -> Live:
+        """The live values and the wanted ones, without changing anything that is live."""
+        needed = self.missing(wanted, live)
+        if needed and self.trace.writes_through_views:
+            # A deep copy keeps the views of one tensor as views.
+            ahead = dict(zip(live, copy.deepcopy([*live.values()]), strict=True))
+            done = max(
+                (self.trace.makers[v].index for v in live if v in self.trace.makers), default=-1
+            )
+            for node in self.trace.nodes[done + 1 : needed[-1].index + 1]:
+                self.step(node, ahead)
+            return ahead
+        ahead = dict(live)
+        for node in needed:
+            target = node.inputs[0] if node.mutates else None
+            untouched = ahead.get(target) if target else None
+            if target and untouched is not None:
+                ahead[target] = untouched.clone()
+            self.step(node, ahead)
+            if target and untouched is not None:
+                ahead[target] = untouched
+        return ahead
+
+
+class Programs:
+    """A model's program for any batch. Batches that take the same path share one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.weights = {name: tensor.detach() for name, tensor in named_tensors(model).items()}
+        self._by_shapes: dict[str, Program] = {}
+        self._by_path: dict[int, Program] = {}
+        self._hollow = False
+
+    def __call__(self, call: Call) -> Program:
+        shapes = call.outline()
+        if shapes in self._by_shapes:
+            return self._by_shapes[shapes]
+        try:
+            trace = self._record(call)
+        except Exception as error:
+            raise rejection(call, error) from error
+        program = Program(trace, self.weights)
+        program = self._by_path.setdefault(trace.fingerprint(), program)
+        if not _depends_on(trace, trace.inputs):
+            self._by_shapes[shapes] = program
+        return program
+
+    def _record(self, call: Call) -> Trace:
+        """Text comes in many lengths. Its layers need not run, unless their results steer."""
+        trace = record(self._model, call, hollow=self._hollow)
+        linear = [value for node in trace.nodes if node.name in HOLLOW for value in node.outputs]
+        was_hollow, self._hollow = self._hollow, not _depends_on(trace, linear)
+        return record(self._model, call) if was_hollow and not self._hollow else trace
+
+
+def _needs_layout(node: Node) -> bool:
+    is_reshaped = node.op is torch.ops.aten.view.default
+    return "strided" in node.name or ("view" in node.name and not is_reshaped)
+
+
+def _depends_on(trace: Trace, sources: Iterable[Value]) -> bool:
+    """Whether the values of these tensors could have changed the path that the model took."""
+    reached = set(sources)
+    for node in trace.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+
+    def steers(node: Node) -> bool:
+        data_shaped = torch.Tag.dynamic_output_shape in node.op.tags or "pack" in node.name
+        return data_shaped or not node.outputs or node.op.namespace != "aten"
+
+    read = [value for node in trace.nodes if steers(node) for value in node.inputs]
+    read += [value for value, _ in trace.escapes]
+    return bool(read) and (trace.writes_through_views or not reached.isdisjoint(read))

@@ -1,0 +1,250 @@
+"""Running a cut model against the recording of the original, operator by operator.
+
+Each operator must be the recorded one and give the predicted shapes. On random inputs, it must
+also give the kept part of what the original operator gives with the original weights, once the
+removed channels are zeroed wherever they are summed over. Together that makes the cut model
+equal to the masked original, whatever the example held and however deep the model is.
+
+After a fault the run goes on with a tensor of the right shape, so one pass finds most faults.
+"""
+
+import sys
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+
+from secateurs._data import trees
+from secateurs._data.calls import Call
+from secateurs._data.closeness import close
+from secateurs._graph.rules.flow import Flow
+from secateurs._graph.trace.intercept import Interceptor, is_identity
+from secateurs._graph.trace.nodes import Node, Value, execute, found, replaced
+
+
+@dataclass(frozen=True)
+class Fault:
+    node: Node
+    names: frozenset[str]  # that occur in the code which was running
+    integers: tuple[int, ...]  # that the operator was given
+
+
+@dataclass(frozen=True)
+class Verdict:
+    faults: list[Fault]
+    reached: int  # the first node that the run did not get to
+    outputs: list[Tensor] | None  # if they are the model's own, and nothing was replaced
+
+
+def check(
+    small: nn.Module,
+    call: Call,
+    flow: Flow,
+    kept: np.ndarray,
+    originals: Mapping[str, Tensor],
+    thorough: bool,
+) -> Verdict:
+    """Unless `thorough`, values are compared only where integer arguments could miswire them."""
+    follower = _Follower(flow, kept, originals, thorough)
+    call, outputs = call.fresh(), None
+    try:
+        with follower.running():
+            outputs = trees.tensors(call.apply(small))
+        follower.finish()
+    except _Lost:
+        pass
+    except Exception as error:
+        follower.give_up(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    complete = outputs is not None and follower.untouched and not follower.faults
+    return Verdict(follower.faults, follower.position, outputs if complete else None)
+
+
+class _Lost(BaseException):
+    """Ends a run that has left the recording. The model's own `except` must not catch it."""
+
+
+class _Follower(Interceptor):
+    def __init__(
+        self, flow: Flow, kept: np.ndarray, originals: Mapping[str, Tensor], thorough: bool
+    ) -> None:
+        super().__init__()
+        self._flow, self._trace = flow, flow.trace
+        self._originals, self._thorough = originals, thorough
+        self._kept = {value: _kept_indices(axes, kept) for value, axes in flow.axes.items()}
+        self._kept_labels = kept
+        self._unseen_constants = dict(flow.trace.constants)
+        self._generator = torch.Generator().manual_seed(0)
+        self._device = next(iter(originals.values())).device
+        cut = [n.index for n in self._trace.nodes if self._is_cut(n)]
+        # Post-processing that reads values in Python may take another path, and may.
+        self._strict_until = max(cut, default=-1) if self._trace.escapes else len(self._trace.nodes)
+        self.position = 0
+        self.faults: list[Fault] = []
+        self.untouched = thorough
+
+    def handle(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_identity(op) or self.position > self._strict_until:
+            return op(*args, **kwargs)
+        node = self._expected()
+        tensors = found((args, tuple(kwargs.values())), Tensor)
+        if node is None or node.op is not op or len(tensors) != len(node.inputs):
+            self.give_up(_running_frames())
+            raise _Lost
+        self.position += 1
+        try:
+            return self._decided(node, self._run(node, args, kwargs, tensors))
+        except Exception:
+            self._blame(node, _running_frames(), found((args, tuple(kwargs.values())), int))
+            return replaced(node.result, Value, self._blank)
+
+    def finish(self) -> None:
+        if self.position <= self._strict_until and self._expected() is not None:
+            self.give_up([])
+
+    def give_up(self, frames: Iterable[FrameType]) -> None:
+        self._blame(self._expected() or self._trace.nodes[-1], frames, [])
+
+    def _blame(self, node: Node, frames: Iterable[FrameType], integers: list[int]) -> None:
+        names = frozenset(name for frame in frames for name in frame.f_code.co_names)
+        self.faults.append(Fault(node, names, tuple(integers)))
+
+    def _expected(self) -> Node | None:
+        nodes = self._trace.nodes
+        while self.position < len(nodes) and is_identity(nodes[self.position].op):
+            self.position += 1
+        return nodes[self.position] if self.position < len(nodes) else None
+
+    def _is_cut(self, node: Node) -> bool:
+        return any(self._kept[value] for value in (*node.inputs, *node.outputs))
+
+    def _shape(self, value: Value) -> tuple[int, ...]:
+        kept = self._kept[value]
+        return tuple(len(kept[dim]) if dim in kept else n for dim, n in enumerate(value.shape))
+
+    def _blank(self, value: Value) -> Tensor:
+        return torch.zeros(self._shape(value), dtype=value.dtype, device=self._device)
+
+    def _run(self, node: Node, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """The operator's result. Any exception is a fault."""
+        _require([t.shape for t in tensors] == [self._shape(value) for value in node.inputs])
+        for value, tensor in zip(node.inputs, tensors, strict=True):
+            if (constant := self._unseen_constants.pop(value, None)) is not None:
+                _require(close(tensor, constant))
+        facts = self._flow.facts[node]
+        before, now = _plain_arguments(node.args, node.kwargs), _plain_arguments(args, kwargs)
+        same_arguments = before == now
+        if not self._thorough and same_arguments and self._can_skip(node):
+            return replaced(node.result, Value, self._blank)
+
+        if not self._is_cut(node):
+            _require(same_arguments)
+        elif facts.random or not all(self._kept_labels[each].all() for each in facts.reduces):
+            # There is nothing to compare with, so only sizes may have changed.
+            sizes = {(len(s), self._kept_labels[s].sum()) for s in self._flow.labels_at(node)}
+            _require(all(a == b or (a, b) in sizes for a, b in zip(before, now, strict=True)))
+        elif self._thorough or facts.sizes or not same_arguments:
+            self._compare_values(node, args, kwargs, tensors)
+        result = node.op(*args, **kwargs)
+        if node not in self._trace.decisions or self._has_cut_output(node):
+            _require([t.shape for t in found(result, Tensor)] == [*map(self._shape, node.outputs)])
+        return result
+
+    def _has_cut_output(self, node: Node) -> bool:
+        return any(self._kept[value] for value in node.outputs)
+
+    def _can_skip(self, node: Node) -> bool:
+        """A heavy operator that takes no sizes, when no Python code will read its values."""
+        heavy = bool(self._flow.facts[node].macs)
+        return heavy and node.named.get("groups", 1) == 1 and not self._trace.escapes
+
+    def _decided(self, node: Node, result: Any) -> Any:
+        """Keep the original's top-k, masks and branches, so that the run stays comparable."""
+        if node not in self._trace.decisions or self._has_cut_output(node):
+            return result
+
+        def recorded(decision: Any, own: Any) -> Any:
+            if isinstance(decision, tuple | list):
+                return type(decision)(map(recorded, decision, own))
+            if decision is None:
+                return own
+            is_tensor = isinstance(decision, Tensor)
+            self.untouched &= torch.equal(decision, own) if is_tensor else decision == own
+            return decision.clone() if is_tensor else decision
+
+        return recorded(self._trace.decisions[node], result)
+
+    def _compare_values(self, node: Node, args: Any, kwargs: Any, tensors: list[Tensor]) -> None:
+        full: dict[Value, Tensor] = {}
+        small: dict[Value, Tensor] = {}
+        for value, tensor in zip(node.inputs, tensors, strict=True):
+            if value in self._trace.weights and self._kept[value]:
+                full[value], small[value] = self._originals[self._trace.weights[value]], tensor
+            elif self._kept[value] or (tensor.is_floating_point() and self._is_activation(value)):
+                full[value] = self._noise(value, tensor)
+                small[value] = self._kept_part(value, full[value])
+            else:
+                full[value] = small[value] = tensor
+            if node.mutates:
+                full[value], small[value] = full[value].clone(), small[value].clone()
+        for value, dim in self._flow.facts[node].sums:
+            if (index := self._kept[value].get(dim % value.ndim)) is not None:
+                removed = torch.from_numpy(np.setdiff1d(np.arange(value.shape[dim]), index))
+                full[value] = full[value].index_fill(dim, removed.to(full[value].device), 0)
+
+        expected = execute(node, full.__getitem__)
+        remaining = iter(node.inputs)
+        args, kwargs = replaced(
+            (args, kwargs), Tensor, lambda _: small[next(remaining)].contiguous()
+        )
+        actual = found(node.op(*args, **kwargs), Tensor)
+        for value, got, wanted in zip(node.outputs, actual, expected, strict=True):
+            _require(close(got, self._kept_part(value, wanted)))
+
+    def _is_activation(self, value: Value) -> bool:
+        """Weights, masks and grids keep their values, since an operator may take no others."""
+        return bool(self._flow.labels_of([value])) and value not in self._trace.weights
+
+    def _noise(self, value: Value, like: Tensor) -> Tensor:
+        noise = torch.rand(value.shape, generator=self._generator).sub_(0.5).to(like.device)
+        exact = not (value.dtype.is_floating_point or value.dtype.is_complex)
+        return (noise > 0 if exact else noise).to(value.dtype)
+
+    def _kept_part(self, value: Value, tensor: Tensor) -> Tensor:
+        for dim, index in self._kept[value].items():
+            tensor = tensor.index_select(dim, torch.from_numpy(index).to(tensor.device))
+        return tensor
+
+
+def _kept_indices(axes: Iterable[np.ndarray | None], kept: np.ndarray) -> dict[int, np.ndarray]:
+    """For the axes that are cut."""
+    masks = {dim: kept[labels] for dim, labels in enumerate(axes) if labels is not None}
+    return {dim: np.flatnonzero(mask) for dim, mask in masks.items() if not mask.all()}
+
+
+def _plain_arguments(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    everything = found((args, tuple(kwargs.values())), object)
+    return [
+        each if each == each else "nan"
+        for each in everything
+        if not isinstance(each, Tensor | Value)
+    ]
+
+
+def _running_frames() -> Iterable[FrameType]:
+    """Those of the model, up to where the check called it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not check.__code__:
+        if frame.f_code.co_filename != __file__:
+            yield frame
+        frame = frame.f_back
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError("the cut model differs from the original here")

@@ -1,0 +1,1 @@
+"""ReadOptions models and data from hubs and files."""

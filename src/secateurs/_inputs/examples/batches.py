@@ -1,0 +1,92 @@
+"""A data file as batches for one model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from secateurs._data import trees
+from secateurs._inputs.examples import numbers, texts
+from secateurs._inputs.examples.columns import Columns
+from secateurs._inputs.examples.labels import Matched
+from secateurs._inputs.files.table import Row, Table, empty
+from secateurs._inputs.models.preprocessing import Preprocessing
+
+Batch = tuple[Any, Any]
+
+_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Iterating reads the file anew, and holds only a batch at a time."""
+
+    table: Table
+    columns: Columns
+    preprocessing: Preprocessing
+    encode: Callable[[list[Row]], Any]
+    matched: Matched | None = None
+    sampled: frozenset[int] | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self.sampled is None:
+            return self._batches(self._rows())
+        rows: Iterable[Row] = (row for n, row in enumerate(self._rows()) if n in self.sampled)
+        if self.preprocessing.takes_text and self.preprocessing.kind != "language_model":
+            inputs = len(self.columns.inputs)  # texts of like length need little padding
+            rows = sorted(rows, key=lambda row: len(str(row[1][:inputs])))
+        # One by one, so that a share which is set aside is not a run of one class.
+        return (one for batch in self._batches(rows) for one in _one_by_one(batch))
+
+    def sample(self, most: int, seed: int) -> "Examples":
+        """From all over the file, which may be sorted by class. Only these are ever decoded."""
+        if self.preprocessing.kind == "language_model":
+            most = max(1, 2 * most // texts.WINDOWS_EACH_PASSAGE)
+        count = sum(1 for _ in self._rows())
+        chosen = np.random.default_rng(seed).choice(count, min(most, count), replace=False)
+        return replace(self, sampled=frozenset(chosen.tolist()))
+
+    def first(self, count: int) -> Any:
+        """The inputs of the first examples."""
+        for inputs, _ in self._batches(islice(self._rows(), count), count):
+            return inputs
+        raise empty(self.table.path)
+
+    def subgroups(self) -> list[str] | None:
+        if self.columns.subgroup is None:
+            return None
+        return [str(cell) for _, (cell,) in self.table.rows([self.columns.subgroup])]
+
+    def _rows(self) -> Iterator[Row]:
+        label = [self.columns.label] if self.matched and self.columns.label else []
+        rows = self.table.rows(self.columns.inputs + label)
+        is_running_text = self.preprocessing.kind == "language_model"
+        return texts.passages(self.preprocessing, rows) if is_running_text else rows
+
+    def _batches(self, rows: Iterable[Row], size: int = _BATCH_SIZE) -> Iterator[Batch]:
+        if self.preprocessing.kind == "language_model":
+            return texts.windows(self.preprocessing, rows)
+        remaining = iter(rows)
+        return map(self._batch, iter(lambda: list(islice(remaining, size)), []))
+
+    def _batch(self, whole: list[Row]) -> Batch:
+        known = self.preprocessing
+        rows = [(where, cells[: len(self.columns.inputs)]) for where, cells in whole]
+        inputs, labels = self.encode(rows), None
+        if self.matched:
+            cells = [(where, self.matched(cells[-1])) for where, cells in whole]
+            if known.kind == "tokens":
+                labels = texts.token_labels(inputs, rows, [label for _, label in cells])
+            else:
+                labels = numbers.stacked(cells, str(self.columns.label))
+                labels = labels if labels.is_floating_point() else labels.long()
+        if known.token_inputs and not isinstance(inputs, tuple):
+            inputs = {name: inputs[name] for name in known.token_inputs if name in inputs}
+        return inputs, labels
+
+
+def _one_by_one(batch: Batch) -> Iterator[Batch]:
+    for rows in zip(*(tensor.split(1) for tensor in trees.tensors(batch)), strict=True):
+        yield trees.refilled(batch, rows)

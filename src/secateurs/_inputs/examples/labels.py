@@ -1,0 +1,121 @@
+"""A file's labels as the model's classes, or an error that shows both."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from secateurs._errors import SecateursError
+from secateurs._inputs.extras import optional
+from secateurs._inputs.files.table import Table, listed, number_in, plain
+
+_MOST_CLASSES = 100_000
+_TRUTH = {"false": 0.0, "true": 1.0}
+
+Matched = Callable[[Any], Any]
+
+
+def match_labels(
+    table: Table, column: str, classes: list[str] | None, outputs: int, of_words: bool
+) -> tuple[Matched, list[str] | None]:
+    """A function from a cell to its label, and the classes as they are known by then."""
+    if classes and len(classes) not in (outputs, max(outputs, 2)):
+        raise SecateursError(f"The model has {outputs} outputs, but {len(classes)} class names.")
+    found = _distinct(table, column, of_words)
+    if not found:  # each is an array: a mask, several targets or several labels
+        return lambda cell: cell, classes
+    names = {text: text for text in found}
+    if classes and (noted := table.value_names.get(column)):
+        names |= {str(number): name for number, name in enumerate(noted) if str(number) in found}
+    numbers = {text: _TRUTH.get(plain(name), number_in(name)) for text, name in names.items()}
+
+    index: dict[str, Any]
+    if by_name := _by_name(names, classes or []):
+        index = by_name
+    elif not classes and table.path.is_dir() and _in_folder_order(list(found), outputs):
+        classes = sorted(found)
+        index = {name: number for number, name in enumerate(classes)}
+    elif all(n is not None and n % 1 == 0 and 0 <= n < max(outputs, 2) for n in numbers.values()):
+        if not classes and table.path.is_dir() and sorted(found) != sorted(found, key=float):
+            raise _mismatch(table, found, names, classes, outputs)
+        index = {text: int(number or 0) for text, number in numbers.items()}
+    elif outputs == 1 and not of_words and None not in numbers.values():
+        return lambda cell: cell if isinstance(cell, str) else float(_single(cell)), None
+    else:
+        raise _mismatch(table, found, names, classes, outputs)
+
+    def matched(cell: Any) -> Any:
+        if of_words and isinstance(cell, list):
+            return [index[_text(each)] for each in cell]
+        return index[_text(_single(cell))]
+
+    return matched, classes
+
+
+def _distinct(table: Table, column: str, of_words: bool) -> dict[str, str]:
+    """Each label, and where it first stands."""
+    found: dict[str, str] = {}
+    for where, (cell,) in table.rows([column]):
+        for value in cell if of_words and isinstance(cell, list) else [_single(cell)]:
+            if isinstance(value, list | np.ndarray) and not found:
+                return {}
+            if value is None or _text(value).lower() in ("", "nan"):
+                raise SecateursError(f"{where} has no label. Give it one, or pass --no-labels.")
+            if len(found) < _MOST_CLASSES or number_in(value) is None:
+                found.setdefault(_text(value), where)
+        if len(found) > _MOST_CLASSES:
+            break
+    return found
+
+
+def _single(cell: Any) -> Any:
+    return cell.item() if isinstance(cell, np.ndarray | np.generic) and cell.size == 1 else cell
+
+
+def _text(value: Any) -> str:
+    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+
+
+def _by_name(names: dict[str, str], classes: list[str]) -> dict[str, int] | None:
+    """Only if every label names one class: exactly, or else loosely or by one of its synonyms."""
+    exact, loose = defaultdict(set), defaultdict(set)
+    for number, name in enumerate(classes):
+        exact[name].add(number)
+        for synonym in (name, *name.split(", ")):
+            loose[plain(synonym)].add(number)
+    is_imagenet = len(classes) == 1000 and classes[0].startswith("tench")
+    if is_imagenet and all(re.fullmatch(r"n\d{8}", name) for name in names.values()):
+        for number, synset in enumerate(optional("timm.data").ImageNetInfo().label_names()):
+            exact[synset].add(number)
+    meant = {text: exact[name] or loose[plain(name)] for text, name in names.items()}
+    if any(len(numbers) != 1 for numbers in meant.values()):
+        return None
+    return {text: min(numbers) for text, numbers in meant.items()}
+
+
+def _in_folder_order(folders: list[str], outputs: int) -> bool:
+    """Whether to number them as torchvision's ImageFolder does."""
+    return len(folders) == max(outputs, 2) and any(number_in(name) is None for name in folders)
+
+
+def _mismatch(
+    table: Table,
+    found: dict[str, str],
+    names: dict[str, str],
+    classes: list[str] | None,
+    outputs: int,
+) -> SecateursError:
+    allowed = set(map(str, range(outputs)))
+    strange = (
+        t for t, n in names.items() if n not in allowed and not _by_name({t: n}, classes or [])
+    )
+    example = next((f"\n  As at {found[text]}: {names[text]!r}" for text in strange), "")
+    known = listed(classes) if classes else f"{outputs} without names, numbered from 0"
+    return SecateursError(
+        f"The labels in '{table.path}' do not say for certain which classes they mean.\n"
+        f"  The labels: {listed(sorted(names.values()))}\n"
+        f"  The model's classes: {known}{example}\n"
+        "Give the labels in the order of the model's outputs with --classes, or pass --no-labels."
+    )

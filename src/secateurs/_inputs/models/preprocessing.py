@@ -1,0 +1,157 @@
+"""What turns users' files into a model's inputs. It is saved with the result."""
+
+import json
+import math
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from secateurs._errors import SecateursError, summarise
+from secateurs._inputs.extras import optional
+from secateurs._inputs.files.table import lines, reading
+from secateurs._inputs.options import ReadOptions
+
+_FILE, _PROCESSOR = "preprocessing.json", "processor"
+_FORMAT = 1
+_MOST_PIXELS_A_SIDE = 16384
+_TEXT_KINDS = ("text", "tokens", "language_model", "text_without_labels")
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+
+
+@dataclass(frozen=True)
+class ImageRecipe:
+    """Resize, crop the centre, scale to 0..1 and normalise."""
+
+    resize: list[int] | None = None  # the shorter side, or the height and the width
+    crop: list[int] | None = None
+    interpolation: str = "bilinear"
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    channels: int | None = None
+
+    def __post_init__(self) -> None:
+        for size in filter(None, (self.resize, self.crop)):
+            if len(size) > 2 or not all(
+                type(n) is int and 0 < n <= _MOST_PIXELS_A_SIDE for n in size
+            ):
+                raise SecateursError(
+                    f"An image has one or two sides up to {_MOST_PIXELS_A_SIDE}: not {size}."
+                )
+        for name, values in ("mean", self.mean), ("std", self.std):
+            if values and not (
+                len(values) in (1, self.channels or 3) and math.isfinite(sum(values))
+            ):
+                raise SecateursError(f"--{name} takes one number, or one a channel: not {values}.")
+        if self.std and min(self.std) <= 0:
+            raise SecateursError(f"--std must be above 0, but got {self.std}.")
+        if self.interpolation not in _INTERPOLATIONS:
+            raise SecateursError(f"There is no interpolation {self.interpolation!r}.")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    kind: str | None = None  # "image", "image_without_labels", one of `_TEXT_KINDS`, or arrays
+    classes: list[str] | None = None
+    image: ImageRecipe | None = None
+    max_length: int | None = None
+    token_inputs: list[str] | None = None  # those of the tokenizer's outputs that the model takes
+    processor: Any = None  # a Hugging Face tokenizer or image processor
+
+    @property
+    def takes_text(self) -> bool:
+        return self.kind in _TEXT_KINDS
+
+    @property
+    def takes_images(self) -> bool:
+        return self.kind in ("image", "image_without_labels")
+
+    @property
+    def takes_labels(self) -> bool:
+        return self.kind not in ("language_model", "text_without_labels", "image_without_labels")
+
+
+def reads_alike(first: Preprocessing, second: Preprocessing) -> bool:
+    def essence(each: Preprocessing) -> Any:
+        settings = each.processor.get_vocab() if each.takes_text else repr(each.processor)
+        return each.kind, each.classes, each.image, settings
+
+    return essence(first) == essence(second)
+
+
+def with_options(known: Preprocessing, given: ReadOptions) -> Preprocessing:
+    changes: dict[str, Any] = {
+        name: numbers(f"--{name}", text, float)
+        for name, text in (("mean", given.mean), ("std", given.std))
+        if text
+    }
+    if given.image_size:
+        size = numbers("--image-size", given.image_size, int)
+        changes |= {"resize": size, "crop": size * 2 if len(size) == 1 else size}
+    if changes and known.processor is not None:
+        raise SecateursError(
+            "This model brings its own preprocessing: leave out --image-size, --mean and --std."
+        )
+    if changes:
+        image = replace(known.image or ImageRecipe(), **changes)
+        known = replace(known, kind=known.kind or "image", image=image)
+    return replace(
+        known,
+        classes=_classes(given.classes) if given.classes else known.classes,
+        max_length=given.max_length or known.max_length,
+    )
+
+
+def numbers(option: str, text: str, kind: type) -> list[Any]:
+    try:
+        return [kind(part) for part in text.lower().replace("x", ",").split(",")]
+    except ValueError:
+        raise SecateursError(f"{option} takes numbers and commas, but got {text!r}.") from None
+
+
+def _classes(given: str) -> list[str]:
+    if "," in given:
+        return [name.strip() for name in given.split(",")]
+    with reading(Path(given)):
+        return [line.strip() for line in lines(Path(given)) if line.strip()]
+
+
+def save_preprocessing(preprocessing: Preprocessing, folder: Path) -> None:
+    earlier = folder / _FILE
+    if earlier.exists() and json.loads(earlier.read_bytes()).get("processor"):
+        shutil.rmtree(folder / _PROCESSOR, ignore_errors=True)
+    if (processor := preprocessing.processor) is not None:
+        processor.save_pretrained(folder / _PROCESSOR)
+    content = asdict(replace(preprocessing, processor=processor is not None))
+    earlier.unlink(missing_ok=True)
+    earlier.write_text(json.dumps({"format": _FORMAT} | content, indent=2) + "\n", encoding="utf-8")
+
+
+def saved_preprocessing(folder: Path) -> Preprocessing:
+    if not (file := folder / _FILE).is_file():
+        return Preprocessing()
+    try:
+        content = json.loads(file.read_bytes())
+        if content.pop("format") > _FORMAT:
+            raise SecateursError(f"'{file}' is from a newer version. Upgrade secateurs.")
+        image = content.pop("image")
+        saved = Preprocessing(image=image and ImageRecipe(**image), **content)
+        names = [*(saved.classes or ()), *(saved.token_inputs or ())]
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError("a name is not text")
+        if saved.takes_text and not (saved.processor and saved.token_inputs and saved.max_length):
+            raise ValueError("it does not say how to tokenise")
+        processor = (
+            open_processor(folder / _PROCESSOR, saved.takes_text) if saved.processor else None
+        )
+    except (AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+        raise SecateursError(f"'{file}' is damaged ({summarise(error)}).") from error
+    return replace(saved, processor=processor)
+
+
+def open_processor(source: str | Path, of_text: bool) -> Any:
+    if isinstance(source, Path) and not source.is_dir():  # or it would be looked for on the hub
+        raise FileNotFoundError(f"there is no folder '{source}'")
+    transformers = optional("transformers")
+    kind = transformers.AutoTokenizer if of_text else transformers.AutoImageProcessor
+    return kind.from_pretrained(source, trust_remote_code=False)

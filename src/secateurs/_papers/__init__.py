@@ -1,0 +1,1 @@
+"""Published pruning criteria, schedules and training recipes, as optional extensions."""

@@ -1,1 +1,0 @@
-"""Better weights for a cut model, from the original and some data."""

@@ -1,0 +1,1 @@
+"""Refitting the weights of a cut model to the original's activations."""

@@ -1,0 +1,166 @@
+"""Refitting a cut model by least squares, layer by layer from input to output.
+
+A layer's inputs come from the cut model as refitted so far, and its targets from the original.
+So each layer also mends what went wrong before it. The cut model runs once, a layer at a time.
+"""
+
+from collections.abc import Collection
+from contextlib import closing
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from secateurs._calibrate.statistics import Statistics
+from secateurs._data.batches import Batch
+from secateurs._data.spool import Spool
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.branches import Branch
+from secateurs._graph.surgery.apply import plain
+from secateurs._graph.surgery.factored import Ranks
+from secateurs._graph.surgery.reparametrized import assign, can_assign
+from secateurs._graph.trace.replay import Programs
+from secateurs._graph.trace.sites import owns_weight
+from secateurs._graph.trace.tails import offset_of
+from secateurs._progress import Progress
+from secateurs._repair.activation import through_activation
+from secateurs._repair.cursor import Cursor
+from secateurs._repair.ridge import Fold, best_fit
+from secateurs._repair.samples import LayerSamples, RowSample
+from secateurs._repair.truncation import truncation
+
+# One example in so many only checks the fits. No layer is ever fitted to it, or the later layers
+# would find it easier than a new example, and trust their fits too much.
+_CHECK_EVERY = 8
+
+
+def only_checks(examples: Tensor) -> Tensor:
+    """By their numbers in the calibration data."""
+    return examples % _CHECK_EVERY == 1
+
+
+def refittable(analysis: Analysis) -> set[str]:
+    return {
+        key
+        for key in analysis.layers
+        if owns_weight(analysis.trace, analysis.layers, key)
+        and key.partition("#")[0] not in analysis.protected
+    }
+
+
+def refit(
+    small: nn.Module,
+    analysis: Analysis,
+    kept: np.ndarray,
+    removed: list[Branch],
+    statistics: Statistics,
+    batches: Spool[Batch],
+    progress: Progress,
+    ranks: Ranks | None = None,
+) -> None:
+    """The layers in `ranks` stay one matrix each, but of that rank."""
+    rank_of = {f"{path}.weight": rank for path, rank in (ranks or {}).items()}
+    keys = _to_refit(small, analysis, kept, removed, rank_of.keys())
+    programs = Programs(plain(small))
+    own = [programs(batch.call) for batch in batches]
+    sizes = [batch.size for batch in batches]
+    with closing(Cursor(own, batches)) as student:
+        for key in progress.over(keys, "Refitting the layers"):
+            if key in statistics.layers:
+                layer_samples = LayerSamples(
+                    key, _kept_outputs(analysis, key, kept), statistics, student
+                )
+                _refit_layer(small, layer_samples, sizes, analysis.protected, rank_of.get(key))
+
+
+def _to_refit(
+    small: nn.Module,
+    analysis: Analysis,
+    kept: np.ndarray,
+    removed: list[Branch],
+    factored: Collection[str],
+) -> list[str]:
+    """The layers whose input the cut has touched, in the order in which they run."""
+    flow, gone = analysis.flow, {node for branch in removed for node in branch.nodes}
+    touched = {value for node in gone for value in node.outputs}
+    touched.update(site.output for key in factored for site in analysis.layers[key])
+    for node in analysis.trace.nodes:
+        if any(
+            v in touched or not all(kept[a].all() for a in flow.labels_of([v])) for v in node.inputs
+        ):
+            touched.update(node.outputs)
+    allowed = refittable(analysis)
+    return [
+        key
+        for key, sites in analysis.layers.items()
+        if key in allowed
+        and sites[0].node not in gone
+        and (key in factored or any(site.input in touched for site in sites))
+        and can_assign(small, key.partition("#")[0])
+    ]
+
+
+def _kept_outputs(analysis: Analysis, key: str, kept: np.ndarray) -> Tensor:
+    site = analysis.layers[key][0]
+    mask = torch.ones(site.weight.shape, dtype=torch.bool)
+    for dim, labels in enumerate(analysis.flow.axes[site.weight]):
+        if labels is not None:
+            mask.movedim(dim, 0)[torch.from_numpy(~kept[labels])] = False
+    return site.weight_matrix(mask).any(2)
+
+
+def _refit_layer(
+    small: nn.Module,
+    layer_samples: LayerSamples,
+    sizes: list[int],
+    protected: set[str],
+    rank: int | None,
+) -> None:
+    program = next(
+        (each for each in layer_samples.student.programs if layer_samples.key in each.layers), None
+    )
+    if program is None:
+        return
+    sites = program.layers[layer_samples.key]
+    offset = offset_of(program.trace, sites)
+    if offset and program.trace.weight_views[offset[0]] in protected:
+        offset = None
+    weight = program.tensor(sites[0].weight, {})
+
+    def apply(change: Tensor | None) -> None:
+        if change is None:
+            return
+        view = sites[0].weight_view(weight)
+        view += change[:, :-1].mT.reshape(view.shape)
+        changed = [sites[0].weight]
+        if offset:
+            program.tensor(offset[0], {}).add_(change[:, -1].flatten(), alpha=offset[1])
+            changed.append(offset[0])
+        for name in map(program.trace.weight_views.__getitem__, changed):
+            assign(small, name, program.weights[name])
+
+    apply(_best_change(layer_samples, sizes, offset is not None))
+    if rank:
+        matrix = sites[0].weight_matrix(weight)[0].float()
+        apply(truncation(layer_samples, matrix, rank, offset is not None))
+
+
+def _best_change(layer_samples: LayerSamples, sizes: list[int], with_offset: bool) -> Tensor | None:
+    folds = Fold(), Fold()
+    with closing(Spool[RowSample]()) as fitting, closing(Spool[RowSample]()) as checking:
+        for batch, first in enumerate(accumulate(sizes[:-1], initial=0)):
+            for whole in layer_samples.in_batch(batch):
+                checks = only_checks(first + (whole.place * sizes[batch]).long())
+                for fold, activated, chosen in zip(
+                    folds, (fitting, checking), (~checks, checks), strict=True
+                ):
+                    each = whole.rows(chosen)
+                    fold.add(each.inputs, each.errors, each.weight)
+                    if each.levels is not None and len(each.weight):
+                        activated.append(each)
+        if (fit := best_fit(*folds, with_offset)) is None:
+            return None
+        if not checking:
+            return fit.change
+        return through_activation(fit, layer_samples.responses[0], fitting, checking)

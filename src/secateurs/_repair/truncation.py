@@ -1,0 +1,39 @@
+"""Lowering a layer's rank in place, for the inputs that it gets in the cut model."""
+
+import torch
+from torch import Tensor
+
+from secateurs._calibrate.moments import Gram, damped_cholesky, with_constant
+from secateurs._calibrate.spectra import input_root, truncated
+from secateurs._repair.samples import LayerSamples
+
+
+def truncation(
+    layer_samples: LayerSamples, weight: Tensor, rank: int, with_offset: bool
+) -> Tensor | None:
+    """As a change of (1, columns + 1, outputs). `weight` is (outputs, columns)."""
+    pieces = [
+        (each.inputs, each.weight)
+        for batch in range(len(layer_samples.student.programs))
+        for each in layer_samples.in_batch(batch)
+    ]
+    total = sum(weights.sum() for _, weights in pieces)
+    if not total:
+        return None
+    mean = with_offset * sum(weights @ inputs[0] for inputs, weights in pieces) / total
+    gram = Gram()
+    for inputs, weights in pieces:
+        gram.add(with_constant(inputs - mean, weights))
+    inputs = input_root(gram, sum(len(weights) for _, weights in pieces))
+    change = truncated(weight, rank, inputs, _output_root(layer_samples)) - weight
+    return torch.cat([change.T, -(change @ mean)[None]])[None]
+
+
+def _output_root(layer_samples: LayerSamples) -> Tensor:
+    gradients = layer_samples.original.layers[layer_samples.key].gradients.total()
+    kept = layer_samples.kept_outputs[0].to(gradients.device)
+    if gradients.shape[1] != len(kept):
+        gradients = gradients.flatten().diag()[None]
+    gradients = gradients[:, kept][:, :, kept]
+    size = gradients.diagonal(dim1=1, dim2=2).mean().clamp_min(1e-30)
+    return damped_cholesky(gradients / size, 0.03)[0]

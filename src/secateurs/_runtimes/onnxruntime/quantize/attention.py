@@ -1,0 +1,143 @@
+"""Attention as one of ONNX Runtime's kernels.
+
+torch exports it as a dozen operators over every pair of positions. Once the products around them
+are in 8 bits, those take about a third of ViT-B/16's time.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import GraphProto, NodeProto, helper, numpy_helper
+
+from secateurs._runtimes.onnxruntime.quantize.graph import (
+    add_constant,
+    drop_unread_nodes,
+    replace_all,
+    settings_of,
+)
+
+Shapes = dict[str, list[int | str]]
+
+_SWAP_HEADS = [0, 2, 1, 3]
+
+
+@dataclass(frozen=True)
+class _Attention:
+    inputs: tuple[str, str, str]  # query, key and value, each (batch, heads, positions, width)
+    mask: str
+    heads: int
+    scale: float
+
+
+def declared_shapes(file: Path) -> Shapes:
+    """A dynamic length is a name. One that is unknown leaves its tensor out."""
+    values = onnx.load(file, load_external_data=False).graph.value_info
+    shapes = {
+        each.name: [dim.dim_param or dim.dim_value for dim in each.type.tensor_type.shape.dim]
+        for each in values
+        if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    }
+    return {name: shape for name, shape in shapes.items() if all(shape)}
+
+
+def fuse_attention(graph: GraphProto, shapes: Shapes) -> None:
+    """Only where the kernel computes the same for all inputs."""
+    finder, nodes = _Finder(graph, shapes), list[NodeProto]()
+    for node in graph.node:
+        found = finder.ending_in(node)
+        nodes += _fused(graph, found, node.output[0]) if found else [node]
+    replace_all(graph.node, nodes)
+    drop_unread_nodes(graph)
+
+
+class _Finder:
+    def __init__(self, graph: GraphProto, shapes: Shapes) -> None:
+        self._makers = {name: node for node in graph.node for name in node.output}
+        self._constants = {each.name: each for each in graph.initializer}
+        self._shapes = shapes
+
+    def ending_in(self, last: NodeProto) -> _Attention | None:
+        # The exporter names a result after the torch operator that it stands for.
+        if last.op_type != "MatMul" or "scaled_dot_product_attention" not in last.output[0]:
+            return None
+        chances, value = last.input
+        if (guard := self._inputs(chances, "Where")) and self._inputs(guard[0], "IsNaN"):
+            chances = guard[2]  # against rows of -inf, which finite masks never give
+        if not (softmax := self._inputs(chances, "Softmax")):
+            return None
+        scores, mask = self._inputs(softmax[0], "Add") or (softmax[0], "")
+        product = self._inputs(scores, "MatMul")
+        if not product:
+            return None
+        (query, first), (turned, second) = map(self._unscaled, product)
+        inputs = query, self._unturned(turned), value
+        q, k, v = (self._shapes.get(name, []) for name in inputs)
+        if not (len(q) == len(k) == len(v) == 4 and q[:2] == k[:2] == v[:2]):
+            return None
+        needed = self._needed_mask(mask, [q[2], k[2]])
+        # To the kernel, a scale of 0 means the usual one.
+        if needed is None or not isinstance(q[1], int) or not first * second:
+            return None
+        return _Attention(inputs, needed, q[1], first * second)
+
+    def _needed_mask(self, mask: str, positions: list[int | str]) -> str | None:
+        """Empty if it hides nothing, and None if the kernel cannot take it."""
+        if not mask:
+            return ""
+        if not (choice := self._inputs(mask, "Where")):
+            return None
+        shown, hidden = map(self._number, choice[1:])
+        if shown is None or hidden is None or not np.isfinite([shown, hidden]).all():
+            return None
+        allowed = self._constants.get((self._inputs(choice[0], "Expand") or choice)[0])
+        if allowed is not None and shown == 0 and numpy_helper.to_array(allowed).all():
+            return ""
+        return mask if self._shapes.get(mask, [])[2:] == positions else None
+
+    def _unscaled(self, name: str) -> tuple[str, float]:
+        factors = self._inputs(name, "Mul")
+        if factors and (number := self._number(factors[1])) is not None:
+            return factors[0], number
+        return name, 1.0
+
+    def _unturned(self, name: str) -> str:
+        """The key before its last two axes were swapped, which the exporter does in three axes."""
+        (flat, *_) = self._inputs(name, "Reshape") or [""]
+        if self._inputs(flat, "Transpose") and settings_of(self._makers[flat])["perm"] == [0, 2, 1]:
+            return (self._inputs(self._makers[flat].input[0], "Reshape") or [""])[0]
+        return ""
+
+    def _inputs(self, name: str, op_type: str) -> list[str]:
+        """Of the node that makes a tensor, if it is of that type."""
+        maker = self._makers.get(name)
+        return list(maker.input) if maker and maker.op_type == op_type else []
+
+    def _number(self, name: str) -> float | None:
+        tensor = self._constants.get(name)
+        if tensor is None or any(length != 1 for length in tensor.dims):
+            return None
+        return float(numpy_helper.to_array(tensor).item())
+
+
+def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodeProto]:
+    """The kernel wants the heads side by side. The runtime cancels the transposes in pairs."""
+    nodes: list[NodeProto] = []
+
+    def add(op_type: str, inputs: list[str], **settings: Any) -> str:
+        name = f"{output}_fused{len(nodes)}"
+        nodes.append(helper.make_node(op_type, inputs, [name], name, **settings))
+        return name
+
+    joined = add_constant(graph, f"{output}_joined", np.array([0, 0, -1]))
+    split = add_constant(graph, f"{output}_split", np.array([0, 0, attention.heads, -1]))
+    inputs = [
+        add("Reshape", [add("Transpose", [name], perm=_SWAP_HEADS), joined])
+        for name in attention.inputs
+    ]
+    inputs += ["", "", attention.mask] if attention.mask else []
+    settings = {"domain": "com.microsoft", "num_heads": attention.heads, "scale": attention.scale}
+    result = add("Reshape", [add("MultiHeadAttention", inputs, **settings), split])
+    return [*nodes, helper.make_node("Transpose", [result], [output], perm=_SWAP_HEADS)]

@@ -1,0 +1,125 @@
+"""8-bit weights and activations, written by ONNX Runtime's quantizer."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import torch
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType, quantize_dynamic
+from onnxruntime.quantization.calibrate import TensorsData
+from torch import Tensor
+
+from secateurs._calibrate.rounding import channel_grid
+from secateurs._data.scratch import Scratch
+from secateurs._runtimes.onnxruntime.on_device import overflows
+from secateurs._runtimes.onnxruntime.quantize.graph import shift_outputs
+from secateurs._runtimes.onnxruntime.quantize.layers import Layer
+from secateurs._runtimes.onnxruntime.quantize.ranges import Ranges
+
+_ACTIVATIONS = {"Relu", "Clip"}
+# Operators that have 8-bit kernels or only move numbers, so that a run of layers stays in 8 bits.
+_LINKS = {
+    *_ACTIVATIONS,
+    *("Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", "Split", "Slice", "Pad", "Resize"),
+    *("MaxPool", "AveragePool", "GlobalAveragePool", "Reshape", "Transpose"),
+}
+
+
+@cache
+def products_overflow() -> bool:
+    """Without VNNI, x86 kernels add pairs of products in 16 bits, which 7-bit weights fit."""
+    return overflows(overflow_probe())
+
+
+def overflow_probe() -> bytes:
+    x, y = (helper.make_empty_tensor_value_info(name) for name in "xy")
+    x.type.tensor_type.elem_type = onnx.TensorProto.UINT8
+    weight = numpy_helper.from_array(np.full((64, 64), 127, np.int8), "w")
+    node = helper.make_node("MatMulInteger", ["x", "w"], ["y"])
+    graph = helper.make_graph([node], "probe", [x], [y], [weight])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    return model.SerializeToString()
+
+
+def rounded_weights(layer: Layer, bits: int) -> Tensor:
+    """Values that the quantizer will keep as they are."""
+    matrix = layer.weight.matrix
+    grid = channel_grid(matrix, bits)
+    # It finds the step from each output's largest weight, so that one must not move.
+    largest = matrix.abs().argmax(2, keepdim=True)
+    return grid.values(layer.rounded(grid)).scatter_(2, largest, matrix.gather(2, largest))
+
+
+def set_weights(graph: GraphProto, layer: Layer, matrix: Tensor) -> None:
+    tensor = next(each for each in graph.initializer if each.name == layer.weight.name)
+    tensor.CopyFrom(numpy_helper.from_array(layer.weight.shaped(matrix), tensor.name))
+    for node in layer.weight.nodes:
+        shift_outputs(graph, node.name, layer.mean_effect(layer.weight.matrix - matrix))
+
+
+def static_nodes(graph: GraphProto, layers: set[str]) -> list[NodeProto]:
+    """The layers and what links them. What follows the last layer, as in a detector, is left."""
+    after, before, chosen = set[str](), set[str](), set(layers)
+    direct = {name for node in graph.node if node.name in layers for name in node.output}
+    for node in graph.node:
+        if node.name in layers or (node.op_type in _LINKS and after.intersection(node.input)):
+            after.update(node.output)
+    for node in reversed(graph.node):
+        is_link = node.op_type in _LINKS and after.intersection(node.output, before)
+        if is_link or (node.op_type in _ACTIVATIONS and node.input[0] in direct):
+            chosen.add(node.name)
+        if node.name in chosen:
+            before.update(node.input)
+    return [node for node in graph.node if node.name in chosen]
+
+
+def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: int) -> ModelProto:
+    """Activations are unsigned, since with signed ones x86 falls back to float kernels."""
+    # A link between integers, such as lengths, has no range.
+    nodes = [node for node in nodes if node.output[0] in ranges]
+    limits = {name: tuple(np.array(x, np.float32) for x in ends) for name, ends in ranges.items()}
+    quantizer = QDQQuantizer(
+        model,
+        per_channel=True,
+        reduce_range=bits < 8,
+        weight_qType=QuantType.QInt8,
+        activation_qType=QuantType.QUInt8,
+        tensors_range=TensorsData(CalibrationMethod.MinMax, limits),
+        nodes_to_quantize=[node.name for node in nodes],
+        nodes_to_exclude=[],
+        op_types_to_quantize=sorted({node.op_type for node in nodes}),
+        extra_options={"ForceQuantizeNoInputCheck": True},
+    )
+    quantizer.quantize_model()
+    quantizer.model.topological_sort()
+    return quantizer.model.model
+
+
+def dynamically(model: ModelProto, layers: set[str], bits: int) -> ModelProto:
+    scratch = Scratch()
+    quantize_dynamic(
+        model,
+        file := scratch.path / "dynamic.onnx",
+        op_types_to_quantize=["MatMul", "LSTM"],
+        per_channel=True,
+        reduce_range=bits < 8,
+        nodes_to_quantize=sorted(layers),
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+    )
+    return onnx.load(file)
+
+
+def damage(layer: Layer, ranges: Ranges, bits: int, with_output: bool) -> float:
+    """The loss that rounding its weights, inputs and outputs should cause, taken for noise."""
+
+    def noise(name: str) -> float:
+        low, high = ranges.get(name, (0, 0))
+        return ((high - low) / 255) ** 2 / 12
+
+    matrix, node, energy = layer.weight.matrix, layer.weight.nodes[0], layer.input_energy
+    by_output = channel_grid(matrix, bits).step.square() / 12 * energy.sum(1).view(-1, 1, 1)
+    # A channel that is smaller than the step is lost, but no more than that.
+    by_output += matrix.square() @ torch.clamp(energy, max=noise(node.input[0]))[:, :, None]
+    by_output += noise(node.output[0]) if with_output else 0
+    return (by_output[:, :, 0] * layer.output_importance).sum().item()

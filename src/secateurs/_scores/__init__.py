@@ -1,1 +1,0 @@
-"""How much each group loses at each width, and in which order its units should go."""

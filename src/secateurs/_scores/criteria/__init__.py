@@ -1,7 +1,0 @@
-"""The twelve criteria that He et al. (2021) blend. Each scores every unit; higher means keep."""
-
-from secateurs._scores.criteria.activations import BY_ACTIVATIONS
-from secateurs._scores.criteria.taylor import BY_GRADIENTS
-from secateurs._scores.criteria.weights import BY_WEIGHTS
-
-CRITERIA = (*BY_WEIGHTS, *BY_ACTIVATIONS, *BY_GRADIENTS)

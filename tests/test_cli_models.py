@@ -29,11 +29,11 @@ import secateurs as sec
 from secateurs._inputs.examples.images import as_pixels
 from secateurs._inputs.models import open_models
 from secateurs._inputs.models.preprocessing import save_preprocessing, saved_preprocessing
-from secateurs._inputs.options import Reading
+from secateurs._inputs.options import ReadOptions
 
 
 def opened(spec, **options):
-    return open_models([spec], Reading(**options))
+    return open_models([spec], ReadOptions(**options))
 
 
 @pytest.mark.parametrize(

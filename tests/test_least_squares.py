@@ -16,7 +16,7 @@ from secateurs._methods.channels.obs import eliminate
 from secateurs._repair.activation import through_activation
 from secateurs._repair.response import Response
 from secateurs._repair.ridge import Fold, best_fit
-from secateurs._repair.samples import Evidence
+from secateurs._repair.samples import RowSample
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
@@ -134,7 +134,7 @@ def test_errors_that_a_relu_hides_do_not_spoil_the_fit():
     layer = nn.ReLU()
     (relu,) = Programs(layer)(as_call(x, layer, None)).trace.nodes
     response = Response(torch.ones(1, 1, 3), torch.zeros(1, 1, 3), relu)
-    evidence = Evidence(x[None], errors[None], levels[None], torch.ones(500), torch.zeros(500))
+    evidence = RowSample(x[None], errors[None], levels[None], torch.ones(500), torch.zeros(500))
     fit = best_fit(*folds(x, errors), with_offset=True)
 
     def visible_error(change):

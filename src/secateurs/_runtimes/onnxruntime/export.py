@@ -1,6 +1,6 @@
 """Exporting to ONNX, with as many dynamic axes as turn out to work."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -43,6 +43,7 @@ class Export:
     folder: Scratch
     axes: Axes  # that are dynamic
     write: Writer
+    notes: tuple[str, ...] = ()  # for the report
 
     @property
     def file(self) -> Path:
@@ -59,11 +60,18 @@ class Export:
 
 
 def export(
-    model: nn.Module, call: Call, like: Export | None = None, opset: int | None = None
+    model: nn.Module,
+    call: Call,
+    like: Export | None = None,
+    opset: int | None = None,
+    others: Sequence[Call] = (),
 ) -> Export:
-    """The file takes `call`, and other sizes too where the model and the exporter allow it."""
+    """The file takes `call`, and other sizes too where the model and the exporter allow it.
+
+    `others` are calls from the user's data with other shapes, on which the file is checked too.
+    """
     model = plain(model).cpu().eval()
-    call = trees.mapped(Tensor.cpu, call)
+    call, others = trees.mapped(Tensor.cpu, (call, tuple(others)))
     failures: list[BaseException] = []
     with quiet(), unvalidated():
         free = tuple(free_axes(model, call)) if like is None else like.axes
@@ -73,7 +81,7 @@ def export(
                 write(model, call, axes, exported.file, opset)
                 if opset and opset_of(exported.file) != opset:
                     raise ValueError(f"some of its operators have no form in opset {opset}")
-                _check(model, call, exported)
+                _check(model, call, exported, others)
                 return exported
             except OSError:
                 raise
@@ -92,7 +100,7 @@ def _attempts(free: Axes, like: Export | None) -> Iterable[tuple[Writer, Axes]]:
     return dict.fromkeys([(like.write, like.axes), *attempts] if like else attempts)
 
 
-def _check(model: nn.Module, call: Call, exported: Export) -> None:
+def _check(model: nn.Module, call: Call, exported: Export, from_data: Sequence[Call]) -> None:
     """On the example, and at other lengths, where the exporter may have assumed too much."""
     session = Session(exported.file, Target())
     batch = [axis for axis in exported.axes if axis[0] == 0]
@@ -100,7 +108,7 @@ def _check(model: nn.Module, call: Call, exported: Export) -> None:
     calls = [call, *(each for axes in (batch, others) if axes for each in variants(call, axes))]
     # Other values too, in case the exporter has taken some that it saw for constants.
     rolled = trees.mapped(lambda t: t.roll(1) if t.is_floating_point() else t, call)
-    for each in (*{each.outline(): each for each in calls}.values(), rolled):
+    for each in (*{each.outline(): each for each in calls}.values(), rolled, *from_data):
         if each is not call and not session.takes(each):
             continue
         if not (expected := outputs_if_accepted(model, each)):

@@ -39,7 +39,18 @@ class Knob:
     unset: bool = False  # None in the config, which stands for this value
 
 
+def saves_config(model: nn.Module) -> bool:
+    """Whether the model's library rebuilds it from a config that is saved beside its weights.
+
+    This covers transformers, diffusers, the Hub's mixin and any other class with their convention.
+    """
+    return callable(getattr(type(model), "from_pretrained", None)) or any(
+        callable(getattr(model, name, None)) for name in ("save_pretrained", "save_config")
+    )
+
+
 def has_config(model: nn.Module) -> bool:
+    """Whether the model has a transformers config, which we can edit to describe a cut."""
     return hasattr(model, "from_pretrained") and hasattr(vars(model).get("config"), "to_dict")
 
 

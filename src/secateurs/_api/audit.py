@@ -13,17 +13,17 @@ from secateurs._data.calls import Forward, as_call
 from secateurs._data.isolation import isolated
 from secateurs._data.sources import is_shuffled
 from secateurs._errors import SecateursError, require_integer, require_number
-from secateurs._evaluate.answers import Pairing
 from secateurs._evaluate.checks import Setting, read_checks, run_checks
 from secateurs._evaluate.comparison import compare_leniently, function_figures
 from secateurs._evaluate.costs import audit_costs
 from secateurs._evaluate.drop import check_metric
-from secateurs._evaluate.evidence import gather
 from secateurs._evaluate.examples import read_shown
 from secateurs._evaluate.feeding import Feed, open_feed
 from secateurs._evaluate.findings import MAX_DROP, AuditOptions, Figures, findings, merged
+from secateurs._evaluate.measurements import gather
 from secateurs._evaluate.metrics.calibration import ESTIMATORS
 from secateurs._evaluate.own_metric import MetricFunction
+from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.per_class import read_class_names
 from secateurs._evaluate.report import Report
 from secateurs._evaluate.subgroups import read_subgroups, require_one_each
@@ -130,7 +130,7 @@ def audit(
         else:
             pairing = Pairing(*subjects)
             evidence = gather(pairing, subjects[0], batches, task, asked.metric, seed)
-            quality = findings(evidence, pairing, asked, stand_in=False)
+            quality = findings(evidence, pairing, asked, original_as_labels=False)
         seconds = _SHARE_FOR_TIMING * (time.perf_counter() - start)
         parts = [quality, {"notes": order_notes}]
         if callable(metric):

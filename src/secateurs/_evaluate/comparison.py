@@ -8,10 +8,10 @@ from torch import nn
 
 from secateurs._data.batches import Batch
 from secateurs._errors import SecateursError
-from secateurs._evaluate.answers import Pairing
-from secateurs._evaluate.evidence import Evidence, gather
 from secateurs._evaluate.findings import AuditOptions, Figures, findings, verdict_figures
+from secateurs._evaluate.measurements import Measurements, gather
 from secateurs._evaluate.own_metric import MetricFunction, compare_by_function, function_name
+from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.quality import Predictor
 
 
@@ -21,12 +21,12 @@ def compare_leniently(
     batches: Iterable[Batch],
     asked: AuditOptions,
     task: str | None = None,
-) -> tuple[Figures, Evidence | None]:
+) -> tuple[Figures, Measurements | None]:
     """Outputs or labels that fit no task cost their figures, and leave a note."""
     pairing, remaining = Pairing(original, candidate), iter(batches)
     try:
         evidence = gather(pairing, original, remaining, task, asked.metric, asked.seed)
-        return findings(evidence, pairing, asked, stand_in=True), evidence
+        return findings(evidence, pairing, asked, original_as_labels=True), evidence
     except SecateursError as error:
         note = f"The outputs could not be judged one by one. {error}"
     for batch in remaining:

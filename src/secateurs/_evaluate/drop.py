@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from secateurs._data.batches import Batch
 from secateurs._errors import SecateursError
-from secateurs._evaluate.answers import Pairing
-from secateurs._evaluate.evidence import Evidence, gather
+from secateurs._evaluate.measurements import Measurements, gather
 from secateurs._evaluate.metrics.named import METRICS, POSITIVE_F1, Metric
 from secateurs._evaluate.metrics.paired import Paired
+from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.quality import Predictor
 from secateurs._evaluate.tasks import TASKS
 
@@ -25,6 +25,7 @@ class Drop:
     drop: float  # positive when the candidate is worse, in the metric's own units
     standard_error: float | None
     examples: int
+    at_chance: bool = False  # the original does no better than guessing, so the drop means nothing
 
 
 def check_metric(metric: object) -> None:
@@ -41,7 +42,7 @@ def measure_drop(
     """Without labels the original's outputs stand in for them. NaN outputs make it infinite."""
     pairing = Pairing(original, candidate)
     evidence = gather(pairing, original, batches, None, metric)
-    name = metric_name(evidence, metric, stand_in=True)
+    name = metric_name(evidence, metric, original_as_labels=True)
     paired = metric_for(evidence, name).compare(evidence.original, evidence.candidate)
     return as_drop(name, paired, is_broken=pairing.not_numbers[1] > 0)
 
@@ -53,7 +54,7 @@ def as_drop(name: str, paired: Paired, is_broken: bool = False) -> Drop:
     )
 
 
-def available_metrics(evidence: Evidence) -> list[str]:
+def available_metrics(evidence: Measurements) -> list[str]:
     names = [
         n for n in TASKS[evidence.task.name] if evidence.original.keys() >= {*METRICS[n].columns}
     ]
@@ -61,13 +62,13 @@ def available_metrics(evidence: Evidence) -> list[str]:
     return [name for name in names if not (name == "top5" and has_few_classes)]
 
 
-def metric_name(evidence: Evidence, asked: str | None, stand_in: bool) -> str:
-    """`stand_in` lets the original's outputs take the place of missing labels."""
+def metric_name(evidence: Measurements, asked: str | None, original_as_labels: bool) -> str:
+    """`original_as_labels` lets the original's outputs take the place of missing labels."""
     task, available = evidence.task, available_metrics(evidence)
     if asked is None:
         return "agreement" if task.has_classes and not task.labelled else available[0]
     if not task.labelled and asked not in _NEED_NO_LABELS:
-        if not stand_in:
+        if not original_as_labels:
             raise SecateursError(
                 f"metric='{asked}' needs labels, and the data has none that are numbers. Pass "
                 "(examples, labels), say where they are with unpack=, or leave metric out."
@@ -81,5 +82,5 @@ def metric_name(evidence: Evidence, asked: str | None, stand_in: bool) -> str:
     return asked
 
 
-def metric_for(evidence: Evidence, name: str) -> Metric:
+def metric_for(evidence: Measurements, name: str) -> Metric:
     return POSITIVE_F1 if name == "f1" and evidence.is_binary else METRICS[name]

@@ -13,7 +13,7 @@ from torch import Tensor
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
-from secateurs._evaluate.evidence import Evidence, loss
+from secateurs._evaluate.measurements import Measurements, loss
 
 _THUMBNAIL, _MOST_CHARACTERS, _MOST_VALUES = 96, 400, 24
 
@@ -29,7 +29,7 @@ def read_shown(given: Any) -> bool | list[Any]:
     return list(given)
 
 
-def worst_examples(evidence: Evidence, shown: bool | list[Any]) -> list[dict[str, Any]]:
+def worst_examples(evidence: Measurements, shown: bool | list[Any]) -> list[dict[str, Any]]:
     old, new, entries = evidence.original, evidence.candidate, []
     if isinstance(shown, list) and len(shown) != evidence.index.max() + 1:
         raise SecateursError(

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from secateurs._evaluate.answers import Pairing
 from secateurs._evaluate.drop import available_metrics, metric_for, metric_name
-from secateurs._evaluate.evidence import Evidence
 from secateurs._evaluate.examples import worst_examples
+from secateurs._evaluate.measurements import Measurements
 from secateurs._evaluate.metrics import calibration
 from secateurs._evaluate.metrics.named import Columns
 from secateurs._evaluate.metrics.paired import Paired, examples_needed, verdict
 from secateurs._evaluate.metrics.significance import harm_p_value
+from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.per_class import class_figures
 from secateurs._evaluate.quantities import MOST_VECTORS
 from secateurs._evaluate.subgroups import Subgroups, subgroup_figures
@@ -57,10 +57,12 @@ def verdict_figures(name: str, paired: Paired, max_drop: float, is_broken: bool 
     }
 
 
-def findings(evidence: Evidence, pairing: Pairing, asked: AuditOptions, stand_in: bool) -> Figures:
-    """`stand_in` lets the original's outputs take the place of the labels that a metric needs."""
+def findings(
+    evidence: Measurements, pairing: Pairing, asked: AuditOptions, original_as_labels: bool
+) -> Figures:
+    """`original_as_labels` lets the original's outputs replace missing labels."""
     task, old, new = evidence.task, evidence.original, evidence.candidate
-    name = metric_name(evidence, asked.metric, stand_in)
+    name = metric_name(evidence, asked.metric, original_as_labels)
     names = available_metrics(evidence)
     if task.has_classes and not task.labelled:
         names = [each for each in names if each in ("agreement", "divergence", name)]
@@ -92,7 +94,7 @@ def findings(evidence: Evidence, pairing: Pairing, asked: AuditOptions, stand_in
     )
 
 
-def _flips(evidence: Evidence) -> Figures:
+def _flips(evidence: Measurements) -> Figures:
     if not evidence.task.has_classes:
         return {}
     count, agreed, lost, gained = (
@@ -110,7 +112,7 @@ def _flips(evidence: Evidence) -> Figures:
     }
 
 
-def _calibration(evidence: Evidence, asked: AuditOptions) -> Figures:
+def _calibration(evidence: Measurements, asked: AuditOptions) -> Figures:
     if evidence.confidence is None or not len(evidence.confidence[0]["right"]):
         return {}
 
@@ -136,7 +138,7 @@ def _calibration(evidence: Evidence, asked: AuditOptions) -> Figures:
     }
 
 
-def _notes(evidence: Evidence, pairing: Pairing) -> list[str]:
+def _notes(evidence: Measurements, pairing: Pairing) -> list[str]:
     notes, (in_original, in_candidate) = [], pairing.not_numbers
     if not evidence.task.labelled and evidence.task.name != "embeddings":
         notes.append("The data has no numeric labels, so the original's outputs count as right.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from secateurs._errors import SecateursError
-from secateurs._evaluate.evidence import Evidence
+from secateurs._evaluate.measurements import Measurements
 from secateurs._evaluate.metrics.named import CLASS_COUNTS, class_f1, class_iou, class_recall
 from secateurs._evaluate.metrics.paired import half_width, jackknife, score_interval
 from secateurs._evaluate.metrics.significance import LEVEL, harm_p_value, holm
@@ -29,7 +29,7 @@ def read_class_names(given: Any) -> dict[int, str]:
         ) from None
 
 
-def class_figures(evidence: Evidence, names: dict[int, str]) -> dict[str, Any]:
+def class_figures(evidence: Measurements, names: dict[int, str]) -> dict[str, Any]:
     if not evidence.task.labelled or "present" not in evidence.original:
         return {}
     metric, by_class = _BY_TASK.get(evidence.task.name, ("accuracy", class_recall))

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from secateurs._errors import SecateursError
 from secateurs._evaluate.metrics.named import Columns
-from secateurs._evaluate.tasks import Answered, Task
+from secateurs._evaluate.tasks import PairedOutputs, Task
 
 MOST_VECTORS = 10_000
 _MOST_TARGETS = 64  # that each have a mean of their own in R²
 _NEIGHBOURS = 10
 
 
-def reduce_quantities(task: Task, answered: Answered) -> tuple[Columns, Columns]:
+def reduce_quantities(task: Task, answered: PairedOutputs) -> tuple[Columns, Columns]:
     output, labels = answered.original, answered.batch.labels
     truth = labels if task.labelled and labels is not None else output
     if truth.numel() != output.numel():
@@ -40,7 +40,7 @@ def reduce_quantities(task: Task, answered: Answered) -> tuple[Columns, Columns]
     return side(answered.original), side(answered.candidate)
 
 
-def unit_vectors(answered: Answered) -> tuple[Tensor, Tensor]:
+def unit_vectors(answered: PairedOutputs) -> tuple[Tensor, Tensor]:
     """One for each example. Those of its tokens are averaged, without the padding."""
     mask = answered.batch.call.kwargs.get("attention_mask")
 

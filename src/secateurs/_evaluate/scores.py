@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secateurs._errors import SecateursError
-from secateurs._evaluate.tasks import VOID, Answered, Task, class_axis, token_ids
+from secateurs._evaluate.tasks import VOID, PairedOutputs, Task, class_axis, token_ids
 
 _LEAST_PROBABILITY = 1e-12
 
@@ -45,7 +45,7 @@ def as_logits(task: Task, output: Tensor, side: int, labels: Tensor | None = Non
     return output.reshape(len(output), -1, output.shape[-1])
 
 
-def read_scores(task: Task, answered: Answered) -> Scores:
+def read_scores(task: Task, answered: PairedOutputs) -> Scores:
     labels, outputs = answered.batch.labels, (answered.original, answered.candidate)
     if task.name == "segmentation" and labels is not None:
         outputs = _at_size_of(labels, outputs[0]), _at_size_of(labels, outputs[1])

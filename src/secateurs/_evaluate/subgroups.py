@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from secateurs._errors import SecateursError
-from secateurs._evaluate.evidence import Evidence, loss
+from secateurs._evaluate.measurements import Measurements, loss
 from secateurs._evaluate.metrics.fairness import between_group_index
 from secateurs._evaluate.metrics.named import Columns, Metric
 from secateurs._evaluate.metrics.significance import LEVEL, harm_p_value, holm
@@ -55,7 +55,7 @@ def require_one_each(subgroups: Subgroups, examples: int) -> None:
 
 
 def subgroup_figures(
-    evidence: Evidence, subgroups: Subgroups, name: str, metric: Metric
+    evidence: Measurements, subgroups: Subgroups, name: str, metric: Metric
 ) -> list[dict[str, Any]]:
     require_one_each(subgroups, int(evidence.index.max()) + 1)
     return [
@@ -65,7 +65,7 @@ def subgroup_figures(
     ]
 
 
-def _attribute(evidence: Evidence, groups: np.ndarray, metric: Metric) -> dict[str, Any]:
+def _attribute(evidence: Measurements, groups: np.ndarray, metric: Metric) -> dict[str, Any]:
     sides = {"original": evidence.original, "candidate": evidence.candidate}
     counted = evidence.original[metric.weight] > 0
     harm = loss(evidence.candidate) - loss(evidence.original)
@@ -100,7 +100,7 @@ def _attribute(evidence: Evidence, groups: np.ndarray, metric: Metric) -> dict[s
     return {"groups": rows, "between_group_index": index}
 
 
-def _rates(evidence: Evidence, side: Columns) -> dict[str, float]:
+def _rates(evidence: Measurements, side: Columns) -> dict[str, float]:
     if not (evidence.task.labelled and evidence.task.has_classes):
         return {}
     accuracy = side["right"].sum() / side["count"].sum()

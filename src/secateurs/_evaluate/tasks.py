@@ -36,7 +36,7 @@ _VECTOR_NAME = re.compile("embed|hidden|pool|feature", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Answered:
+class PairedOutputs:
     """A batch, with each model's main output."""
 
     batch: Batch
@@ -66,7 +66,7 @@ def task_named(given: object) -> str | None:
 
 
 def infer_task(
-    first: Sequence[Answered], original: Predictor, given: str | None, metric: str | None
+    first: Sequence[PairedOutputs], original: Predictor, given: str | None, metric: str | None
 ) -> Task:
     fitting = [name for name, metrics in TASKS.items() if metric in metrics]
     name = given or (fitting[0] if len(fitting) == 1 else _guess(first, original))
@@ -110,7 +110,7 @@ def _has_masks(output: Tensor, labels: Tensor | None) -> bool:
     return output.ndim > 3 and output.shape[1] in (1, channels)
 
 
-def _guess(first: Sequence[Answered], original: Predictor) -> str:
+def _guess(first: Sequence[PairedOutputs], original: Predictor) -> str:
     output, labels = first[0].original, first[0].batch.labels
     if not output.is_floating_point():
         return _by_positions(output.shape[1:])
@@ -144,7 +144,7 @@ def _by_positions(positions: torch.Size) -> str:
     return "token_classification" if len(positions) == 1 else "segmentation"
 
 
-def _are_vectors(first: Sequence[Answered]) -> bool:
+def _are_vectors(first: Sequence[PairedOutputs]) -> bool:
     output = first[0].original
     if _VECTOR_NAME.search(first[0].name):
         return True
@@ -153,7 +153,7 @@ def _are_vectors(first: Sequence[Answered]) -> bool:
     return close(output.new_ones(len(output)), output.norm(dim=1))
 
 
-def _predicts_tokens(first: Answered, original: Predictor) -> bool:
+def _predicts_tokens(first: PairedOutputs, original: Predictor) -> bool:
     call, labels, output = first.batch.call, first.batch.labels, first.original
     tokens = token_ids(call, output)
     if tokens is None or tokens.shape[1] < 2 or not 1 < int(tokens.max()) < output.shape[2]:
@@ -178,7 +178,7 @@ def _repeats(labels: Tensor, tokens: Tensor) -> bool:
     return labels.shape == tokens.shape and bool(((labels == tokens.cpu()) | (labels < 0)).all())
 
 
-def _are_distributions(first: Sequence[Answered], axis: int) -> tuple[bool, bool]:
+def _are_distributions(first: Sequence[PairedOutputs], axis: int) -> tuple[bool, bool]:
     def sums_to_one(output: Tensor) -> bool:
         return bool(output.min() >= 0 and (output.sum(axis) - 1).abs().max() < 0.02)
 

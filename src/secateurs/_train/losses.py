@@ -13,7 +13,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Outputs
 from secateurs._data.models import count_parameters
 from secateurs._errors import SecateursError, summarise
-from secateurs._evaluate.answers import main_of
+from secateurs._evaluate.pairing import main_of
 from secateurs._train.features import matched, tapped
 from secateurs._train.objective import LABEL_SHARE, class_loss, class_scores, relative_error
 from secateurs._train.state import Recipe, Step, TrainState

@@ -9,7 +9,7 @@ from torch import Tensor
 from secateurs._calibrate.divergence import mean_squares, without_padding
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._evaluate.answers import main_of
+from secateurs._evaluate.pairing import main_of
 from secateurs._evaluate.tasks import Task, class_axis
 
 LABEL_SHARE = 0.1

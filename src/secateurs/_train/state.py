@@ -14,7 +14,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, as_call, checked_outputs
 from secateurs._data.models import own_copy
 from secateurs._errors import SecateursError, summarise
-from secateurs._evaluate.answers import Pairing
+from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.tasks import Task, infer_task
 from secateurs._graph.surgery.plan import Plan
 from secateurs._train.features import Matches, find_matches

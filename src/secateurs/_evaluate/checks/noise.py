@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from secateurs._data.batches import Batch
-from secateurs._evaluate.answers import Pairing
 from secateurs._evaluate.checks.setting import Inapplicable, Setting, signal, spread, with_signal
 from secateurs._evaluate.drop import metric_for, metric_name
-from secateurs._evaluate.evidence import gather
+from secateurs._evaluate.measurements import gather
+from secateurs._evaluate.pairing import Pairing
 
 
 def noise(setting: Setting, size: float | None = None) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def noise(setting: Setting, size: float | None = None) -> dict[str, Any]:
     compared = []
     for batches in (setting.sample, map(noisy, setting.sample)):
         evidence = gather(Pairing(original, candidate), original, batches, task, None)
-        name = metric_name(evidence, None, stand_in=True)
+        name = metric_name(evidence, None, original_as_labels=True)
         compared.append(metric_for(evidence, name).compare(evidence.original, evidence.candidate))
     clean, disturbed = compared
     return {

@@ -11,11 +11,11 @@ from torch import Tensor
 from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Outputs
-from secateurs._evaluate.answers import main_output
 from secateurs._evaluate.feeding import Feed
+from secateurs._evaluate.pairing import main_output
 from secateurs._evaluate.scores import as_logits, read_scores
 from secateurs._evaluate.subjects import Subject
-from secateurs._evaluate.tasks import Answered, Task
+from secateurs._evaluate.tasks import PairedOutputs, Task
 
 
 class Inapplicable(Exception):
@@ -44,7 +44,7 @@ class Setting:
         task, batches = self.classifier(), []
         for batch in self.sample:
             output, name = main_output(self.subjects[0](batch.call))
-            scores = read_scores(task, Answered(batch, output, output, name))
+            scores = read_scores(task, PairedOutputs(batch, output, output, name))
             truth = scores.truth[:, 0] if task.labelled else scores.logits[0][:, 0].argmax(1)
             if len(truth) != batch.size or not batch.has_one_row_each:
                 raise Inapplicable("the first axis of the inputs does not count examples")

@@ -14,9 +14,9 @@ from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
-from secateurs._evaluate.answers import Pairing
 from secateurs._evaluate.classes import reduce_classes, sample_confidence
 from secateurs._evaluate.metrics.named import Columns
+from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.quality import Predictor
 from secateurs._evaluate.quantities import (
     MOST_VECTORS,
@@ -26,7 +26,7 @@ from secateurs._evaluate.quantities import (
     unit_vectors,
 )
 from secateurs._evaluate.scores import read_scores
-from secateurs._evaluate.tasks import Answered, Task, infer_task
+from secateurs._evaluate.tasks import PairedOutputs, Task, infer_task
 
 WORST_LISTED = 12
 _LOOK_AHEAD_EXAMPLES, _LOOK_AHEAD_ENTRIES = 256, 2**22
@@ -35,7 +35,7 @@ Sides = tuple[Columns, Columns]
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Measurements:
     task: Task
     original: Columns
     candidate: Columns
@@ -57,7 +57,7 @@ def gather(
     task: Task | str | None,
     metric: str | None,
     seed: int = 0,
-) -> Evidence:
+) -> Measurements:
     answers = map(pairing, batches)
     first = _look_ahead(answers)
     if not isinstance(task, Task):
@@ -71,7 +71,7 @@ def gather(
     return tally.evidence()
 
 
-def _look_ahead(answers: Iterator[Answered]) -> list[Answered]:
+def _look_ahead(answers: Iterator[PairedOutputs]) -> list[PairedOutputs]:
     first, examples, entries = [], 0, 0
     for answered in answers:
         # A loader or a model may write its next batch over this one.
@@ -99,7 +99,7 @@ class _Tally:
     places: list[np.ndarray] = field(default_factory=list)
     worst: list[tuple[float, int, Call | None]] = field(default_factory=list)
 
-    def add(self, answered: Answered) -> None:
+    def add(self, answered: PairedOutputs) -> None:
         task, batch, size = self.task, answered.batch, len(answered.original)
         needs_labels = task.labelled and task.name != "language_modelling"
         if needs_labels and batch.labels is None:
@@ -127,7 +127,7 @@ class _Tally:
                 self.worst = heapq.nlargest(WORST_LISTED, [*self.worst, entry], lambda e: e[0])
         self.rows += size
 
-    def evidence(self) -> Evidence:
+    def evidence(self) -> Measurements:
         original, candidate = _stacked(self.sums)
         if not original["count"].any():
             raise SecateursError(
@@ -138,7 +138,7 @@ class _Tally:
             before, after = neighbours_kept(old, new, self.rows)
             original, candidate = original | before, candidate | after
         is_indexed = sum(map(len, self.places)) == self.rows
-        return Evidence(
+        return Measurements(
             self.task,
             original,
             candidate,

@@ -9,7 +9,7 @@ from secateurs._data.batches import Batch
 from secateurs._errors import SecateursError
 from secateurs._evaluate.metrics.predictions import squared_error
 from secateurs._evaluate.quality import Predictor
-from secateurs._evaluate.tasks import Answered
+from secateurs._evaluate.tasks import PairedOutputs
 
 
 def main_output(outputs: list[Tensor]) -> tuple[Tensor, str]:
@@ -42,7 +42,7 @@ class Pairing:
         shares = [(part / whole).item() for part, whole in self._errors.values() if whole]
         return (sum(shares) / len(shares)) ** 0.5 if shares else None
 
-    def __call__(self, batch: Batch) -> Answered:
+    def __call__(self, batch: Batch) -> PairedOutputs:
         self.examples += batch.size
         before, after = (run(batch.call) for run in self._predictors)
         (old, name), (new, _) = main_output(before), main_output(after)
@@ -67,4 +67,4 @@ class Pairing:
             self.not_numbers[0] += int(was_bad.sum())
             self.not_numbers[1] += int((is_bad & ~was_bad).sum())
             old, new = (each.nan_to_num(0, 0, -torch.inf) for each in (old, new))
-        return Answered(batch, old, new, name)
+        return PairedOutputs(batch, old, new, name)

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from secateurs._cli import app
 from secateurs._data import trees
-from secateurs._inputs.examples.fitting import open_examples
+from secateurs._inputs.examples.opening import open_examples
 from secateurs._inputs.models import open_models
 from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress

@@ -1,9 +1,14 @@
-"""The errors that a user can cause, and the checks of plain arguments that raise them."""
+"""The errors that a user can cause, how messages name options, and checks of plain arguments."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
+
+# While a command runs: its flags, by the names of the Python arguments that they stand for.
+_flags: ContextVar[Mapping[str, str] | None] = ContextVar("flags", default=None)
 
 
 class SecateursError(Exception):
@@ -18,10 +23,58 @@ class BudgetError(SecateursError):
         self.best = best
 
 
+@contextmanager
+def command_line_flags(flags: Mapping[str, str]) -> Iterator[None]:
+    """Make the messages that are built in this block name options as the running command does."""
+    token = _flags.set(flags)
+    try:
+        yield
+    finally:
+        _flags.reset(token)
+
+
+def option(name: str, value: Any = ...) -> str:
+    """Spell an option for a message, as the user would type it.
+
+    Call it when the message is needed, not at import: only then is the interface known.
+
+    | Call                         | In Python         | On the command line |
+    | `option("eval_data")`        | `eval_data=`      | `--eval-data`       |
+    | `option("runtime", "torch")` | `runtime='torch'` | `--runtime torch`   |
+    | `option("uniform", True)`    | `uniform=True`    | `--uniform`         |
+
+    An option for which the running command has no flag keeps its Python spelling.
+    """
+    flag = (_flags.get() or {}).get(name)
+    if flag is None:
+        return f"{name}=" if value is ... else f"{name}={value!r}"
+    if value is ... or value is True:
+        return flag
+    return f"{flag} {','.join(map(str, value)) if isinstance(value, tuple | list) else value}"
+
+
+def option_name(name: str) -> str:
+    """Spell an option as a noun in a sentence: `max_examples`, or `--max-examples`."""
+    return (_flags.get() or {}).get(name, name)
+
+
+def can_pass(name: str) -> bool:
+    """Whether advice may name this option: always in Python, and in a command that has its flag."""
+    flags = _flags.get()
+    return flags is None or name in flags
+
+
+def worded(*, python: str, command_line: str) -> str:
+    """Choose between two wordings, for advice that differs by more than an option's spelling."""
+    return python if _flags.get() is None else command_line
+
+
 def require_number(name: str, value: Any, allowed: Callable[[float], bool], meaning: str) -> None:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not (is_number and math.isfinite(value) and allowed(value)):
-        raise SecateursError(f"{name} must be {meaning}, but got {name}={value!r}.")
+        raise SecateursError(
+            f"{option_name(name)} must be {meaning}, but got {option(name, value)}."
+        )
 
 
 def require_integer(name: str, value: Any, minimum: int) -> None:

@@ -11,7 +11,7 @@ from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, throwaway
-from secateurs._errors import SecateursError, summarise
+from secateurs._errors import SecateursError, option, summarise
 from secateurs._runtimes.deployment import deploy
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.target import Target, as_own_target, torch_threads
@@ -83,7 +83,9 @@ def _opener(model: Timed, inputs: Any, target: Target, forward: Forward | None) 
 
 def _file_opener(file: Path, call: Call, target: Target) -> Opener:
     if target.runtime != "onnxruntime":
-        raise SecateursError(f"'{file}' is a file, which only runtime='onnxruntime' can time.")
+        raise SecateursError(
+            f"'{file}' is a file, which only {option('runtime', 'onnxruntime')} can time."
+        )
     if not file.is_file():
         raise SecateursError(f"There is no ONNX file '{file}'.")
     try:

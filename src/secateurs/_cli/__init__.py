@@ -1,14 +1,12 @@
-"""The commands and their options. Torch is imported only once a command runs."""
+"""The `secateurs` program. Torch is imported only once a command runs."""
 
 from importlib import import_module
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Typer
 
-from secateurs._cli import options as o
-from secateurs._cli.console import conclude
+from secateurs._cli import arguments
+from secateurs._cli.console import run_and_exit
+from secateurs._errors import command_line_flags
 
 app = Typer(
     add_completion=False,
@@ -19,14 +17,26 @@ app = Typer(
 )
 
 
-def _run(command: str, given: dict[str, Any]) -> None:
-    conclude(
-        lambda: import_module(f"secateurs._cli.commands.{command}").run(SimpleNamespace(**given)),
-        given.get("json", False),
-    )
+_COMMANDS = {
+    "demo": arguments.DemoArguments,
+    "inspect": arguments.InspectArguments,
+    "shrink": arguments.ShrinkArguments,
+    "audit": arguments.AuditArguments,
+    "measure": arguments.MeasureArguments,
+    "probe": arguments.ProbeArguments,
+}
+for _name, _arguments in _COMMANDS.items():
+    app.command(_name)(_arguments)
 
 
-@app.callback()
+def _run(given: arguments.Arguments) -> None:
+    """Hand the parsed arguments to the module in `commands` that has the command's name."""
+    module = f"secateurs._cli.commands.{given.context.command.name}"
+    with command_line_flags(given.flags()):
+        run_and_exit(lambda: import_module(module).run(given), getattr(given, "json", False))
+
+
+@app.callback(result_callback=_run)
 def main() -> None:
     """Shrink a trained PyTorch network to a measured budget.
 
@@ -43,214 +53,3 @@ def main() -> None:
     Exit codes: 0 done, 1 bad input, 2 bad usage, 3 audit failed, 4 audit undecided,
     5 budget out of reach, 130 stopped.
     """
-
-
-@app.command()
-def demo(output: o.Output = Path("secateurs-demo")) -> None:
-    """Train a small CNN on scikit-learn's digits, make it twice as fast, and save it."""
-    _run("demo", locals())
-
-
-@app.command()
-def inspect(
-    model: o.Model,
-    weights: o.Weights = None,
-    data: o.OneExample = None,
-    input_shape: o.InputShape = None,
-    protect: o.Protect = None,
-    input_column: o.InputColumn = None,
-    label_column: o.LabelColumn = None,
-    image_size: o.ImageSize = None,
-    max_length: o.MaxLength = None,
-    json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> None:
-    """Show what can be cut, what it costs, and why the rest cannot.
-
-    \b
-    Examples:
-      secateurs inspect timm:resnet50.a1_in1k
-      secateurs inspect nets.py:build --input-shape 3,32,32
-    """
-    _run("inspect", locals())
-
-
-@app.command()
-def shrink(
-    model: o.Model,
-    data: o.Data,
-    output: o.Output,
-    speedup: Annotated[float | None, Option(help="Budget: this many times as fast.")] = None,
-    latency_ms: Annotated[float | None, Option(help="Budget: the time of one call.")] = None,
-    macs: Annotated[float | None, Option(help="Budget: the share of multiply-adds kept.")] = None,
-    params: Annotated[float | None, Option(help="Budget: the share of parameters kept.")] = None,
-    size_mb: Annotated[float | None, Option(help="Budget: the deployed file's size.")] = None,
-    max_drop: Annotated[float | None, Option(help="Budget: the most the metric may lose.")] = None,
-    methods: Annotated[
-        str, Option(metavar="A,B", help="Any of prune, lowrank, int8 and int4.")
-    ] = "prune",
-    steps: Annotated[int, Option(min=0, help="Batches of training after the repair.")] = 0,
-    recipes: Annotated[
-        str | None, Option(metavar="A,B", help="Changes to plain distillation, such as low_churn.")
-    ] = None,
-    criterion: Annotated[
-        str | None, Option(metavar="NAME", help="A published ranking of units, such as l1.")
-    ] = None,
-    schedule: Annotated[
-        str | None, Option(metavar="NAME", help="A way to cut while training, such as halp.")
-    ] = None,
-    metric: o.Metric = None,
-    weights: o.Weights = None,
-    eval_data: Annotated[
-        Path | None, Option(metavar="PATH", help="Held-out data. Else some is set aside.")
-    ] = None,
-    max_examples: Annotated[int, Option(min=1, help="The most that choose the cut.")] = 1024,
-    protect: o.Protect = None,
-    uniform: Annotated[
-        bool, Option("--uniform", help="Only cuts that a Hugging Face config can describe.")
-    ] = False,
-    runtime: o.Runtime = "onnxruntime",
-    device: o.Device = "cpu",
-    batch_size: o.BatchSize = 1,
-    threads: o.Threads = None,
-    portable: Annotated[
-        bool, Option("--portable", help="Keep int8 accurate on CPUs without VNNI.")
-    ] = False,
-    profile: Annotated[
-        Path | None, Option(metavar="FILE", help="Predict another machine's times. See probe.")
-    ] = None,
-    input_column: o.InputColumn = None,
-    label_column: o.LabelColumn = None,
-    no_labels: o.NoLabels = False,
-    classes: o.Classes = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    max_length: o.MaxLength = None,
-    workdir: Annotated[
-        Path | None,
-        Option(metavar="FOLDER", help="Keep the finished stages here, not in OUTPUT.work."),
-    ] = None,
-    force: Annotated[bool, Option("--force", help="Replace a result in the folder.")] = False,
-    seed: o.Seed = 0,
-    json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> None:
-    """Cut a model to a budget, repair it, and save it with a report.
-
-    Give one budget or several. If the run is stopped, the same command resumes it.
-
-    \b
-    Examples:
-      secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 \\
-          --methods prune,int8 -o small/
-      secateurs shrink hf:my-classifier/ --data reviews.csv --max-drop 0.01 -o small/
-      secateurs shrink nets.py:build --weights best.safetensors --data train.npz \\
-          --eval-data test.npz --size-mb 1 -o small/
-    """
-    _run("shrink", locals())
-
-
-@app.command()
-def audit(
-    original: Annotated[str, Argument(help="A model, an ONNX file or a saved folder.")],
-    candidate: Annotated[str, Argument(help="The one to compare with it.")],
-    data: o.Data,
-    max_drop: Annotated[float, Option(help="The most that the metric may lose.")] = 0.01,
-    metric: o.Metric = None,
-    task: Annotated[str | None, Option(metavar="NAME", help="If it is not told rightly.")] = None,
-    subgroup_column: Annotated[
-        str | None, Option(metavar="NAME", help="Report on each value of this column.")
-    ] = None,
-    ood_data: Annotated[
-        Path | None, Option(metavar="PATH", help="Examples unlike those of the training.")
-    ] = None,
-    checks: Annotated[str | None, Option(metavar="A,B", help="Further checks, by name.")] = None,
-    show_examples: Annotated[
-        bool, Option("--show-examples", help="Put examples that changed in the page.")
-    ] = False,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Save as .html or .json.")
-    ] = None,
-    weights: o.Weights = None,
-    batch_size: o.BatchSize = 1,
-    threads: o.Threads = None,
-    input_column: o.InputColumn = None,
-    label_column: o.LabelColumn = None,
-    no_labels: o.NoLabels = False,
-    classes: o.Classes = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    max_length: o.MaxLength = None,
-    seed: o.Seed = 0,
-    json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> None:
-    """Compare two models on the same data, and give a verdict.
-
-    The exit code is 0 for pass, 3 for fail and 4 for undecided.
-
-    \b
-    Examples:
-      secateurs audit original.onnx small/model.onnx --data test.npz --json
-      secateurs audit hf:my-classifier/ small/ --data reviews.csv -o report.html
-    """
-    _run("audit", locals())
-
-
-@app.command()
-def measure(
-    models: Annotated[list[str], Argument(help="Models, ONNX files or saved folders.")],
-    weights: o.Weights = None,
-    data: o.OneExample = None,
-    input_shape: o.InputShape = None,
-    runtime: o.Runtime = "onnxruntime",
-    device: o.Device = "cpu",
-    batch_size: o.BatchSize = 1,
-    threads: o.Threads = None,
-    input_column: o.InputColumn = None,
-    label_column: o.LabelColumn = None,
-    image_size: o.ImageSize = None,
-    max_length: o.MaxLength = None,
-    json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> None:
-    """Time models in turns. Each speed-up is against the first.
-
-    \b
-    Examples:
-      secateurs measure original.onnx small/model.onnx --threads 1
-      secateurs measure timm:resnet18.a1_in1k small/ --batch-size 8
-    """
-    _run("measure", locals())
-
-
-@app.command()
-def probe(
-    model: o.Model,
-    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="A new folder.")],
-    methods: Annotated[
-        str, Option(metavar="A,B", help="Those that shrink will be given.")
-    ] = "prune,int8",
-    weights: o.Weights = None,
-    data: o.OneExample = None,
-    input_shape: o.InputShape = None,
-    batch_size: o.BatchSize = 1,
-    input_column: o.InputColumn = None,
-    label_column: o.LabelColumn = None,
-    image_size: o.ImageSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    max_length: o.MaxLength = None,
-    quiet: o.Quiet = False,
-) -> None:
-    """Write a folder with which a machine without torch measures itself.
-
-    Its script writes a profile for shrink, and later checks the result there.
-
-    \b
-    Examples:
-      secateurs probe timm:resnet18.a1_in1k --data photos/ -o probe/
-    """
-    _run("probe", locals())

@@ -1,7 +1,6 @@
 """What every command shares: results on stdout, all else on stderr, and the exit codes."""
 
 import json
-import re
 import signal
 import sys
 import threading
@@ -16,19 +15,6 @@ import typer
 
 from secateurs._errors import SecateursError
 
-# The library's advice, as it is spelled here.
-_SPELLINGS = {
-    "pass target=Target(runtime='torch')": "pass --runtime torch",
-    "runtime='torch'": "--runtime torch",
-    "runtime='onnxruntime'": "--runtime onnxruntime",
-    "secateurs.inspect(model, inputs)": "`secateurs inspect`",
-    "uniform=True": "--uniform",
-    "max_examples": "--max-examples",
-    "eval_data=": "--eval-data",
-    "eval_data": "--eval-data",
-    "protect=": "--protect",
-}
-
 
 class Exit(IntEnum):
     OK = 0
@@ -41,36 +27,34 @@ class Exit(IntEnum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandOutput:
     text: str
     figures: Any = None  # for --json
     code: Exit = Exit.OK
     error: str | None = None
 
 
-def conclude(work: Callable[[], Outcome], as_json: bool = False) -> None:
+def run_and_exit(work: Callable[[], CommandOutput], as_json: bool = False) -> None:
     in_main_thread = threading.current_thread() is threading.main_thread()
     # A scheduler's SIGTERM then cleans up as Ctrl-C does.
     before = in_main_thread and signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: _print_error(f"Warning: {message}")
             outcome = work()
     except (SecateursError, OSError) as error:
-        outcome = Outcome("", code=Exit.ERROR, error=str(error))
+        outcome = CommandOutput("", code=Exit.ERROR, error=str(error))
     except KeyboardInterrupt:
-        outcome = Outcome("", code=Exit.STOPPED, error="Stopped before the end.")
+        outcome = CommandOutput("", code=Exit.STOPPED, error="Stopped before the end.")
     finally:
         if in_main_thread:
             signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
     if outcome.text:
         typer.echo(json.dumps(outcome.figures, indent=2) if as_json else outcome.text)
     if outcome.error:
-        _say(f"Error: {outcome.error}")
+        _print_error(f"Error: {outcome.error}")
     raise typer.Exit(int(outcome.code))
 
 
-def _say(message: str) -> None:
-    for python, here in _SPELLINGS.items():
-        message = re.sub(rf"(?<![\w/'.-]){re.escape(python)}(?![\w/])", here, message)
+def _print_error(message: str) -> None:
     typer.echo(message, err=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from secateurs._data import trees
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option
 
 _ARRAYS = Tensor | np.ndarray
 
@@ -32,7 +32,9 @@ def split(data: Any, share: float, seed: int) -> tuple[Any, Any]:
         count = next((len(a) for _, a in trees.located(data, _ARRAYS) if a.ndim), 0)
         return _parts(count, share, seed, lambda rows: _rows(data, rows, count))
     if isinstance(data, str | bytes | PathLike) or not isinstance(data, Iterable):
-        raise SecateursError(f"A {type(data).__name__} cannot be split in two. Pass eval_data=.")
+        raise SecateursError(
+            f"A {type(data).__name__} cannot be split in two. Pass {option('eval_data')}."
+        )
     items = list(data)
     if len(items) == 1 and trees.tensors(items):
         first, second = split(tuple(items[0]) if type(items[0]) is list else items[0], share, seed)
@@ -42,7 +44,9 @@ def split(data: Any, share: float, seed: int) -> tuple[Any, Any]:
 
 def _parts(count: int, share: float, seed: int, take: Any) -> tuple[Any, Any]:
     if count < 2:
-        raise SecateursError("The data is too small to split in two. Pass more, or eval_data=.")
+        raise SecateursError(
+            f"The data is too small to split in two. Pass more, or {option('eval_data')}."
+        )
     order = np.random.default_rng(seed).permutation(count)
     size = min(max(round(share * count), 1), count - 1)
     return take(np.sort(order[:size])), take(np.sort(order[size:]))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.scratch import Scratch
-from secateurs._errors import SecateursError, summarise
+from secateurs._errors import SecateursError, option_name, summarise
 
 MEMORY_BYTES = 256 * 2**20
 
@@ -113,7 +113,8 @@ class Spool(Generic[Item]):
         except OSError as error:
             raise SecateursError(
                 f"Activations could not be cached in {tempfile.gettempdir()} "
-                f"({summarise(error)}). Free some space, set TMPDIR, or lower max_examples."
+                f"({summarise(error)}). Free some space, set TMPDIR, or lower "
+                f"{option_name('max_examples')}."
             ) from error
 
         def view(tensor: Tensor) -> _View:

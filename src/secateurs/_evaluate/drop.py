@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from secateurs._data.batches import Batch
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option, option_name, worded
 from secateurs._evaluate.measurements import Measurements, gather
 from secateurs._evaluate.metrics.named import METRICS, POSITIVE_F1, Metric
 from secateurs._evaluate.metrics.paired import Paired
@@ -70,14 +70,19 @@ def metric_name(evidence: Measurements, asked: str | None, original_as_labels: b
     if not task.labelled and asked not in _NEED_NO_LABELS:
         if not original_as_labels:
             raise SecateursError(
-                f"metric='{asked}' needs labels, and the data has none that are numbers. Pass "
-                "(examples, labels), say where they are with unpack=, or leave metric out."
+                f"{option('metric', asked)} needs labels, and the data has none that are numbers. "
+                + worded(
+                    python="Pass (examples, labels), say where they are with unpack=",
+                    command_line="Name their column with --label-column",
+                )
+                + f", or leave {option_name('metric')} out."
             )
         asked = _IN_PLACE_OF.get(asked, asked)
     if asked not in available:
         raise SecateursError(
-            f"metric='{asked}' does not apply to these outputs, which were read as "
-            f"task='{task.name}'. Choose from {', '.join(available)}, or name another task."
+            f"{option('metric', asked)} does not apply to these outputs, which were read as "
+            f"{option('task', task.name)}. Choose from {', '.join(available)}, "
+            "or name another task."
         )
     return asked
 

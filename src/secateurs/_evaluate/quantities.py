@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option
 from secateurs._evaluate.metrics.named import Columns
 from secateurs._evaluate.tasks import PairedOutputs, Task
 
@@ -20,7 +20,8 @@ def reduce_quantities(task: Task, answered: PairedOutputs) -> tuple[Columns, Col
     if truth.numel() != output.numel():
         raise SecateursError(
             f"The labels {list(truth.shape)} do not fit the outputs {list(output.shape)} for "
-            "task='regression'. Choose the output with forward=, or pass a function as metric=."
+            f"{option('task', 'regression')}. Choose the output with forward=, or pass a "
+            f"function as {option('metric')}."
         )
     targets = output.shape[1] if output.ndim == 2 and output.shape[1] <= _MOST_TARGETS else 1
     truth = truth.reshape(len(output), -1, targets).double()

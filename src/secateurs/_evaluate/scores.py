@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option
 from secateurs._evaluate.tasks import VOID, PairedOutputs, Task, class_axis, token_ids
 
 _LEAST_PROBABILITY = 1e-12
@@ -86,19 +86,19 @@ def _truth(task: Task, labels: Tensor, given: torch.Size, shape: torch.Size) -> 
         if not ((rows.sum(-1) - 1).abs() < 1e-3).all():
             raise SecateursError(
                 "Some examples have several labels or none. If that is meant, pass "
-                "task='multilabel'."
+                f"{option('task', 'multilabel')}."
             )
         labels = rows.argmax(-1)
     if labels.numel() != shape[:2].numel() or labels.shape[:1] not in (shape[:1], ()):
         raise SecateursError(
             f"The labels {list(labels.shape)} do not fit the outputs {list(given)} for "
-            f"task='{task.name}'. Name the task with task=, choose the output with forward=, or "
-            "pass a function as metric=."
+            f"{option('task', task.name)}. Name the task with {option('task')}, choose the "
+            f"output with forward=, or pass a function as {option('metric')}."
         )
     if labels.is_floating_point() and not torch.equal(labels, labels.round()):
         raise SecateursError(
-            f"The labels are not whole numbers, as task='{task.name}' needs. "
-            "Pass task='regression' if they are quantities."
+            f"The labels are not whole numbers, as {option('task', task.name)} needs. "
+            f"Pass {option('task', 'regression')} if they are quantities."
         )
     truth = labels.reshape(shape[:2]).long()
     if len(shape) == 2:
@@ -108,6 +108,6 @@ def _truth(task: Task, labels: Tensor, given: torch.Size, shape: torch.Size) -> 
     if truth.max() >= shape[2]:
         raise SecateursError(
             f"There is a label {int(truth.max())}, but the model has {shape[2]} classes, counted "
-            "from 0. Renumber the labels, or name the task with task=."
+            f"from 0. Renumber the labels, or name the task with {option('task')}."
         )
     return truth

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, checked_outputs
 from secateurs._data.models import own_copy, throwaway, unwrapped
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.target import Target
 
@@ -73,7 +73,9 @@ def open_subjects(
 def _module(side: str, model: Any, target: Target) -> nn.Module:
     if isinstance(model, str | PathLike):
         if target.runtime != "onnxruntime":
-            raise SecateursError(f"'{model}' is a file, which only runtime='onnxruntime' can time.")
+            raise SecateursError(
+                f"'{model}' is a file, which only {option('runtime', 'onnxruntime')} can time."
+            )
         return OnnxModule(Path(model), target)
     if not isinstance(model, nn.Module):
         raise SecateursError(

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from secateurs._data.models import all_names, named_tensors, unwrapped
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option
 
 Protect = nn.Module | str | Iterable[nn.Module | str] | None
 
@@ -35,7 +35,9 @@ def protected_names(protect: Protect, given: nn.Module, plain_model: nn.Module) 
                 hint = "".join(
                     f" Did you mean '{n}'?" for n in get_close_matches(entry, modules, 1)
                 )
-                raise SecateursError(f"protect='{entry}' matches no module or tensor.{hint}")
+                raise SecateursError(
+                    f"{option('protect', entry)} matches no module or tensor.{hint}"
+                )
             chosen += matches
         else:
             raise SecateursError(

@@ -1,1 +1,1 @@
-"""ReadOptions models and data from hubs and files."""
+"""Models and data, read from hubs and files."""

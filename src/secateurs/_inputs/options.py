@@ -1,8 +1,7 @@
 """The options that say how to read models and data."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 
 @dataclass(frozen=True)
@@ -19,8 +18,3 @@ class ReadOptions:
     mean: str | None = None
     std: str | None = None
     max_length: int | None = None
-
-    @classmethod
-    def among(cls, given: SimpleNamespace) -> "ReadOptions":
-        names = {each.name for each in fields(cls)}
-        return cls(**{name: value for name, value in vars(given).items() if name in names})

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import own_copy, weights_file
-from secateurs._errors import SecateursError, summarise
+from secateurs._errors import SecateursError, option, summarise
 from secateurs._runtimes.onnxruntime.export import Export, export
 from secateurs._runtimes.onnxruntime.sessions import Session, require_gpu_provider
 from secateurs._runtimes.target import Target, torch_threads
@@ -70,7 +70,9 @@ def deploy(model: nn.Module, call: Call, target: Target) -> Deployment:
         if on_onnx:
             require_gpu_provider()
         elif not torch.cuda.is_available():
-            raise SecateursError("torch has no GPU on this machine. Use device='cpu'.")
+            raise SecateursError(
+                f"torch has no GPU on this machine. Use {option('device', 'cpu')}."
+            )
     deployment = Deployment(model, target, call, export(model, call) if on_onnx else None)
     if target.function:
         try:

@@ -1,1 +1,1 @@
-"""One module a command, each with a `run` from its options to an `Outcome`."""
+"""One module a command, each with a `run` from its options to an `CommandOutput`."""

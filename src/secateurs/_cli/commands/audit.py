@@ -3,23 +3,22 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 from secateurs._api.audit import audit
-from secateurs._cli.commands.common import metric_of, names_in, target_of
-from secateurs._cli.console import Exit, Outcome
+from secateurs._cli.arguments import AuditArguments
+from secateurs._cli.commands.common import metric_of, names_in, read_options, target_of
+from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import SecateursError
-from secateurs._inputs.examples.fitting import open_examples
+from secateurs._inputs.examples.opening import open_examples
 from secateurs._inputs.models import open_models
-from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress
 
 _CODES = {"pass": Exit.OK, "fail": Exit.AUDIT_FAILED}
 _TASKS = {"language_model": "language_modelling", "tokens": "token_classification"}
 
 
-def run(given: SimpleNamespace) -> Outcome:
-    reading, progress = ReadOptions.among(given), Progress(not given.quiet)
+def run(given: AuditArguments) -> CommandOutput:
+    reading, progress = read_options(given), Progress(not given.quiet)
     if given.output:
         _require_report_file(given.output)
     models = open_models([given.original, given.candidate], reading)
@@ -50,8 +49,8 @@ def run(given: SimpleNamespace) -> Outcome:
         if given.output:
             report.save(given.output)
     except SecateursError as error:
-        return Outcome(str(report), figures, Exit.ERROR, str(error))
-    return Outcome(str(report), figures, code)
+        return CommandOutput(str(report), figures, Exit.ERROR, str(error))
+    return CommandOutput(str(report), figures, code)
 
 
 def _require_report_file(file: Path) -> None:

@@ -2,36 +2,54 @@
 
 from dataclasses import fields, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from secateurs._inputs.examples.fitting import open_examples
+from secateurs._cli.arguments import (
+    Arguments,
+    AuditArguments,
+    InspectArguments,
+    MeasureArguments,
+    ProbeArguments,
+    ShrinkArguments,
+)
+from secateurs._inputs.examples.opening import open_examples
 from secateurs._inputs.models import Models
 from secateurs._inputs.models.code import named_callable
-from secateurs._inputs.models.made_up import made_up_inputs
+from secateurs._inputs.models.dummy_inputs import dummy_inputs
 from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress
 from secateurs._runtimes.target import Target
 from secateurs._store.result import Result
 
 
-def target_of(given: SimpleNamespace) -> Target:
-    names = {each.name for each in fields(Target)}
-    return Target(**{name: value for name, value in vars(given).items() if name in names})
+def target_of(given: Arguments) -> Target:
+    return Target(**_values_for(Target, given))
 
 
-def metric_of(given: SimpleNamespace) -> Any:
-    return named_callable(given.metric) if ":" in (given.metric or "") else given.metric
+def read_options(given: Arguments) -> ReadOptions:
+    return ReadOptions(**_values_for(ReadOptions, given))
+
+
+def _values_for(settings: type, given: Arguments) -> dict[str, Any]:
+    """The arguments that are also fields of the dataclass `settings`."""
+    names = {each.name for each in fields(settings)}
+    return {name: value for name, value in vars(given).items() if name in names}
+
+
+def metric_of(given: ShrinkArguments | AuditArguments) -> Any:
+    return named_callable(given.metric) if given.metric and ":" in given.metric else given.metric
 
 
 def names_in(text: str | None) -> tuple[str, ...]:
     return tuple(name.strip().lower() for name in (text or "").split(",") if name.strip())
 
 
-def example_inputs(models: Models, given: SimpleNamespace, batch_size: int) -> Any:
+def example_inputs(
+    models: Models, given: InspectArguments | MeasureArguments | ProbeArguments, batch_size: int
+) -> Any:
     if given.data is None:
-        return made_up_inputs(models, given.input_shape, batch_size)
-    reading, progress = replace(ReadOptions.among(given), no_labels=True), Progress(not given.quiet)
+        return dummy_inputs(models, given.input_shape, batch_size)
+    reading, progress = replace(read_options(given), no_labels=True), Progress(not given.quiet)
     examples = open_examples(given.data, models.first, models.preprocessing, reading, progress)
     return examples.first(batch_size)
 

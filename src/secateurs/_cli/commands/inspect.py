@@ -1,20 +1,19 @@
 """secateurs inspect"""
 
-from types import SimpleNamespace
 from typing import Any
 
 from secateurs._api.inspect import Structure
-from secateurs._cli.commands.common import example_inputs
-from secateurs._cli.console import Outcome
+from secateurs._cli.arguments import InspectArguments
+from secateurs._cli.commands.common import example_inputs, read_options
+from secateurs._cli.console import CommandOutput
 from secateurs._data.isolation import isolated
 from secateurs._graph.rules.groups import Group
 from secateurs._inputs.models import open_module
-from secateurs._inputs.options import ReadOptions
 from secateurs._pipeline.common import analyse_inputs, counted
 
 
-def run(given: SimpleNamespace) -> Outcome:
-    model, models = open_module(given.model, ReadOptions.among(given))
+def run(given: InspectArguments) -> CommandOutput:
+    model, models = open_module(given.model, read_options(given))
     inputs = example_inputs(models, given, 1)
     with isolated():
         analysis = analyse_inputs(model, inputs, None, given.protect or None)
@@ -24,7 +23,7 @@ def run(given: SimpleNamespace) -> Outcome:
             "pinned": [*map(_described, analysis.coupling.pinned)],
             "branches": [list(branch.modules) for branch in analysis.branches],
         }
-        return Outcome(f"Inputs: {figures['inputs']}\n{Structure(analysis)}", figures)
+        return CommandOutput(f"Inputs: {figures['inputs']}\n{Structure(analysis)}", figures)
 
 
 def _described(group: Group) -> dict[str, Any]:

@@ -1,24 +1,23 @@
 """secateurs measure"""
 
 from dataclasses import asdict
-from types import SimpleNamespace
 
 from torch import nn
 
 from secateurs._api.measure import measure
-from secateurs._cli.commands.common import example_inputs, target_of
-from secateurs._cli.console import Outcome
+from secateurs._cli.arguments import MeasureArguments
+from secateurs._cli.commands.common import example_inputs, read_options, target_of
+from secateurs._cli.console import CommandOutput
 from secateurs._data.calls import as_call
 from secateurs._evaluate.render.tables import table
 from secateurs._inputs.models import open_models
-from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress
 from secateurs._runtimes.timing import Timing
 
 
-def run(given: SimpleNamespace) -> Outcome:
+def run(given: MeasureArguments) -> CommandOutput:
     target = target_of(given)
-    models = open_models(given.models, ReadOptions.among(given), target.runtime)
+    models = open_models(given.models, read_options(given), target.runtime)
     inputs = example_inputs(models, given, target.batch_size)
     call = as_call(inputs, nn.Module(), None)
     described = (call.resized(target.batch_size) if target.batch_size > 1 else call).describe()
@@ -28,7 +27,7 @@ def run(given: SimpleNamespace) -> Outcome:
     header = "Model", "Median ms", "p95 ms", "Speed-up", "95% interval"
     threads = f"{target.threads or 'default'} threads"
     text = f"Inputs: {described}, on {target.runtime}, {target.device}, {threads}\n"
-    return Outcome(
+    return CommandOutput(
         text + table(header, [(name, *_cells(each)) for name, each in timed], numeric=(1, 2, 3)),
         [
             {"model": name, "inputs": described, **asdict(each), "noisy": each.noisy}

@@ -1,18 +1,17 @@
 """secateurs probe"""
 
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 
 from secateurs._api.probe import write_probe
-from secateurs._cli.commands.common import example_inputs, names_in
-from secateurs._cli.console import Outcome
+from secateurs._cli.arguments import ProbeArguments
+from secateurs._cli.commands.common import example_inputs, names_in, read_options
+from secateurs._cli.console import CommandOutput
 from secateurs._data.calls import as_call
 from secateurs._errors import SecateursError
 from secateurs._inputs.models import Models, open_module
-from secateurs._inputs.options import ReadOptions
 from secateurs._pipeline.methods import read_methods
 from secateurs._progress import Progress
 from secateurs._store import folder
@@ -20,24 +19,24 @@ from secateurs._store import folder
 _CHECKED_EXAMPLES = 8
 
 
-def run(given: SimpleNamespace) -> Outcome:
+def run(given: ProbeArguments) -> CommandOutput:
     output: Path = given.output
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise SecateursError(f"'{output}' exists. Choose a new or an empty folder.")
     folder.require_writable(output)
     methods = read_methods(names_in(given.methods))
-    model, models = open_module(given.model, ReadOptions.among(given))
+    model, models = open_module(given.model, read_options(given))
     calls = _calls(model, models, given)
     with folder.replacing(output) as staging:
         write_probe(model, calls, methods, staging, Progress(not given.quiet))
-    return Outcome(
+    return CommandOutput(
         f"Copy {output} to the other machine, and run there:\n"
         f"  python {output.name}/on_device.py profile --threads N\n"
         "Then give shrink the profile.json that it writes, as --profile."
     )
 
 
-def _calls(model: nn.Module, models: Models, given: SimpleNamespace) -> list[Any]:
+def _calls(model: nn.Module, models: Models, given: ProbeArguments) -> list[Any]:
     """The one to time, and then single examples on which outputs are compared."""
     several = as_call(example_inputs(models, given, _CHECKED_EXAMPLES), model, None)
     timed = as_call(example_inputs(models, given, given.batch_size), model, None)

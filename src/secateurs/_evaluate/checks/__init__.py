@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from secateurs._data.isolation import seeded
-from secateurs._errors import SecateursError, require_number, summarise
+from secateurs._errors import SecateursError, option, require_number, summarise
 from secateurs._evaluate.checks import jacobian, laca, lipschitz, noise, ood, universal
 from secateurs._evaluate.checks.setting import Inapplicable, Setting
 from secateurs._progress import Progress
@@ -31,15 +31,17 @@ def read_checks(given: Any, has_ood_data: bool) -> Wanted:
         if not (isinstance(name, str) and name in _CHECKS):
             raise SecateursError(f"There is no check {name!r}. Choose from {', '.join(_CHECKS)}.")
         if name in ("ood", "laca") and not has_ood_data:
-            raise SecateursError(f"The check '{name}' needs unfamiliar inputs. Pass ood_data=.")
+            raise SecateursError(
+                f"The check '{name}' needs unfamiliar inputs. Pass {option('ood_data')}."
+            )
         options = (given[name] or {}) if isinstance(given, Mapping) else {}
         known = list(inspect.signature(_CHECKS[name]).parameters)[1:]
         if not (isinstance(options, Mapping) and options.keys() <= set(known)):
             raise SecateursError(
                 f"The check '{name}' takes the options {known}, but got {options!r}."
             )
-        for option, value in options.items():
-            require_number(option, value, lambda number: number > 0, "a number above 0")
+        for key, value in options.items():
+            require_number(key, value, lambda number: number > 0, "a number above 0")
         wanted[name] = dict(options)
     return wanted
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from secateurs._errors import option
 from secateurs._graph.rules.labels import Labels, Links, Pin
 from secateurs._graph.rules.operators import Axes, Facts, Step, rule_for
 from secateurs._graph.trace.nodes import Node, Scope, Trace, Value
@@ -41,7 +42,10 @@ class Flow:
 def follow_labels(trace: Trace, parameters: Mapping[str, Tensor], protected: set[str]) -> Flow:
     flow = Flow(trace, Links(), {}, {})
     # A set reports its earliest pin, and these two say the most.
-    flow.links.pins += [Pin("protected by protect="), Pin("they are an output of the model")]
+    flow.links.pins += [
+        Pin(f"protected by {option('protect')}"),
+        Pin("they are an output of the model"),
+    ]
     for value in (*trace.inputs, *trace.constants):
         flow.axes[value] = [None] * value.ndim
     for value, name in trace.weights.items():

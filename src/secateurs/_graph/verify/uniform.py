@@ -11,7 +11,7 @@ import numpy as np
 
 from secateurs._data.calls import Call
 from secateurs._data.models import all_names
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option
 from secateurs._graph.analysis import Analysis, verify
 from secateurs._graph.rules.labels import Pin
 from secateurs._graph.surgery.configs import Edits, Knob, describing_edits, find_knobs, has_config
@@ -23,8 +23,8 @@ def with_knobs(analysis: Analysis, uniform: bool) -> Analysis:
     if not has_config(analysis.model):
         if uniform:
             raise SecateursError(
-                "uniform=True makes a cut that a Hugging Face config can describe, but "
-                f"{type(analysis.model).__name__} has no such config. Leave the option out."
+                f"{option('uniform', True)} makes a cut that a Hugging Face config can describe, "
+                f"but {type(analysis.model).__name__} has no such config. Leave the option out."
             )
         return analysis
     coupling = analysis.coupling

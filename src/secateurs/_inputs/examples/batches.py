@@ -10,8 +10,8 @@ import numpy as np
 from secateurs._data import trees
 from secateurs._inputs.examples import numbers, texts
 from secateurs._inputs.examples.columns import Columns
-from secateurs._inputs.examples.labels import Matched
-from secateurs._inputs.files.table import Row, Table, empty
+from secateurs._inputs.examples.labels import LabelEncoder
+from secateurs._inputs.files.table import DataFile, Row, no_examples
 from secateurs._inputs.models.preprocessing import Preprocessing
 
 Batch = tuple[Any, Any]
@@ -20,14 +20,14 @@ _BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
-class Examples:
+class FileDataset:
     """Iterating reads the file anew, and holds only a batch at a time."""
 
-    table: Table
+    table: DataFile
     columns: Columns
     preprocessing: Preprocessing
     encode: Callable[[list[Row]], Any]
-    matched: Matched | None = None
+    encode_label: LabelEncoder | None = None
     sampled: frozenset[int] | None = None
 
     def __iter__(self) -> Iterator[Batch]:
@@ -40,7 +40,7 @@ class Examples:
         # One by one, so that a share which is set aside is not a run of one class.
         return (one for batch in self._batches(rows) for one in _one_by_one(batch))
 
-    def sample(self, most: int, seed: int) -> "Examples":
+    def sample(self, most: int, seed: int) -> "FileDataset":
         """From all over the file, which may be sorted by class. Only these are ever decoded."""
         if self.preprocessing.kind == "language_model":
             most = max(1, 2 * most // texts.WINDOWS_EACH_PASSAGE)
@@ -52,7 +52,7 @@ class Examples:
         """The inputs of the first examples."""
         for inputs, _ in self._batches(islice(self._rows(), count), count):
             return inputs
-        raise empty(self.table.path)
+        raise no_examples(self.table.path)
 
     def subgroups(self) -> list[str] | None:
         if self.columns.subgroup is None:
@@ -60,7 +60,7 @@ class Examples:
         return [str(cell) for _, (cell,) in self.table.rows([self.columns.subgroup])]
 
     def _rows(self) -> Iterator[Row]:
-        label = [self.columns.label] if self.matched and self.columns.label else []
+        label = [self.columns.label] if self.encode_label and self.columns.label else []
         rows = self.table.rows(self.columns.inputs + label)
         is_running_text = self.preprocessing.kind == "language_model"
         return texts.passages(self.preprocessing, rows) if is_running_text else rows
@@ -75,8 +75,8 @@ class Examples:
         known = self.preprocessing
         rows = [(where, cells[: len(self.columns.inputs)]) for where, cells in whole]
         inputs, labels = self.encode(rows), None
-        if self.matched:
-            cells = [(where, self.matched(cells[-1])) for where, cells in whole]
+        if self.encode_label:
+            cells = [(where, self.encode_label(cells[-1])) for where, cells in whole]
             if known.kind == "tokens":
                 labels = texts.token_labels(inputs, rows, [label for _, label in cells])
             else:

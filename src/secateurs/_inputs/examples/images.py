@@ -12,7 +12,7 @@ from torch import Tensor
 from secateurs._errors import SecateursError, summarise
 from secateurs._inputs.extras import optional
 from secateurs._inputs.files.table import IMAGE_ENDINGS, Row
-from secateurs._inputs.models.preprocessing import ImageRecipe, Preprocessing
+from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
@@ -57,17 +57,19 @@ def image_inputs(known: Preprocessing, beside: Path) -> Callable[[list[Row]], An
 def as_pixels(known: Preprocessing) -> Callable[[Any], Tensor]:
     if known.processor is not None:
         return lambda cell: known.processor(_decoded(cell, 3), return_tensors="pt").pixel_values[0]
-    recipe = known.image or ImageRecipe()
+    transform = known.image or ImageTransform()
     transforms = optional("torchvision.transforms.functional")
 
     def pixels(cell: Any) -> Tensor:
-        image = _decoded(cell, recipe.channels or 3)
-        if recipe.resize:
-            mode = transforms.InterpolationMode(recipe.interpolation)
-            image = transforms.resize(image, recipe.resize, mode)
-        if recipe.crop:
-            image = transforms.center_crop(image, recipe.crop)
-        return transforms.normalize(transforms.to_tensor(image), recipe.mean or 0, recipe.std or 1)
+        image = _decoded(cell, transform.channels or 3)
+        if transform.resize:
+            mode = transforms.InterpolationMode(transform.interpolation)
+            image = transforms.resize(image, transform.resize, mode)
+        if transform.crop:
+            image = transforms.center_crop(image, transform.crop)
+        return transforms.normalize(
+            transforms.to_tensor(image), transform.mean or 0, transform.std or 1
+        )
 
     return pixels
 

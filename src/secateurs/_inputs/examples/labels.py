@@ -9,17 +9,17 @@ import numpy as np
 
 from secateurs._errors import SecateursError
 from secateurs._inputs.extras import optional
-from secateurs._inputs.files.table import Table, listed, number_in, plain
+from secateurs._inputs.files.table import DataFile, listed, name_key, parse_number
 
 _MOST_CLASSES = 100_000
 _TRUTH = {"false": 0.0, "true": 1.0}
 
-Matched = Callable[[Any], Any]
+LabelEncoder = Callable[[Any], Any]
 
 
 def match_labels(
-    table: Table, column: str, classes: list[str] | None, outputs: int, of_words: bool
-) -> tuple[Matched, list[str] | None]:
+    table: DataFile, column: str, classes: list[str] | None, outputs: int, of_words: bool
+) -> tuple[LabelEncoder, list[str] | None]:
     """A function from a cell to its label, and the classes as they are known by then."""
     if classes and len(classes) not in (outputs, max(outputs, 2)):
         raise SecateursError(f"The model has {outputs} outputs, but {len(classes)} class names.")
@@ -29,7 +29,7 @@ def match_labels(
     names = {text: text for text in found}
     if classes and (noted := table.value_names.get(column)):
         names |= {str(number): name for number, name in enumerate(noted) if str(number) in found}
-    numbers = {text: _TRUTH.get(plain(name), number_in(name)) for text, name in names.items()}
+    numbers = {text: _TRUTH.get(name_key(name), parse_number(name)) for text, name in names.items()}
 
     index: dict[str, Any]
     if by_name := _by_name(names, classes or []):
@@ -46,15 +46,15 @@ def match_labels(
     else:
         raise _mismatch(table, found, names, classes, outputs)
 
-    def matched(cell: Any) -> Any:
+    def encode_label(cell: Any) -> Any:
         if of_words and isinstance(cell, list):
             return [index[_text(each)] for each in cell]
         return index[_text(_single(cell))]
 
-    return matched, classes
+    return encode_label, classes
 
 
-def _distinct(table: Table, column: str, of_words: bool) -> dict[str, str]:
+def _distinct(table: DataFile, column: str, of_words: bool) -> dict[str, str]:
     """Each label, and where it first stands."""
     found: dict[str, str] = {}
     for where, (cell,) in table.rows([column]):
@@ -63,7 +63,7 @@ def _distinct(table: Table, column: str, of_words: bool) -> dict[str, str]:
                 return {}
             if value is None or _text(value).lower() in ("", "nan"):
                 raise SecateursError(f"{where} has no label. Give it one, or pass --no-labels.")
-            if len(found) < _MOST_CLASSES or number_in(value) is None:
+            if len(found) < _MOST_CLASSES or parse_number(value) is None:
                 found.setdefault(_text(value), where)
         if len(found) > _MOST_CLASSES:
             break
@@ -84,12 +84,12 @@ def _by_name(names: dict[str, str], classes: list[str]) -> dict[str, int] | None
     for number, name in enumerate(classes):
         exact[name].add(number)
         for synonym in (name, *name.split(", ")):
-            loose[plain(synonym)].add(number)
+            loose[name_key(synonym)].add(number)
     is_imagenet = len(classes) == 1000 and classes[0].startswith("tench")
     if is_imagenet and all(re.fullmatch(r"n\d{8}", name) for name in names.values()):
         for number, synset in enumerate(optional("timm.data").ImageNetInfo().label_names()):
             exact[synset].add(number)
-    meant = {text: exact[name] or loose[plain(name)] for text, name in names.items()}
+    meant = {text: exact[name] or loose[name_key(name)] for text, name in names.items()}
     if any(len(numbers) != 1 for numbers in meant.values()):
         return None
     return {text: min(numbers) for text, numbers in meant.items()}
@@ -97,11 +97,11 @@ def _by_name(names: dict[str, str], classes: list[str]) -> dict[str, int] | None
 
 def _in_folder_order(folders: list[str], outputs: int) -> bool:
     """Whether to number them as torchvision's ImageFolder does."""
-    return len(folders) == max(outputs, 2) and any(number_in(name) is None for name in folders)
+    return len(folders) == max(outputs, 2) and any(parse_number(name) is None for name in folders)
 
 
 def _mismatch(
-    table: Table,
+    table: DataFile,
     found: dict[str, str],
     names: dict[str, str],
     classes: list[str] | None,

@@ -6,7 +6,7 @@ from secateurs._errors import SecateursError
 from secateurs._inputs.files.arrays import open_arrays
 from secateurs._inputs.files.delimited import open_delimited
 from secateurs._inputs.files.records import open_folder, open_json_lines, open_parquet, open_text
-from secateurs._inputs.files.table import Table, reading
+from secateurs._inputs.files.table import DataFile, reading
 
 _OF_LINES = {
     ".csv": open_delimited,
@@ -24,7 +24,7 @@ _OPENERS = {
 }
 
 
-def open_table(path: Path) -> Table:
+def open_table(path: Path) -> DataFile:
     with reading(path):
         if path.is_dir():
             return open_folder(path)

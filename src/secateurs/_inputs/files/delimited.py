@@ -9,7 +9,15 @@ from pathlib import Path
 
 from secateurs._errors import SecateursError
 from secateurs._inputs.files import table
-from secateurs._inputs.files.table import Row, Table, at_line, lines, listed, number_in, plain
+from secateurs._inputs.files.table import (
+    DataFile,
+    Row,
+    at_line,
+    lines,
+    listed,
+    name_key,
+    parse_number,
+)
 
 _SEPARATORS = "\t,;|"
 _LINES_SEARCHED = 30  # for the header
@@ -27,11 +35,11 @@ class _Layout:
     quotes_are_text: bool = False
 
 
-def open_delimited(path: Path) -> Table:
+def open_delimited(path: Path) -> DataFile:
     csv.field_size_limit(_LONGEST_CELL)
     layout = _find_header(path)
     names = [name for name in layout.header if name]
-    if all(number_in(name) is not None for name in names):
+    if all(parse_number(name) is not None for name in names):
         raise SecateursError(
             f"{at_line(path, layout.above + 1)} holds numbers where the header should be. "
             "Add a line that names the columns."
@@ -46,7 +54,7 @@ def open_delimited(path: Path) -> Table:
         for where, cells in _rows(path, layout):
             yield where, [cells[place] for place in places]
 
-    return Table(path, names, read)
+    return DataFile(path, names, read)
 
 
 def _find_header(path: Path) -> _Layout:
@@ -59,12 +67,12 @@ def _find_header(path: Path) -> _Layout:
         for place, (number, cells) in enumerate(rows):
             below = [len(each) == len(cells) for _, each in rows[place + 1 :]]
             names, layout = [*filter(None, cells)], _Layout(number, separator, cells)
-            is_known = any(plain(name) in _KNOWN for name in names)
+            is_known = any(name_key(name) in _KNOWN for name in names)
             if is_known or (len(names) > 1 and 2 * sum(below) > len(below)):
                 fitting.append(((number, len(names) < 2, not is_known, -len(names)), layout))
             others.append(((number, -len(names)), layout))
     if not others:
-        raise table.empty(path)
+        raise table.no_examples(path)
     return min(fitting or others, key=lambda each: each[0])[1]
 
 

@@ -8,13 +8,21 @@ from typing import Any
 
 from secateurs._errors import SecateursError
 from secateurs._inputs.extras import optional
-from secateurs._inputs.files.table import IMAGE_ENDINGS, Row, Table, at_line, empty, lines, listed
+from secateurs._inputs.files.table import (
+    IMAGE_ENDINGS,
+    DataFile,
+    Row,
+    at_line,
+    lines,
+    listed,
+    no_examples,
+)
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _ROWS_AT_ONCE = 64
 
 
-def open_folder(path: Path) -> Table:
+def open_folder(path: Path) -> DataFile:
     """An image's label is the name of the folder at the top that holds it."""
     files = list(_images(path))
     if not files:
@@ -28,7 +36,7 @@ def open_folder(path: Path) -> Table:
             cells = {"image": path / file, "label": file.parts[0] if file.parent.parts else None}
             yield f"'{path / file}'", [cells[name] for name in columns]
 
-    return Table(path, ["image", "label"] if tops else ["image"], read)
+    return DataFile(path, ["image", "label"] if tops else ["image"], read)
 
 
 def _images(path: Path) -> Iterator[Path]:
@@ -42,16 +50,16 @@ def _images(path: Path) -> Iterator[Path]:
                 yield Path(folder, name).relative_to(path)
 
 
-def open_text(path: Path) -> Table:
+def open_text(path: Path) -> DataFile:
     def read(columns: Sequence[str]) -> Iterator[Row]:
         for number, line in enumerate(lines(path), 1):
             if line.strip():
                 yield at_line(path, number), [line.rstrip("\n")] * len(columns)
 
-    return Table(path, ["text"], read)
+    return DataFile(path, ["text"], read)
 
 
-def open_json_lines(path: Path) -> Table:
+def open_json_lines(path: Path) -> DataFile:
     def read(columns: Sequence[str]) -> Iterator[Row]:
         for where, record in _records(path):
             if missing := [name for name in columns if name not in record]:
@@ -59,8 +67,8 @@ def open_json_lines(path: Path) -> Table:
             yield where, [record[name] for name in columns]
 
     for _, first in _records(path):
-        return Table(path, list(first), read)
-    raise empty(path)
+        return DataFile(path, list(first), read)
+    raise no_examples(path)
 
 
 def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -75,7 +83,7 @@ def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         yield where, record
 
 
-def open_parquet(path: Path) -> Table:
+def open_parquet(path: Path) -> DataFile:
     parquet = optional("pyarrow.parquet")
 
     def read(columns: Sequence[str]) -> Iterator[Row]:
@@ -88,7 +96,7 @@ def open_parquet(path: Path) -> Table:
 
     schema = parquet.read_schema(path)
     columns = [name for name in schema.names if not name.startswith("__index_level_")]
-    return Table(path, columns, read, _class_names(schema.metadata or {}))
+    return DataFile(path, columns, read, _class_names(schema.metadata or {}))
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:

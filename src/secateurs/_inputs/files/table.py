@@ -42,7 +42,7 @@ IMAGE_ENDINGS = (
 
 
 @dataclass(frozen=True)
-class Table:
+class DataFile:
     path: Path
     columns: list[str]
     read: Callable[[Sequence[str]], Iterator[Row]]
@@ -76,7 +76,7 @@ def at_line(path: Path, number: int) -> str:
     return f"'{path}', line {number}"
 
 
-def plain(name: str) -> str:
+def name_key(name: str) -> str:
     """The same for names that differ in letter case, or in spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
@@ -87,12 +87,12 @@ def listed(names: Iterable[Any], most: int = 12) -> str:
     return ", ".join(shown[:most]) + more
 
 
-def number_in(cell: Any) -> float | None:
+def parse_number(cell: Any) -> float | None:
     try:
         return float(cell)
     except (TypeError, ValueError):
         return None
 
 
-def empty(path: Path) -> SecateursError:
+def no_examples(path: Path) -> SecateursError:
     return SecateursError(f"'{path}' holds no examples.")

@@ -14,11 +14,11 @@ from secateurs._inputs.models.checkpoints import load_state, read_state
 from secateurs._inputs.models.code import named_callable, running
 from secateurs._inputs.models.preprocessing import (
     Preprocessing,
-    reads_alike,
+    same_preprocessing,
     saved_preprocessing,
     with_options,
 )
-from secateurs._inputs.models.probing import Runnable
+from secateurs._inputs.models.signature import Runnable
 from secateurs._inputs.options import ReadOptions
 from secateurs._runtimes.onnxruntime.export import FILE_NAME
 from secateurs._store import folder
@@ -51,7 +51,7 @@ def open_models(specs: Sequence[str], given: ReadOptions, runtime: str = "onnxru
             saved.append(own)
         else:
             model, own = _build(spec, None if opened else given.weights)
-            if known.kind and own.kind and not reads_alike(known, own):
+            if known.kind and own.kind and not same_preprocessing(known, own):
                 warnings.warn(
                     f"'{spec}' has preprocessing or classes of its own, but gets those of "
                     f"'{specs[0]}'. Its accuracy may be lower for that.",
@@ -79,7 +79,7 @@ def _is_file(spec: str) -> bool:
     return ":" not in spec or spec.lower().endswith(".onnx") or Path(spec).is_dir()
 
 
-def _build(spec: str, weights: Path | None) -> hubs.Loaded:
+def _build(spec: str, weights: Path | None) -> hubs.HubModel:
     state = read_state(weights) if weights else None
     prefix, _, name = spec.partition(":")
     with seeded(0), running(spec):

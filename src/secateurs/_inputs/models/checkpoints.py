@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from secateurs._errors import SecateursError, summarise
 from secateurs._inputs.files.table import listed
 
-State = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 _HOLDERS = ("state_dict", "model_state_dict", "model", "net", "weights")
 _WRAPPERS = {"module", "_orig_mod"}
 
 
-def read_state(file: Path) -> State:
+def read_state(file: Path) -> StateDict:
     content: Any
     if not file.is_file():
         raise SecateursError(f"There is no file of weights '{file}'.")
@@ -46,7 +46,7 @@ def _bare(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
-def load_state(model: nn.Module, state: State, file: Path) -> None:
+def load_state(model: nn.Module, state: StateDict, file: Path) -> None:
     own = {k: t for k, t in model.state_dict(keep_vars=True).items() if torch.is_tensor(t)}
     wanted = set(map(_bare, own))
     # A training wrapper, such as Lightning's, holds the model under a name of its own.

@@ -12,10 +12,10 @@ from torch import nn
 from secateurs._errors import SecateursError
 from secateurs._inputs.extras import optional
 from secateurs._inputs.files.table import listed
-from secateurs._inputs.models.checkpoints import State
-from secateurs._inputs.models.preprocessing import ImageRecipe, Preprocessing, open_processor
+from secateurs._inputs.models.checkpoints import StateDict
+from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing, open_processor
 
-Loaded = tuple[nn.Module, Preprocessing]
+HubModel = tuple[nn.Module, Preprocessing]
 
 _LONGEST_TEXT, _WINDOW = 512, 256
 # A saved config only chooses among these. The class that it names is never imported.
@@ -29,7 +29,7 @@ _HEADS = {
 }
 
 
-def from_timm(name: str, state: State | None) -> Loaded:
+def from_timm(name: str, state: StateDict | None) -> HubModel:
     timm, data = optional("timm"), optional("timm.data")
     model = timm.create_model(name, pretrained=state is None)
     head = model.pretrained_cfg.get("classifier")
@@ -42,7 +42,7 @@ def from_timm(name: str, state: State | None) -> Loaded:
     resize = [math.floor(side / config["crop_pct"]) for side in size]
     keeps_ratio = config["crop_mode"] != "squash" and size[0] == size[1]
     mean, std = list(config["mean"]), list(config["std"])
-    image = ImageRecipe(
+    image = ImageTransform(
         resize[:1] if keeps_ratio else resize, size, config["interpolation"], mean, std, channels
     )
     classes = model.pretrained_cfg.get("label_names")
@@ -53,7 +53,7 @@ def from_timm(name: str, state: State | None) -> Loaded:
     return model, Preprocessing(kind, classes if is_named else None, image)
 
 
-def from_torchvision(name: str, state: State | None) -> Loaded:
+def from_torchvision(name: str, state: StateDict | None) -> HubModel:
     models = optional("torchvision.models")
     name, _, tag = name.partition(".")
     if name not in models.list_models(models):
@@ -71,11 +71,11 @@ def from_torchvision(name: str, state: State | None) -> Loaded:
             model, classes = models.get_model(name, num_classes=count), None
     preset = weights.transforms()
     sizes = list(preset.resize_size), [preset.crop_size[0], preset.crop_size[-1]]
-    image = ImageRecipe(*sizes, preset.interpolation.value, [*preset.mean], [*preset.std], 3)
+    image = ImageTransform(*sizes, preset.interpolation.value, [*preset.mean], [*preset.std], 3)
     return model, Preprocessing("image", classes, image)
 
 
-def from_hugging_face(name: str, state: State | None) -> Loaded:
+def from_hugging_face(name: str, state: StateDict | None) -> HubModel:
     transformers = optional("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

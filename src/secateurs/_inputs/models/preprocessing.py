@@ -20,7 +20,7 @@ _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"
 
 
 @dataclass(frozen=True)
-class ImageRecipe:
+class ImageTransform:
     """Resize, crop the centre, scale to 0..1 and normalise."""
 
     resize: list[int] | None = None  # the shorter side, or the height and the width
@@ -53,7 +53,7 @@ class ImageRecipe:
 class Preprocessing:
     kind: str | None = None  # "image", "image_without_labels", one of `_TEXT_KINDS`, or arrays
     classes: list[str] | None = None
-    image: ImageRecipe | None = None
+    image: ImageTransform | None = None
     max_length: int | None = None
     token_inputs: list[str] | None = None  # those of the tokenizer's outputs that the model takes
     processor: Any = None  # a Hugging Face tokenizer or image processor
@@ -71,7 +71,7 @@ class Preprocessing:
         return self.kind not in ("language_model", "text_without_labels", "image_without_labels")
 
 
-def reads_alike(first: Preprocessing, second: Preprocessing) -> bool:
+def same_preprocessing(first: Preprocessing, second: Preprocessing) -> bool:
     def essence(each: Preprocessing) -> Any:
         settings = each.processor.get_vocab() if each.takes_text else repr(each.processor)
         return each.kind, each.classes, each.image, settings
@@ -93,7 +93,7 @@ def with_options(known: Preprocessing, given: ReadOptions) -> Preprocessing:
             "This model brings its own preprocessing: leave out --image-size, --mean and --std."
         )
     if changes:
-        image = replace(known.image or ImageRecipe(), **changes)
+        image = replace(known.image or ImageTransform(), **changes)
         known = replace(known, kind=known.kind or "image", image=image)
     return replace(
         known,
@@ -135,7 +135,7 @@ def saved_preprocessing(folder: Path) -> Preprocessing:
         if content.pop("format") > _FORMAT:
             raise SecateursError(f"'{file}' is from a newer version. Upgrade secateurs.")
         image = content.pop("image")
-        saved = Preprocessing(image=image and ImageRecipe(**image), **content)
+        saved = Preprocessing(image=image and ImageTransform(**image), **content)
         names = [*(saved.classes or ()), *(saved.token_inputs or ())]
         if not all(isinstance(name, str) for name in names):
             raise ValueError("a name is not text")

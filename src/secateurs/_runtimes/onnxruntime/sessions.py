@@ -11,7 +11,7 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option
 from secateurs._runtimes.onnxruntime.on_device import open_session
 from secateurs._runtimes.target import Target
 
@@ -52,5 +52,6 @@ def providers(target: Target) -> list[Any]:
 def require_gpu_provider() -> None:
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         raise SecateursError(
-            "onnxruntime has no GPU on this machine. Install onnxruntime-gpu, or use device='cpu'."
+            "onnxruntime has no GPU on this machine. Install onnxruntime-gpu, or use "
+            f"{option('device', 'cpu')}."
         )

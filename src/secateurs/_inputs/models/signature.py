@@ -17,23 +17,23 @@ from secateurs._runtimes.target import Target
 Runnable = nn.Module | Path
 
 
-class Rejected(SecateursError):
+class InputsRejected(SecateursError):
     """The model does not take these inputs."""
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredInput:
     shape: list[int | None]  # None where any length will do
     dtype: np.dtype
 
 
-def declared_inputs(file: Path) -> dict[str, Declared]:
+def declared_inputs(file: Path) -> dict[str, DeclaredInput]:
     try:
         graph = onnx.load(file, load_external_data=False).graph
         weights = {each.name for each in graph.initializer}
         types = {each.name: each.type.tensor_type for each in graph.input}
         inputs = {
-            name: Declared(
+            name: DeclaredInput(
                 [dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim],
                 onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type),
             )
@@ -73,6 +73,6 @@ def first_output(model: Runnable, inputs: Any) -> Tensor:
         fixed = next(iter(declared_inputs(model).values())).shape[:1]
         return session.outputs(ordered.resized(next(filter(None, fixed), ordered.size)))[0]
     except Exception as error:
-        raise Rejected(
+        raise InputsRejected(
             f"The model does not take the inputs {call.describe()} ({summarise(error)})."
         ) from error

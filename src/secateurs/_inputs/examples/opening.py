@@ -9,14 +9,14 @@ import numpy as np
 
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples import images, numbers, texts
-from secateurs._inputs.examples.batches import Examples
+from secateurs._inputs.examples.batches import FileDataset
 from secateurs._inputs.examples.columns import Columns, find_columns, first_row
 from secateurs._inputs.examples.labels import match_labels
 from secateurs._inputs.files import open_table
-from secateurs._inputs.files.table import Row, Table, listed
-from secateurs._inputs.models.preprocessing import ImageRecipe, Preprocessing
-from secateurs._inputs.models.probing import (
-    Rejected,
+from secateurs._inputs.files.table import DataFile, Row, listed
+from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
+from secateurs._inputs.models.signature import (
+    InputsRejected,
     Runnable,
     first_output,
     image_shape,
@@ -28,7 +28,7 @@ from secateurs._progress import Progress
 
 def open_examples(
     path: Path, model: Runnable, known: Preprocessing, given: ReadOptions, progress: Progress
-) -> Examples:
+) -> FileDataset:
     """The model has taken the first examples, and every label has found its class."""
     table, arguments = open_table(path), input_names(model)
     columns = find_columns(table, known, arguments, given)
@@ -36,7 +36,7 @@ def open_examples(
         try:
             output = first_output(model, examples.first(2))
             break
-        except Rejected as error:
+        except InputsRejected as error:
             rejection = error
     else:
         images_read = examples.preprocessing.takes_images
@@ -44,7 +44,7 @@ def open_examples(
         raise SecateursError(f"{rejection} They are {listed(columns.inputs)} of '{path}'. {advice}")
 
     known = examples.preprocessing
-    said = f"ReadOptions '{path}': inputs from {listed(columns.inputs, 4)}"
+    said = f"Reading '{path}': inputs from {listed(columns.inputs, 4)}"
     if known.image and not (known.image.mean or known.image.std):
         said += " as pixels from 0 to 1 (no --mean or --std)"
     if columns.label is None:
@@ -55,34 +55,36 @@ def open_examples(
         return examples
     of_words = known.kind == "tokens"
     outputs = output.shape[-1 if of_words else 1] if output.ndim > 1 else 1
-    matched, classes = match_labels(table, columns.label, known.classes, outputs, of_words)
+    encode_label, classes = match_labels(table, columns.label, known.classes, outputs, of_words)
     progress.say(f"{said}, labels from '{columns.label}'")
     if classes and not known.classes:
         progress.say(f"Taking the classes in this order (see --classes): {listed(classes)}")
-    return replace(examples, matched=matched, preprocessing=replace(known, classes=classes))
+    return replace(
+        examples, encode_label=encode_label, preprocessing=replace(known, classes=classes)
+    )
 
 
 def _readings(
-    table: Table, columns: Columns, known: Preprocessing, model: Runnable, arguments: list[str]
-) -> Iterator[Examples]:
+    table: DataFile, columns: Columns, known: Preprocessing, model: Runnable, arguments: list[str]
+) -> Iterator[FileDataset]:
     """Bytes in an array are pixels, unless the model takes them as they are."""
     names = columns.inputs
     cell = first_row(table, names)[names[0]]
     is_file, is_array = images.is_image_file(cell), images.is_image_array(cell)
     if known.takes_text and not isinstance(cell, np.ndarray):
-        yield Examples(table, columns, known, lambda rows: texts.encoded(known, rows))
+        yield FileDataset(table, columns, known, lambda rows: texts.encoded(known, rows))
         return
     if known.kind == "language_model":
         raise SecateursError(f"A language model reads text, but '{table.path}' holds numbers.")
     if not is_file and not (is_array and known.takes_images):
-        yield Examples(table, columns, known, _of_numbers(table, names, arguments, cell))
+        yield FileDataset(table, columns, known, _of_numbers(table, names, arguments, cell))
     if is_file or (is_array and len(names) == 1):
-        known = _with_recipe(known, model, images.channels_of(cell) if is_array else 3)
-        yield Examples(table, columns, known, images.image_inputs(known, table.path.parent))
+        known = _with_transform(known, model, images.channels_of(cell) if is_array else 3)
+        yield FileDataset(table, columns, known, images.image_inputs(known, table.path.parent))
 
 
 def _of_numbers(
-    table: Table, names: list[str], arguments: list[str], cell: Any
+    table: DataFile, names: list[str], arguments: list[str], cell: Any
 ) -> Callable[[list[Row]], Any]:
     if not (table.of_arrays or isinstance(cell, list)):
         return lambda rows: numbers.features(rows, names)
@@ -91,16 +93,16 @@ def _of_numbers(
     return lambda rows: tuple(numbers.by_column(rows, names).values())
 
 
-def _with_recipe(known: Preprocessing, model: Runnable, channels: int) -> Preprocessing:
+def _with_transform(known: Preprocessing, model: Runnable, channels: int) -> Preprocessing:
     """What no option has said, from the model itself."""
     if known.processor is not None:
         return known
-    recipe = known.image or ImageRecipe()
+    transform = known.image or ImageTransform()
     taken, height, width = image_shape(model)
-    recipe = replace(
-        recipe, channels=recipe.channels or (taken if taken in (1, 3, 4) else channels)
+    transform = replace(
+        transform, channels=transform.channels or (taken if taken in (1, 3, 4) else channels)
     )
-    if height and width and not recipe.crop:
+    if height and width and not transform.crop:
         resize = [height] if height == width else [height, width]
-        recipe = replace(recipe, resize=resize, crop=[height, width])
-    return replace(known, kind=known.kind or "image", image=recipe)
+        transform = replace(transform, resize=resize, crop=[height, width])
+    return replace(known, kind=known.kind or "image", image=transform)

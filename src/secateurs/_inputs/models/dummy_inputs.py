@@ -13,14 +13,14 @@ from secateurs._errors import SecateursError
 from secateurs._inputs.examples.images import as_pixels
 from secateurs._inputs.models import Models
 from secateurs._inputs.models.preprocessing import numbers
-from secateurs._inputs.models.probing import Declared, declared_inputs
+from secateurs._inputs.models.signature import DeclaredInput, declared_inputs
 from secateurs._store.folder import REPORT
 
 _TOKENS, _SIDE = 32, 224
 _UNKNOWN = "Nothing says what shape the model's input has. Give --input-shape or --data."
 
 
-def made_up_inputs(models: Models, input_shape: str | None, batch_size: int) -> Any:
+def dummy_inputs(models: Models, input_shape: str | None, batch_size: int) -> Any:
     given = numbers("--input-shape", input_shape, int) if input_shape else None
     if given and min(given) < 1:
         raise SecateursError(f"--input-shape takes lengths above 0, but got {input_shape!r}.")
@@ -61,7 +61,7 @@ def _for_files(files: list[Path], given: list[int] | None, batch_size: int) -> A
     return inputs if len(inputs) > 1 else tuple(inputs.values())
 
 
-def _of(inputs: dict[str, Declared], name: str, place: int) -> Declared:
+def _of(inputs: dict[str, DeclaredInput], name: str, place: int) -> DeclaredInput:
     return inputs.get(name) or list(inputs.values())[place]
 
 

@@ -1,0 +1,236 @@
+"""Each command's arguments, as a dataclass from which Typer builds its flags and its help.
+
+Nothing here imports torch, so that --help answers at once.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from secateurs._cli import options as o
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What the arguments of all commands have in common."""
+
+    context: Context
+
+    def was_typed(self, name: str) -> bool:
+        """Whether the user gave this option, even if with its default value."""
+        source = self.context.get_parameter_source(name)
+        return source is not None and source.name != "DEFAULT"
+
+    def flags(self) -> dict[str, str]:
+        """The command's flags, by the names of their fields."""
+        options = (each for each in self.context.command.params if each.opts[0].startswith("-"))
+        return {str(each.name): each.opts[0] for each in options}
+
+
+@dataclass(frozen=True)
+class DemoArguments(Arguments):
+    """Train a small CNN on scikit-learn's digits, make it twice as fast, and save it."""
+
+    output: o.Output = Path("secateurs-demo")
+
+
+@dataclass(frozen=True)
+class InspectArguments(Arguments):
+    """Show what can be cut, what it costs, and why the rest cannot.
+
+    \b
+    Examples:
+      secateurs inspect timm:resnet50.a1_in1k
+      secateurs inspect nets.py:build --input-shape 3,32,32
+    """
+
+    model: o.Model
+    weights: o.Weights = None
+    data: o.OneExample = None
+    input_shape: o.InputShape = None
+    protect: o.Protect = None
+    input_column: o.InputColumn = None
+    label_column: o.LabelColumn = None
+    image_size: o.ImageSize = None
+    max_length: o.MaxLength = None
+    json: o.Json = False
+    quiet: o.Quiet = False
+
+
+@dataclass(frozen=True)
+class ShrinkArguments(Arguments):
+    """Cut a model to a budget, repair it, and save it with a report.
+
+    Give one budget or several. If the run is stopped, the same command resumes it.
+
+    \b
+    Examples:
+      secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 \\
+          --methods prune,int8 -o small/
+      secateurs shrink hf:my-classifier/ --data reviews.csv --max-drop 0.01 -o small/
+      secateurs shrink nets.py:build --weights best.safetensors --data train.npz \\
+          --eval-data test.npz --size-mb 1 -o small/
+    """
+
+    model: o.Model
+    data: o.Data
+    output: o.Output
+    speedup: Annotated[float | None, Option(help="Budget: this many times as fast.")] = None
+    latency_ms: Annotated[float | None, Option(help="Budget: the time of one call.")] = None
+    macs: Annotated[float | None, Option(help="Budget: the share of multiply-adds kept.")] = None
+    params: Annotated[float | None, Option(help="Budget: the share of parameters kept.")] = None
+    size_mb: Annotated[float | None, Option(help="Budget: the deployed file's size.")] = None
+    max_drop: Annotated[float | None, Option(help="Budget: the most the metric may lose.")] = None
+    methods: Annotated[str, Option(metavar="A,B", help="Any of prune, lowrank, int8 and int4.")] = (
+        "prune"
+    )
+    steps: Annotated[int, Option(min=0, help="Batches of training after the repair.")] = 0
+    recipes: Annotated[
+        str | None, Option(metavar="A,B", help="Changes to plain distillation, such as low_churn.")
+    ] = None
+    criterion: Annotated[
+        str | None, Option(metavar="NAME", help="A published ranking of units, such as l1.")
+    ] = None
+    schedule: Annotated[
+        str | None, Option(metavar="NAME", help="A way to cut while training, such as halp.")
+    ] = None
+    metric: o.Metric = None
+    weights: o.Weights = None
+    eval_data: Annotated[
+        Path | None, Option(metavar="PATH", help="Held-out data. Else some is set aside.")
+    ] = None
+    max_examples: Annotated[int, Option(min=1, help="The most that choose the cut.")] = 1024
+    protect: o.Protect = None
+    uniform: Annotated[
+        bool, Option("--uniform", help="Only cuts that a Hugging Face config can describe.")
+    ] = False
+    runtime: o.Runtime = "onnxruntime"
+    device: o.Device = "cpu"
+    batch_size: o.BatchSize = 1
+    threads: o.Threads = None
+    portable: Annotated[
+        bool, Option("--portable", help="Keep int8 accurate on CPUs without VNNI.")
+    ] = False
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="Predict another machine's times. See probe.")
+    ] = None
+    input_column: o.InputColumn = None
+    label_column: o.LabelColumn = None
+    no_labels: o.NoLabels = False
+    classes: o.Classes = None
+    image_size: o.ImageSize = None
+    mean: o.Mean = None
+    std: o.Std = None
+    max_length: o.MaxLength = None
+    workdir: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Keep the finished stages here, not in OUTPUT.work."),
+    ] = None
+    force: Annotated[bool, Option("--force", help="Replace a result in the folder.")] = False
+    seed: o.Seed = 0
+    json: o.Json = False
+    quiet: o.Quiet = False
+
+
+@dataclass(frozen=True)
+class AuditArguments(Arguments):
+    """Compare two models on the same data, and give a verdict.
+
+    The exit code is 0 for pass, 3 for fail and 4 for undecided.
+
+    \b
+    Examples:
+      secateurs audit original.onnx small/model.onnx --data test.npz --json
+      secateurs audit hf:my-classifier/ small/ --data reviews.csv -o report.html
+    """
+
+    original: Annotated[str, Argument(help="A model, an ONNX file or a saved folder.")]
+    candidate: Annotated[str, Argument(help="The one to compare with it.")]
+    data: o.Data
+    max_drop: Annotated[float, Option(help="The most that the metric may lose.")] = 0.01
+    metric: o.Metric = None
+    task: Annotated[str | None, Option(metavar="NAME", help="If it is not told rightly.")] = None
+    subgroup_column: Annotated[
+        str | None, Option(metavar="NAME", help="Report on each value of this column.")
+    ] = None
+    ood_data: Annotated[
+        Path | None, Option(metavar="PATH", help="FileDataset unlike those of the training.")
+    ] = None
+    checks: Annotated[str | None, Option(metavar="A,B", help="Further checks, by name.")] = None
+    show_examples: Annotated[
+        bool, Option("--show-examples", help="Put examples that changed in the page.")
+    ] = False
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Save as .html or .json.")
+    ] = None
+    weights: o.Weights = None
+    batch_size: o.BatchSize = 1
+    threads: o.Threads = None
+    input_column: o.InputColumn = None
+    label_column: o.LabelColumn = None
+    no_labels: o.NoLabels = False
+    classes: o.Classes = None
+    image_size: o.ImageSize = None
+    mean: o.Mean = None
+    std: o.Std = None
+    max_length: o.MaxLength = None
+    seed: o.Seed = 0
+    json: o.Json = False
+    quiet: o.Quiet = False
+
+
+@dataclass(frozen=True)
+class MeasureArguments(Arguments):
+    """Time models in turns. Each speed-up is against the first.
+
+    \b
+    Examples:
+      secateurs measure original.onnx small/model.onnx --threads 1
+      secateurs measure timm:resnet18.a1_in1k small/ --batch-size 8
+    """
+
+    models: Annotated[list[str], Argument(help="Models, ONNX files or saved folders.")]
+    weights: o.Weights = None
+    data: o.OneExample = None
+    input_shape: o.InputShape = None
+    runtime: o.Runtime = "onnxruntime"
+    device: o.Device = "cpu"
+    batch_size: o.BatchSize = 1
+    threads: o.Threads = None
+    input_column: o.InputColumn = None
+    label_column: o.LabelColumn = None
+    image_size: o.ImageSize = None
+    max_length: o.MaxLength = None
+    json: o.Json = False
+    quiet: o.Quiet = False
+
+
+@dataclass(frozen=True)
+class ProbeArguments(Arguments):
+    """Write a folder with which a machine without torch measures itself.
+
+    Its script writes a profile for shrink, and later checks the result there.
+
+    \b
+    Examples:
+      secateurs probe timm:resnet18.a1_in1k --data photos/ -o probe/
+    """
+
+    model: o.Model
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="A new folder.")]
+    methods: Annotated[str, Option(metavar="A,B", help="Those that shrink will be given.")] = (
+        "prune,int8"
+    )
+    weights: o.Weights = None
+    data: o.OneExample = None
+    input_shape: o.InputShape = None
+    batch_size: o.BatchSize = 1
+    input_column: o.InputColumn = None
+    label_column: o.LabelColumn = None
+    image_size: o.ImageSize = None
+    mean: o.Mean = None
+    std: o.Std = None
+    max_length: o.MaxLength = None
+    quiet: o.Quiet = False

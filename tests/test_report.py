@@ -12,8 +12,11 @@ from audited import logits_for, nudged, report_of
 from nets import mlp
 
 import secateurs as sec
+from secateurs._evaluate.figures import Figures, ModelFigures, merged
+from secateurs._evaluate.figures_json import from_json, to_json
 from secateurs._evaluate.report import without_measurements
 
+RELEASED = Path(__file__).parent / "released/0.1.0/reports"
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J{{7*7}}"
 
 
@@ -66,6 +69,40 @@ def test_the_json_is_strict_and_every_key_is_documented(large, pictured, tmp_pat
         assert figures["verdict"].upper() in str(report)
     with pytest.raises(sec.SecateursError, match=r"\.html or \.json"):
         large.save(tmp_path / "report.pdf")
+
+
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("*.json")), ids=lambda file: file.stem)
+def test_typed_figures_keep_every_key_even_unknown_ones(file):
+    plain = json.loads(file.read_text()) | {"later": {"key": [1, 2]}, "extra": 3}
+    plain["original"] |= {"later": "text"}
+    plain["target"] = plain.get("target", {}) | {"later": True}
+    figures = from_json(plain)
+    assert figures.extra.keys() == {"version", "later", "extra"}
+    assert figures.candidate.params == plain["candidate"]["params"]
+    assert to_json(figures) == sec.Report(figures).to_dict() == plain
+
+
+def test_merging_joins_notes_and_models_and_replaces_a_whole_verdict():
+    first = Figures(
+        verdict="pass",
+        metric_name="accuracy",
+        drop=0.0,
+        drop_interval=(-0.1, 0.1),
+        examples=9,
+        original=ModelFigures(metric=0.5, metrics={"f1": 0.4}, params=7),
+        notes=("a",),
+    )
+    own = ModelFigures(metric=3.0, metrics={"nll": 1.0})
+    second = Figures(verdict="fail", metric_name="reward", drop=2.0, original=own, notes=("b",))
+    assert to_json(merged(first, second, Figures())) == {
+        "verdict": "fail",
+        "metric_name": "reward",
+        "drop": 2.0,
+        "examples": 9,
+        "original": {"metric": 3.0, "f1": 0.4, "nll": 1.0, "params": 7},
+        "candidate": {},
+        "notes": ["a", "b"],
+    }
 
 
 def test_the_terminal_gets_a_summary_without_control_codes(large):

@@ -19,7 +19,8 @@ from secateurs._evaluate.costs import audit_costs
 from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.examples import read_shown
 from secateurs._evaluate.feeding import Feed, open_feed
-from secateurs._evaluate.findings import MAX_DROP, AuditOptions, Figures, findings, merged
+from secateurs._evaluate.figures import Figures, merged
+from secateurs._evaluate.findings import MAX_DROP, AuditOptions, findings
 from secateurs._evaluate.measurements import gather
 from secateurs._evaluate.metrics.calibration import ESTIMATORS
 from secateurs._evaluate.own_metric import MetricFunction
@@ -112,7 +113,7 @@ def audit(
                 raise
             note = f"Only your metric was measured, because the models could not read data. {error}"
             own = _by_function(metric, subjects, data, None, asked, shown)
-            return Report(merged(own, {"harmed_classes": [], "notes": [note]}))
+            return Report(merged(own, Figures(harmed_classes=(), notes=(note,))))
         if feed.count is not None:
             require_one_each(asked.subgroups, feed.count)
         ood_batches = None
@@ -132,7 +133,7 @@ def audit(
             evidence = gather(pairing, subjects[0], batches, task, asked.metric, seed)
             quality = findings(evidence, pairing, asked, original_as_labels=False)
         seconds = _SHARE_FOR_TIMING * (time.perf_counter() - start)
-        parts = [quality, {"notes": order_notes}]
+        parts = [quality, Figures(notes=tuple(order_notes))]
         if callable(metric):
             parts.append(_by_function(metric, subjects, data, feed, asked, shown))
         shown.say("Measuring the costs")

@@ -10,6 +10,7 @@ from torch import nn
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
 from secateurs._errors import SecateursError, require_number
+from secateurs._evaluate.figures import Figures, ModelFigures
 from secateurs._evaluate.report import Report
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.protection import Protect
@@ -87,11 +88,11 @@ def prune(
         cut, notes = final_cut(analysis, kept, {}, bool(ranks))
         small, plan = operate(analysis, cut)
         plan = factor(small, plan, ranks)
-    figures = {
-        "original": counted(analysis, analysis.sizes, analysis.model),
-        "candidate": counted(analysis, sizes, small),
-        "notes": notes,
-    }
+    figures = Figures(
+        original=ModelFigures(**counted(analysis, analysis.sizes, analysis.model)),
+        candidate=ModelFigures(**counted(analysis, sizes, small)),
+        notes=tuple(notes),
+    )
     warn_about_config(notes)
     return Result(small, plan, Report(figures), analysis.example, None)
 

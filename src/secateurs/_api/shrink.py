@@ -15,6 +15,7 @@ from secateurs._data.split import split
 from secateurs._errors import BudgetError, require_integer
 from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.own_metric import MetricFunction
+from secateurs._evaluate.report import figures_of
 from secateurs._graph.protection import Protect
 from secateurs._pipeline.approach import read_approach, require_compatible
 from secateurs._pipeline.budget import Budget
@@ -171,5 +172,5 @@ def shrink(
         )
     if misses:
         raise BudgetError(budget.explain(misses), result)
-    warn_about_config(result.report.to_dict()["notes"])
+    warn_about_config(list(figures_of(result.report).notes))
     return result

@@ -8,7 +8,8 @@ from torch import nn
 
 from secateurs._data.batches import Batch
 from secateurs._errors import SecateursError
-from secateurs._evaluate.findings import AuditOptions, Figures, findings, verdict_figures
+from secateurs._evaluate.figures import Figures, merged
+from secateurs._evaluate.findings import AuditOptions, findings, verdict_figures
 from secateurs._evaluate.measurements import Measurements, gather
 from secateurs._evaluate.own_metric import MetricFunction, compare_by_function, function_name
 from secateurs._evaluate.pairing import Pairing
@@ -32,8 +33,13 @@ def compare_leniently(
     for batch in remaining:
         with suppress(SecateursError):
             pairing(batch)
-    figures = {"examples": pairing.examples, "output_error": pairing.output_error}
-    return figures | {"harmed_classes": [], "verdict": "undecided", "notes": [note]}, None
+    return Figures(
+        verdict="undecided",
+        examples=pairing.examples,
+        output_error=pairing.output_error,
+        harmed_classes=(),
+        notes=(note,),
+    ), None
 
 
 def function_figures(
@@ -45,4 +51,4 @@ def function_figures(
 ) -> Figures:
     paired = compare_by_function(metric, models, data, asked.seed, to_resolve)
     figures = verdict_figures(function_name(metric), paired, asked.max_drop)
-    return figures | {"metric_is_function": True, "metric_values": paired.examples}
+    return merged(figures, Figures(metric_is_function=True, metric_values=paired.examples))

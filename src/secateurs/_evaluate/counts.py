@@ -9,18 +9,19 @@ from torch._ops import OpOverload
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import count_parameters, throwaway
+from secateurs._evaluate.figures import ModelFigures
 from secateurs._graph.rules.flow import follow_labels
 from secateurs._graph.trace.intercept import Interceptor
 from secateurs._graph.trace.nodes import Node, Scope, Trace, Value, replaced
 
 
-def module_counts(model: nn.Module, call: Call) -> dict[str, float | None]:
+def module_counts(model: nn.Module, call: Call) -> ModelFigures:
     """`macs` is for the whole call. Packed, quantized layers hide it, and their parameters."""
     stored = {id(each): each for each in trees.tensors(model.state_dict(keep_vars=True))}.values()
     size = sum(each.numel() * each.element_size() for each in stored) / 1e6
     if any(each.is_quantized for each in stored):
-        return {"size_mb": size}
-    return {"size_mb": size, "params": count_parameters(model), "macs": _macs(model, call)}
+        return ModelFigures(size_mb=size)
+    return ModelFigures(size_mb=size, params=count_parameters(model), macs=_macs(model, call))
 
 
 def _macs(model: nn.Module, call: Call) -> int | None:

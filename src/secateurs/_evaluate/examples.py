@@ -4,6 +4,7 @@ import base64
 import struct
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
+from secateurs._evaluate.figures import WorstExample
 from secateurs._evaluate.measurements import Measurements, loss
 
 _THUMBNAIL, _MOST_CHARACTERS, _MOST_VALUES = 96, 400, 24
@@ -29,7 +31,7 @@ def read_shown(given: Any) -> bool | list[Any]:
     return list(given)
 
 
-def worst_examples(evidence: Measurements, shown: bool | list[Any]) -> list[dict[str, Any]]:
+def worst_examples(evidence: Measurements, shown: bool | list[Any]) -> tuple[WorstExample, ...]:
     old, new, entries = evidence.original, evidence.candidate, []
     if isinstance(shown, list) and len(shown) != evidence.index.max() + 1:
         raise SecateursError(
@@ -37,29 +39,34 @@ def worst_examples(evidence: Measurements, shown: bool | list[Any]) -> list[dict
             f"{evidence.index.max() + 1:,} examples."
         )
     for row, inputs in evidence.worst:
-        entry: dict[str, Any] = {"index": (index := int(evidence.index[row]))}
+        index = int(evidence.index[row])
         if "answer" in old:
-            entry |= {"original": int(old["answer"][row]), "candidate": int(new["answer"][row])}
-            entry["confidence"] = new["confidence"][row] if "confidence" in new else None
+            confidence = new["confidence"][row] if "confidence" in new else None
+            entry = WorstExample(
+                index, int(old["answer"][row]), int(new["answer"][row]), confidence
+            )
         else:
-            entry["added_error"] = (loss(new)[row] - loss(old)[row]) / old["count"][row]
+            added_error = (loss(new)[row] - loss(old)[row]) / old["count"][row]
+            entry = WorstExample(index, added_error=added_error)
         if isinstance(shown, list):
-            entry["text"] = str(shown[index])[:_MOST_CHARACTERS]
+            entry = replace(entry, text=str(shown[index])[:_MOST_CHARACTERS])
         elif shown and inputs:
-            entry |= _appearance(inputs)
+            entry = _with_inputs(entry, inputs)
         entries.append(entry)
-    return entries
+    return tuple(entries)
 
 
-def _appearance(inputs: Call) -> dict[str, str]:
+def _with_inputs(entry: WorstExample, inputs: Call) -> WorstExample:
+    """Add a thumbnail if the first input looks like an image, and otherwise its first values."""
     example = next(each for each in trees.tensors(inputs) if each.ndim)[0].cpu()
     if example.ndim == 3 and example.shape[0] not in (1, 3):
         example = example.permute(2, 0, 1) if example.shape[2] in (1, 3) else example[:1]
     if example.ndim in (2, 3) and min(example.shape[-2:]) > 1:
-        return {"thumbnail": _thumbnail(example.reshape(-1, *example.shape[-2:]).float())}
+        image = example.reshape(-1, *example.shape[-2:]).float()
+        return replace(entry, thumbnail=_thumbnail(image))
     values = example.flatten()[:_MOST_VALUES].tolist()
     text = " ".join(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)
-    return {"text": text + (" …" if example.numel() > _MOST_VALUES else "")}
+    return replace(entry, text=text + (" …" if example.numel() > _MOST_VALUES else ""))
 
 
 def _thumbnail(image: Tensor) -> str:

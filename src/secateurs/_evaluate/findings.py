@@ -5,6 +5,13 @@ from typing import Any
 
 from secateurs._evaluate.drop import available_metrics, metric_for, metric_name
 from secateurs._evaluate.examples import worst_examples
+from secateurs._evaluate.figures import (
+    CalibrationFigures,
+    Figures,
+    FlipCounts,
+    ModelFigures,
+    merged,
+)
 from secateurs._evaluate.measurements import Measurements
 from secateurs._evaluate.metrics import calibration
 from secateurs._evaluate.metrics.named import Columns
@@ -16,8 +23,6 @@ from secateurs._evaluate.quantities import MOST_VECTORS
 from secateurs._evaluate.subgroups import Subgroups, subgroup_figures
 
 MAX_DROP = 0.01
-
-Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,30 +36,22 @@ class AuditOptions:
     seed: int = 0
 
 
-def merged(*parts: Figures) -> Figures:
-    """Later parts win, but notes add up, and so do the figures of each model."""
-    figures: Figures = {key: value for part in parts for key, value in part.items()}
-    for side in ("original", "candidate"):
-        figures[side] = {key: value for part in parts for key, value in part.get(side, {}).items()}
-    return figures | {"notes": [note for part in parts for note in part.get("notes", ())]}
-
-
 def verdict_figures(name: str, paired: Paired, max_drop: float, is_broken: bool = False) -> Figures:
     outcome = "fail" if is_broken else verdict(paired, max_drop)
-    return {
-        "verdict": outcome,
-        "metric_name": name,
-        "original": {"metric": paired.original},
-        "candidate": {"metric": paired.candidate},
-        "max_drop": max_drop,
-        "drop": paired.drop,
-        "drop_interval": paired.interval,
-        "drop_bounds": paired.interval and paired.bounds,
-        "examples_needed": examples_needed(paired, max_drop) if outcome == "undecided" else None,
-        "p_value": min(1, 2 * harm_p_value(max(paired.flips), min(paired.flips)))
+    return Figures(
+        verdict=outcome,
+        metric_name=name,
+        original=ModelFigures(metric=paired.original),
+        candidate=ModelFigures(metric=paired.candidate),
+        max_drop=max_drop,
+        drop=paired.drop,
+        drop_interval=paired.interval,
+        drop_bounds=paired.interval and paired.bounds,
+        examples_needed=examples_needed(paired, max_drop) if outcome == "undecided" else None,
+        p_value=min(1, 2 * harm_p_value(max(paired.flips), min(paired.flips)))
         if paired.flips
         else None,
-    }
+    )
 
 
 def findings(
@@ -70,21 +67,21 @@ def findings(
     others = {
         each: paired for each, paired in compared.items() if each not in ("agreement", "divergence")
     }
-    general = {
-        "task": task.name,
-        "labelled": task.labelled,
-        "examples": len(evidence.index),
-        "original": {each: paired.original for each, paired in others.items()},
-        "candidate": {each: paired.candidate for each, paired in others.items()},
-        "output_error": pairing.output_error,
-        "divergence": compared["divergence"].candidate if "divergence" in compared else None,
-        "harmed_classes": [],
-        "worst_examples": worst_examples(evidence, asked.shown),
-        "class_names": {str(number): text for number, text in asked.class_names.items()} or None,
-        "subgroups": subgroup_figures(evidence, asked.subgroups, name, metric_for(evidence, name))
+    general = Figures(
+        task=task.name,
+        labelled=task.labelled,
+        examples=len(evidence.index),
+        original=ModelFigures(metrics={each: paired.original for each, paired in others.items()}),
+        candidate=ModelFigures(metrics={each: paired.candidate for each, paired in others.items()}),
+        output_error=pairing.output_error,
+        divergence=compared["divergence"].candidate if "divergence" in compared else None,
+        harmed_classes=(),
+        worst_examples=worst_examples(evidence, asked.shown),
+        class_names={str(number): text for number, text in asked.class_names.items()} or None,
+        subgroups=subgroup_figures(evidence, asked.subgroups, name, metric_for(evidence, name))
         or None,
-        "notes": _notes(evidence, pairing),
-    }
+        notes=tuple(_notes(evidence, pairing)),
+    )
     return merged(
         verdict_figures(name, compared[name], asked.max_drop, pairing.not_numbers[1] > 0),
         general,
@@ -96,46 +93,42 @@ def findings(
 
 def _flips(evidence: Measurements) -> Figures:
     if not evidence.task.has_classes:
-        return {}
+        return Figures()
     count, agreed, lost, gained = (
         int(evidence.candidate[n].sum()) for n in ("count", "agreed", "lost", "gained")
     )
-    flips = {
-        "right_to_wrong": lost,
-        "wrong_to_right": gained,
-        "wrong_to_wrong": count - agreed - lost - gained,
-    }
-    return {
-        "predictions": count,
-        "churn": (count - agreed) / count,
-        "flips": flips if evidence.task.labelled else None,
-    }
+    flips = FlipCounts(lost, gained, count - agreed - lost - gained)
+    return Figures(
+        predictions=count,
+        churn=(count - agreed) / count,
+        flips=flips if evidence.task.labelled else None,
+    )
 
 
 def _calibration(evidence: Measurements, asked: AuditOptions) -> Figures:
     if evidence.confidence is None or not len(evidence.confidence[0]["right"]):
-        return {}
+        return Figures()
 
-    def side(sample: Columns) -> Figures:
+    def side(sample: Columns) -> ModelFigures:
         confidence, right = sample["confidence"].astype(float), sample["right"].astype(float)
         sums, true_margin = sample["sums"].astype(float), sample["true_margin"].astype(float)
         temperature, scaled = calibration.scale_temperature(sums, true_margin)
-        return {
-            "ece": calibration.ece(confidence, right, asked.ece),
-            "ece_uniform": calibration.ece(confidence, right, "uniform"),
-            "ece_noise_floor": calibration.noise_floor(confidence, asked.ece, asked.seed),
-            "ece_after_scaling": calibration.ece(scaled, right, asked.ece),
-            "temperature": temperature,
-            "brier": sample["brier"].mean(dtype=float),
-            "reliability": calibration.reliability(confidence, right),
-        }
+        return ModelFigures(
+            ece=calibration.ece(confidence, right, asked.ece),
+            ece_uniform=calibration.ece(confidence, right, "uniform"),
+            ece_noise_floor=calibration.noise_floor(confidence, asked.ece, asked.seed),
+            ece_after_scaling=calibration.ece(scaled, right, asked.ece),
+            temperature=temperature,
+            brier=sample["brier"].mean(dtype=float),
+            reliability=calibration.reliability(confidence, right),
+        )
 
     before, after = evidence.confidence
-    return {
-        "original": side(before),
-        "candidate": side(after),
-        "calibration": {"estimator": asked.ece, "predictions": len(before["right"])},
-    }
+    return Figures(
+        original=side(before),
+        candidate=side(after),
+        calibration=CalibrationFigures(asked.ece, len(before["right"])),
+    )
 
 
 def _notes(evidence: Measurements, pairing: Pairing) -> list[str]:

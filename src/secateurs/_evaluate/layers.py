@@ -12,23 +12,24 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import throwaway
+from secateurs._evaluate.figures import LayerCost, LayerFigures
 
 _MOST_PASSES, _SECONDS = 7, 0.1
 
 
 def layer_figures(
     original: nn.Module, candidate: nn.Module, call: Call
-) -> list[dict[str, Any]] | None:
+) -> tuple[LayerFigures, ...] | None:
     """None unless the candidate is laid out like the original."""
     if type(original) is not type(candidate) or isinstance(original, torch.jit.ScriptModule):
         return None
     names = [name for name, module in original.named_modules() if _is_layer(module)]
     before, after = _profile(original, names, call), _profile(candidate, names, call)
-    gone = {"width": 0, "time_ms": 0.0}
-    layers = [
-        {"name": name or "model", "original": figures, "candidate": after.get(name, gone)}
-        for name, figures in before.items()
-    ]
+    removed = LayerCost(width=0, time_ms=0.0)
+    layers = tuple(
+        LayerFigures(name or "model", cost, after.get(name, removed))
+        for name, cost in before.items()
+    )
     return layers if after else None
 
 
@@ -37,7 +38,7 @@ def _is_layer(module: nn.Module) -> bool:
     return hasattr(module, "parametrizations") or any("weight" in n and p.ndim > 1 for n, p in own)
 
 
-def _profile(model: nn.Module, names: list[str], call: Call) -> dict[str, dict[str, float]]:
+def _profile(model: nn.Module, names: list[str], call: Call) -> dict[str, LayerCost]:
     model = throwaway(model)
     modules = dict(model.named_modules())
     widths: dict[str, int] = {}
@@ -62,7 +63,7 @@ def _profile(model: nn.Module, names: list[str], call: Call) -> dict[str, dict[s
         passes.append(defaultdict(float))
         call.outputs(model)
     return {
-        name: {"width": width, "time_ms": 1e3 * float(np.median([each[name] for each in passes]))}
+        name: LayerCost(width, 1e3 * float(np.median([each[name] for each in passes])))
         for name, width in widths.items()
     }
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from secateurs._errors import SecateursError
+from secateurs._evaluate.figures import ClassFigures, Figures
 from secateurs._evaluate.measurements import Measurements
 from secateurs._evaluate.metrics.named import CLASS_COUNTS, class_f1, class_iou, class_recall
 from secateurs._evaluate.metrics.paired import half_width, jackknife, score_interval
@@ -29,9 +30,9 @@ def read_class_names(given: Any) -> dict[int, str]:
         ) from None
 
 
-def class_figures(evidence: Measurements, names: dict[int, str]) -> dict[str, Any]:
+def class_figures(evidence: Measurements, names: dict[int, str]) -> Figures:
     if not evidence.task.labelled or "present" not in evidence.original:
-        return {}
+        return Figures()
     metric, by_class = _BY_TASK.get(evidence.task.name, ("accuracy", class_recall))
     old, new = ([side[n] for n in CLASS_COUNTS] for side in (evidence.original, evidence.candidate))
     present = old[2]
@@ -57,18 +58,19 @@ def class_figures(evidence: Measurements, names: dict[int, str]) -> dict[str, An
         low, high = (drop - half).clip(-1), (drop + half).clip(max=1)
     p_values = holm(harm_p_value(worse, better))
     harmed = (p_values <= LEVEL) & (drop > 0)
-    rows = [
-        {
-            "class": number,
-            "name": names.get(number),
-            "examples": examples[row],
-            "original": before[row],
-            "candidate": after[row],
-            "drop": drop[row],
-            "drop_interval": [low[row], high[row]],
-            "p_value": p_values[row],
-            "harmed": harmed[row],
-        }
+    rows = tuple(
+        ClassFigures(
+            number=number,
+            name=names.get(number),
+            examples=examples[row],
+            original=before[row],
+            candidate=after[row],
+            drop=drop[row],
+            drop_interval=(low[row], high[row]),
+            p_value=p_values[row],
+            harmed=harmed[row],
+        )
         for row, number in enumerate(classes.tolist())
-    ]
-    return {"class_metric": metric, "classes": rows, "harmed_classes": classes[harmed].tolist()}
+    )
+    harmed_classes = tuple(classes[harmed].tolist())
+    return Figures(class_metric=metric, classes=rows, harmed_classes=harmed_classes)

@@ -1,11 +1,13 @@
 """The comparison again, for each group of examples that the user names."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from secateurs._errors import SecateursError
+from secateurs._evaluate.figures import BetweenGroupIndex, GroupFigures, GroupRates, SubgroupFigures
 from secateurs._evaluate.measurements import Measurements, loss
 from secateurs._evaluate.metrics.fairness import between_group_index
 from secateurs._evaluate.metrics.named import Columns, Metric
@@ -56,57 +58,63 @@ def require_one_each(subgroups: Subgroups, examples: int) -> None:
 
 def subgroup_figures(
     evidence: Measurements, subgroups: Subgroups, name: str, metric: Metric
-) -> list[dict[str, Any]]:
+) -> tuple[SubgroupFigures, ...]:
+    """Compare the two models by `metric`, which is called `name`, on each group of each column."""
     require_one_each(subgroups, int(evidence.index.max()) + 1)
-    return [
-        {"name": attribute, "metric_name": name}
-        | _attribute(evidence, groups[evidence.index], metric)
-        for attribute, groups in subgroups.items()
-    ]
-
-
-def _attribute(evidence: Measurements, groups: np.ndarray, metric: Metric) -> dict[str, Any]:
-    sides = {"original": evidence.original, "candidate": evidence.candidate}
     counted = evidence.original[metric.weight] > 0
+    return tuple(
+        SubgroupFigures(
+            column,
+            name,
+            _group_figures(evidence, groups[evidence.index], counted, metric),
+            _inequality(evidence, groups[evidence.index], counted),
+        )
+        for column, groups in subgroups.items()
+    )
+
+
+def _group_figures(
+    evidence: Measurements, groups: np.ndarray, counted: np.ndarray, metric: Metric
+) -> tuple[GroupFigures, ...]:
+    sides = evidence.original, evidence.candidate
     harm = loss(evidence.candidate) - loss(evidence.original)
     rows, tests = [], []
     for group in np.unique(groups[counted]):
         members = np.flatnonzero(counted & (groups == group))
-        old, new = ({name: column[members] for name, column in s.items()} for s in sides.values())
+        old, new = ({name: column[members] for name, column in side.items()} for side in sides)
         paired = metric.compare(old, new)
         tests.append(harm_p_value((harm[members] > 0).sum(), (harm[members] < 0).sum()))
-        rows.append(
-            {
-                "group": str(group),
-                "examples": len(members),
-                "original": {"metric": paired.original} | _rates(evidence, old),
-                "candidate": {"metric": paired.candidate} | _rates(evidence, new),
-                "drop": paired.drop,
-                "drop_interval": paired.interval,
-            }
-        )
-    if evidence.task.labelled:
-        for row, p_value in zip(rows, holm(np.array(tests)), strict=True):
-            row |= {"p_value": p_value, "harmed": p_value <= LEVEL and row["drop"] > 0}  # type: ignore[operator]
+        rates = _rates(evidence, old, paired.original), _rates(evidence, new, paired.candidate)
+        rows.append(GroupFigures(str(group), len(members), *rates, paired.drop, paired.interval))
+    if not evidence.task.labelled:
+        return tuple(rows)
+    return tuple(
+        replace(row, p_value=p_value, harmed=p_value <= LEVEL and (row.drop or 0) > 0)
+        for row, p_value in zip(rows, holm(np.array(tests)), strict=True)
+    )
+
+
+def _inequality(
+    evidence: Measurements, groups: np.ndarray, counted: np.ndarray
+) -> BetweenGroupIndex | None:
     if not (evidence.task.labelled and "answer" in evidence.original):
-        return {"groups": rows}
+        return None
 
-    def benefits(side: Columns) -> np.ndarray:
-        return side["answer"] - side["label"] + 1 if evidence.is_binary else side["right"]
+    def index(side: Columns) -> float:
+        benefits = side["answer"] - side["label"] + 1 if evidence.is_binary else side["right"]
+        return between_group_index(benefits[counted], groups[counted])
 
-    index = {
-        n: between_group_index(benefits(s)[counted], groups[counted]) for n, s in sides.items()
-    }
-    return {"groups": rows, "between_group_index": index}
+    return BetweenGroupIndex(index(evidence.original), index(evidence.candidate))
 
 
-def _rates(evidence: Measurements, side: Columns) -> dict[str, float]:
+def _rates(evidence: Measurements, side: Columns, metric: float) -> GroupRates:
     if not (evidence.task.labelled and evidence.task.has_classes):
-        return {}
+        return GroupRates(metric)
     accuracy = side["right"].sum() / side["count"].sum()
-    rates = {"accuracy": accuracy, "error_rate": 1 - accuracy}
-    if evidence.is_binary:
-        for label, name in enumerate(("false_positive_rate", "false_negative_rate")):
-            if (members := side["label"] == label).any():
-                rates[name] = 1 - side["right"][members].mean()
-    return rates
+
+    def error_rate(label: int) -> float | None:
+        if evidence.is_binary and (members := side["label"] == label).any():
+            return 1 - side["right"][members].mean()
+        return None
+
+    return GroupRates(metric, accuracy, 1 - accuracy, error_rate(0), error_rate(1))

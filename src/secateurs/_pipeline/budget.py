@@ -5,6 +5,7 @@ from math import inf
 from typing import Any
 
 from secateurs._errors import SecateursError, require_number
+from secateurs._evaluate.figures import Figures
 from secateurs._runtimes.timing import Timing
 
 
@@ -69,12 +70,18 @@ class Budget:
             slack["weight_bytes"] = self.size_mb * 1e6 / size
         return slack
 
-    def misses(self, figures: dict[str, Any]) -> dict[str, float]:
+    def misses(self, figures: Figures) -> dict[str, float]:
         """For each part that does not hold, the figure that was reached."""
-        before, after = figures["original"], figures["candidate"]
-        reached = after | {name: after[name] / max(before[name], 1) for name in ("macs", "params")}
-        # The drop is known only once the costs have been met.
-        reached |= {"speedup": figures["speedup"], "max_drop": figures.get("drop", -inf)}
+        before, after = figures.original, figures.candidate
+        reached: dict[str, Any] = {
+            "speedup": figures.speedup,
+            "latency_ms": after.latency_ms,
+            "size_mb": after.size_mb,
+            "macs": (after.macs or 0) / (before.macs or 1),
+            "params": (after.params or 0) / (before.params or 1),
+            # The drop is known only once the costs have been met.
+            "max_drop": -inf if figures.drop is None else figures.drop,
+        }
         return {
             name: reached[name]
             for name, asked in self.given.items()

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 from secateurs._calibrate.divergence import divergence
 from secateurs._data.calls import Call
+from secateurs._evaluate.figures import CriteriaAgreement, Figures
 from secateurs._graph.analysis import Analysis, verify
 from secateurs._papers.criteria import CRITERIA
 from secateurs._papers.criteria.activations import BY_ACTIVATIONS, activation_scores
@@ -24,17 +24,17 @@ _SCORING_BATCHES = 8
 _JUDGING_BATCHES = 2  # of a blend, and as many again for its BatchNorm statistics
 
 
-def repicked(job: Job, choice: Choice) -> tuple[Choice, dict[str, Any]]:
+def repicked(job: Job, choice: Choice) -> tuple[Choice, Figures]:
     """With what the report says of it."""
     name, analysis = job.approach.criterion, choice.analysis
     if not name or choice.kept.all():
-        return choice, {}
+        return choice, Figures()
     job.progress.say(f"Ranking the units by {name}")
     batches, units = job.examples.calibration, find_units(analysis)
     every = max(1, len(batches) // _SCORING_BATCHES)
     calls = [batch.call for batch in islice(batches, 0, None, every)]
     scores = _scores(analysis, units, calls, CRITERIA if name == "blend" else [name])
-    norms, figures = l2(units, analysis.tensors), dict[str, Any](criterion=name)
+    norms, figures = l2(units, analysis.tensors), Figures(criterion=name)
 
     def by(scores: np.ndarray) -> Choice:
         orders = units.orders(scores, norms)
@@ -44,7 +44,7 @@ def repicked(job: Job, choice: Choice) -> tuple[Choice, dict[str, Any]]:
     if name == "blend":
         groups = [each.T for each in units.by_group(np.array([scores[n] for n in CRITERIA]).T)]
         matrix = np.mean([*map(agreement, groups)], axis=0).tolist()
-        figures["criteria_agreement"] = {"criteria": CRITERIA, "spearman": matrix}
+        figures = replace(figures, criteria_agreement=CriteriaAgreement(CRITERIA, matrix))
         judged = [(call, call.outputs(analysis.model)) for call in calls[-_JUDGING_BATCHES:]]
 
         def loss_of(scores: np.ndarray) -> float:
@@ -56,7 +56,7 @@ def repicked(job: Job, choice: Choice) -> tuple[Choice, dict[str, Any]]:
     if verify(analysis, picked.kept, calls[:1])[1]:
         return picked, figures
     note = f"The model's code cannot follow the units that '{name}' picks, so it was not used."
-    return choice, {"notes": [note]}
+    return choice, Figures(notes=(note,))
 
 
 def _scores(

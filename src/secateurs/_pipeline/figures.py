@@ -13,7 +13,8 @@ from secateurs._data.models import own_copy, throwaway
 from secateurs._errors import SecateursError
 from secateurs._evaluate.comparison import compare_leniently, function_figures
 from secateurs._evaluate.costs import timing_figures
-from secateurs._evaluate.findings import MAX_DROP, AuditOptions, Figures, merged
+from secateurs._evaluate.figures import Figures, ModelFigures, merged
+from secateurs._evaluate.findings import MAX_DROP, AuditOptions
 from secateurs._evaluate.layers import layer_figures
 from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._pipeline.choices import Choice
@@ -30,15 +31,13 @@ from secateurs._runtimes.timing import Timing
 def cost_figures(
     choice: Choice, original: Deployment, candidate: Deployment, timings: list[Timing]
 ) -> Figures:
-    def side(deployment: Deployment, sizes: np.ndarray) -> Figures:
-        return counted(choice.analysis, sizes, deployment.model) | {
-            "size_mb": deployment.size / 1e6
-        }
+    def side(deployment: Deployment, sizes: np.ndarray) -> ModelFigures:
+        counts = counted(choice.analysis, sizes, deployment.model)
+        return ModelFigures(**counts, size_mb=deployment.size / 1e6)
 
-    counts = {
-        "original": side(original, choice.analysis.sizes),
-        "candidate": side(candidate, choice.sizes),
-    }
+    counts = Figures(
+        original=side(original, choice.analysis.sizes), candidate=side(candidate, choice.sizes)
+    )
     return merged(counts, timing_figures(timings, original.target, original.call))
 
 
@@ -64,22 +63,22 @@ def with_quality(
     )
     with torch_threads(original.target.threads):
         layers = layer_figures(original.model, candidate.model, original.call)
-    origin = {
-        "evaluated_on": examples.evaluated_on,
-        "calibration_examples": examples.count,
-        "layers": layers,
-        "notes": examples.notes,
-    }
+    origin = Figures(
+        evaluated_on=examples.evaluated_on,
+        calibration_examples=examples.count,
+        layers=layers,
+        notes=tuple(examples.notes),
+    )
     parts = [origin, figures, quality]
     if deployed.fell_back:
         note = "model.onnx does not take every shape in these examples; those ran in PyTorch."
-        parts.append({"notes": [note]})
+        parts.append(Figures(notes=(note,)))
     if callable(metric):
         try:
             models = [partial(disposable_module, each) for each in (original, candidate)]
             parts.append(function_figures(metric, models, metric_data, asked, max_drop))
         except SecateursError as error:
-            parts.append({"notes": [f"The verdict does not rest on your metric. {error}"]})
+            parts.append(Figures(notes=(f"The verdict does not rest on your metric. {error}",)))
     return merged(*parts)
 
 

@@ -1,10 +1,10 @@
 """Finding the fastest model that stays within `max_drop`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from secateurs._calibrate.statistics import Statistics
 from secateurs._evaluate.drop import Drop
+from secateurs._evaluate.figures import FrontierPoint
 from secateurs._pipeline.choices import Allowance, Chooser, whole_choice
 from secateurs._pipeline.job import Job
 from secateurs._pipeline.outlook import layer_times
@@ -20,7 +20,7 @@ _CLOSE_ENOUGH = 1.1  # the ratio of a share that passed to one that failed
 
 @dataclass(frozen=True)
 class Point:
-    figures: dict[str, Any]
+    figures: FrontierPoint
     drop: Drop
     candidate: Candidate | None  # kept only if it passed
 
@@ -42,8 +42,13 @@ def trace_frontier(
         margin = 0 if candidate.choice.is_whole else drop.standard_error or 0
         within = drop.drop + margin <= (job.budget.max_drop or 0)
         kept = (within and speedup > LEAST_SPEEDUP) or not candidate.methods
-        figures: dict[str, Any] = {"speedup": speedup, "size_mb": candidate.deployment.size / 1e6}
-        figures |= {"metric": drop.candidate, "drop": drop.drop, "methods": candidate.methods}
+        figures = FrontierPoint(
+            speedup=speedup,
+            size_mb=candidate.deployment.size / 1e6,
+            metric=drop.candidate,
+            drop=drop.drop,
+            methods=tuple(candidate.methods),
+        )
         points.append(Point(figures, drop, candidate if kept else None))
         return within
 
@@ -63,7 +68,7 @@ def trace_frontier(
         else:
             failed = choice.used.time
         share = (passed * failed) ** 0.5 if failed else passed**2
-    return sorted(points, key=lambda point: -point.figures["speedup"])
+    return sorted(points, key=lambda point: -(point.figures.speedup or 0))
 
 
 def too_few_examples(points: list[Point], max_drop: float) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from secateurs._data.models import weights_file
 from secateurs._errors import SecateursError
+from secateurs._evaluate.figures import Figures, ModelFigures
 from secateurs._evaluate.report import Report
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.plan import Cut
@@ -21,14 +22,17 @@ def masked(analysis: Analysis, remove: float, criterion: str, options: dict[str,
         raise SecateursError("The model has no linear layer or convolution to mask.")
     for name, mask in MASKS[criterion](weights, remove, **options).items():
         weights[name].masked_fill_(~mask.to(weights[name].device), 0)
-    sides = {
-        side: counted(analysis, analysis.sizes, model)
-        | {"compressed_size_mb": len(zlib.compress(weights_file(model), 1)) / 1e6}
-        for side, model in (("original", analysis.model), ("candidate", small))
-    }
-    before, after = (side["compressed_size_mb"] for side in sides.values())
+    original, candidate = (
+        ModelFigures(
+            **counted(analysis, analysis.sizes, model),
+            compressed_size_mb=len(zlib.compress(weights_file(model), 1)) / 1e6,
+        )
+        for model in (analysis.model, small)
+    )
+    before, after = original.compressed_size_mb, candidate.compressed_size_mb
     note = (
         "Single weights were set to zero, so the model is no faster and its files are as large. "
         f"Only once compressed do its weights shrink, from {before:.3g} MB to {after:.3g} MB."
     )
-    return Result(small, plan, Report(sides | {"notes": [note]}), analysis.example, None)
+    figures = Figures(original=original, candidate=candidate, notes=(note,))
+    return Result(small, plan, Report(figures), analysis.example, None)

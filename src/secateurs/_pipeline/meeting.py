@@ -29,7 +29,7 @@ def meet_budget(
         choose.retime(layer_times(job, precision))
     new_search = partial(Search, job, choose, precision, partial(sketched, job, precision.recipe))
     search = new_search()
-    first, ranking = repicked(job, search.best()) if job.approach.masks else (None, {})
+    first, ranking = repicked(job, search.best()) if job.approach.masks else (None, None)
     if first and not first.is_whole:
         cost_targets = choose.cost_targets(search.allowance_of(first), first)
         masked, scores = under_schedule(job, first.analysis, cost_targets)

@@ -1,12 +1,12 @@
 """The long work of `shrink`, from a checked job to its result."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from secateurs._calibrate.statistics import Statistics
 from secateurs._data.isolation import seeded
+from secateurs._evaluate.figures import Figures, merged
 from secateurs._evaluate.report import Report
 from secateurs._pipeline.choices import Chooser
 from secateurs._pipeline.figures import with_quality
@@ -58,7 +58,7 @@ def best_result(job: Job, own: UserData, notes: list[str]) -> tuple[Result, dict
         candidate = meet_budget(job, statistics, choose, precisions)
         figures = _audited(job, own, candidate, notes + time_notes)
     misses = job.budget.misses(figures)
-    report = Report(figures | {"budget": job.budget.given, "budget_met": not misses})
+    report = Report(replace(figures, budget=job.budget.given, budget_met=not misses))
     exported = candidate.deployment.exported
     return Result(candidate.model, candidate.plan, report, job.original.call, exported), misses
 
@@ -76,16 +76,18 @@ def _statistics(job: Job) -> Statistics:
     return kept_statistics(job.workdir, fresh)
 
 
-def _audited(job: Job, own: UserData, candidate: Candidate, notes: list[str]) -> dict[str, Any]:
+def _audited(job: Job, own: UserData, candidate: Candidate, notes: list[str]) -> Figures:
     notes = notes + candidate.notes + job.budget.doubts(candidate.timings[1])
-    figures: dict[str, Any] = candidate.figures(job.original) | {"notes": notes}
-    if job.profile:
-        there: dict[str, Any] = {
-            "cpu": job.profile.machine,
-            "cpu_features": [],
-            "threads": job.profile.threads,
-        }
-        figures["target"] |= there | {"predicted": True}
+    figures = replace(candidate.figures(job.original), notes=tuple(notes))
+    if job.profile and figures.target:
+        there = replace(
+            figures.target,
+            cpu=job.profile.machine,
+            cpu_features=(),
+            threads=job.profile.threads,
+            predicted=True,
+        )
+        figures = replace(figures, target=there)
     return with_quality(
         figures,
         job.original,
@@ -100,7 +102,7 @@ def _audited(job: Job, own: UserData, candidate: Candidate, notes: list[str]) ->
 
 def _fastest_confirmed(
     job: Job, own: UserData, points: list[Point], notes: list[str]
-) -> tuple[Candidate, dict[str, Any]]:
+) -> tuple[Candidate, Figures]:
     """The fastest that passed the search, and that the report's examples do not refute."""
     notes = notes + too_few_examples(points, job.budget.max_drop or 0)
     for point in points:
@@ -108,13 +110,13 @@ def _fastest_confirmed(
             continue
         figures = _audited(job, own, candidate, notes)
         if not job.budget.misses(figures) or not candidate.methods:
-            if callable(job.metric) and figures.get("drop") == point.drop.drop != 0:
-                figures["notes"] = [*figures["notes"], _STEERED]
-            frontier = [each.figures | {"chosen": each is point} for each in points]
-            return candidate, figures | {"frontier": frontier}
+            if callable(job.metric) and figures.drop == point.drop.drop != 0:
+                figures = merged(figures, Figures(notes=(_STEERED,)))
+            frontier = tuple(replace(each.figures, chosen=each is point) for each in points)
+            return candidate, replace(figures, frontier=frontier)
         notes = [
             *notes,
-            f"A candidate at {point.figures['speedup']:.2f}x passed the search but had a drop of "
-            f"{figures['drop']:.3g} on the report's examples, which so took part in the choice.",
+            f"A candidate at {point.figures.speedup:.2f}x passed the search but had a drop of "
+            f"{figures.drop:.3g} on the report's examples, which so took part in the choice.",
         ]
     raise AssertionError("the unchanged model is always among the points")

@@ -1,13 +1,13 @@
 """Training within `shrink`: before the cut under a schedule, between two cuts, and after."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from torch import nn
 
 from secateurs._calibrate.statistics import Statistics
 from secateurs._data.models import own_copy
+from secateurs._evaluate.figures import TrainingFigures
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.plan import Plan
 from secateurs._papers.schedules import SCHEDULES
@@ -64,7 +64,7 @@ def trained(job: Job, statistics: Statistics, candidate: Candidate) -> Candidate
             (model, plan), done = found, halfway_steps
         else:
             schedule = "once"
-    figures: dict[str, Any] = {"steps": done, "schedule": schedule, "recipes": [*approach.recipes]}
+    figures = TrainingFigures(done, schedule, tuple(approach.recipes))
     if done < approach.steps:
         phase = Phase(range(done, approach.steps), plan, job.analysis.protected)
         if job.visits and job.config:
@@ -72,8 +72,13 @@ def trained(job: Job, statistics: Statistics, candidate: Candidate) -> Candidate
             outcome = teach_where_it_goes(model, job.visits, *rest)
         else:
             outcome, _ = _teach(job, model, phase)
-        figures |= vars(outcome) | {"steps": done + outcome.steps}
-    details = candidate.details | {"training": figures}
+        figures = replace(
+            figures,
+            steps=done + outcome.steps,
+            loss_before=outcome.loss_before,
+            loss_after=outcome.loss_after,
+        )
+    details = replace(candidate.details, training=figures)
     return redeployed(job, replace(candidate, model=model, plan=plan, details=details))
 
 
@@ -92,7 +97,7 @@ def _repaired_where_it_goes(job: Job, visits: Visits, candidate: Candidate) -> C
 
 def _default_schedule(job: Job, candidate: Candidate) -> str:
     figures = candidate.figures(job.original)
-    is_deep = figures["candidate"]["macs"] < _DEEP * figures["original"]["macs"]
+    is_deep = (figures.candidate.macs or 0) < _DEEP * (figures.original.macs or 0)
     return "rounds" if is_deep else "once"
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from torch import nn
 
 from secateurs._calibrate.statistics import Statistics
+from secateurs._evaluate.figures import Compression, Figures, merged
 from secateurs._graph.surgery.plan import Plan
 from secateurs._pipeline.choices import Choice
 from secateurs._pipeline.common import final_cut, operate
@@ -36,7 +36,7 @@ class Candidate:
     deployment: Deployment
     timings: list[Timing]  # the original's, then its own
     notes: list[str]
-    details: dict[str, Any] = field(default_factory=dict)  # more keys for the report
+    details: Figures = field(default_factory=Figures)  # more figures for the report
 
     @property
     def methods(self) -> list[str]:
@@ -45,15 +45,17 @@ class Candidate:
             used["int4" if self.recipe.kind == PACKED else "int8"] = True
         return [name for name in used if used[name]]
 
-    def figures(self, original: Deployment) -> dict[str, Any]:
-        compression: dict[str, Any] = {"methods": self.methods}
-        compression["factored"] = self.choice.ranks or None
+    def figures(self, original: Deployment) -> Figures:
+        compression = Compression(tuple(self.methods), self.choice.ranks or None)
         if recipe := self.recipe:
-            compression |= {"quantization": recipe.kind, "float_layers": sorted(recipe.floats)}
-            if recipe.kind != PACKED:
-                compression["weight_bits"] = recipe.weight_bits
+            compression = replace(
+                compression,
+                quantization=recipe.kind,
+                float_layers=tuple(sorted(recipe.floats)),
+                weight_bits=None if recipe.kind == PACKED else recipe.weight_bits,
+            )
         costs = cost_figures(self.choice, original, self.deployment, self.timings)
-        return costs | {"compression": compression} | self.details
+        return merged(costs, Figures(compression=compression), self.details)
 
 
 def sketched(job: Job, recipe: Quantization | None, choice: Choice) -> Deployment:
@@ -75,15 +77,15 @@ def finished(
     precision: Precision,
     choice: Choice,
     masked: nn.Module | None = None,
-    ranking: dict[str, Any] | None = None,
+    ranking: Figures | None = None,
 ) -> Candidate:
     """`masked` is the whole model as a schedule has left it, which needs no repair.
 
     `ranking` is what `repicked` said of the choice that the schedule started from.
     """
-    choice, details = repicked(job, choice) if masked is None else (choice, dict(ranking or {}))
+    choice, details = repicked(job, choice) if masked is None else (choice, ranking or Figures())
     cut, notes = final_cut(choice.analysis, choice.kept, choice.placeholders, bool(choice.ranks))
-    recipe, notes = precision.recipe, notes + details.pop("notes", [])
+    recipe, notes = precision.recipe, [*notes, *details.notes]
     if choice.is_whole:
         small, plan = operate(choice.analysis, cut)
         deployment = replace(precision.deployment, model=small)

@@ -16,7 +16,8 @@ from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, weights_file
 from secateurs._errors import SecateursError, summarise
-from secateurs._evaluate.report import Report, with_note, without_measurements
+from secateurs._evaluate.figures import Figures
+from secateurs._evaluate.report import Report, figures_of, with_note, without_measurements
 from secateurs._graph.surgery.plan import Plan, fits_result
 from secateurs._runtimes.onnxruntime.export import Export, ExportError, export
 from secateurs._runtimes.onnxruntime.exporters import opset_of
@@ -134,7 +135,7 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
     except ExportError as error:
         shortfalls.append(f"{error} There is no model.onnx.")
     else:
-        if "size_mb" in (figures := report.to_dict())["candidate"] and result._exported:
+        if (figures := figures_of(report)).candidate.size_mb is not None and result._exported:
             report = _with_size(figures, exported.size / 1e6, shortfalls)
     if getattr(result.model, "can_generate", bool)() and exported and not save_options.call:
         report = with_note(report, _NO_CACHE)
@@ -149,7 +150,8 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
 
 
 def _is_quantized(report: Report) -> bool:
-    return "quantization" in report.to_dict().get("compression", {})
+    compression = figures_of(report).compression
+    return compression is not None and compression.quantization is not None
 
 
 def _onnx_file(
@@ -173,11 +175,10 @@ def _onnx_file(
     return with_save_options(exported, save_options), report
 
 
-def _with_size(figures: dict[str, Any], size_mb: float, shortfalls: list[str]) -> Report:
+def _with_size(figures: Figures, size_mb: float, shortfalls: list[str]) -> Report:
     """Metadata and another opset change the size of the file that was measured."""
-    limit = figures.get("budget", {}).get("size_mb", size_mb)
-    if figures["candidate"]["size_mb"] <= limit < size_mb:
-        figures["budget_met"] = False
+    limit = (figures.budget or {}).get("size_mb", size_mb)
+    if (figures.candidate.size_mb or 0) <= limit < size_mb:
+        figures = replace(figures, budget_met=False)
         shortfalls.append(f"As saved, model.onnx takes {size_mb:g} MB, more than the budget.")
-    figures["candidate"]["size_mb"] = size_mb
-    return Report(figures)
+    return Report(replace(figures, candidate=replace(figures.candidate, size_mb=size_mb)))

@@ -9,6 +9,7 @@ from secateurs._cli.arguments import AuditArguments
 from secateurs._cli.commands.common import metric_of, names_in, read_options, target_of
 from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import SecateursError
+from secateurs._evaluate.report import figures_of
 from secateurs._inputs.examples.opening import open_examples
 from secateurs._inputs.models import open_models
 from secateurs._progress import Progress
@@ -44,7 +45,7 @@ def run(given: AuditArguments) -> CommandOutput:
         progress=not given.quiet,
     )
     figures = report.to_dict()
-    code = _CODES.get(figures.get("verdict", ""), Exit.AUDIT_UNDECIDED)
+    code = _CODES.get(figures_of(report).verdict or "", Exit.AUDIT_UNDECIDED)
     try:
         if given.output:
             report.save(given.output)

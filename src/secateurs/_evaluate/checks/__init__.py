@@ -8,9 +8,10 @@ from secateurs._data.isolation import seeded
 from secateurs._errors import SecateursError, option, require_number, summarise
 from secateurs._evaluate.checks import jacobian, laca, lipschitz, noise, ood, universal
 from secateurs._evaluate.checks.setting import Inapplicable, Setting
+from secateurs._evaluate.figures import CheckFigures, Figures
 from secateurs._progress import Progress
 
-_CHECKS: dict[str, Callable[..., dict[str, Any]]] = {
+_CHECKS: dict[str, Callable[..., CheckFigures]] = {
     "ood": ood.ood,
     "laca": laca.laca,
     "noise": noise.noise,
@@ -46,7 +47,7 @@ def read_checks(given: Any, has_ood_data: bool) -> Wanted:
     return wanted
 
 
-def run_checks(wanted: Wanted, setting: Setting, progress: Progress) -> dict[str, Any]:
+def run_checks(wanted: Wanted, setting: Setting, progress: Progress) -> Figures:
     results, notes = {}, []
     for name, options in wanted.items():
         progress.say(f"Running the check '{name}'")
@@ -58,4 +59,4 @@ def run_checks(wanted: Wanted, setting: Setting, progress: Progress) -> dict[str
         except RuntimeError as error:
             # Such as a model that takes no hooks, or has no backward pass.
             notes.append(f"The check '{name}' was left out: it failed with {summarise(error)}")
-    return {"checks": results or None, "notes": notes}
+    return Figures(checks=results or None, notes=tuple(notes))

@@ -1,6 +1,7 @@
 """How steeply the logits follow the inputs, and how alike that is from one input to the next."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from secateurs._data.batches import Batch
 from secateurs._evaluate.checks.setting import Setting, gradient, signal, with_signal
+from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.subjects import Subject
 
 _EXAMPLES, _MOST_DIRECTIONS = 128, 10
 
 
-def jacobian(setting: Setting) -> dict[str, Any]:
+def jacobian(setting: Setting) -> CheckFigures:
     every = math.ceil(sum(batch.size for batch in setting.judged) / _EXAMPLES)
     batches = [batch.rows(range(0, batch.size, every)) for batch in setting.judged][:_EXAMPLES]
 
@@ -29,7 +31,8 @@ def jacobian(setting: Setting) -> dict[str, Any]:
             "distance": torch.cat([distances for _, distances in parts]).nanmedian().item(),
         }
 
-    return setting.for_each(figures, modules_only=True) | {"examples": sum(b.size for b in batches)}
+    examples = sum(batch.size for batch in batches)
+    return replace(setting.for_each(figures, modules_only=True), examples=examples)
 
 
 def cosine(first: Tensor, second: Tensor) -> Tensor:

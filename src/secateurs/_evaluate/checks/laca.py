@@ -6,6 +6,7 @@ Samples (2021), with principal components in place of UMAP.
 
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,12 +20,13 @@ from secateurs._data.batches import Batch
 from secateurs._data.models import throwaway
 from secateurs._evaluate.checks.ood import separation
 from secateurs._evaluate.checks.setting import Inapplicable, Setting
+from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.subjects import Subject
 
 _LAYERS, _COMPONENTS, _LEAST_EACH_CLASS = 4, 50, 8
 
 
-def laca(setting: Setting) -> dict[str, Any]:
+def laca(setting: Setting) -> CheckFigures:
     batches = setting.judged
     labels = np.concatenate([batch.labels.numpy() for batch in batches if batch.labels is not None])
     classes, labels = np.unique(labels, return_inverse=True)
@@ -48,10 +50,8 @@ def laca(setting: Setting) -> dict[str, Any]:
         return separation(*np.split(score(np.array(shares)), [(~fits).sum()]))
 
     unfamiliar = sum(batch.size for batch in setting.unfamiliar)
-    return setting.for_each(figures, modules_only=True) | {
-        "examples": (~fits).sum(),
-        "ood_examples": unfamiliar,
-    }
+    measured = setting.for_each(figures, modules_only=True)
+    return replace(measured, examples=(~fits).sum(), ood_examples=unfamiliar)
 
 
 def score(shares: np.ndarray) -> np.ndarray:

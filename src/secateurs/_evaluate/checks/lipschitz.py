@@ -1,5 +1,6 @@
 """A certified bracket of the Lipschitz constant, for small networks of linear layers and ReLUs."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.models import named_tensors
 from secateurs._evaluate.checks.setting import Inapplicable, Setting, signal
+from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.metrics.lipschitz import Layers, lipschitz_bracket
 from secateurs._evaluate.subjects import Subject
 from secateurs._graph.trace.nodes import Value
@@ -30,25 +32,21 @@ _PASSED_OVER = (
 )
 
 
-def lipschitz(setting: Setting, seconds: float = 10) -> dict[str, Any]:
+def lipschitz(setting: Setting, seconds: float = 10) -> CheckFigures:
     """In the Euclidean norm, on the box that holds the sample. `seconds` is for each model."""
     call = setting.sample[0].call
     if signal(call).shape[1:].numel() > _MOST_UNITS:
         raise Inapplicable(f"it is for networks with at most {_MOST_UNITS:,} inputs")
-    networks = setting.for_each(
-        lambda subject: {"layers": _layers(subject, call)}, modules_only=True
-    )
+    networks = {subject.side: _layers(subject, call) for subject in setting.modules}
     inputs = torch.cat([_rows(signal(batch.call)) for batch in setting.sample]).numpy()
 
     def figures(subject: Subject) -> dict[str, Any]:
-        layers = networks[subject.side]["layers"]
+        layers = networks[subject.side]
         lower, upper = lipschitz_bracket(layers, inputs.min(0), inputs.max(0), 2, seconds)
         return {"lower": lower, "upper": upper}
 
-    return setting.for_each(figures, modules_only=True) | {
-        "seconds": seconds,
-        "examples": len(inputs),
-    }
+    measured = setting.for_each(figures, modules_only=True)
+    return replace(measured, seconds=seconds, examples=len(inputs))
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Whether a model's confidence tells unfamiliar inputs from familiar ones."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,11 @@ import torch
 from torch import Tensor
 
 from secateurs._evaluate.checks.setting import Setting
+from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.subjects import Subject
 
 
-def ood(setting: Setting) -> dict[str, Any]:
+def ood(setting: Setting) -> CheckFigures:
     task = setting.classifier()
 
     def figures(subject: Subject) -> dict[str, Any]:
@@ -26,14 +28,11 @@ def ood(setting: Setting) -> dict[str, Any]:
             for figure, value in separation(familiar[name], unfamiliar[name]).items()
         }
 
-    return setting.for_each(figures) | counts(setting)
-
-
-def counts(setting: Setting) -> dict[str, int]:
-    return {
-        "examples": sum(batch.size for batch in setting.sample),
-        "ood_examples": sum(batch.size for batch in setting.unfamiliar),
-    }
+    return replace(
+        setting.for_each(figures),
+        examples=sum(batch.size for batch in setting.sample),
+        ood_examples=sum(batch.size for batch in setting.unfamiliar),
+    )
 
 
 def scores(logits: Tensor) -> dict[str, np.ndarray]:

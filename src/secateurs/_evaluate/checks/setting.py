@@ -12,6 +12,7 @@ from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Outputs
 from secateurs._evaluate.feeding import Feed
+from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.pairing import main_output
 from secateurs._evaluate.scores import as_logits, read_scores
 from secateurs._evaluate.subjects import Subject
@@ -68,13 +69,20 @@ class Setting:
             raise Inapplicable("the models return classes without scores")
         return as_logits(self.classifier(), output, self.subjects.index(subject))[:, 0]
 
-    def for_each(
-        self, figures: Callable[[Subject], dict[str, Any]], modules_only: bool = False
-    ) -> dict[str, Any]:
-        """Under "original" and "candidate". What needs a module is left empty for a file."""
-        if modules_only and all(subject.is_file for subject in self.subjects):
+    @property
+    def modules(self) -> list[Subject]:
+        """The models that are not ONNX files, for a check that needs gradients or layers."""
+        if not (modules := [subject for subject in self.subjects if not subject.is_file]):
             raise Inapplicable("it looks inside a module, and both models are ONNX files")
-        return {s.side: {} if modules_only and s.is_file else figures(s) for s in self.subjects}
+        return modules
+
+    def for_each(
+        self, measure: Callable[[Subject], dict[str, Any]], modules_only: bool = False
+    ) -> CheckFigures:
+        """Measure both models. With `modules_only`, an ONNX file's figures are left empty."""
+        measured = self.modules if modules_only else self.subjects
+        original, candidate = (measure(each) if each in measured else {} for each in self.subjects)
+        return CheckFigures(original=original, candidate=candidate)
 
 
 def signal(call: Call) -> Tensor:

@@ -7,6 +7,7 @@ Perturbations (2021).
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,12 +26,13 @@ from secateurs._evaluate.checks.setting import (
     spread,
     with_signal,
 )
+from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.subjects import Subject
 
 _STEP, _MOST_LOSS, _STARTS = 0.8, 12, 3
 
 
-def universal(setting: Setting, size: float | None = None, steps: float = 20) -> dict[str, Any]:
+def universal(setting: Setting, size: float | None = None, steps: float = 20) -> CheckFigures:
     """No entry moves by more than `size`, by default a tenth of the inputs' standard deviation."""
     batches = setting.judged
     if len({signal(batch.call).shape[1:] for batch in batches}) != 1:
@@ -46,13 +48,12 @@ def universal(setting: Setting, size: float | None = None, steps: float = 20) ->
     zero = torch.zeros_like(signal(batches[0].call)[0])
     starts = [zero, *(limit * torch.randn_like(zero).sign() for _ in range(_STARTS - 1))]
 
-    def search(subject: Subject) -> dict[str, Any]:
-        logits = partial(setting.logits, subject)
-        return {"found": [fit(logits, fitting, start, limit, math.ceil(steps)) for start in starts]}
-
-    # Both models face all that was found, so a file meets those of the module beside it.
-    searches = setting.for_each(search, modules_only=True).values()
-    found = [shift for each in searches for shift in each.get("found", ())]
+    # Both models face every perturbation, so an ONNX file is tested with the module's.
+    found = [
+        fit(partial(setting.logits, subject), fitting, start, limit, math.ceil(steps))
+        for subject in setting.modules
+        for start in starts
+    ]
 
     def figures(subject: Subject) -> dict[str, Any]:
         error = partial(error_rate, partial(setting.logits, subject), scoring)
@@ -62,7 +63,7 @@ def universal(setting: Setting, size: float | None = None, steps: float = 20) ->
             "attacked_error": max(map(error, found)),
         }
 
-    return setting.for_each(figures) | {"size": limit, "examples": sum(b.size for b in scoring)}
+    return replace(setting.for_each(figures), size=limit, examples=sum(b.size for b in scoring))
 
 
 def fit(

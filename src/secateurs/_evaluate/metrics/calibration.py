@@ -9,6 +9,8 @@ from scipy.interpolate import CubicSpline
 from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
+from secateurs._evaluate.figures import ReliabilityBin
+
 ESTIMATORS = ("adaptive", "uniform", "convex", "adaptive-convex", "kernel")
 BINS = 15
 _GRID = 3000
@@ -62,17 +64,13 @@ def noise_floor(confidence: np.ndarray, estimator: str, seed: int) -> float:
     return float(np.mean([ece(confidence, right * 1.0, estimator) for right in draws]))
 
 
-def reliability(confidence: np.ndarray, right: np.ndarray) -> list[dict[str, float]]:
+def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[ReliabilityBin, ...]:
     """Mean confidence and accuracy in ten equal steps of confidence."""
     bins = np.searchsorted(np.linspace(0, 1, 11)[1:-1], confidence)
-    return [
-        {
-            "confidence": confidence[bins == number].mean(),
-            "accuracy": right[bins == number].mean(),
-            "count": (bins == number).sum(),
-        }
-        for number in np.unique(bins)
-    ]
+    members = (bins == number for number in np.unique(bins))
+    return tuple(
+        ReliabilityBin(confidence[each].mean(), right[each].mean(), each.sum()) for each in members
+    )
 
 
 def tempered_sums(margins: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtri, stdtrit
 
+from secateurs._evaluate.figures import Verdict
+
 _GROUPS = 256
 _TWO_SIDED, _ONE_SIDED, _POWER = 0.975, 0.95, 0.8
 
@@ -109,7 +111,7 @@ def paired_sums(
     return Paired(before, after, drop, count, error, interval, bounds)
 
 
-def verdict(paired: Paired, max_drop: float) -> str:
+def verdict(paired: Paired, max_drop: float) -> Verdict:
     if not math.isfinite(paired.drop):
         return "fail" if math.isfinite(paired.original) else "undecided"
     if paired.bounds is None:

@@ -196,7 +196,7 @@ def test_the_callers_models_and_generator_are_as_they_were(trained):
 
 
 def test_large_outputs_are_let_go_batch_by_batch(monkeypatch):
-    monkeypatch.setattr("secateurs._evaluate.feeding._OUTPUT_BYTES", 2 * 1000 * 4)
+    monkeypatch.setattr("secateurs._evaluate.audit_data._OUTPUT_BYTES", 2 * 1000 * 4)
     monkeypatch.setattr("secateurs._evaluate.measurements._LOOK_AHEAD_ENTRIES", 1000)
     made, alive = [], []
 

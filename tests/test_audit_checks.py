@@ -8,16 +8,17 @@ from nets import Net, enlivened, mlp
 from torch import nn
 from torchmetrics.functional.classification import binary_auroc
 
+import secateurs as sec
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._evaluate.checks import jacobian, laca, ood, universal
+from secateurs._evaluate.checks import jacobian, laca, ood, read_checks, universal
 
 
 def near(expected):
     return pytest.approx(expected, abs=1e-5)
 
 
-def test_scores_of_unfamiliarity():
+def test_ood_scores():
     scores = ood.scores(torch.tensor([[2.0, 0, 0], [12, 10, 10]]))
     assert scores["softmax"] == near([0.78699, 0.78699])
     assert scores["energy"] == near([2.23954, 12.23954])
@@ -26,11 +27,11 @@ def test_scores_of_unfamiliarity():
     assert laca.score(np.array([[[0.5, 0.46, 0.04]], [[0.02, 0.03, 0.95]]])) == near([0.04])
 
 
-def test_unfamiliar_inputs(trained):
+def test_out_of_distribution_inputs(trained):
     model, images, labels = trained
-    other, strangers = nudged(model, 0.02), torch.randn(100, 3, 6, 6)
-    checks = audit(model, other, (images, labels), ood_data=strangers, checks=["laca"])["checks"]
-    energy = other(torch.cat([images, strangers])).detach().logsumexp(1)
+    other, ood_inputs = nudged(model, 0.02), torch.randn(100, 3, 6, 6)
+    checks = audit(model, other, (images, labels), ood_data=ood_inputs, checks=["laca"])["checks"]
+    energy = other(torch.cat([images, ood_inputs])).detach().logsumexp(1)
     expected = binary_auroc(energy / 100, torch.arange(700) < 600).item()
     assert checks["ood"]["candidate"]["energy_auroc"] == pytest.approx(expected, abs=1e-4)
     assert checks["laca"]["original"]["auroc"] > 0.6
@@ -95,3 +96,24 @@ def test_a_check_that_does_not_apply_leaves_a_note(check, model, data, reason):
     report = audit(model, model, data, checks=[check])
     assert "checks" not in report
     assert reason in report["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("checks", "message"),
+    [
+        (["nois"], "There is no check 'nois'"),
+        (5, "There is no check 5"),
+        ({"noise": {"steps": 2}}, r"takes the options \['size'\]"),
+        ({"noise": {"size": 0}}, "above 0"),
+        ("laca", "ood_data"),
+    ],
+)
+def test_bad_checks_are_refused(checks, message):
+    with pytest.raises(sec.SecateursError, match=message):
+        read_checks(checks, has_ood_data=False)
+
+
+def test_checks_take_names_or_options():
+    given = {"lipschitz": {"seconds": 0.5}, "universal": {"steps": 2.5}, "noise": None}
+    assert read_checks(given, has_ood_data=True) == {"ood": {}} | given | {"noise": {}}
+    assert read_checks("noise", has_ood_data=False) == {"noise": {}}

@@ -13,12 +13,12 @@ from secateurs._data.calls import Forward, as_call
 from secateurs._data.isolation import isolated
 from secateurs._data.sources import is_shuffled
 from secateurs._errors import SecateursError, require_integer, require_number
-from secateurs._evaluate.checks import Setting, read_checks, run_checks
+from secateurs._evaluate.audit_data import AuditData, open_audit_data
+from secateurs._evaluate.checks import CheckContext, read_checks, run_checks
 from secateurs._evaluate.comparison import compare_leniently, function_figures
 from secateurs._evaluate.costs import audit_costs
 from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.examples import read_shown
-from secateurs._evaluate.feeding import Feed, open_feed
 from secateurs._evaluate.figures import Figures, merged
 from secateurs._evaluate.findings import MAX_DROP, AuditOptions, findings
 from secateurs._evaluate.measurements import gather
@@ -107,7 +107,7 @@ def audit(
         if callable(metric):
             data = list(data) if isinstance(data, Iterator) else data
         try:
-            feed = open_feed(data, subjects, unpack, "data", keep=bool(wanted), seed=seed)
+            feed = open_audit_data(data, subjects, unpack, "data", keep=bool(wanted), seed=seed)
         except SecateursError as error:
             if not callable(metric) or asked.subgroups or wanted:
                 raise
@@ -118,7 +118,9 @@ def audit(
             require_one_each(asked.subgroups, feed.count)
         ood_batches = None
         if ood_data is not None:
-            ood_batches = open_feed(ood_data, subjects, unpack, "ood_data", keep=True, seed=seed)
+            ood_batches = open_audit_data(
+                ood_data, subjects, unpack, "ood_data", keep=True, seed=seed
+            )
         timed = feed.example(target.batch_size if target else 1)
         if target is not None and target.inputs is not None:
             timed = as_call(target.inputs, subjects[0].module, forward)
@@ -138,7 +140,9 @@ def audit(
             parts.append(_by_function(metric, subjects, data, feed, asked, shown))
         shown.say("Measuring the costs")
         parts.append(audit_costs(subjects, timed, target, seconds))
-        setting = Setting(subjects, evidence.task if evidence else None, feed, ood_batches, seed)
+        setting = CheckContext(
+            subjects, evidence.task if evidence else None, feed, ood_batches, seed
+        )
         return Report(merged(*parts, run_checks(wanted, setting, shown)))
 
 
@@ -157,7 +161,7 @@ def _by_function(
     metric: MetricFunction,
     subjects: list[Subject],
     data: Any,
-    feed: Feed | None,
+    feed: AuditData | None,
     asked: AuditOptions,
     progress: Progress,
 ) -> Figures:

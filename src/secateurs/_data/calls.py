@@ -76,6 +76,9 @@ class Call:
         return f"({', '.join([*map(argument, self.args), *named])})"
 
 
+Predictor = Callable[[Call], list[Tensor]]  # runs a model on a call, and returns its outputs
+
+
 def as_call(inputs: Any, model: nn.Module, forward: Forward | None) -> Call:
     """Arguments as the user gives them, moved to the model's device and floating type."""
     if forward is not None and not callable(forward):

@@ -7,13 +7,13 @@ from typing import Any
 from torch import nn
 
 from secateurs._data.batches import Batch
+from secateurs._data.calls import Predictor
 from secateurs._errors import SecateursError
 from secateurs._evaluate.figures import Figures, merged
 from secateurs._evaluate.findings import AuditOptions, findings, verdict_figures
 from secateurs._evaluate.measurements import Measurements, gather
 from secateurs._evaluate.own_metric import MetricFunction, compare_by_function, function_name
 from secateurs._evaluate.pairing import Pairing
-from secateurs._evaluate.quality import Predictor
 
 
 def compare_leniently(

@@ -1,4 +1,4 @@
-"""What any module costs, counted without keeping its activations."""
+"""Counting a module's size, parameters and MACs, without keeping its activations."""
 
 import math
 from typing import Any
@@ -16,7 +16,10 @@ from secateurs._graph.trace.nodes import Node, Scope, Trace, Value, replaced
 
 
 def module_counts(model: nn.Module, call: Call) -> ModelFigures:
-    """`macs` is for the whole call. Packed, quantized layers hide it, and their parameters."""
+    """Count a module's costs. `macs` is for the whole call.
+
+    Only the size is known of a module with torch's packed, quantized layers.
+    """
     stored = {id(each): each for each in trees.tensors(model.state_dict(keep_vars=True))}.values()
     size = sum(each.numel() * each.element_size() for each in stored) / 1e6
     if any(each.is_quantized for each in stored):
@@ -33,12 +36,12 @@ def _macs(model: nn.Module, call: Call) -> int | None:
         trace = Trace(shapes.nodes, [], inputs, [], {}, set(), {}, [], set(), {})
         facts = follow_labels(trace, {}, set()).facts.values()
     except Exception:
-        return None  # a model that runs, but not while it is watched
+        return None  # the model fails under operator interception
     return round(sum(n * math.prod(map(len, axes)) for each in facts for n, axes in each.macs))
 
 
 class _Shapes(Interceptor):
-    """Notes each operator with the shapes of its tensors, and nothing that links it to another."""
+    """Records each operator with its tensors' shapes, but not how the operators connect."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from secateurs._data.batches import Batch
+from secateurs._data.calls import Predictor
 from secateurs._errors import SecateursError, option, option_name, worded
 from secateurs._evaluate.measurements import Measurements, gather
 from secateurs._evaluate.metrics.named import METRICS, POSITIVE_F1, Metric
 from secateurs._evaluate.metrics.paired import Paired
 from secateurs._evaluate.pairing import Pairing
-from secateurs._evaluate.quality import Predictor
 from secateurs._evaluate.tasks import TASKS
 
 _NEED_NO_LABELS = ("agreement", "divergence", "cosine", "recall@10")

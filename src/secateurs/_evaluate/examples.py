@@ -21,6 +21,7 @@ _THUMBNAIL, _MOST_CHARACTERS, _MOST_VALUES = 96, 400, 24
 
 
 def read_shown(given: Any) -> bool | list[Any]:
+    """Validate `show_examples=`."""
     if given is None or isinstance(given, bool):
         return bool(given)
     if isinstance(given, str | bytes | Mapping) or not hasattr(given, "__len__"):
@@ -70,7 +71,7 @@ def _with_inputs(entry: WorstExample, inputs: Call) -> WorstExample:
 
 
 def _thumbnail(image: Tensor) -> str:
-    """A PNG file in base 64. The inputs' normalisation is unknown, so the range is stretched."""
+    """Encode an image as a base-64 PNG, stretching its range because its scale is unknown."""
     if (scale := _THUMBNAIL / max(image.shape[1:])) < 1:
         image = F.adaptive_avg_pool2d(image, [max(1, round(n * scale)) for n in image.shape[1:]])  # type: ignore[arg-type]
     image = (image - image.min()) / (image.max() - image.min()).clamp(min=1e-12)

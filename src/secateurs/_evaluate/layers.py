@@ -20,11 +20,17 @@ _MOST_PASSES, _SECONDS = 7, 0.1
 def layer_figures(
     original: nn.Module, candidate: nn.Module, call: Call
 ) -> tuple[LayerFigures, ...] | None:
-    """None unless the candidate is laid out like the original."""
+    """Measure each layer in both models.
+
+    Returns None if they are not of one class, or if either fails with hooks on its layers.
+    """
     if type(original) is not type(candidate) or isinstance(original, torch.jit.ScriptModule):
         return None
     names = [name for name, module in original.named_modules() if _is_layer(module)]
-    before, after = _profile(original, names, call), _profile(candidate, names, call)
+    try:
+        before, after = _profile(original, names, call), _profile(candidate, names, call)
+    except Exception:  # a side figure must not cost the result
+        return None
     removed = LayerCost(width=0, time_ms=0.0)
     layers = tuple(
         LayerFigures(name or "model", cost, after.get(name, removed))
@@ -69,5 +75,7 @@ def _profile(model: nn.Module, names: list[str], call: Call) -> dict[str, LayerC
 
 
 def _width(module: nn.Module, output: Tensor) -> int:
+    if output.is_nested:  # as inside nn.TransformerEncoder with a padding mask; it has no shape
+        return output.size(-1)
     has_kernel = any(each.ndim > 2 and each.ndim == output.ndim for each in module.parameters())
     return output.shape[1 if has_kernel else -1] if output.ndim else 1

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.batches import Batch
-from secateurs._data.calls import Call
+from secateurs._data.calls import Call, Predictor
 from secateurs._errors import SecateursError
 from secateurs._evaluate.classes import reduce_classes, sample_confidence
 from secateurs._evaluate.metrics.named import Columns
 from secateurs._evaluate.pairing import Pairing
-from secateurs._evaluate.quality import Predictor
 from secateurs._evaluate.quantities import (
     MOST_VECTORS,
     neighbours_kept,

@@ -1,4 +1,4 @@
-"""Comparing two models by the user's function."""
+"""Comparing two models by the user's metric function."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,8 +15,8 @@ from secateurs._evaluate.metrics.paired import Paired, paired_outcomes, paired_s
 MetricFunction = Callable[[nn.Module, Any], Any]
 
 MOST_CALLS = 16
-_LEAST_VALUES = 8  # to trust their spread
-_ERRORS_IN_A_DROP = 4
+_LEAST_VALUES = 8  # for a standard error that can be trusted
+_STANDARD_ERRORS_PER_DROP = 4
 
 
 def function_name(function: Callable[..., Any], unnamed: str = "metric") -> str:
@@ -31,13 +31,16 @@ def compare_by_function(
     seed: int,
     to_resolve: float | None = None,
 ) -> Paired:
-    """`models` make the original and the candidate. A noisy metric is called again, with the next
-    seeds, until a drop of `to_resolve` stands out from its noise."""
-    runs = [_both(metric, models, data, seed)]
+    """Call `metric` on the original and the candidate, which `models` build, and compare them.
+
+    A noisy metric is called again with the next seeds, until its standard error is small beside
+    a drop of `to_resolve`.
+    """
+    runs = [_values_of_both(metric, models, data, seed)]
     paired = _pooled(runs)
-    while to_resolve is not None and len(runs) < MOST_CALLS and not _is_sharp(paired, to_resolve):
-        again = _both(metric, models, data, seed + len(runs))
-        # Sorted, because a shuffled loader is no noise.
+    while to_resolve is not None and len(runs) < MOST_CALLS and not _is_precise(paired, to_resolve):
+        again = _values_of_both(metric, models, data, seed + len(runs))
+        # Sorted, because the same values in another order add no information.
         if again.shape != runs[0].shape or (
             len(runs) == 1 and np.allclose(np.sort(again), np.sort(runs[0]), equal_nan=True)
         ):
@@ -46,14 +49,15 @@ def compare_by_function(
     return paired
 
 
-def _is_sharp(paired: Paired, drop: float) -> bool:
+def _is_precise(paired: Paired, drop: float) -> bool:
     if paired.standard_error is None or paired.examples < _LEAST_VALUES:
         return False
-    return _ERRORS_IN_A_DROP * paired.standard_error <= drop
+    return _STANDARD_ERRORS_PER_DROP * paired.standard_error <= drop
 
 
 def _pooled(runs: list[np.ndarray]) -> Paired:
-    """Many values a call may be of the same examples each time, so they are averaged in place."""
+    """Compare over all calls. Values for each example are first averaged across the calls,
+    because every call may have seen the same examples."""
     is_one_number = runs[0].shape[1] == 1
     before, after = np.hstack(runs) if is_one_number else np.mean(runs, 0)
     if len(before) == 1:
@@ -66,7 +70,7 @@ def _pooled(runs: list[np.ndarray]) -> Paired:
     return paired_sums(np.divide, [before, ones], [after, ones])
 
 
-def _both(
+def _values_of_both(
     metric: MetricFunction, models: Sequence[Callable[[], nn.Module]], data: Any, seed: int
 ) -> np.ndarray:
     before, after = (metric_values(metric, make(), data, seed) for make in models)
@@ -81,7 +85,7 @@ def _both(
 
 
 def metric_values(metric: MetricFunction, model: nn.Module, data: Any, seed: int) -> np.ndarray:
-    """With the same random draws for each model, so that shuffles and episodes pair up."""
+    """Call a metric function under `seed`, so that both models get the same random draws."""
     try:
         with isolated(seed):
             given = metric(model, data)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from secateurs._data.batches import Batch
+from secateurs._data.calls import Predictor
 from secateurs._errors import SecateursError
 from secateurs._evaluate.metrics.predictions import squared_error
-from secateurs._evaluate.quality import Predictor
 from secateurs._evaluate.tasks import PairedOutputs
 
 

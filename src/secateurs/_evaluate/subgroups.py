@@ -1,4 +1,4 @@
-"""The comparison again, for each group of examples that the user names."""
+"""Comparing the two models on each group of examples that the user names."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +15,7 @@ from secateurs._evaluate.metrics.significance import LEVEL, harm_p_value, holm
 
 MOST_GROUPS = 1000
 
-Subgroups = dict[str, np.ndarray]  # by attribute: each example's group, as text
+Subgroups = dict[str, np.ndarray]  # by column: each example's group, as text
 
 
 def read_subgroups(given: Any) -> Subgroups:

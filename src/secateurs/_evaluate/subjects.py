@@ -22,6 +22,8 @@ _MOST_BYTES_COPIED = 200e6  # a larger model in eval mode shares its weights wit
 
 @dataclass(frozen=True, eq=False)
 class Subject:
+    """One of the two audited models. An ONNX file is wrapped in a module."""
+
     side: str  # "original" or "candidate"
     module: nn.Module
     forward: Forward | None
@@ -32,13 +34,14 @@ class Subject:
 
     @cached_property
     def placement(self) -> tuple[torch.device, torch.dtype | None]:
-        """Its device, and its floating type if it has just one."""
+        """The model's device, and its floating type if it has just one."""
         weights = [each for each in self.module.parameters() if each.is_floating_point()]
         types = {each.dtype for each in weights}
         device = weights[0].device if weights else torch.device("cpu")
         return device, types.pop() if len(types) == 1 else None
 
     def adapted(self, call: Call) -> Call:
+        """Move a call's inputs to this model's device and floating type."""
         device, dtype = self.placement
         moved = trees.mapped(lambda t: t.to(device, dtype if t.is_floating_point() else None), call)
         return replace(moved, forward=self.forward)
@@ -51,7 +54,10 @@ class Subject:
             raise SecateursError(message) from error.__cause__
 
     def disposable(self, like: Any) -> nn.Module:
-        """For a metric function. A file returns its outputs in the form of `like`, if they fit."""
+        """Return a copy that a metric function may change.
+
+        An ONNX file returns its outputs in the structure of `like`, if they fit it.
+        """
         if isinstance(self.module, OnnxModule):
             return OnnxModule(self.module.file, self.module.target, like)
         return copy.deepcopy(throwaway(self.module))
@@ -62,7 +68,7 @@ def open_subjects(
 ) -> list[Subject]:
     given = {"original": original, "candidate": candidate}
     modules = {side: _module(side, model, target or Target()) for side, model in given.items()}
-    # Beside a module, a file is taken for the export of what `forward` does.
+    # Beside a module, a file is assumed to be the export of what `forward` does.
     all_files = all(isinstance(module, OnnxModule) for module in modules.values())
     return [
         Subject(side, module, None if isinstance(module, OnnxModule) and not all_files else forward)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.batches import Batch
-from secateurs._data.calls import Call
+from secateurs._data.calls import Call, Predictor
 from secateurs._data.closeness import close
 from secateurs._errors import SecateursError
-from secateurs._evaluate.quality import Predictor
 
 # Each task's metrics. The first is its default.
 _OF_CLASSES = ("accuracy", "balanced_accuracy", "f1", "top5", "nll", "agreement", "divergence")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.batches import Batch, Reader
-from secateurs._data.calls import Call, checked_outputs
+from secateurs._data.calls import Call, Predictor, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, throwaway
 from secateurs._data.sources import open_source
@@ -25,7 +25,6 @@ from secateurs._evaluate.own_metric import (
     function_name,
     metric_values,
 )
-from secateurs._evaluate.quality import Predictor
 from secateurs._pipeline.figures import deployed_predictor, disposable_module
 from secateurs._pipeline.job import Examples, Job
 from secateurs._runtimes.deployment import Deployment

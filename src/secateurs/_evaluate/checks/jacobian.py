@@ -1,4 +1,4 @@
-"""How steeply the logits follow the inputs, and how alike that is from one input to the next."""
+"""The Jacobian of the logits with respect to the inputs: its norm, and how much it varies."""
 
 import math
 from dataclasses import replace
@@ -9,30 +9,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secateurs._data.batches import Batch
-from secateurs._evaluate.checks.setting import Setting, gradient, signal, with_signal
+from secateurs._evaluate.checks.context import CheckContext, float_input, gradient, with_float_input
 from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.subjects import Subject
 
 _EXAMPLES, _MOST_DIRECTIONS = 128, 10
 
 
-def jacobian(setting: Setting) -> CheckFigures:
-    every = math.ceil(sum(batch.size for batch in setting.judged) / _EXAMPLES)
-    batches = [batch.rows(range(0, batch.size, every)) for batch in setting.judged][:_EXAMPLES]
+def jacobian(context: CheckContext) -> CheckFigures:
+    every = math.ceil(sum(batch.size for batch in context.classified) / _EXAMPLES)
+    batches = [batch.rows(range(0, batch.size, every)) for batch in context.classified][:_EXAMPLES]
 
     def figures(subject: Subject) -> dict[str, Any]:
-        parts = [_slopes(setting, subject, batch) for batch in batches]
+        parts = [_jacobians(context, subject, batch) for batch in batches]
         rows = [row for jacobians, _ in parts for row in jacobians]
         pairs = zip(rows[: len(rows) // 2], reversed(rows), strict=False)
-        alike = [cosine(first, second) for first, second in pairs if first.shape == second.shape]
+        cosines = [cosine(first, second) for first, second in pairs if first.shape == second.shape]
         return {
             "norm": torch.stack([row.norm() for row in rows]).mean().item(),
-            "cosine": torch.stack(alike).median().item() if alike else None,
+            "cosine": torch.stack(cosines).median().item() if cosines else None,
             "distance": torch.cat([distances for _, distances in parts]).nanmedian().item(),
         }
 
     examples = sum(batch.size for batch in batches)
-    return replace(setting.for_each(figures, modules_only=True), examples=examples)
+    return replace(context.for_each(figures, modules_only=True), examples=examples)
 
 
 def cosine(first: Tensor, second: Tensor) -> Tensor:
@@ -40,19 +40,19 @@ def cosine(first: Tensor, second: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def _slopes(setting: Setting, subject: Subject, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each example's Jacobian, and its distance from the next class if the model were linear."""
-    inputs = signal(batch.call).clone().requires_grad_()
-    logits = setting.logits(subject, with_signal(batch.call, inputs))
+def _jacobians(context: CheckContext, subject: Subject, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Return each example's Jacobian, and its linearised distance to the second-best class."""
+    inputs = float_input(batch.call).clone().requires_grad_()
+    logits = context.logits(subject, with_float_input(batch.call, inputs))
     classes = logits.shape[1]
     directions = torch.eye(min(classes, _MOST_DIRECTIONS))
     if classes > _MOST_DIRECTIONS:
         # Random directions, the same for every example and model, keep the norm in expectation.
-        generator = torch.Generator().manual_seed(setting.seed)
+        generator = torch.Generator().manual_seed(context.seed)
         directions = F.normalize(torch.randn(_MOST_DIRECTIONS, classes, generator=generator), dim=1)
         directions *= (classes / _MOST_DIRECTIONS) ** 0.5
     rows = [gradient((logits @ direction).sum(), inputs) for direction in directions]
     best = logits.topk(2).values
     margins = best[:, 0] - best[:, 1]
-    steepness = gradient(margins.sum(), inputs).reshape(len(inputs), -1).norm(dim=1)
-    return torch.stack(rows, 1).float().cpu(), margins.detach() / steepness.cpu()
+    gradient_norms = gradient(margins.sum(), inputs).reshape(len(inputs), -1).norm(dim=1)
+    return torch.stack(rows, 1).float().cpu(), margins.detach() / gradient_norms.cpu()

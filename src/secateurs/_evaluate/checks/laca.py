@@ -1,4 +1,4 @@
-"""Telling unfamiliar inputs by the clusters that their activations fall in.
+"""Out-of-distribution detection by the clusters that activations fall in.
 
 Lehmann and Ebner, Layer-wise Activation Cluster Analysis of CNNs to Detect Out-of-Distribution
 Samples (2021), with principal components in place of UMAP.
@@ -18,55 +18,55 @@ from torch import nn
 from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.models import throwaway
+from secateurs._evaluate.checks.context import CheckContext, Inapplicable
 from secateurs._evaluate.checks.ood import separation
-from secateurs._evaluate.checks.setting import Inapplicable, Setting
 from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.subjects import Subject
 
 _LAYERS, _COMPONENTS, _LEAST_EACH_CLASS = 4, 50, 8
 
 
-def laca(setting: Setting) -> CheckFigures:
-    batches = setting.judged
+def laca(context: CheckContext) -> CheckFigures:
+    batches = context.classified
     labels = np.concatenate([batch.labels.numpy() for batch in batches if batch.labels is not None])
     classes, labels = np.unique(labels, return_inverse=True)
     if len(classes) < 2 or len(labels) < _LEAST_EACH_CLASS * len(classes):
         raise Inapplicable(
             f"it needs two classes or more, with {_LEAST_EACH_CLASS} sampled examples each"
         )
-    fits = np.random.default_rng(setting.seed).permutation(len(labels)) < len(labels) // 2
+    fits = np.random.default_rng(context.seed).permutation(len(labels)) < len(labels) // 2
 
     def figures(subject: Subject) -> dict[str, Any]:
-        layers = _activations(subject, [*batches, *setting.unfamiliar])
+        layers = _activations(subject, [*batches, *context.ood_sample])
         known = [layer[: len(labels)] for layer in layers]
         tested = [
             np.r_[seen[~fits], layer[len(labels) :]]
             for seen, layer in zip(known, layers, strict=True)
         ]
         shares = [
-            _class_shares(seen[fits], labels[fits], len(classes), new, setting.seed)
+            _class_shares(seen[fits], labels[fits], len(classes), new, context.seed)
             for seen, new in zip(known, tested, strict=True)
         ]
         return separation(*np.split(score(np.array(shares)), [(~fits).sum()]))
 
-    unfamiliar = sum(batch.size for batch in setting.unfamiliar)
-    measured = setting.for_each(figures, modules_only=True)
-    return replace(measured, examples=(~fits).sum(), ood_examples=unfamiliar)
+    ood_examples = sum(batch.size for batch in context.ood_sample)
+    measured = context.for_each(figures, modules_only=True)
+    return replace(measured, examples=(~fits).sum(), ood_examples=ood_examples)
 
 
 def score(shares: np.ndarray) -> np.ndarray:
-    """From (layers, examples, classes): the share that the best class holds in every layer."""
+    """Reduce (layers, examples, classes) to the best class's least share in any layer."""
     return shares.min(0).max(-1)
 
 
 def _activations(subject: Subject, batches: list[Batch]) -> list[np.ndarray]:
-    """The outputs of a few layers with weights, spread over the depth and ending with the last."""
+    """Collect the pooled outputs of a few evenly spaced layers, ending with the last."""
     model = throwaway(subject.module)
     layers = [m for m in model.modules() if any(p.ndim > 1 for p in m.parameters(recurse=False))]
     outputs: dict[nn.Module, Any] = {}
     kept = defaultdict(list)
     for layer in layers:
-        layer.register_forward_hook(partial(_keep, outputs))
+        layer.register_forward_hook(partial(_store_pooled, outputs))
     for batch in batches:
         outputs.clear()
         subject.adapted(batch.call).outputs(model)
@@ -79,7 +79,7 @@ def _activations(subject: Subject, batches: list[Batch]) -> list[np.ndarray]:
     return complete
 
 
-def _keep(outputs: dict[nn.Module, Any], layer: nn.Module, _: Any, output: Any) -> None:
+def _store_pooled(outputs: dict[nn.Module, Any], layer: nn.Module, _: Any, output: Any) -> None:
     values = torch.atleast_2d(trees.tensors(output)[0]).float()
     if values.ndim == 3:
         values = values.mean(2 if isinstance(layer, nn.Conv1d) else 1)
@@ -97,10 +97,10 @@ def _keep(outputs: dict[nn.Module, Any], layer: nn.Module, _: Any, output: Any) 
 def _class_shares(
     known: np.ndarray, labels: np.ndarray, classes: int, new: np.ndarray, seed: int
 ) -> np.ndarray:
-    """For each new input, the classes' shares of the cluster that it falls in."""
+    """Cluster `known`, and return each class's share of the cluster of each `new` input."""
     from sklearn import cluster, decomposition, metrics, pipeline, preprocessing
 
-    def quality(clusters: Any) -> float:
+    def silhouette(clusters: Any) -> float:
         is_split = 1 < len(set(clusters.labels_)) < len(points)
         return metrics.silhouette_score(points, clusters.labels_) if is_split else -1
 
@@ -113,7 +113,7 @@ def _class_shares(
         points = reduce.fit_transform(known)
         best = max(
             (cluster.KMeans(k, n_init=2, random_state=seed).fit(points) for k in counts),
-            key=quality,
+            key=silhouette,
         )
     members = np.zeros((best.n_clusters, classes))
     np.add.at(members, (best.labels_, labels), 1)

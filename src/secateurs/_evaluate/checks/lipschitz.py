@@ -1,4 +1,4 @@
-"""A certified bracket of the Lipschitz constant, for small networks of linear layers and ReLUs."""
+"""Certified bounds on the Lipschitz constant, for small networks of linear layers and ReLUs."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.models import named_tensors
-from secateurs._evaluate.checks.setting import Inapplicable, Setting, signal
+from secateurs._evaluate.checks.context import CheckContext, Inapplicable, float_input
 from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.metrics.lipschitz import Layers, lipschitz_bracket
 from secateurs._evaluate.subjects import Subject
@@ -18,7 +18,7 @@ from secateurs._graph.trace.nodes import Value
 from secateurs._graph.trace.record import record
 
 _MOST_UNITS = 1024
-_PASSED_OVER = (
+_IDENTITIES = (
     "dropout",
     "flatten",
     "view",
@@ -32,20 +32,21 @@ _PASSED_OVER = (
 )
 
 
-def lipschitz(setting: Setting, seconds: float = 10) -> CheckFigures:
-    """In the Euclidean norm, on the box that holds the sample. `seconds` is for each model."""
-    call = setting.sample[0].call
-    if signal(call).shape[1:].numel() > _MOST_UNITS:
+def lipschitz(context: CheckContext, *, seconds: float = 10.0) -> CheckFigures:
+    """Bound each model's Euclidean Lipschitz constant on the sample's bounding box, taking at most
+    `seconds` for each."""
+    call = context.sample[0].call
+    if float_input(call).shape[1:].numel() > _MOST_UNITS:
         raise Inapplicable(f"it is for networks with at most {_MOST_UNITS:,} inputs")
-    networks = {subject.side: _layers(subject, call) for subject in setting.modules}
-    inputs = torch.cat([_rows(signal(batch.call)) for batch in setting.sample]).numpy()
+    networks = {subject.side: _layers(subject, call) for subject in context.modules}
+    inputs = torch.cat([_rows(float_input(batch.call)) for batch in context.sample]).numpy()
 
     def figures(subject: Subject) -> dict[str, Any]:
         layers = networks[subject.side]
         lower, upper = lipschitz_bracket(layers, inputs.min(0), inputs.max(0), 2, seconds)
         return {"lower": lower, "upper": upper}
 
-    measured = setting.for_each(figures, modules_only=True)
+    measured = context.for_each(figures, modules_only=True)
     return replace(measured, seconds=seconds, examples=len(inputs))
 
 
@@ -54,14 +55,16 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _layers(subject: Subject, call: Call) -> Layers:
-    """The recorded operators as affine maps between ReLUs, with any BatchNorm folded in."""
+    """Read the model as affine maps between ReLUs, with any BatchNorm folded in."""
     trace, tensors = record(subject.module, subject.adapted(call)), named_tensors(subject.module)
-    other = Inapplicable(f"the {subject.side} is not a chain of linear layers, BatchNorm and ReLU")
-    inputs = _rows(signal(call))
+    unsupported = Inapplicable(
+        f"the {subject.side} is not a chain of linear layers, BatchNorm and ReLU"
+    )
+    inputs = _rows(float_input(call))
 
     def array(value: Value | None, default: float = 0) -> Any:
         if value is not None and value not in trace.weights:
-            raise other
+            raise unsupported
         return (
             default
             if value is None
@@ -85,16 +88,16 @@ def _layers(subject: Subject, call: Call) -> Layers:
                 scale[:, None] * weight,
                 scale * (bias - array(given["running_mean"])) + array(given["bias"]),
             )
-        elif node.name not in _PASSED_OVER:
-            raise other
+        elif node.name not in _IDENTITIES:
+            raise unsupported
         if max(len(layers[-1][1]), sum(len(bias) for _, bias in layers[:-1])) > _MOST_UNITS:
             raise Inapplicable(f"it is for networks with at most {_MOST_UNITS:,} hidden units")
         latest = node.outputs[0]
-    # Whatever the recording hid, such as a second path, shows in the outputs.
+    # Comparing the outputs catches what the loop skipped, such as a residual connection.
     values = inputs.numpy()
     for number, (weight, bias) in enumerate(layers):
         values = (values.clip(0) if number else values) @ weight.T + bias
     outputs = subject(call)
     if trace.outputs != [latest] or not close(torch.from_numpy(values), _rows(outputs[0]).float()):
-        raise other
+        raise unsupported
     return layers

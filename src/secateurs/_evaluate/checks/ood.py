@@ -1,4 +1,4 @@
-"""Whether a model's confidence tells unfamiliar inputs from familiar ones."""
+"""Out-of-distribution detection by the softmax and energy scores."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,47 +7,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateurs._evaluate.checks.setting import Setting
+from secateurs._evaluate.checks.context import CheckContext
 from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.subjects import Subject
 
 
-def ood(setting: Setting) -> CheckFigures:
-    task = setting.classifier()
+def ood(context: CheckContext) -> CheckFigures:
+    task = context.classifier()
 
     def figures(subject: Subject) -> dict[str, Any]:
-        familiar, unfamiliar = (
-            scores(torch.cat([setting.logits(subject, batch.call) for batch in batches]))
-            for batches in (setting.sample, setting.unfamiliar)
+        inside, outside = (
+            scores(torch.cat([context.logits(subject, batch.call) for batch in batches]))
+            for batches in (context.sample, context.ood_sample)
         )
-        # A softmax has forgotten the sum that the energy is.
-        has_energy = not task.probabilities[setting.subjects.index(subject)]
+        # The energy needs logits: probabilities have been normalised.
+        has_energy = not task.probabilities[context.subjects.index(subject)]
         return {
             f"{name}_{figure}": value
             for name in (("softmax", "energy") if has_energy else ("softmax",))
-            for figure, value in separation(familiar[name], unfamiliar[name]).items()
+            for figure, value in separation(inside[name], outside[name]).items()
         }
 
     return replace(
-        setting.for_each(figures),
-        examples=sum(batch.size for batch in setting.sample),
-        ood_examples=sum(batch.size for batch in setting.unfamiliar),
+        context.for_each(figures),
+        examples=sum(batch.size for batch in context.sample),
+        ood_examples=sum(batch.size for batch in context.ood_sample),
     )
 
 
 def scores(logits: Tensor) -> dict[str, np.ndarray]:
-    """Higher for inputs that look familiar."""
+    """Return the softmax and energy scores, which are higher for in-distribution inputs."""
     logits = logits.double().nan_to_num()
     return {"softmax": logits.softmax(1).amax(1).numpy(), "energy": logits.logsumexp(1).numpy()}
 
 
-def separation(familiar: np.ndarray, unfamiliar: np.ndarray) -> dict[str, float]:
-    """AUROC, and the share of unfamiliar inputs that pass when 95% of the familiar ones do."""
+def separation(inside: np.ndarray, outside: np.ndarray) -> dict[str, float]:
+    """Return the AUROC, and the false positive rate at a true positive rate of 95%."""
     from sklearn.metrics import roc_auc_score  # slow to import, and seldom needed
 
-    is_familiar = np.arange(len(familiar) + len(unfamiliar)) < len(familiar)
-    threshold = np.quantile(familiar, 0.05, method="lower")
+    is_inside = np.arange(len(inside) + len(outside)) < len(inside)
+    threshold = np.quantile(inside, 0.05, method="lower")
     return {
-        "auroc": roc_auc_score(is_familiar, np.r_[familiar, unfamiliar]),
-        "accepted": (unfamiliar >= threshold).mean(),
+        "auroc": roc_auc_score(is_inside, np.r_[inside, outside]),
+        "accepted": (outside >= threshold).mean(),
     }

@@ -18,13 +18,13 @@ from torch import Tensor
 
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._evaluate.checks.setting import (
+from secateurs._evaluate.checks.context import (
+    CheckContext,
     Inapplicable,
-    Setting,
+    float_input,
     gradient,
-    signal,
-    spread,
-    with_signal,
+    input_std,
+    with_float_input,
 )
 from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.subjects import Subject
@@ -32,10 +32,15 @@ from secateurs._evaluate.subjects import Subject
 _STEP, _MOST_LOSS, _STARTS = 0.8, 12, 3
 
 
-def universal(setting: Setting, size: float | None = None, steps: float = 20) -> CheckFigures:
-    """No entry moves by more than `size`, by default a tenth of the inputs' standard deviation."""
-    batches = setting.judged
-    if len({signal(batch.call).shape[1:] for batch in batches}) != 1:
+def universal(
+    context: CheckContext, *, size: float | None = None, steps: float = 20.0
+) -> CheckFigures:
+    """Fit a perturbation on half the sample, and measure the error rates under it on the rest.
+
+    No entry moves by more than `size`, by default a tenth of the inputs' standard deviation.
+    """
+    batches = context.classified
+    if len({float_input(batch.call).shape[1:] for batch in batches}) != 1:
         raise Inapplicable("the inputs differ in shape")
     fitting, scoring = (
         [b.rows(range(start, b.size, 2)) for b in batches if b.size > start] for start in (0, 1)
@@ -44,39 +49,40 @@ def universal(setting: Setting, size: float | None = None, steps: float = 20) ->
         fitting, scoring = batches[::2], batches[1::2]
     if not scoring:
         raise Inapplicable("it needs more than one example")
-    limit = size or 0.1 * spread(batches)
-    zero = torch.zeros_like(signal(batches[0].call)[0])
+    limit = size or 0.1 * input_std(batches)
+    zero = torch.zeros_like(float_input(batches[0].call)[0])
     starts = [zero, *(limit * torch.randn_like(zero).sign() for _ in range(_STARTS - 1))]
 
     # Both models face every perturbation, so an ONNX file is tested with the module's.
     found = [
-        fit(partial(setting.logits, subject), fitting, start, limit, math.ceil(steps))
-        for subject in setting.modules
+        fit(partial(context.logits, subject), fitting, start, limit, math.ceil(steps))
+        for subject in context.modules
         for start in starts
     ]
 
     def figures(subject: Subject) -> dict[str, Any]:
-        error = partial(error_rate, partial(setting.logits, subject), scoring)
+        error = partial(error_rate, partial(context.logits, subject), scoring)
         return {
             "clean_error": error(zero),
             "random_error": error(starts[1]),
             "attacked_error": max(map(error, found)),
         }
 
-    return replace(setting.for_each(figures), size=limit, examples=sum(b.size for b in scoring))
+    return replace(context.for_each(figures), size=limit, examples=sum(b.size for b in scoring))
 
 
 def fit(
     logits: Callable[[Call], Tensor], batches: list[Batch], start: Tensor, limit: float, steps: int
 ) -> Tensor:
+    """Maximise the loss by signed gradient steps, keeping each entry within `limit`."""
     shift = start
     for batch in itertools.islice(itertools.cycle(batches), steps):
         assert batch.labels is not None
         with torch.enable_grad():
             shift = shift.detach().requires_grad_()
             losses = F.cross_entropy(logits(_shifted(batch, shift)), batch.labels, reduction="none")
-            slope = gradient(losses.clamp(max=_MOST_LOSS).mean(), shift)
-        shift = (shift.detach() + _STEP * limit * slope.sign()).clamp(-limit, limit)
+            direction = gradient(losses.clamp(max=_MOST_LOSS).mean(), shift)
+        shift = (shift.detach() + _STEP * limit * direction.sign()).clamp(-limit, limit)
     return shift
 
 
@@ -86,4 +92,4 @@ def error_rate(logits: Callable[[Call], Tensor], batches: list[Batch], shift: Te
 
 
 def _shifted(batch: Batch, shift: Tensor) -> Call:
-    return with_signal(batch.call, signal(batch.call) + shift)
+    return with_float_input(batch.call, float_input(batch.call) + shift)

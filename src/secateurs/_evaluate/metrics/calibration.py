@@ -1,4 +1,4 @@
-"""Whether confidence matches accuracy.
+"""Calibration: the expected calibration error (ECE), and temperature scaling.
 
 The estimators of ECE follow Posocco and Bonnefoy, Estimating Expected Calibration Errors (2021).
 """
@@ -16,7 +16,7 @@ BINS = 15
 _GRID = 3000
 _LEAST_BANDWIDTH = 0.001
 _REDRAWS = 20
-_LOG_SHARPNESS = np.linspace(-3, 3, 25)  # of 1 / temperature
+_LOG_SCALES = np.linspace(-3, 3, 25)  # of the logits; a scale is 1 / temperature
 
 
 def ece(confidence: np.ndarray, right: np.ndarray, estimator: str, bins: int = BINS) -> float:
@@ -43,7 +43,7 @@ def _edges(confidence: np.ndarray, estimator: str, bins: int) -> np.ndarray:
 
 
 def kernel_ece(confidence: np.ndarray, right: np.ndarray, bandwidth: float | None = None) -> float:
-    """With a Gaussian kernel that is mirrored at 0 and 1, by default of Silverman's width."""
+    """Estimate ECE with a Gaussian kernel, mirrored at 0 and 1, by default of Silverman's width."""
     if bandwidth is None:
         low, high = np.quantile(confidence, [0.25, 0.75])
         spread = min(confidence.std(), (high - low) / 1.34)
@@ -58,14 +58,14 @@ def kernel_ece(confidence: np.ndarray, right: np.ndarray, bandwidth: float | Non
 
 
 def noise_floor(confidence: np.ndarray, estimator: str, seed: int) -> float:
-    """The ECE that a perfectly calibrated model would show on so few examples."""
+    """Simulate the ECE of a perfectly calibrated model with these confidences."""
     random = np.random.default_rng(seed)
     draws = (random.random(len(confidence)) < confidence for _ in range(_REDRAWS))
     return float(np.mean([ece(confidence, right * 1.0, estimator) for right in draws]))
 
 
 def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[ReliabilityBin, ...]:
-    """Mean confidence and accuracy in ten equal steps of confidence."""
+    """Return the mean confidence and the accuracy in ten bins of equal width."""
     bins = np.searchsorted(np.linspace(0, 1, 11)[1:-1], confidence)
     members = (bins == number for number in np.unique(bins))
     return tuple(
@@ -74,14 +74,17 @@ def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[ReliabilityB
 
 
 def tempered_sums(margins: Tensor) -> Tensor:
-    """Of logits less their largest: all that temperature scaling needs to keep of them."""
-    sums = [(margins * scale).clamp_(min=-80).exp_().sum(-1) for scale in np.exp(_LOG_SHARPNESS)]
+    """Return the log-sum-exp of `margins` (logits minus their maximum) at a grid of temperatures.
+
+    Temperature scaling needs only these, so the logits need not be kept.
+    """
+    sums = [(margins * scale).clamp_(min=-80).exp_().sum(-1) for scale in np.exp(_LOG_SCALES)]
     return torch.stack(sums, -1).log()
 
 
 def scale_temperature(sums: np.ndarray, true_margin: np.ndarray) -> tuple[float, np.ndarray]:
-    """The temperature of least NLL, and the confidences at it."""
-    fine = np.linspace(_LOG_SHARPNESS[0], _LOG_SHARPNESS[-1], 1201)
-    weights = CubicSpline(_LOG_SHARPNESS, np.eye(len(_LOG_SHARPNESS)))(fine)
+    """Return the temperature that minimises the NLL, and the confidences at that temperature."""
+    fine = np.linspace(_LOG_SCALES[0], _LOG_SCALES[-1], 1201)
+    weights = CubicSpline(_LOG_SCALES, np.eye(len(_LOG_SCALES)))(fine)
     best = np.argmin(weights @ sums.mean(0) - np.exp(fine) * true_margin.mean())
     return float(np.exp(-fine[best])), np.exp(-sums @ weights[best]).clip(0, 1)

@@ -1,4 +1,4 @@
-"""The user's data as batches of a size that keeps the outputs small."""
+"""Reading an audit's data in batches whose outputs fit in memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,14 +15,16 @@ from secateurs._data.sources import Source, open_source
 from secateurs._errors import SecateursError
 from secateurs._evaluate.subjects import Subject
 
-MOST_CHECKED = 1024
+_SAMPLE_SIZE = 1024
 _OUTPUT_BYTES = 64e6  # of one batch
 _FLOATS, _TOKENS = 200_000, 4096  # in the inputs of one batch
-_LEAST_OF_FLOATS, _LARGEST_BATCH = 8, 512
+_SMALLEST_FLOAT_BATCH, _LARGEST_BATCH = 8, 512
 
 
 @dataclass(frozen=True)
-class Feed:
+class AuditData:
+    """The batches of an audit, and a sample of them that is drawn as they are read."""
+
     source: Source
     size: int
     batches: Iterator[Batch]  # can be read once
@@ -37,18 +39,18 @@ class Feed:
         return call.resized(size) if self.source.divisible else call
 
     def sample(self) -> list[Batch]:
-        """A seeded sample of the examples, for the checks. It reads whatever is still unread."""
+        """Return a seeded sample of the examples, after reading any batches that are left."""
         for _ in self.batches:
             pass
         pieces = self.reservoir.between(0, np.nextafter(self.reservoir.smallest[-1], 2))
         return list(self.source.regrouped(pieces, self.size))
 
 
-def open_feed(
+def open_audit_data(
     data: Any, subjects: Sequence[Subject], unpack: Unpack | None, name: str, keep: bool, seed: int
-) -> Feed:
-    """`keep` says whether a sample will be wanted."""
-    # A module's signature says more than a file's, and the inputs must not lose precision.
+) -> AuditData:
+    """Open the argument called `name`. With `keep`, a sample is kept for the checks."""
+    # Prefer a module, whose signature names the inputs, and then the widest floating type.
     reading = min(subjects, key=lambda s: (s.is_file, -(s.placement[1] or torch.float32).itemsize))
     read = Reader(reading.module, reading.forward, unpack)
     try:
@@ -65,23 +67,23 @@ def open_feed(
         batches = rebatched(batches, size)
     elif source.divisible:
         batches = (part for batch in batches for part in _at_most(batch, most))
-    reservoir, random = Reservoir(MOST_CHECKED), np.random.default_rng(seed)
+    reservoir, random = Reservoir(_SAMPLE_SIZE), np.random.default_rng(seed)
 
-    def passing() -> Iterator[Batch]:
+    def sampling() -> Iterator[Batch]:
         for batch in batches:
             if keep:
                 keys = random.random(batch.size if source.divisible else 1)
                 reservoir.offer(batch, np.broadcast_to(keys, batch.size))
             yield batch
 
-    return Feed(source, size, passing(), reservoir)
+    return AuditData(source, size, sampling(), reservoir)
 
 
 def _usual_size(one: Call) -> int:
     largest = max(trees.tensors(one), key=torch.numel, default=torch.zeros(1))
     entries = max(largest.numel(), 1)
     size = (
-        max(_FLOATS // entries, _LEAST_OF_FLOATS)
+        max(_FLOATS // entries, _SMALLEST_FLOAT_BATCH)
         if largest.is_floating_point()
         else _TOKENS // entries
     )

@@ -1,4 +1,4 @@
-"""What the checks have to work with."""
+"""The models and data that the checks run on, and helpers for perturbing inputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from torch import Tensor
 from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Outputs
-from secateurs._evaluate.feeding import Feed
+from secateurs._evaluate.audit_data import AuditData
 from secateurs._evaluate.figures import CheckFigures
 from secateurs._evaluate.pairing import main_output
 from secateurs._evaluate.scores import as_logits, read_scores
@@ -24,24 +24,26 @@ class Inapplicable(Exception):
 
 
 @dataclass(frozen=True)
-class Setting:
+class CheckContext:
+    """What every check receives."""
+
     subjects: Sequence[Subject]
     task: Task | None
-    feed: Feed
-    ood_batches: Feed | None  # from ood_data
+    data: AuditData
+    ood_data: AuditData | None
     seed: int
 
     @cached_property
     def sample(self) -> list[Batch]:
-        return self.feed.sample()
+        return self.data.sample()
 
     @cached_property
-    def unfamiliar(self) -> list[Batch]:
-        return self.ood_batches.sample() if self.ood_batches else []
+    def ood_sample(self) -> list[Batch]:
+        return self.ood_data.sample() if self.ood_data else []
 
     @cached_property
-    def judged(self) -> list[Batch]:
-        """The sample with a class for each example: its label, or else the original's answer."""
+    def classified(self) -> list[Batch]:
+        """The sample with each example's class: its label, or else the original's prediction."""
         task, batches = self.classifier(), []
         for batch in self.sample:
             output, name = main_output(self.subjects[0](batch.call))
@@ -59,7 +61,7 @@ class Setting:
         return self.task
 
     def logits(self, subject: Subject, call: Call) -> Tensor:
-        """(examples, classes). It has gradients if an input requires them."""
+        """Return logits of shape (examples, classes), with gradients if an input requires them."""
         if any(tensor.requires_grad for tensor in trees.tensors(call)):
             outputs: list[Tensor] = Outputs.of(subject.adapted(call).fresh().apply(subject.module))
         else:
@@ -85,22 +87,22 @@ class Setting:
         return CheckFigures(original=original, candidate=candidate)
 
 
-def signal(call: Call) -> Tensor:
-    """The input that gets perturbed."""
+def float_input(call: Call) -> Tensor:
+    """Return the first floating-point input, which is the one that checks perturb."""
     floating = [each for each in trees.tensors(call) if each.is_floating_point() and each.ndim]
     if not floating:
-        raise Inapplicable("the inputs are whole numbers, which cannot be moved a little")
+        raise Inapplicable("the inputs are whole numbers, which cannot be perturbed")
     return floating[0]
 
 
-def with_signal(call: Call, values: Tensor) -> Call:
-    old = signal(call)
+def with_float_input(call: Call, values: Tensor) -> Call:
+    old = float_input(call)
     return trees.mapped(lambda tensor: values.to(old) if tensor is old else tensor, call)
 
 
-def spread(batches: Sequence[Batch]) -> float:
-    """The standard deviation of the inputs' entries, which gives perturbations their scale."""
-    values = [signal(batch.call).flatten().float() for batch in batches]
+def input_std(batches: Sequence[Batch]) -> float:
+    """Return the standard deviation of the inputs, which sets the scale of perturbations."""
+    values = [float_input(batch.call).flatten().float() for batch in batches]
     return torch.cat([each[:: 1 + len(each) // 100_000] for each in values]).std().item()
 
 

@@ -1,1 +1,1 @@
-"""The measurements behind docs/benchmarks.md and docs/timm.md."""
+"""The measurements behind the tables of docs/benchmarks.md, docs/deployment.md and docs/timm.md."""

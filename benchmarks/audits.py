@@ -10,7 +10,9 @@ from torch import nn
 
 import secateurs as sec
 from benchmarks import tasks
-from benchmarks.store import peak_gb, result_file
+from benchmarks.machine import peak_gb
+from benchmarks.rows import AUDITS
+from benchmarks.store import cache_file
 
 _CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
 _DISTILGPT2 = "distilbert/distilgpt2"
@@ -64,11 +66,11 @@ MODELS = {"ResNet-56": _resnet, "Adult MLP": _adult, "GPT-2": _gpt2}
 
 
 def names() -> list[str]:
-    return list(MODELS) if tasks.has_data("audits") else []
+    return list(AUDITS) if tasks.has_data("audits") else []
 
 
 def run(name: str) -> dict:
-    """The page with every extra is left beside the row's figures."""
+    """Time the default audit, and leave a report with every extra check in the cache folder."""
     original, candidate, batches, extras = MODELS[name]()
     audit, both_seconds = sec.audit, _plain_seconds(original, candidate, batches)
     middle = time.perf_counter()
@@ -78,18 +80,19 @@ def run(name: str) -> dict:
     if extras:
         report = audit(original, candidate, batches, progress=False, **extras)
     for suffix in (".html", ".report.json"):
-        report.save(result_file("audits", name, suffix))
+        report.save(cache_file("audits", name, suffix))
     return {
         "examples": report.to_dict()["examples"],
         "both_seconds": both_seconds,
         "audit_seconds": end - middle,
+        "added": (end - middle) / both_seconds - 1,
         "peak_gb": peak,
     }
 
 
 @torch.no_grad()
 def _plain_seconds(original: nn.Module, candidate: nn.Module, batches: list) -> float:
-    """Of running both over the batches. A long run is estimated from its start."""
+    """Time both models over the batches. A long run is extrapolated from its start."""
     original(batches[0][0]), candidate(batches[0][0])
     start, done = time.perf_counter(), 0
     while done < len(batches) and time.perf_counter() < start + _PLAIN_SECONDS:
@@ -97,17 +100,3 @@ def _plain_seconds(original: nn.Module, candidate: nn.Module, batches: list) -> 
         candidate(batches[done][0])
         done += 1
     return (time.perf_counter() - start) * len(batches) / done
-
-
-def table(rows: dict[str, dict]) -> list[list[str]]:
-    return [["Model", "Examples", "Running both", "`audit`", "Added", "Peak memory"]] + [
-        [
-            name,
-            f"{row['examples']:,}",
-            f"{row['both_seconds']:.2f} s",
-            f"{row['audit_seconds']:.2f} s",
-            f"{row['audit_seconds'] / row['both_seconds'] - 1:+.0%}",
-            f"{row['peak_gb']:.2f} GB",
-        ]
-        for name, row in rows.items()
-    ]

@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 import tempfile
+import traceback
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import timm
 import torch
 
 import secateurs as sec
+from benchmarks.rows import FAMILY_GOAL
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import battery
@@ -18,7 +20,6 @@ import nets
 import oracle
 
 REMOVE = 0.3
-ENOUGH = 0.2
 TOLERANCE = 1e-5
 _SMALL = re.compile(r"atto|femto|pico|nano|tiny|small|mini|xs|_[st]\d*(_|$)|[a-z_]0|18|050|002")
 
@@ -38,13 +39,16 @@ def run(family: str) -> dict:
     except sec.SecateursError:
         return row | {"reason": _commonest_pin(model, image)}
     row["removed"] = 1 - nets.size(result.model) / nets.size(model)
-    if row["removed"] < ENOUGH:
+    if row["removed"] < FAMILY_GOAL:
         row["reason"] = _commonest_pin(model, image)
     try:
         row["gap"] = oracle.gap(model, result, torch.randn_like(image))
-        _use(result, _build(name, options), torch.randn(2, *shape))
-    except Exception as error:
-        row["broken"] = repr(error)
+        _train_and_reload(result, _build(name, options), torch.randn(2, *shape))
+    except Exception:
+        traceback.print_exc()
+        return row | {"failure": "does not run, train or reload"}
+    if not row["gap"] < TOLERANCE:
+        row["failure"] = f"differs from the masked original by {row['gap']:.0e}"
     return row
 
 
@@ -60,60 +64,30 @@ def _small_member(family: str) -> str:
 
 
 def _lighter(name: str) -> tuple[dict, tuple[int, ...]]:
-    """Some families have only giants. Where timm allows it, they get 4 blocks and less image."""
+    """Return options and an input shape that make a large model smaller, where timm allows it."""
     with torch.device("meta"):
         model = timm.create_model(name)
         shape, options = model.pretrained_cfg["input_size"], {}
-        wishes = {"depth": 4} if nets.size(model) > 60e6 else {}
-        for option, value in (wishes | ({"img_size": 224} if shape[1] > 288 else {})).items():
+        smaller = {"depth": 4} if nets.size(model) > 60e6 else {}
+        for option, value in (smaller | ({"img_size": 224} if shape[1] > 288 else {})).items():
             with contextlib.suppress(TypeError, AssertionError):
                 timm.create_model(name, **{option: value})
                 options[option] = value
     return options, (shape[0], 224, 224) if "img_size" in options else shape
 
 
-def _use(result: sec.Result, fresh: torch.nn.Module, images: torch.Tensor) -> None:
-    """At another batch size than the example's."""
+def _train_and_reload(result: sec.Result, fresh: torch.nn.Module, images: torch.Tensor) -> None:
+    """Check that the cut model trains and reloads, at another batch size than the example's."""
     battery.check_trains(result, images, rate=1e-6)
     with tempfile.TemporaryDirectory() as folder, battery.without_onnx():
         battery.check_reloads(result, fresh, images, folder)
 
 
 def _commonest_pin(model: torch.nn.Module, image: torch.Tensor) -> str:
+    """Return the reason that `inspect` gives for most of the channels that stay whole."""
     rows = [line.split(" | ") for line in str(sec.inspect(model, image)).splitlines()]
     pins = Counter()
     for row in rows:
         if len(row) == 4 and row[1].strip().isdigit():
             pins[f"{row[2].strip()} ({Path(row[3]).name})"] += int(row[1])
     return max((pin for pin in pins if "an output" not in pin), key=pins.get, default="")
-
-
-def _fault(row: dict) -> str | None:
-    if not row.get("gap", 0) < TOLERANCE:
-        return f"differs from the masked original by {row['gap']:.0e}"
-    return row.get("broken")
-
-
-def table(rows: dict[str, dict]) -> list[list[str]]:
-    def line(family: str, row: dict) -> list[str]:
-        options = "".join(f", {name}={value}" for name, value in row["options"].items())
-        checks = f"**broken**: {fault}" if (fault := _fault(row)) else "pass"
-        return [
-            family,
-            f"`{row['model']}`{options}",
-            f"{row['removed']:.0%}",
-            checks,
-            row.get("reason", ""),
-        ]
-
-    enough = sum(row["removed"] >= ENOUGH for row in rows.values())
-    broken = sum(bool(_fault(row)) for row in rows.values())
-    total = [
-        f"**All {len(rows)}**",
-        "",
-        f"**{enough} lose {ENOUGH:.0%}**",
-        f"**{broken} broken**",
-        "",
-    ]
-    header = ["Family", "Model", "Parameters removed", "Checks", "Why not more"]
-    return [header, total, *(line(*each) for each in rows.items())]

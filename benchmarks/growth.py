@@ -3,12 +3,13 @@
 import time
 
 import secateurs as sec
-from benchmarks.store import peak_gb
-from benchmarks.tasks import EXAMPLES, case, has_data
+from benchmarks.machine import peak_gb
+from benchmarks.rows import GROWTH
+from benchmarks.tasks import case, has_data
 
 
 def names() -> list[str]:
-    return [str(EXAMPLES), str(10 * EXAMPLES)] if has_data("the growth") else []
+    return list(GROWTH) if has_data("the growth") else []
 
 
 def run(name: str) -> dict:
@@ -18,10 +19,3 @@ def run(name: str) -> dict:
     start = time.perf_counter()
     sec.shrink(model, images, macs=0.5, max_examples=int(name), **options)
     return {"seconds": time.perf_counter() - start, "peak_gb": peak_gb()}
-
-
-def table(rows: dict[str, dict]) -> list[list[str]]:
-    return [["Examples", "Time", "Peak memory"]] + [
-        [f"{int(name):,}", f"{row['seconds']:.0f} s", f"{row['peak_gb']:.2f} GB"]
-        for name, row in rows.items()
-    ]

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import secateurs as sec
+from benchmarks.rows import INSPECTION
 
 
 def _resnet(times: int):
@@ -23,7 +24,7 @@ MODELS = {"ResNet-50": _resnet, "GPT-2": _gpt2}
 
 
 def names() -> list[str]:
-    return list(MODELS)
+    return list(INSPECTION)
 
 
 def run(name: str) -> dict:
@@ -33,11 +34,4 @@ def run(name: str) -> dict:
         start = time.perf_counter()
         inspect(model.eval(), inputs)
         seconds.append(time.perf_counter() - start)
-    return {"seconds": seconds}
-
-
-def table(rows: dict[str, dict]) -> list[list[str]]:
-    return [["Model", "`inspect`", "At ten times the depth", "Ratio"]] + [
-        [name, f"{once:.1f} s", f"{deep:.1f} s", f"{deep / once:.1f}"]
-        for name, (once, deep) in ((name, row["seconds"]) for name, row in rows.items())
-    ]
+    return {"seconds": seconds[0], "deep_seconds": seconds[1], "ratio": seconds[1] / seconds[0]}

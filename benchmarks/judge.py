@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.retime import session
-from benchmarks.store import ROOT, result_file, saved
+from benchmarks.store import ROOT, cache_file
 from benchmarks.tasks import Task
 
 
@@ -26,7 +27,7 @@ def feed_of(batch: dict[str, Tensor]) -> dict[str, np.ndarray]:
 
 
 def plain_export(model: nn.Module, task: Task, file: Path, quick: bool = False) -> None:
-    """The older exporter is quicker, and gives the same graph for images."""
+    """Export with fixed shapes. `quick` uses the older exporter for images: same graph, sooner."""
     options = {"verbose": False, "external_data": False, "input_names": list(task.timed)}
     is_image = all(tensor.ndim == 4 for tensor in task.timed.values())
     torch.onnx.export(
@@ -35,10 +36,10 @@ def plain_export(model: nn.Module, task: Task, file: Path, quick: bool = False) 
 
 
 def flexible_export(name: str, task: Task) -> Path:
-    """Of the original, for texts of any length."""
+    """Return an export of the original that takes texts of any length."""
     if all(tensor.is_floating_point() for tensor in task.timed.values()):
         return original(name, task)[0]
-    if not (file := result_file("originals", f"{name} flexible", ".onnx")).exists():
+    if not (file := cache_file("originals", f"{name} flexible", ".onnx")).exists():
         shapes = {key: {1: torch.export.Dim.AUTO} for key in task.timed}
         options = {"verbose": False, "external_data": False, "dynamic_shapes": shapes}
         torch.onnx.export(task.model, (), file, kwargs=task.timed, **options)
@@ -46,17 +47,16 @@ def flexible_export(name: str, task: Task) -> Path:
 
 
 def original(name: str, task: Task) -> tuple[Path, float]:
-    """Its export and its quality, which all of a model's rows share."""
-    file = result_file("originals", name, ".onnx")
-    if (figures := saved("originals", name)) is None:
+    """Return the original's export and quality, which are cached for all of a model's rows."""
+    file, quality = (cache_file("originals", name, suffix) for suffix in (".onnx", ".json"))
+    if not quality.exists():
         plain_export(task.model, task, file)
-        figures = {"quality": float_quality(task.model, file, task)}
-        result_file("originals", name).write_text(json.dumps(figures))
-    return file, figures["quality"]
+        quality.write_text(json.dumps(float_quality(task.model, file, task)))
+    return file, json.loads(quality.read_text())
 
 
 def float_quality(model: nn.Module, file: Path, task: Task) -> float:
-    """A plain export has fixed shapes, so texts of other lengths run in PyTorch."""
+    """Measure a float model. Its export has fixed shapes, so texts run in PyTorch."""
     if all(tensor.is_floating_point() for tensor in task.timed.values()):
         return file_quality(file, task)
     return module_quality(model, task)
@@ -68,7 +68,7 @@ def module_quality(model: nn.Module, task: Task) -> float:
 
 
 def file_quality(file: Path, task: Task) -> float:
-    """One example a call, as it is timed."""
+    """Measure an ONNX file with one example in each call, as it is timed."""
     opened = session(file)
 
     def run(batch: dict[str, Tensor]) -> Tensor:
@@ -88,12 +88,19 @@ def _quality(run: Callable[[dict[str, Tensor]], Tensor], task: Task) -> float:
 
 
 def speedups(original_file: Path, file: Path, task: Task, processes: int) -> list[float]:
+    """Return the file's speed-up over the original, as timed by each of so many new processes."""
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(feed := Path(scratch, "feed.npz"), **feed_of(task.timed))
         command = [sys.executable, "-m", "benchmarks.retime", original_file, file, feed]
         return [float(subprocess.check_output(command, cwd=ROOT)) for _ in range(processes)]
 
 
-def shown(quality: float) -> str:
-    """An accuracy, or a perplexity."""
-    return f"{quality:.2%}" if quality <= 1 else f"{quality:.2f}"
+def drop(before: float, after: float, task: Task) -> float:
+    """Return the fall in accuracy, or the relative rise in perplexity."""
+    return after / before - 1 if task.is_text else before - after
+
+
+def failure(phrase: str, error: Exception) -> dict:
+    """Return the figures of a row that failed. The table shows the phrase."""
+    traceback.print_exception(error)
+    return {"failure": phrase, "error": type(error).__name__}

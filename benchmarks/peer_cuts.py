@@ -20,7 +20,7 @@ _TAYLOR_BATCHES = 8
 
 
 def with_gradients(task: Task) -> nn.Module:
-    """There are no labels, so the loss is against classes drawn from the model's own answers."""
+    """Return a copy with gradients, of the loss on classes drawn from the model's own outputs."""
     model = copy.deepcopy(task.model)
     for batch in task.calibration[:: max(1, len(task.calibration) // _TAYLOR_BATCHES)]:
         scores = logits(model(**batch))
@@ -39,8 +39,8 @@ def _layers(model: nn.Module) -> dict[str, nn.Module]:
     return {n: m for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)}
 
 
-def _step(model: nn.Module) -> int:
-    """Widths are rounded to what the CPU is good at, unless the model is too narrow for that."""
+def _width_step(model: nn.Module) -> int:
+    """Return the multiple to which widths are rounded: 16 suits the CPU, but not narrow models."""
     return 16 if max(len(each.weight) for each in _layers(model).values()) > 64 else 4
 
 
@@ -61,7 +61,7 @@ def torch_pruning(task: Task) -> dict[str, Cutter]:
             pruning_ratio=ratio,
             global_pruning=everywhere,
             ignored_layers=outer if inner_only else outer[-1:],
-            round_to=_step(model),
+            round_to=_width_step(model),
             num_heads=dict.fromkeys(heads, model.config.num_attention_heads) if heads else {},
             prune_num_heads=True,
             prune_head_dims=False,
@@ -90,7 +90,7 @@ def kirigami(task: Task) -> dict[str, Cutter]:
         model = _copy(source)
         graph = DependencyGraph.build(model, args=tuple(task.timed.values()))
         targets = [name for name in _layers(model) if re.fullmatch(task.inner, name)]
-        steps = pruning.Granularity(by_path=dict.fromkeys(targets, _step(model)))
+        steps = pruning.Granularity(by_path=dict.fromkeys(targets, _width_step(model)))
         pruner = pruning.Pruner(model, graph=graph, granularity=steps)
         pruner.prune(
             pruner.discover_candidates(targets=targets),
@@ -112,14 +112,14 @@ def fastnas(task: Task) -> dict[str, Cutter]:
     with torch.no_grad():
         expected = [task.model(x).softmax(1) for x in images[-2:]]
     config = prune.fastnas.FastNASConfig()
-    config["nn.Conv2d"]["*"]["channel_divisor"] = _step(task.model)
-    config["nn.BatchNorm2d"]["*"]["feature_divisor"] = _step(task.model)
+    config["nn.Conv2d"]["*"]["channel_divisor"] = _width_step(task.model)
+    config["nn.BatchNorm2d"]["*"]["feature_divisor"] = _width_step(task.model)
     scratch = tempfile.TemporaryDirectory()
 
     @torch.no_grad()
     def score(model: nn.Module) -> float:
         pairs = zip(images[-2:], expected, strict=True)
-        return -sum(F.cross_entropy(model.eval()(x), chances).item() for x, chances in pairs)
+        return -sum(F.cross_entropy(model.eval()(x), probs).item() for x, probs in pairs)
 
     def cut(ratio: float) -> nn.Module:
         model, _ = prune.prune(
@@ -142,6 +142,7 @@ def fastnas(task: Task) -> dict[str, Cutter]:
 
 @torch.no_grad()
 def with_fresh_norms(model: nn.Module, task: Task, examples: int) -> nn.Module:
+    """Estimate the BatchNorm statistics again from that many calibration examples."""
     norms = [each for each in model.eval().modules() if isinstance(each, nn.BatchNorm2d)]
     for norm in norms:
         norm.train().reset_running_stats()
@@ -154,4 +155,4 @@ def with_fresh_norms(model: nn.Module, task: Task, examples: int) -> nn.Module:
     return model.eval()
 
 
-PEERS = {"Torch-Pruning": torch_pruning, "torch-kirigami": kirigami, "FastNAS": fastnas}
+TOOLS = {"Torch-Pruning": torch_pruning, "torch-kirigami": kirigami, "FastNAS": fastnas}

@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import torch
@@ -12,30 +13,19 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import budgets, judge, picture, retime
-from benchmarks.peer_cuts import PEERS, Cutter, with_fresh_norms
-from benchmarks.store import saved
+from benchmarks import judge, retime
+from benchmarks.peer_cuts import TOOLS, Cutter, with_fresh_norms
+from benchmarks.rows import BUDGETS, PEERS
 from benchmarks.tasks import TASKS, Task, has_data
-
-_AGAINST = {
-    "ResNet-56 macs=0.5": list(PEERS),
-    "ResNet-56 macs=0.33": ["Torch-Pruning", "FastNAS"],
-    "ResNet-56 speedup=1.5": ["Torch-Pruning", "torch-kirigami", "ResNet-20"],
-    "ResNet-50 speedup=1.5": ["Torch-Pruning", "torch-kirigami"],
-    "ResNet-50 speedup=2": ["Torch-Pruning", "ResNet-18"],
-    "DistilBERT speedup=3": ["Torch-Pruning", "torch-kirigami"],
-    "ViT-B/16 speedup=1.5": ["Torch-Pruning"],
-}
-ROWS = {f"{ours} {peer}": (ours, peer) for ours, peers in _AGAINST.items() for peer in peers}
 
 
 def names() -> list[str]:
-    return list(ROWS) if has_data("the peers") else []
+    return list(PEERS) if has_data("the peers") else []
 
 
 def run(name: str) -> dict:
-    ours, peer = ROWS[name]
-    task_name, budget = budgets.ROWS[ours]
+    ours, peer = PEERS[name]
+    task_name, budget = BUDGETS[ours]
     task = TASKS[task_name]()
     original_file, before = judge.original(task_name, task)
     torch.manual_seed(0)
@@ -45,19 +35,22 @@ def run(name: str) -> dict:
             variant, model = "trained in full", TASKS[peer]().model
         else:
             share = budget.get("macs") or budget["speedup"] ** -1.2
-            variant, cut, ratio = best_variant(PEERS[peer](task), task, share)
-            if cut is None:
-                return {"failure": variant}
+            try:
+                variant, cut, ratio = best_variant(TOOLS[peer](task), task, share)
+            except ExceptionGroup as errors:
+                return judge.failure("cannot cut this model", errors.exceptions[0])
             if "speedup" in budget:
                 ratio = _ratio_for_speed(cut, ratio, task, budget["speedup"], original_file, file)
             model = with_fresh_norms(cut(ratio), task, 512)
         judge.plain_export(model, task, file)
+        after = judge.float_quality(model, file, task)
         return {
             "variant": variant,
             "original": before,
-            "result": judge.float_quality(model, file, task),
+            "result": after,
+            "drop": judge.drop(before, after, task),
             "macs": count_macs(model, task) / count_macs(task.model, task),
-            "speedups": judge.speedups(original_file, file, task, 3),
+            "speedup": median(judge.speedups(original_file, file, task, 3)),
         }
 
 
@@ -68,25 +61,30 @@ def count_macs(model: nn.Module, task: Task) -> int:
 
 
 def best_variant(cuts: dict[str, Cutter], task: Task, share: float) -> tuple:
-    """The one that stays closest to the original on calibration data, at that share of MACs."""
-    whole, some, tried, failure = count_macs(task.model, task), task.calibration[-4:], [], ""
+    """Return the name, cutter and ratio of a peer's best variant at that share of the MACs.
+
+    The best is the one that stays closest to the original on calibration data.
+    """
+    whole, some, tried, errors = count_macs(task.model, task), task.calibration[-4:], [], []
     with torch.no_grad():
         expected = [judge.logits(task.model(**batch)).softmax(1) for batch in some]
     for variant, cut in cuts.items():
         try:
-            ratio = _least(
+            ratio = _least_ratio(
                 lambda r, cut=cut: count_macs(cut(r), task) / whole / share, 1 - share, 6
             )
             model = with_fresh_norms(cut(ratio), task, 32)
             with torch.no_grad():
                 scores = [judge.logits(model(**batch)) for batch in some]
         except Exception as error:
-            failure = failure or f"{type(error).__name__}: {str(error).splitlines()[0][:70]}"
+            errors.append(error)
             print(variant, repr(error)[:200])
             continue
         loss = sum(map(F.cross_entropy, scores, expected)).item()
         tried.append((math.inf if math.isnan(loss) else loss, variant, cut, ratio))
-    return min(tried)[1:] if tried else (failure, None, None)
+    if not tried:
+        raise ExceptionGroup("Every variant failed.", errors)
+    return min(tried)[1:]
 
 
 def _ratio_for_speed(
@@ -96,11 +94,11 @@ def _ratio_for_speed(
         judge.plain_export(cut(ratio).eval(), task, file, quick=True)
         return speedup / retime.speedup(original_file, file, judge.feed_of(task.timed))
 
-    return _least(excess, start, 5)
+    return _least_ratio(excess, start, 5)
 
 
-def _least(excess: Callable[[float], float], ratio: float, steps: int) -> float:
-    """The least ratio whose cost is within the budget. A peer may exceed that by 1%."""
+def _least_ratio(excess: Callable[[float], float], ratio: float, steps: int) -> float:
+    """Search for the least ratio whose cost is within the budget. A peer may exceed that by 1%."""
     low, high = 0.0, 0.95
     for _ in range(steps):
         if 0.97 < (found := excess(ratio)) <= 1.01:
@@ -109,34 +107,3 @@ def _least(excess: Callable[[float], float], ratio: float, steps: int) -> float:
         margin = (high - low) / 8
         ratio = float(np.clip(1 - (1 - ratio) / found**1.2, low + margin, high - margin))
     return high if high < 0.95 else ratio
-
-
-def table(rows: dict[str, dict]) -> list[list[str]]:
-    lines = [["Model", "Budget", "Tool", "Speed-up", "MACs kept", "Result", "Points lost"]]
-    for ours in _AGAINST:
-        theirs = {
-            peer: rows[name] for name, (own, peer) in ROWS.items() if own == ours and name in rows
-        }
-        if theirs and (own := saved("budgets", ours)):
-            model, budget = ours.split()
-            lines.append([model, f"`{budget}`", "**secateurs**", *_cells(own)])
-            for peer, row in theirs.items():
-                if "failure" in row:
-                    lines.append(["", "", f"{peer}: fails with `{row['failure']}`", *[""] * 4])
-                else:
-                    lines.append(["", "", f"{peer}, {row['variant']}", *_cells(row)])
-    return lines
-
-
-def _cells(row: dict) -> list[str]:
-    lost = 100 * (row["original"] - row["result"])
-    speedup = np.median(row["speedups"])
-    return [f"{speedup:.2f}x", f"{row['macs']:.0%}", judge.shown(row["result"]), f"{lost:.2f}"]
-
-
-def draw(rows: dict[str, dict]) -> None:
-    points = [(ROWS[name][0].split()[0], ROWS[name][1], row) for name, row in rows.items()]
-    for name, (model, options) in budgets.ROWS.items():
-        if "methods" not in options and (row := saved("budgets", name)):
-            points.append((model, "secateurs" + ", MAC budget" * ("macs" in options), row))
-    picture.accuracy_against_speed([each for each in points if "failure" not in each[2]])

@@ -3,7 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.store import ROOT
+from benchmarks.rows import BUDGETS, PEERS
+from benchmarks.store import ROOT, load_rows
 
 _MODELS = ("ResNet-56", "ResNet-50", "DistilBERT")
 _STYLES = {
@@ -15,14 +16,26 @@ _STYLES = {
 }
 
 
-def accuracy_against_speed(points: list[tuple[str, str, dict]]) -> None:
-    """Each point is a model, a tool and a row."""
+def _points() -> list[tuple[str, str, dict]]:
+    """Return the model, the tool and the figures of each pruning row, with our own rows first."""
+    ours, theirs, points = load_rows("budgets"), load_rows("peers"), []
+    for name, (model, options) in BUDGETS.items():
+        if name in ours and "methods" not in options:
+            points.append((model, "secateurs" + ", MAC budget" * ("macs" in options), ours[name]))
+    for name, (compared, peer) in PEERS.items():
+        if name in theirs and "failure" not in theirs[name]:
+            points.append((BUDGETS[compared][0], peer, theirs[name]))
+    return points
+
+
+def draw() -> None:
+    points = _points()
     figure, legend = Figure((10, 3.4), layout="constrained"), {}
     for model, axes in zip(_MODELS, figure.subplots(1, len(_MODELS)), strict=True):
         own = [(tool, row) for name, tool, row in points if name == model]
         for tool in dict.fromkeys([*_STYLES, *(tool for tool, _ in own)]):
             rows = [row for name, row in own if name == tool]
-            places = sorted((np.median(row["speedups"]), 100 * row["result"]) for row in rows)
+            places = sorted((row["speedup"], 100 * row["result"]) for row in rows)
             if places and tool in _STYLES:
                 color, marker, line = _STYLES[tool]
                 (legend[tool],) = axes.plot(*np.transpose(places), marker + line, color=color)

@@ -6,8 +6,8 @@ from torch import nn
 
 import secateurs as sec
 from benchmarks import judge, peer_cuts, peers
-from benchmarks.lessons import training_data
 from benchmarks.tasks import TASKS, Task, has_data
+from benchmarks.training_data import training_data
 from secateurs._papers.criteria import CRITERIA
 from secateurs._papers.schedules import SCHEDULES
 
@@ -23,18 +23,18 @@ def names() -> list[str]:
 
 
 def run(name: str) -> dict:
-    task, lesson = TASKS["ResNet-20"](), training_data("ResNet-20")
+    task, training = TASKS["ResNet-20"](), training_data("ResNet-20")
     if name == _PEER:
         torch.manual_seed(0)
         variant, cut, ratio = peers.best_variant(peer_cuts.torch_pruning(task), task, 0.5)
-        return {"variant": variant} | _figures(_fine_tuned(cut(ratio), **lesson), task)
+        return {"variant": variant} | _figures(_fine_tuned(cut(ratio), **training), task)
     options = {"target": sec.Target(runtime="torch"), "eval_data": [task.timed], "progress": False}
-    result = sec.shrink(task.model, macs=0.5, steps=_STEPS, **lesson, **options, **ROWS[name])
+    result = sec.shrink(task.model, macs=0.5, steps=_STEPS, **training, **options, **ROWS[name])
     return _figures(result.model, task)
 
 
 def _fine_tuned(model: nn.Module, data: tuple, augment) -> nn.Module:
-    """As is usual: SGD with momentum on the labels."""
+    """Fine-tune in the usual way, by SGD with momentum on the labels."""
     optimizer = torch.optim.SGD(model.train().parameters(), 0.01, 0.9, weight_decay=1e-4)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     for rows in torch.randperm(len(data[0])).split(32)[:_STEPS]:
@@ -48,15 +48,3 @@ def _fine_tuned(model: nn.Module, data: tuple, augment) -> nn.Module:
 def _figures(model: nn.Module, task: Task) -> dict:
     macs = peers.count_macs(model, task) / peers.count_macs(task.model, task)
     return {"result": judge.module_quality(model, task), "macs": macs}
-
-
-def table(rows: dict[str, dict]) -> list[list[str]]:
-    def title(name: str) -> str:
-        if name == _PEER:
-            return f"{_PEER}, {rows[name]['variant']}, fine-tuned"
-        return '`{}="{}"`'.format(*name.split()) if ROWS[name] else "**The default**"
-
-    return [["Method", "MACs kept", "Result"]] + [
-        [title(name), f"{rows[name]['macs']:.0%}", judge.shown(rows[name]["result"])]
-        for name in sorted(rows, key=lambda name: -rows[name]["result"])
-    ]

@@ -4,26 +4,17 @@ import tempfile
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
-import numpy as np
 import onnx
 import torch
 from onnxruntime import quantization as ort
 
 from benchmarks import budgets, judge
+from benchmarks.rows import QUANTIZATION
 from benchmarks.tasks import TASKS, Task, case, has_data
 from secateurs._runtimes.onnxruntime.quantize.int8 import products_overflow
 
-_ALL = ("prune", "lowrank", "int8", "int4")
-_OURS = [
-    ("ResNet-50", {"max_drop": 0.005, "methods": ("int8",)}),
-    ("ResNet-50", {"size_mb": 27, "methods": ("int8",)}),
-    ("ResNet-50", {"speedup": 4, "methods": ("prune", "int8")}),
-    ("DistilBERT", {"speedup": 7, "methods": _ALL}),
-    ("DistilBERT", {"size_mb": 25, "methods": _ALL}),
-    ("ViT-B/16", {"speedup": 3.5, "methods": _ALL}),
-    ("GPT-2", {"size_mb": 100, "methods": _ALL}),
-]
 _PEER_EXAMPLES = 64
 
 
@@ -83,28 +74,24 @@ _PEERS = {
     "ONNX Runtime, configured": _configured,
     "NNCF": _nncf,
 }
-ROWS = {}
-for _model in dict.fromkeys(model for model, _ in _OURS):
-    ROWS |= {budgets.row_name(*each): each for each in _OURS if each[0] == _model}
-    ROWS |= {f"{_model} {peer}": (_model, peer) for peer in _PEERS}
 
 
 def names() -> list[str]:
-    return list(ROWS) if has_data("quantization") else []
+    return list(QUANTIZATION) if has_data("quantization") else []
 
 
 def run(name: str) -> dict:
-    task_name, options = ROWS[name]
+    task_name, options = QUANTIZATION[name]
     task = TASKS[task_name]()
     if isinstance(options, str):
         return _by_peer(task_name, task, options)
     if "max_drop" in options:
         task, options = _with_labels(task, options)
-    return budgets.shrunk(task_name, task, options, 3)
+    return budgets.shrink_and_measure(task_name, task, options, 3)
 
 
 def _with_labels(task: Task, options: dict) -> tuple[Task, dict]:
-    """Most of the calibration photographs are held out, for the search and its report."""
+    """Hold out most calibration photographs with their labels, for the search and its report."""
     images = torch.cat([next(iter(batch.values())) for batch in task.calibration])
     labels, held = case("imagenet").images("calibration")[1], torch.arange(len(images)) // 8 % 8 > 0
     options = options | {"eval_data": (images[held], labels[held])}
@@ -117,26 +104,15 @@ def _by_peer(task_name: str, task: Task, peer: str) -> dict:
         source, file = judge.flexible_export(task_name, task), Path(scratch, "model.onnx")
         try:
             _PEERS[peer](source, file, task)
+        except Exception as error:
+            return judge.failure("cannot quantize this model", error)
+        try:
             result = judge.file_quality(file, task)
         except Exception as error:
-            return {"failure": f"{type(error).__name__}: {str(error).splitlines()[0][:70]}"}
+            return judge.failure("its file fails in ONNX Runtime", error)
         return {
             "original": before,
             "result": result,
-            "speedups": judge.speedups(original_file, file, task, 3),
+            "speedup": median(judge.speedups(original_file, file, task, 3)),
             "size_mb": file.stat().st_size / 1e6,
         }
-
-
-def table(rows: dict[str, dict]) -> list[list[str]]:
-    lines = [["Model", "Tool", "Chose", "Speed-up", "Size", "Original", "Result"]]
-    for name, row in rows.items():
-        model, options = ROWS[name]
-        tool = options if isinstance(options, str) else f"**secateurs**, `{name.split()[1]}`"
-        if "failure" in row:
-            lines.append([model, tool, f"fails with `{row['failure']}`", *[""] * 4])
-            continue
-        costs = [f"{np.median(row['speedups']):.2f}x", f"{row['size_mb']:.1f} MB"]
-        quality = [judge.shown(row[side]) for side in ("original", "result")]
-        lines.append([model, tool, budgets.chosen(row), *costs, *quality])
-    return lines

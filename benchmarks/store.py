@@ -1,25 +1,30 @@
-"""Where the rows' figures are kept between runs."""
+"""The committed JSON file of each row, and the ignored cache of large files that rows share."""
 
 import json
 import re
-import resource
-import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
+CACHE = ROOT / "benchmarks/cache"
 
 
-def result_file(suite: str, name: str, suffix: str = ".json") -> Path:
-    folder = ROOT / "benchmarks/results" / suite
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / (re.sub(r"[ /]", "_", name) + suffix)
+def save_row(suite: str, name: str, figures: dict, origin: dict) -> None:
+    """Write a row's figures, with the commit and the machine that `origin` names."""
+    text = json.dumps({"name": name, **origin, "figures": figures}, indent=2)
+    _path(RESULTS, suite, name, ".json").write_text(f"{text}\n")
 
 
-def peak_gb() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+def load_rows(suite: str) -> dict[str, dict]:
+    """Return the figures of the suite's measured rows, by name."""
+    rows = [json.loads(file.read_text()) for file in sorted((RESULTS / suite).glob("*.json"))]
+    return {row["name"]: row["figures"] for row in rows}
 
 
-def saved(suite: str, name: str) -> dict | None:
-    file = result_file(suite, name)
-    return json.loads(file.read_text()) if file.exists() else None
+def cache_file(group: str, name: str, suffix: str = "") -> Path:
+    return _path(CACHE, group, name, suffix)
+
+
+def _path(root: Path, folder: str, name: str, suffix: str) -> Path:
+    (root / folder).mkdir(parents=True, exist_ok=True)
+    return root / folder / (re.sub(r"[ ,/]+", "_", name) + suffix)

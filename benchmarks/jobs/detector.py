@@ -9,7 +9,7 @@ import onnx
 import torch
 from PIL import Image, ImageDraw
 
-from benchmarks.jobs.manual import COUNTED, costs, follow
+from benchmarks.jobs.manual import COUNTED, costs, run_section
 
 _SIZE = 96
 
@@ -34,7 +34,7 @@ def _draw_shapes(split: str, count: int, random: np.random.Generator) -> torch.T
 
 
 def _keep_offline() -> None:
-    """Ultralytics would send usage data, install packages and fetch a font."""
+    """Stop Ultralytics from sending usage data, installing packages and fetching a font."""
     os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
     os.environ["YOLO_CONFIG_DIR"] = str(Path.cwd())
     from ultralytics.utils import SETTINGS, USER_CONFIG_DIR
@@ -53,22 +53,22 @@ def run(config: str, quick: bool) -> dict:
     layout = "train: images/train\nval: images/val\nnames: [box, disc]"
     Path("shapes.yaml").write_text(f"path: {Path('shapes').resolve()}\n{layout}")
     options = {"data": "shapes.yaml", "imgsz": _SIZE, "plots": False}
-    lessons = {"epochs": 1 if quick else 12, "nbs": 16, "mosaic": 0, "val": False}
-    (first := YOLO(config)).train(**options, **lessons)
+    training = {"epochs": 1 if quick else 12, "nbs": 16, "mosaic": 0, "val": False}
+    (first := YOLO(config)).train(**options, **training)
     shutil.copyfile(first.trainer.last, "best.pt")
     torch.set_num_threads(threads)
 
-    stand_ins = COUNTED | {'"epochs": 4': '"epochs": 1'} if quick else {}
-    left = follow("An Ultralytics detector", stand_ins, images=images)
-    report, deployed = left["result"].report.to_dict(), YOLO("small/model.onnx", task="detect")
+    replacements = COUNTED | {'"epochs": 4': '"epochs": 1'} if quick else {}
+    variables = run_section("An Ultralytics detector", replacements, images=images)
+    report, deployed = variables["result"].report.to_dict(), YOLO("small/model.onnx", task="detect")
     scores = [report[side]["metric"] for side in ("original", "candidate")]
     scores.append(deployed.val(**options, batch=1).box.map)
-    trained, file = YOLO(left["trainer"].best).model, onnx.load("small/model.onnx")
+    trained, file = YOLO(variables["trainer"].best).model, onnx.load("small/model.onnx")
     return costs(report) | {
         "quality": "mAP50-95 {:.3f}, cut {:.3f}, fine-tuned and in ONNX {:.3f}".format(*scores),
         "tuned_params": sum(p.numel() for p in trained.parameters()) / report["original"]["params"],
-        "cut_layers": sorted({int(key.split(".")[1]) for key in left["result"].plan.kept}),
-        "names": left["predictions"][0].names,
+        "cut_layers": sorted({int(key.split(".")[1]) for key in variables["result"].plan.kept}),
+        "names": variables["predictions"][0].names,
         "file": [file.graph.input[0].name, file.graph.output[0].name, file.opset_import[0].version],
         "metric_name": report["metric_name"],
     }

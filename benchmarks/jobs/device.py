@@ -25,7 +25,7 @@ def build():
 
 
 def bare_python(folder: Path) -> Path:
-    """Of a new environment with only onnxruntime and numpy."""
+    """Create an environment with only onnxruntime and numpy, and return its interpreter."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     for module in (np, onnxruntime):
@@ -48,11 +48,11 @@ def _save_photos(quick: bool) -> None:
 def run(model: str, quick: bool) -> dict:
     _save_photos(quick)
     Path("tiny.py").write_text(_TINY)
-    stand_ins = {"--profile": "--threads 2 --profile"}
-    stand_ins |= COUNTED | {model: "tiny.py:build"} if quick else {}
+    replacements = {"--profile": "--threads 2 --profile"}
+    replacements |= COUNTED | {model: "tiny.py:build"} if quick else {}
     programs = {"python": bare_python(Path("device").resolve())}
     programs["secateurs"] = Path(sys.executable).with_name("secateurs")
-    for command in blocks("Another machine", stand_ins):
+    for command in blocks("Another machine", replacements):
         program, *arguments = shlex.split(command.replace("\\\n", ""))
         done = subprocess.run([programs[program], *arguments], stdout=subprocess.PIPE, text=True)
         if done.returncode not in (0, 3):

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import transformers
 
-from benchmarks.jobs.manual import costs, follow
+from benchmarks.jobs.manual import costs, run_section
 
 _TEXTS, _TESTED = 2048, 1024
 
@@ -34,12 +34,12 @@ def _sentences(sst2: str, wikitext: str, count: int) -> list[str]:
 def run(name: str, quick: bool) -> dict:
     if quick:
         folder, texts = _tiny()
-        stand_ins, tested = {name: folder, "max_drop=0.02": "params=0.7"}, texts[:32]
+        replacements, tested = {name: folder, "max_drop=0.02": "params=0.7"}, texts[:32]
     else:
-        stand_ins, texts = {}, _sentences("sst2-train.tsv", "wikitext2-valid.txt", _TEXTS)
+        replacements, texts = {}, _sentences("sst2-train.tsv", "wikitext2-valid.txt", _TEXTS)
         tested = _sentences("sst2-dev.tsv", "wikitext2-test.txt", _TESTED)
-    left = follow("A sentence embedder", stand_ins, texts=texts)
-    model, session = left["model"], onnxruntime.InferenceSession("small/model.onnx")
+    variables = run_section("A sentence embedder", replacements, texts=texts)
+    model, session = variables["model"], onnxruntime.InferenceSession("small/model.onnx")
 
     def deployed(text: str) -> np.ndarray:
         features = model.preprocess([text])
@@ -48,11 +48,11 @@ def run(name: str, quick: bool) -> dict:
         ]
 
     old, new = model.encode(tested), np.concatenate([*map(deployed, tested)])
-    encoded = left["result"].model.encode(tested)
+    encoded = variables["result"].model.encode(tested)
     old, new, encoded = (x / np.linalg.norm(x, axis=1)[:, None] for x in (old, new, encoded))
     nearest = [np.argsort(9 * np.eye(len(old)) - each @ old.T)[:, :10] for each in (old, new)]
     recall = np.mean([np.isin(*pair) for pair in zip(*nearest, strict=True)])
-    cosine, report = float((old * new).sum(1).mean()), left["result"].report.to_dict()
+    cosine, report = float((old * new).sum(1).mean()), variables["result"].report.to_dict()
     methods = " and ".join(report["compression"]["methods"])
     return costs(report) | {
         "quality": f"Cosine {cosine:.3f}, recall@10 {recall:.1%}, by {methods}",

@@ -12,7 +12,7 @@ import transformers
 from scipy.io import wavfile
 from scipy.signal import resample_poly
 
-from benchmarks.jobs.manual import COUNTED, costs, follow
+from benchmarks.jobs.manual import COUNTED, costs, run_section
 
 _CLIPS, _WINDOWS, _TESTED = 48, 96, 16
 _TOKENS = {"openai/whisper-tiny": 32, "openai-community/gpt2": 12}
@@ -96,14 +96,14 @@ def run(name: str, quick: bool) -> dict:
     tiny, full = (_tiny_whisper, _whisper) if "whisper" in name else (_tiny_gpt2, _gpt2)
     model, batches, tested, prompt = tiny() if quick else full(name)
     given = {"model": model.eval(), "batches": batches, "prompt": prompt}
-    stand_ins = COUNTED | {"=32": "=6"} if quick else {"=32": f"={_TOKENS[name]}"}
-    left = follow("Generation with a cache", stand_ins, **given)
-    result = left["result"]
+    replacements = COUNTED | {"=32": "=6"} if quick else {"=32": f"={_TOKENS[name]}"}
+    variables = run_section("Generation with a cache", replacements, **given)
+    result = variables["result"]
     before, after = (_perplexity(each, tested) for each in (model, result.model))
     figures = costs(result.report.to_dict()) | {
         "quality": f"Perplexity {before:.2f} to {after:.2f}",
-        "cached": left["tokens"].tolist(),
-        "uncached": left["generate"](result.model, use_cache=False).tolist(),
+        "cached": variables["tokens"].tolist(),
+        "uncached": variables["generate"](result.model, use_cache=False).tolist(),
     }
     if quick:
         result.save("small")

@@ -1,24 +1,25 @@
-"""Following a section of docs/deployment.md."""
+"""Running the code of a section of docs/deployment.md."""
 
 import re
 
 from benchmarks.store import ROOT
 
-# What is timed belongs in a benchmark, so in a quick run the budget is counted.
+# Tests must not depend on the clock, so a quick run has parameter budgets in place of timed ones.
 COUNTED = {r"speedup=[\d.]+": "params=0.6", r"--speedup \S+": "--params 0.6"}
 
 
-def blocks(title: str, stand_ins: dict[str, str]) -> list[str]:
+def blocks(title: str, replacements: dict[str, str]) -> list[str]:
+    """Return the section's code blocks, after replacing each regular expression in them."""
     page = (ROOT / "docs/deployment.md").read_text()
     section = page.split(f"## {title}\n")[1].split("\n## ")[0]
-    for pattern, stand_in in stand_ins.items():
-        section = re.sub(pattern, stand_in, section)
+    for pattern, replacement in replacements.items():
+        section = re.sub(pattern, replacement, section)
     return re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
 
 
-def follow(title: str, stand_ins: dict[str, str], **given) -> dict:
-    """Returns the names that the recipe leaves."""
-    for code in blocks(title, stand_ins):
+def run_section(title: str, replacements: dict[str, str], **given) -> dict:
+    """Run the section's code with the given variables, and return all its variables."""
+    for code in blocks(title, replacements):
         exec(code, given)
     return given
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks.jobs.manual import COUNTED, costs, follow
+from benchmarks.jobs.manual import COUNTED, costs, run_section
 
 
 def _stage(inputs: int, outputs: int) -> nn.Sequential:
@@ -56,18 +56,20 @@ def run(_: str, quick: bool) -> dict:
     model, loaders = UNet(), [_loader(count, size), _loader(count // 2, size)]
     lightning.Trainer(max_epochs=5, logger=False, enable_progress_bar=False).fit(model, loaders[0])
     given = {"model": model, "UNet": UNet, "train_loader": loaders[0]}
-    stand_ins = COUNTED | {"256, 256": "64, 64"} if quick else {}
-    left = follow("A Lightning U-Net", stand_ins, **given, validation_loader=loaders[1])
+    replacements = COUNTED | {"256, 256": "64, 64"} if quick else {}
+    variables = run_section(
+        "A Lightning U-Net", replacements, **given, validation_loader=loaders[1]
+    )
 
-    large, report = _loader(2 if quick else 16, 8 * size), left["result"].report.to_dict()
+    large, report = _loader(2 if quick else 16, 8 * size), variables["result"].report.to_dict()
     session = onnxruntime.InferenceSession("small/model.onnx")
 
     def deployed(image: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(session.run(None, {"image": image.numpy()})[0])
 
     with torch.no_grad():
-        models = model.eval(), deployed, left["small"]
-        before, after, reloaded = (left["dice"](each, large).mean().item() for each in models)
+        models = model.eval(), deployed, variables["small"]
+        before, after, reloaded = (variables["dice"](each, large).mean().item() for each in models)
     crops = " to ".join(f"{report[side]['metric']:.3f}" for side in ("original", "candidate"))
     return costs(report) | {
         "quality": f"Dice on crops {crops}; tuned, on large images {before:.3f} to {after:.3f}",

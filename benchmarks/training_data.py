@@ -20,7 +20,7 @@ def cropped_and_flipped(x: Tensor) -> Tensor:
 
 
 def training_data(model: str) -> dict:
-    """As keywords of `shrink` and `distill`."""
+    """Return the model's data and augmentation, as keywords of `shrink` and `distill`."""
     if model == "DistilBERT":
         return {"data": sst2_batches("train")}
     if model == "ResNet-18":

@@ -1,0 +1,118 @@
+"""The settings of the rows by name, in the order of their tables.
+
+This module imports nothing, so that the tables can be rebuilt without the models. The suites
+`families` and `published` take their rows from timm's and the library's own lists instead.
+"""
+
+_LOW_RANK = {"methods": ("prune", "lowrank")}
+_ALL_METHODS = {"methods": ("prune", "lowrank", "int8", "int4")}
+
+
+def budget_of(options: dict) -> str:
+    """Return a row's budget, which is its first option, as `name=value`."""
+    return "{}={}".format(*next(iter(options.items())))
+
+
+def _named(*rows: tuple[str, dict]) -> dict[str, tuple[str, dict]]:
+    suffixes = {_LOW_RANK["methods"]: " lowrank", "auto": " auto"}
+    return {
+        f"{model} {budget_of(options)}{suffixes.get(options.get('methods'), '')}": (model, options)
+        for model, options in rows
+    }
+
+
+# Each row is a model and the options of `shrink`.
+BUDGETS = _named(
+    ("ResNet-56", {"macs": 0.5}),
+    ("ResNet-56", {"macs": 0.5} | _LOW_RANK),
+    ("ResNet-56", {"macs": 0.33}),
+    ("ResNet-56", {"macs": 0.2}),
+    ("ResNet-56", {"speedup": 1.5}),
+    ("ResNet-50", {"speedup": 1.5}),
+    ("ResNet-50", {"speedup": 1.5} | _LOW_RANK),
+    ("ResNet-50", {"speedup": 2}),
+    ("DistilBERT", {"speedup": 3}),
+    ("DistilBERT", {"speedup": 3} | _LOW_RANK),
+    ("ViT-B/16", {"speedup": 1.5}),
+    ("ViT-B/16", {"speedup": 1.5} | _LOW_RANK),
+    ("GPT-2", {"params": 0.83}),
+    ("GPT-2", {"params": 0.83} | _LOW_RANK),
+)
+
+TRAINING = _named(
+    ("ResNet-56", {"macs": 0.5, "steps": 1500}),
+    ("ResNet-56", {"macs": 0.33, "steps": 1500}),
+    ("DistilBERT", {"speedup": 5, "steps": 300}),
+    ("ResNet-18", {"speedup": 1.3, "steps": 150}),
+)
+
+# Each row is a row of BUDGETS, and the other tool or the stock model that it is compared with.
+PEERS = {
+    f"{ours} {peer}": (ours, peer)
+    for ours, peers in {
+        "ResNet-56 macs=0.5": ["Torch-Pruning", "torch-kirigami", "FastNAS"],
+        "ResNet-56 macs=0.33": ["Torch-Pruning", "FastNAS"],
+        "ResNet-56 speedup=1.5": ["Torch-Pruning", "torch-kirigami", "ResNet-20"],
+        "ResNet-50 speedup=1.5": ["Torch-Pruning", "torch-kirigami"],
+        "ResNet-50 speedup=2": ["Torch-Pruning", "ResNet-18"],
+        "DistilBERT speedup=3": ["Torch-Pruning", "torch-kirigami"],
+        "ViT-B/16 speedup=1.5": ["Torch-Pruning"],
+    }.items()
+    for peer in peers
+}
+
+
+def _other_quantizers(model: str) -> dict[str, tuple[str, str]]:
+    peers = "ONNX Runtime, defaults", "ONNX Runtime, configured", "NNCF"
+    return {f"{model} {peer}": (model, peer) for peer in peers}
+
+
+# Each row is a model, and either the options of `shrink` or the name of another quantizer.
+QUANTIZATION = {
+    **_named(
+        ("ResNet-50", {"speedup": 2.5, "methods": "auto"}),
+        ("ResNet-50", {"max_drop": 0.005, "methods": ("int8",)}),
+        ("ResNet-50", {"size_mb": 27, "methods": ("int8",)}),
+        ("ResNet-50", {"speedup": 4, "methods": ("prune", "int8")}),
+    ),
+    **_other_quantizers("ResNet-50"),
+    **_named(
+        ("DistilBERT", {"speedup": 7} | _ALL_METHODS),
+        ("DistilBERT", {"size_mb": 25} | _ALL_METHODS),
+    ),
+    **_other_quantizers("DistilBERT"),
+    **_named(("ViT-B/16", {"speedup": 3.5} | _ALL_METHODS)),
+    **_other_quantizers("ViT-B/16"),
+    **_named(("GPT-2", {"size_mb": 100} | _ALL_METHODS)),
+    **_other_quantizers("GPT-2"),
+}
+
+# Each row is a training recipe, and the figure that its paper claims to improve.
+RECIPES = {
+    "plain": None,
+    "low_churn": "Churn",
+    "class_weights": "Worst class",
+    "class_smoothing": "ECE",
+    "superclass_heads": "Grave errors",
+    "centralization": "Accuracy",
+    "jacobian": "Under noise",
+    "mean_teacher": "Accuracy",
+}
+
+# Each row is a module of `benchmarks.jobs`, and the model that it loads.
+JOBS = {
+    "YOLOv8n": ("detector", "yolov8n.yaml"),
+    "YOLO11n": ("detector", "yolo11n.yaml"),
+    "MiniLM": ("embedder", "sentence-transformers/all-MiniLM-L6-v2"),
+    "U-Net": ("unet", ""),
+    "Whisper": ("generation", "openai/whisper-tiny"),
+    "GPT-2": ("generation", "openai-community/gpt2"),
+    "ResNet-18, predicted": ("device", "timm:resnet18.a1_in1k"),
+}
+
+AUDITS = ("ResNet-56", "Adult MLP", "GPT-2")
+GROWTH = ("1024", "10240")  # calibration examples
+INSPECTION = ("ResNet-50", "GPT-2")
+
+# The least share of its parameters that a timm family should lose.
+FAMILY_GOAL = 0.2

@@ -1,0 +1,179 @@
+"""The tables of the docs, built from the rows' JSON files."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from benchmarks import rows as defined
+from benchmarks.store import ROOT, load_rows
+
+DOCS = ROOT / "docs"
+
+Rows = dict[str, dict]  # figures by the row's name
+Table = Iterator[list[str]]  # the header first
+
+
+def pages() -> dict[Path, str]:
+    """Return the text of each page, with every table rebuilt between its two comment marks."""
+    texts: dict[Path, str] = {}
+    for suite, (page, build) in TABLES.items():
+        header, *body = build(load_rows(suite))
+        lines = [f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *body)]
+        file, mark = DOCS / page, f"<!-- {suite} -->\n"
+        before, _, after = (texts.get(file) or file.read_text(encoding="utf-8")).split(mark)
+        texts[file] = mark.join([before, f"\n{''.join(lines)}\n", after])
+    return texts
+
+
+def _in_order(rows: Rows, names: Iterable[str]) -> list[tuple[str, dict]]:
+    return [(name, rows[name]) for name in names if name in rows]
+
+
+def _quality(value: float) -> str:
+    """Format an accuracy or a perplexity."""
+    return f"{value:.2%}" if value <= 1 else f"{value:.2f}"
+
+
+def _budgets(rows: Rows) -> Table:
+    header = ["Model", "Budget", "Original", "Result", "MACs kept", "Speed-up, reported"]
+    yield [*header, "Timed again", "Under, within, over", "Time", "One pass", "Peak memory"]
+    for name, row in _in_order(rows, defined.BUDGETS):
+        model, options = defined.BUDGETS[name]
+        chose = f", {row['chose']}" if "methods" in options else ""
+        yield [
+            model,
+            f"`{defined.budget_of(options)}`{chose}",
+            _quality(row["original"]),
+            f"**{_quality(row['result'])}**",
+            f"{row['macs']:.0%}",
+            f"{row['reported_speedup']:.2f}x",
+            f"{row['speedup']:.2f}x",
+            ", ".join(map(str, row.get("timings", {}).values())),
+            f"{row['seconds']:.0f} s",
+            f"{row['pass_seconds']:.1f} s",
+            f"{row['peak_gb']:.1f} GB",
+        ]
+
+
+def _peers(rows: Rows) -> Table:
+    def cells(row: dict) -> list[str]:
+        costs = f"{row['speedup']:.2f}x", f"{row['macs']:.0%}"
+        return [*costs, _quality(row["result"]), f"{100 * row['drop']:.2f}"]
+
+    yield ["Model", "Budget", "Tool", "Speed-up", "MACs kept", "Result", "Points lost"]
+    for ours, own in _in_order(load_rows("budgets"), defined.BUDGETS):
+        names = [name for name, (compared, _) in defined.PEERS.items() if compared == ours]
+        if theirs := _in_order(rows, names):
+            model, options = defined.BUDGETS[ours]
+            yield [model, f"`{defined.budget_of(options)}`", "**secateurs**", *cells(own)]
+        for name, row in theirs:
+            peer = defined.PEERS[name][1]
+            if "failure" in row:
+                yield ["", "", f"{peer}: {row['failure']}", *[""] * 4]
+            else:
+                yield ["", "", f"{peer}, {row['variant']}", *cells(row)]
+
+
+def _quantization(rows: Rows) -> Table:
+    yield ["Model", "Tool", "Chose", "Speed-up", "Size", "Original", "Result"]
+    for name, row in _in_order(rows, defined.QUANTIZATION):
+        model, tool = defined.QUANTIZATION[name]
+        if isinstance(options := tool, dict):
+            tool = f"**secateurs**, `{defined.budget_of(options)}`"
+            tool += ', `methods="auto"`' if options["methods"] == "auto" else ""
+        if "failure" in row:
+            yield [model, f"{tool}: {row['failure']}", *[""] * 5]
+        else:
+            costs = f"{row['speedup']:.2f}x", f"{row['size_mb']:.1f} MB"
+            quality = _quality(row["original"]), _quality(row["result"])
+            yield [model, tool, row.get("chose", ""), *costs, *quality]
+
+
+def _training(rows: Rows) -> Table:
+    yield ["Model", "Budget", "Steps", "Original", "Result", "Timed again", "Time"]
+    for name, row in _in_order(rows, defined.TRAINING):
+        model, options = defined.TRAINING[name]
+        yield [
+            model,
+            f"`{defined.budget_of(options)}`",
+            f"{options['steps']:,}",
+            _quality(row["original"]),
+            f"**{_quality(row['result'])}**",
+            f"{row['speedup']:.2f}x",
+            f"{row['minutes']:.0f} min",
+        ]
+
+
+def _published(rows: Rows) -> Table:
+    yield ["Method", "MACs kept", "Result"]
+    for name, row in sorted(rows.items(), key=lambda pair: -pair[1]["result"]):
+        if "variant" in row:
+            title = f"{name}, {row['variant']}, fine-tuned"
+        else:
+            title = "**The default**" if name == "default" else '`{}="{}"`'.format(*name.split())
+        yield [title, f"{row['macs']:.0%}", _quality(row["result"])]
+
+
+def _recipes(rows: Rows) -> Table:
+    columns = ["Accuracy", "Churn", "Worst class", "ECE", "Grave errors", "Under noise"]
+    yield ["Recipe", *columns]
+    for name, row in _in_order(rows, defined.RECIPES):
+        cells = {key: "{mean:.2f} ± {deviation:.2f}".format(**row[key]) for key in columns}
+        if claim := defined.RECIPES[name]:
+            cells[claim] = f"**{cells[claim]}**"
+        yield [f"`{name}`" if claim else "None", *cells.values()]
+
+
+def _audits(rows: Rows) -> Table:
+    yield ["Model", "Examples", "Running both", "`audit`", "Added", "Peak memory"]
+    for name, row in _in_order(rows, defined.AUDITS):
+        times = f"{row['both_seconds']:.2f} s", f"{row['audit_seconds']:.2f} s"
+        added = f"{row['added']:+.0%}"
+        yield [name, f"{row['examples']:,}", *times, added, f"{row['peak_gb']:.2f} GB"]
+
+
+def _jobs(rows: Rows) -> Table:
+    yield ["Model", "Speed-up", "Parameters kept", "Quality"]
+    for name, row in _in_order(rows, defined.JOBS):
+        yield [name, f"{row['speedup']:.2f}x", f"{row['params']:.0%}", row["quality"]]
+
+
+def _growth(rows: Rows) -> Table:
+    yield ["Examples", "Time", "Peak memory"]
+    for name, row in _in_order(rows, defined.GROWTH):
+        yield [f"{int(name):,}", f"{row['seconds']:.0f} s", f"{row['peak_gb']:.2f} GB"]
+
+
+def _inspection(rows: Rows) -> Table:
+    yield ["Model", "`inspect`", "At ten times the depth", "Ratio"]
+    for name, row in _in_order(rows, defined.INSPECTION):
+        times = f"{row['seconds']:.1f} s", f"{row['deep_seconds']:.1f} s"
+        yield [name, *times, f"{row['ratio']:.1f}"]
+
+
+def _families(rows: Rows) -> Table:
+    yield ["Family", "Model", "Parameters removed", "Checks", "Why not more"]
+    enough = sum(row["removed"] >= defined.FAMILY_GOAL for row in rows.values())
+    broken = sum("failure" in row for row in rows.values())
+    totals = f"**{enough} lose {defined.FAMILY_GOAL:.0%}**", f"**{broken} broken**"
+    yield [f"**All {len(rows)}**", "", *totals, ""]
+    for family, row in _in_order(rows, sorted(rows)):
+        options = "".join(f", {name}={value}" for name, value in row["options"].items())
+        checks = f"**broken**: {row['failure']}" if "failure" in row else "pass"
+        model, removed = f"`{row['model']}`{options}", f"{row['removed']:.0%}"
+        yield [family, model, removed, checks, row.get("reason", "")]
+
+
+# Each suite is a module of this package, with the functions `names` and `run`.
+TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
+    "budgets": ("benchmarks.md", _budgets),
+    "peers": ("benchmarks.md", _peers),
+    "quantization": ("benchmarks.md", _quantization),
+    "training": ("benchmarks.md", _training),
+    "published": ("benchmarks.md", _published),
+    "recipes": ("benchmarks.md", _recipes),
+    "audits": ("benchmarks.md", _audits),
+    "jobs": ("deployment.md", _jobs),
+    "growth": ("benchmarks.md", _growth),
+    "inspection": ("benchmarks.md", _inspection),
+    "families": ("timm.md", _families),
+}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnxruntime
 import pytest
+import safetensors.torch
 import torch
 from battery import check_onnx
 from hypothesis import given, settings
@@ -20,6 +21,8 @@ from test_released_formats import FOLDERS, Original
 from torch import nn
 
 import secateurs as sec
+from secateurs._data.checksum import checksum
+from secateurs._data.models import weights_file
 
 FILES = {"model.onnx", "model.safetensors", "plan.json", "report.json", "report.html"}
 
@@ -40,7 +43,9 @@ def contents(folder):
 
 
 def python(code, *args):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    }
     return subprocess.run(
         [sys.executable, "-c", code, *map(str, args)], env=environment, check=False
     )
@@ -247,24 +252,48 @@ def test_a_failed_save_leaves_the_previous_folder(result, saved, monkeypatch):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 @pytest.mark.parametrize(
-    "sabotage",
+    ("sabotage", "survivor"),
     [
-        "secateurs.Report.save = die",
-        # Where folders cannot be exchanged in one step, between the two renames.
-        "folder._exchange = lambda *_: False; rename = Path.rename; "
-        "Path.rename = lambda old, new: die() if old.name == 'new' else rename(old, new)",
+        ("secateurs.Report.save = die", "old"),
+        # After the new weights are in place, and before the new plan is.
+        (
+            "move = Path.replace; "
+            "Path.replace = lambda old, new: die() if new.name == 'plan.json' else move(old, new)",
+            "new",
+        ),
     ],
 )
-def test_a_killed_save_leaves_the_previous_result(result, saved, sabotage):
+def test_a_killed_save_leaves_one_complete_result(result, saved, sabotage, survivor):
     code = f"""
 import os, sys, torch, nets, secateurs
 from pathlib import Path
-from secateurs._store import folder
 def die(*_): os.kill(os.getpid(), 9)
 {sabotage}
-secateurs.prune(nets.mlp(4, 8, 2), torch.randn(2, 4)).save(sys.argv[1])
+torch.manual_seed(0)
+secateurs.prune(nets.mlp(4, 8, 2), torch.ones(2, 4)).save(sys.argv[1])
 """
     assert python(code, saved).returncode == -signal.SIGKILL
-    assert same_weights(sec.load(saved, ResidualNet()), result.model)
+    torch.manual_seed(0)
+    new = sec.prune(mlp(4, 8, 2), torch.ones(2, 4))
+    expected, fresh = (result, ResidualNet()) if survivor == "old" else (new, mlp(4, 8, 2))
+    assert same_weights(sec.load(saved, fresh), expected.model)
     result.save(saved)
+    assert contents(saved).keys() == FILES
     assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_corrupt_weights_are_refused(saved):
+    content = bytearray((file := saved / "model.safetensors").read_bytes())
+    content[-50] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(sec.SecateursError, match=r"model\.safetensors' are corrupt"):
+        sec.load(saved, ResidualNet())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.bool, torch.int64])
+def test_the_checksum_survives_the_file_for_any_type_and_shape(dtype):
+    model = nn.Module()
+    for number, shape in enumerate([(), (0, 3), (1, 1), (3, 2)]):
+        model.register_buffer(f"tensor{number}", torch.ones(shape, dtype=dtype).t())
+    content = weights_file(model)
+    assert checksum(safetensors.torch.load(content)).encode() in content

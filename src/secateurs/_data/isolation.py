@@ -1,4 +1,4 @@
-"""The process's global state: set for our work, and given back as it was."""
+"""Setting the process's global state for our work, and restoring it afterwards."""
 
 import io
 import logging
@@ -10,10 +10,12 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 import numpy as np
 import torch
 
+from secateurs._data.scratch import explaining_full_disk
+
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's generators for a while. A GPU that is not in use is left asleep."""
+    """Seed torch's generators inside the block. This does not initialise CUDA."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with torch.random.fork_rng(devices=devices):
         torch.default_generator.manual_seed(seed)
@@ -24,12 +26,16 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def isolated(seed: int = 0) -> Iterator[None]:
-    """Seeded generators and no gradients, whatever the caller had switched on."""
+    """Run a public call with seeded generators, without gradients and without autocast.
+
+    The caller's state is restored afterwards, and a full disk is reported as a `SecateursError`.
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(int(seed))
     np.random.seed(seed % 2**32)
     try:
         with (
+            explaining_full_disk(),
             seeded(int(seed)),
             torch.inference_mode(False),
             torch.no_grad(),
@@ -44,7 +50,7 @@ def isolated(seed: int = 0) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """For trial runs, whose logs, warnings and printed graphs say nothing to the user."""
+    """Hide logs, warnings and printed text, for trial runs that the user did not ask for."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     sink = io.StringIO()

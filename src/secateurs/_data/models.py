@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from secateurs._data import trees
+from secateurs._data.checksum import CHECKSUM_KEY, checksum
 from secateurs._errors import SecateursError, summarise
 
 
@@ -102,7 +103,8 @@ def weights_file(model: nn.Module) -> bytes:
     """The model's tensors in the safetensors format."""
     tensors = stored_tensors(model).items()
     layout = torch.contiguous_format
-    return save({key: t.detach().to("cpu", copy=True, memory_format=layout) for key, t in tensors})
+    copies = {key: t.detach().to("cpu", copy=True, memory_format=layout) for key, t in tensors}
+    return save(copies, {CHECKSUM_KEY: checksum(copies)})
 
 
 def require_finite_weights(model: nn.Module) -> None:

@@ -1,1 +1,1 @@
-"""A result as a folder, and back."""
+"""Saving a result to a folder, loading it again, and keeping a long job's stages on disk."""

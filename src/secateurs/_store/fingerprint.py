@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from secateurs._data.models import named_tensors
 
-_DEEPEST = 12  # a function's closure may hold the function
+_MAX_DEPTH = 12  # a function's closure may hold the function
 
 
 def fingerprint(values: Iterable[Any]) -> str:
+    """Return a hash of the values' contents, which does not depend on their addresses."""
     digest = hashlib.sha256()
     for value in values:
-        for piece in _pieces(value, _DEEPEST):
+        for piece in _pieces(value, _MAX_DEPTH):
             digest.update(piece)
     return digest.hexdigest()[:32]
 

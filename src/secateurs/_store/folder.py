@@ -1,14 +1,7 @@
-"""Replacing a folder so that a reader finds the old one or the new one, whole."""
+"""The names in a result's folder, and the checks that a folder can take a result."""
 
-import ctypes
-import os
-import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock
 
 from secateurs._errors import SecateursError
 
@@ -16,99 +9,71 @@ PLAN = "plan.json"
 WEIGHTS = "model.safetensors"
 REPORT = "report.json"
 PAGE = "report.html"
-_OURS = {PLAN, WEIGHTS, REPORT, PAGE, "model.onnx", "model.onnx.data"}
+ONNX = "model.onnx"
+ONNX_DATA = "model.onnx.data"
+PREPROCESSING = "preprocessing.json"
+PROCESSOR = "processor"
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+HIDDEN_PREFIX = ".secateurs-"  # of the locks and unfinished work inside a folder
+PENDING = f"{HIDDEN_PREFIX}pending"  # a complete result whose files are not all in place yet
+
+
+class FolderInUseError(SecateursError):
+    """The folder holds something that this save may not replace."""
 
 
 def is_result(folder: Path) -> bool:
     return (folder / PLAN).is_file() and (folder / WEIGHTS).is_file()
 
 
-def require_writable(folder: Path) -> None:
-    """Before the long work, that a save to this folder can succeed."""
+def is_empty(folder: Path) -> bool:
+    """Return whether the folder holds nothing but our hidden files and what a new volume has."""
+    return folder.is_dir() and all(
+        each.name.startswith(HIDDEN_PREFIX) or each.name == "lost+found"
+        for each in folder.iterdir()
+    )
+
+
+def current(folder: Path) -> Path:
+    """Return where the folder's complete result is. After a killed save, that may be elsewhere."""
+    if (folder / PENDING).is_dir():
+        return folder / PENDING
+    # Version 0.1 moved the whole folder aside before it moved the new one in.
+    resolved = folder.resolve()
+    previous = resolved.parent / f".{resolved.name}.previous"
+    return previous if not folder.exists() and previous.is_dir() else folder
+
+
+def hidden_path(folder: Path, name: str) -> Path:
+    """Return a path for our own use on the folder's file system, without creating the folder.
+
+    It is inside the folder if that exists, because the parent of a mount point is another file
+    system, and often read-only.
+    """
+    if folder.is_dir():
+        return folder / f"{HIDDEN_PREFIX}{name}"
+    return folder.with_name(f".{folder.name}.{name}")
+
+
+def require_writable(folder: Path, overwrite: bool = True) -> None:
+    """Check, before the long work, that a save to this folder can succeed."""
     try:
-        require_replaceable(folder)
-        nearest = next(each for each in folder.resolve().parents if each.exists())
-        tempfile.TemporaryDirectory(dir=nearest).cleanup()
+        require_replaceable(folder, overwrite)
+        resolved = folder.resolve()
+        nearest = next(each for each in (resolved, *resolved.parents) if each.exists())
+        tempfile.TemporaryDirectory(prefix=HIDDEN_PREFIX, dir=nearest).cleanup()
     except OSError as error:
         raise SecateursError(f"'{folder}' cannot be written: {error.strerror}.") from error
 
 
-def require_replaceable(folder: Path) -> None:
-    if folder.exists() and not is_result(folder) and (folder.is_file() or any(folder.iterdir())):
-        raise SecateursError(
+def require_replaceable(folder: Path, overwrite: bool = True) -> None:
+    """Check that the folder is new or empty, or holds a result that may be overwritten."""
+    if is_result(current(folder)):
+        if not overwrite:
+            raise FolderInUseError(
+                f"'{folder}' already holds a result. Pass --force to replace it."
+            )
+    elif folder.exists() and not is_empty(folder):
+        raise FolderInUseError(
             f"'{folder}' exists and is not a saved result. Choose a new or an empty folder."
         )
-    if Path.cwd().is_relative_to(folder.resolve()):
-        raise SecateursError("Saving would replace the current folder. Choose one inside it.")
-
-
-@contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """An empty folder to fill. It takes the place of `folder` only if all goes well."""
-    folder = folder.resolve()
-    require_replaceable(folder)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{folder.name}.saving-"
-    for each in folder.parent.iterdir():
-        if each.name.startswith(prefix):
-            _remove_if_abandoned(each)
-    with (
-        tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch,
-        FileLock(Path(scratch, "lock")),
-    ):
-        staging = Path(scratch, "new")
-        if folder.exists():
-            # What the user has put beside the result, such as a tokenizer, stays.
-            shutil.copytree(
-                folder,
-                staging,
-                symlinks=True,
-                ignore=lambda at, _: _OURS if Path(at) == folder else (),
-            )
-        staging.mkdir(exist_ok=True)
-        yield staging
-        for file in (staging / name for name in _OURS if (staging / name).exists()):
-            with file.open("r+b") as written:
-                os.fsync(written.fileno())
-        _swap_in(staging, folder)
-
-
-def _remove_if_abandoned(scratch: Path) -> None:
-    """A lock ends with its process, which tells a save that was killed from one that runs."""
-    if (scratch / "new").is_dir():
-        with suppress(OSError), FileLock(scratch / "lock", timeout=0):
-            shutil.rmtree(scratch)
-
-
-def current(folder: Path) -> Path:
-    """The folder, or where it waits if a save was killed between its two renames."""
-    waiting = _previous(folder.resolve())
-    return waiting if not folder.exists() and waiting.is_dir() else folder
-
-
-def _previous(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.previous")
-
-
-def _swap_in(staging: Path, folder: Path) -> None:
-    previous = _previous(folder)
-    if not folder.exists():
-        staging.rename(folder)
-    elif not _exchange(staging, folder):
-        shutil.rmtree(previous, ignore_errors=True)
-        folder.rename(previous)
-        try:
-            staging.rename(folder)
-        except BaseException:
-            previous.rename(folder)
-            raise
-    shutil.rmtree(previous, ignore_errors=True)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, which Linux can do on most file systems."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    paths = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
-    return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0

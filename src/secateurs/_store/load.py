@@ -1,13 +1,13 @@
-"""Applying a saved result to a fresh instance of the original."""
+"""Loading a saved result: its plan and weights are applied to a fresh instance of the original."""
 
 from os import PathLike
 from pathlib import Path
 from typing import TypeVar, cast
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from secateurs._data.checksum import CHECKSUM_KEY, checksum
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, stored_tensors
 from secateurs._errors import SecateursError, summarise
@@ -17,9 +17,9 @@ from secateurs._store import folder, plan_file
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_LARGEST_PLAN = 200e6
-_MOST_CUTS = 1000
-_LONGEST_TUPLE = 1000
+_MAX_PLAN_BYTES = 200e6
+_MAX_CUTS = 1000
+_MAX_TUPLE_LENGTH = 1000
 
 
 def load(path: str | PathLike[str], model: Model) -> Model:
@@ -53,7 +53,7 @@ def load(path: str | PathLike[str], model: Model) -> Model:
         tensors = stored_tensors(small)
         if difference := _first_difference(saved, {k: list(t.shape) for k, t in tensors.items()}):
             raise SecateursError(f"The weights in '{path}' do not fit its plan: {difference}.")
-        if not _describes(plan, small):
+        if not _is_consistent(plan, small):
             raise SecateursError(f"The plan in '{path}' is damaged: its parts disagree.")
         for key, tensor in tensors.items():
             if weights[key].is_floating_point() != tensor.is_floating_point():
@@ -67,32 +67,48 @@ def _read(where: Path) -> tuple[Plan, dict[str, Tensor]]:
     try:
         if not folder.is_result(where):
             raise FileNotFoundError(f"it needs the files {folder.PLAN} and {folder.WEIGHTS}")
-        if (where / folder.PLAN).stat().st_size > _LARGEST_PLAN:
-            raise SecateursError(f"The plan in '{where}' is over {_LARGEST_PLAN / 1e6:.0f} MB.")
+        if (where / folder.PLAN).stat().st_size > _MAX_PLAN_BYTES:
+            raise SecateursError(f"The plan in '{where}' is over {_MAX_PLAN_BYTES / 1e6:.0f} MB.")
         plan = plan_file.from_json((where / folder.PLAN).read_bytes())
-        if len(plan._cuts) > _MOST_CUTS:
-            raise SecateursError(f"The plan in '{where}' has over {_MOST_CUTS:,} cuts.")
-        return plan, load_file(where / folder.WEIGHTS)
+        if len(plan._cuts) > _MAX_CUTS:
+            raise SecateursError(f"The plan in '{where}' has over {_MAX_CUTS:,} cuts.")
+        return plan, _read_weights(where / folder.WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise SecateursError(
             f"'{where}' is not a whole saved result: {summarise(error)}"
         ) from error
 
 
+def _read_weights(file: Path) -> dict[str, Tensor]:
+    """Read the tensors, and verify them if the file has a checksum. Version 0.1 wrote none."""
+    with safe_open(file, "pt") as opened:
+        names, expected = opened.keys(), (opened.metadata() or {}).get(CHECKSUM_KEY)
+        weights = {name: opened.get_tensor(name) for name in names}
+    if expected is not None and checksum(weights) != expected:
+        raise SecateursError(
+            f"The weights in '{file}' are corrupt: they do not match the checksum that was saved "
+            "with them. Copy the file again, or save the result again."
+        )
+    return weights
+
+
 def _require_inside(cut: Cut, model: nn.Module) -> None:
-    """A path could otherwise follow any attribute, such as one of a class that copies share."""
+    """Check that the cut names only the model's own modules, and has plausible numbers.
+
+    A path could otherwise follow any attribute, such as a class attribute that all copies share.
+    """
     modules = dict(model.named_modules(remove_duplicate=False))
     for path in (*(name.rpartition(".")[0] for name in cut.kept), *cut.placeholders):
         if path not in modules:
             raise KeyError(path)
-    if any(length > _LONGEST_TUPLE for _, length in cut.placeholders.values()):
-        raise ValueError("a stand-in returns too many values")
+    if any(length > _MAX_TUPLE_LENGTH for _, length in cut.placeholders.values()):
+        raise ValueError("a placeholder returns too many values")
     if any(value >= 2**31 for value in cut.integers.values()):
         raise ValueError("an integer is larger than any size")
 
 
-def _describes(plan: Plan, model: nn.Module) -> bool:
-    """Whether `kept` and `removed`, which a later cut builds on, say what the cuts did."""
+def _is_consistent(plan: Plan, model: nn.Module) -> bool:
+    """Return whether `kept` and `removed`, which a later cut builds on, agree with the cuts."""
     shapes = plan._original_shapes
     in_range = all(
         key in shapes and axis < len(shapes[key]) and indices[-1] < shapes[key][axis]

@@ -1,4 +1,4 @@
-"""A plan as versioned JSON."""
+"""Writing and reading a plan as versioned JSON."""
 
 import json
 from itertools import pairwise
@@ -18,7 +18,7 @@ _ATTRIBUTE = "_secateurs_plan"
 def to_json(plan: Plan) -> str:
     content = {
         "kind": _KIND,
-        # Format 2 adds only ranks, so a plan without them stays open to every release.
+        # Format 2 adds only ranks, so a plan without them can be read by every release.
         "format": 2 if any(cut.ranks for cut in plan._cuts) else 1,
         "original_shapes": plan._original_shapes,
         "kept": plan.kept,
@@ -47,7 +47,8 @@ def from_json(text: str | bytes) -> Plan:
             kept=_kept(content["kept"]),
             removed=list(content["removed"]),
             _original_shapes={
-                key: _whole(shape) for key, shape in content["original_shapes"].items()
+                key: _non_negative_integers(shape)
+                for key, shape in content["original_shapes"].items()
             },
             _cuts=tuple(map(_cut, content["cuts"])),
         )
@@ -57,17 +58,21 @@ def from_json(text: str | bytes) -> Plan:
 
 def _cut(content: Any) -> Cut:
     integers, ranks = (
-        dict(zip(numbers, _whole([*numbers.values()]), strict=True))
+        dict(zip(numbers, _non_negative_integers([*numbers.values()]), strict=True))
         for numbers in (content["integers"], content.get("ranks", {}))
     )
     placeholders = {
-        path: (kind, _whole([n])[0]) for path, (kind, n) in content["stand_ins"].items()
+        path: (kind, _non_negative_integers([n])[0])
+        for path, (kind, n) in content["stand_ins"].items()
     }
     return Cut(_kept(content["kept"]), integers, placeholders, ranks)
 
 
 def _kept(content: Any) -> Kept:
-    kept = {key: {int(a): _whole(i) for a, i in axes.items()} for key, axes in content.items()}
+    kept = {
+        key: {int(a): _non_negative_integers(i) for a, i in axes.items()}
+        for key, axes in content.items()
+    }
     for key, axes in kept.items():
         for axis, indices in axes.items():
             if axis < 0 or not indices or any(a >= b for a, b in pairwise(indices)):
@@ -75,17 +80,21 @@ def _kept(content: Any) -> Kept:
     return kept
 
 
-def _whole(numbers: Any) -> list[int]:
+def _non_negative_integers(numbers: Any) -> list[int]:
     if not isinstance(numbers, list) or any(type(n) is not int or n < 0 for n in numbers):
         raise ValueError("expected a list of whole numbers")
     return numbers
 
 
 def attach(model: nn.Module, plan: Plan) -> None:
+    """Store the plan on the cut model."""
     vars(model)[_ATTRIBUTE] = to_json(plan)
 
 
 def attached(model: nn.Module) -> Plan | None:
-    """None also if layers have been replaced since: the model is then an original of its own."""
+    """Return the plan that made this model, or None if it was never cut.
+
+    A model whose layers have been replaced since the cut counts as a new original.
+    """
     plan = from_json(vars(model)[_ATTRIBUTE]) if _ATTRIBUTE in vars(model) else None
     return plan if plan and fits_result(plan, model) else None

@@ -1,4 +1,4 @@
-"""What `prune` and `shrink` return."""
+"""The result that `prune` and `shrink` return, and how it is saved."""
 
 import hashlib
 import shutil
@@ -15,6 +15,7 @@ from torch import nn
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, weights_file
+from secateurs._data.scratch import explaining_full_disk
 from secateurs._errors import SecateursError, summarise
 from secateurs._evaluate.figures import Figures
 from secateurs._evaluate.report import Report, figures_of, with_note, without_measurements
@@ -23,6 +24,7 @@ from secateurs._runtimes.onnxruntime.export import Export, ExportError, export
 from secateurs._runtimes.onnxruntime.exporters import opset_of
 from secateurs._runtimes.onnxruntime.save_options import SaveOptions, converted, with_save_options
 from secateurs._store import folder, plan_file
+from secateurs._store.replace import replacing
 
 _NO_LONGER_QUANTIZED = (
     "The weights changed after the cut, so model.onnx holds them as floats and is no longer "
@@ -69,18 +71,18 @@ class Result:
     ) -> None:
         """Write the weights, the plan, `model.onnx` and the report into a folder.
 
-        An earlier result there is replaced in one step. If `model` has been trained since the cut,
-        its present weights are saved, and the report loses the figures that no longer hold. If the
-        model does not export to ONNX, the rest is saved, with a warning. Of several processes
-        that shared the work, only the first writes.
+        An earlier result there is replaced, and your own files in the folder are left as they are.
+        If `model` has been trained since the cut, its present weights are saved, and the report
+        loses the figures that no longer hold. If the model does not export to ONNX, the rest is
+        saved, with a warning. Of several processes that shared the work, only the first writes.
 
         Args:
             path: The folder.
             inputs: The arguments of another call for `model.onnx` to hold, such as one step of a
                 recurrent model with its state.
             forward: How to make that call. By default the model is called with `inputs`.
-            input_names: For the inputs of `model.onnx`, in their order.
-            output_names: The same for its outputs.
+            input_names: Names for the inputs of `model.onnx`, in their order.
+            output_names: Names for its outputs, in their order.
             opset: The version of ONNX's operators, if not the exporter's own.
             metadata: Entries for the file's metadata. Each value is written as its `str`.
         """
@@ -97,8 +99,9 @@ def save_with(
     path: Path,
     add_files: Callable[[Path], None],
     save_options: SaveOptions | None = None,
+    overwrite: bool = True,
 ) -> None:
-    """What `add_files` puts in the folder appears in the same step as the result."""
+    """Save the result together with the files that `add_files` writes into a given folder."""
     if result._is_saved_elsewhere:
         return
     if not fits_result(result.plan, result.model):
@@ -106,47 +109,50 @@ def save_with(
             "The model's layers have changed since the cut, so its plan could not rebuild it. "
             "Change the original's layers first, and then cut it."
         )
-    try:
-        with isolated(), folder.replacing(path) as staging:
-            add_files(staging)
-            shortfalls = _write(result, staging, save_options or SaveOptions())
-    except OSError as error:
-        raise SecateursError(f"The result could not be saved to '{path}': {error}") from error
-    # Only now, because a filter may turn a warning into an error.
-    for shortfall in shortfalls:
-        warnings.warn(shortfall, stacklevel=3)
+    problems: list[str] = []
+    with isolated():
+        try:
+            with replacing(path, overwrite, problems.append) as staging:
+                add_files(staging)
+                problems += _write(result, staging, save_options or SaveOptions())
+        except OSError as error:
+            raise SecateursError(f"The result could not be saved to '{path}': {error}") from error
+    # Only after the save, because a filter may turn a warning into an error.
+    for problem in problems:
+        warnings.warn(problem, stacklevel=3)
 
 
 def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str]:
-    """Returns what the user must be warned of."""
+    """Write the result's files, and return the warnings for the user."""
     weights = weights_file(result.model)
     (staging / folder.WEIGHTS).write_bytes(weights)
     (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")
-    report, exported, shortfalls = result.report, result._exported, []
+    report, exported, problems = result.report, result._exported, []
     if hashlib.sha256(weights).digest() != result._measured_weights:
         if _is_quantized(report):
-            shortfalls.append(_NO_LONGER_QUANTIZED)
+            problems.append(_NO_LONGER_QUANTIZED)
         report, exported = without_measurements(report), None
     del weights
     try:
-        exported, report = _onnx_file(result, exported, report, save_options)
+        with explaining_full_disk():  # the export writes to TMPDIR, and not to this folder
+            exported, report = _onnx_file(result, exported, report, save_options)
         for file in exported.files:
             shutil.copyfile(file, staging / file.name)
     except ExportError as error:
-        shortfalls.append(f"{error} There is no model.onnx.")
+        problems.append(f"{error} There is no model.onnx.")
     else:
         if (figures := figures_of(report)).candidate.size_mb is not None and result._exported:
-            report = _with_size(figures, exported.size / 1e6, shortfalls)
+            report = _with_size(figures, exported.size / 1e6, problems)
     if getattr(result.model, "can_generate", bool)() and exported and not save_options.call:
         report = with_note(report, _NO_CACHE)
-    report = reduce(with_note, shortfalls, report)
+    report = reduce(with_note, problems, report)
     for name in (folder.REPORT, folder.PAGE):
         try:
             report.save(staging / name)
-        except Exception as error:  # whatever the cause, it must not cost the weights
+        except Exception as error:  # a failed report must not lose the weights
             (staging / name).unlink(missing_ok=True)
-            shortfalls.append(f"The result was saved without {name} ({summarise(error)}).")
-    return shortfalls
+            problems.append(f"The result was saved without {name} ({summarise(error)}).")
+    return problems
 
 
 def _is_quantized(report: Report) -> bool:
@@ -157,6 +163,7 @@ def _is_quantized(report: Report) -> bool:
 def _onnx_file(
     result: Result, measured: Export | None, report: Report, save_options: SaveOptions
 ) -> tuple[Export, Report]:
+    """Return the measured ONNX file if it still fits the options, or else a new export."""
     opset, exported = save_options.opset, measured
     if call := save_options.call:
         if measured and _is_quantized(report):
@@ -175,10 +182,10 @@ def _onnx_file(
     return with_save_options(exported, save_options), report
 
 
-def _with_size(figures: Figures, size_mb: float, shortfalls: list[str]) -> Report:
-    """Metadata and another opset change the size of the file that was measured."""
+def _with_size(figures: Figures, size_mb: float, problems: list[str]) -> Report:
+    """Report the size of the saved file, which metadata or another opset may have changed."""
     limit = (figures.budget or {}).get("size_mb", size_mb)
     if (figures.candidate.size_mb or 0) <= limit < size_mb:
         figures = replace(figures, budget_met=False)
-        shortfalls.append(f"As saved, model.onnx takes {size_mb:g} MB, more than the budget.")
+        problems.append(f"As saved, model.onnx takes {size_mb:g} MB, more than the budget.")
     return Report(replace(figures, candidate=replace(figures.candidate, size_mb=size_mb)))

@@ -1,4 +1,4 @@
-"""Work in progress on disk: there whole, or not at all."""
+"""Reading and writing a checkpoint or a finished stage. A file is complete, or it is ignored."""
 
 import contextlib
 import os
@@ -13,33 +13,40 @@ from secateurs._errors import summarise
 
 
 def read_stage(file: Path) -> dict | None:
-    """None unless the file is there and whole."""
-    # Each reader has errors of its own for a torn file.
+    """Return the file's content, or None if it is missing or damaged."""
+    # zipfile and torch raise many kinds of error for a damaged file.
     with contextlib.suppress(Exception):
         with zipfile.ZipFile(file) as archive:
             if archive.testzip() is not None:
                 return None
-        return dict(torch.load(file, weights_only=True, mmap=True))
+        # Not memory-mapped: Windows cannot replace a mapped file with the next checkpoint.
+        return dict(torch.load(file, weights_only=True, mmap=False))
     return None
 
 
 def write_stage(file: Path, content: dict) -> None:
+    """Replace the file in one step. If that fails, warn, and leave any older file as it is."""
     unfinished = file.with_name(f"{file.name}-{uuid.uuid4().hex}")
+    leftovers = [unfinished]
     try:
+        file.parent.mkdir(parents=True, exist_ok=True)
         with unfinished.open("wb") as stream:
             torch.save(content, stream)
             stream.flush()
             os.fsync(stream.fileno())
-        unfinished.replace(file)
+        # Another run that finishes the same stage first removes our unfinished file.
+        with contextlib.suppress(FileNotFoundError):
+            unfinished.replace(file)
+        leftovers = [*file.parent.glob(f"{file.name}-*")]
     except (OSError, RuntimeError) as error:
-        if not file.exists():  # as it does once another run has finished this stage
-            warnings.warn(
-                f"A finished stage could not be kept in '{file.parent}' "
-                f"({summarise(error.__context__ or error)}). The job goes on, but would have to "
-                "repeat that stage if it were stopped.",
-                stacklevel=2,
-            )
+        loss = "resume from an older checkpoint" if file.exists() else "repeat that stage"
+        warnings.warn(
+            f"The job's progress could not be kept in '{file.parent}' "
+            f"({summarise(error.__context__ or error)}). The job goes on, but would have to "
+            f"{loss} if it were stopped.",
+            stacklevel=2,
+        )
     finally:
-        for leftover in file.parent.glob(f"{file.name}-*") if file.exists() else [unfinished]:
+        for leftover in leftovers:
             with contextlib.suppress(OSError):
                 leftover.unlink()

@@ -15,19 +15,20 @@ from secateurs._inputs.models import Models, open_module
 from secateurs._pipeline.methods import read_methods
 from secateurs._progress import Progress
 from secateurs._store import folder
+from secateurs._store.replace import replacing
 
 _CHECKED_EXAMPLES = 8
 
 
 def run(given: ProbeArguments) -> CommandOutput:
     output: Path = given.output
-    if output.exists() and (output.is_file() or any(output.iterdir())):
+    if output.exists() and not folder.is_empty(output):
         raise SecateursError(f"'{output}' exists. Choose a new or an empty folder.")
     folder.require_writable(output)
     methods = read_methods(names_in(given.methods))
     model, models = open_module(given.model, read_options(given))
     calls = _calls(model, models, given)
-    with folder.replacing(output) as staging:
+    with replacing(output) as staging:
         write_probe(model, calls, methods, staging, Progress(not given.quiet))
     return CommandOutput(
         f"Copy {output} to the other machine, and run there:\n"

@@ -1,7 +1,8 @@
 """secateurs shrink"""
 
-import shutil
-from contextlib import suppress
+import os
+import uuid
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,9 @@ from secateurs._inputs.models.preprocessing import Preprocessing, save_preproces
 from secateurs._progress import Progress
 from secateurs._runtimes.target import Target
 from secateurs._store import folder
-from secateurs._store.result import save_with
+from secateurs._store.file_list import own_files, remove_files
+from secateurs._store.locks import reserved
+from secateurs._store.result import Result, save_with
 from secateurs._store.workdir import STAGE_FILES
 from secateurs._train.feed import BATCH_SIZE
 from secateurs._train.rendezvous import process_count
@@ -33,37 +36,72 @@ _LEAST_SET_ASIDE = 256
 def run(given: ShrinkArguments) -> CommandOutput:
     output: Path = given.output
     _require_output(output, given.force, given.workdir)
-    workdir: Path = given.workdir or Path(f"{output.resolve()}.work")
+    workdir = given.workdir or _default_workdir(output.resolve())
+    # Every process of one torchrun gets the same arguments, and only the first one saves.
+    is_first = process_count() == 1 or os.environ.get("RANK") == "0"
+    with reserved(output, given.force) if is_first else nullcontext():
+        folder.require_replaceable(output, given.force)
+        try:
+            result = _shrink_and_save(given, workdir)
+        except BudgetError as error:
+            return _budget_missed(error, workdir / _CLOSEST)
+        finally:
+            if not given.workdir:
+                with suppress(OSError):
+                    workdir.rmdir()  # only if nothing is left to resume from
+    return CommandOutput(_summary(result, output), result.report.to_dict())
+
+
+def _shrink_and_save(given: ShrinkArguments, workdir: Path) -> Result:
     options = _options(given)
     model, models = open_module(given.model, read_options(given))
     data, eval_data = _data(model, models.preprocessing, given)
     add_files = partial(save_preprocessing, (eval_data or data).preprocessing)
     try:
         result = shrink(model, data, eval_data=eval_data, workdir=workdir, **options)
-        save_with(result, output, add_files)
-        if not given.workdir:
-            _clear(workdir)
     except BudgetError as error:
-        if error.best is None:
-            return CommandOutput("", None, Exit.BUDGET_UNREACHABLE, str(error))
-        # Not in the output folder, where a script could take it for what was asked.
-        save_with(error.best, workdir / _CLOSEST, add_files)
-        text, figures = saved_text(error.best, workdir / _CLOSEST), error.best.report.to_dict()
-        message = f"{error}\nThe closest result is in '{workdir / _CLOSEST}'."
-        return CommandOutput(text, figures, Exit.BUDGET_UNREACHABLE, message)
-    finally:
-        if not given.workdir:
-            with suppress(OSError):
-                workdir.rmdir()  # only if nothing is left to resume from
-    return CommandOutput(saved_text(result, output), result.report.to_dict())
+        if error.best is not None:
+            # Not in the output folder, where a script could take it for what was asked.
+            save_with(error.best, workdir / _CLOSEST, add_files)
+        raise
+    try:
+        save_with(result, given.output, add_files, overwrite=given.force)
+    except folder.FolderInUseError as error:
+        elsewhere = workdir / f"result-{uuid.uuid4().hex[:8]}"
+        save_with(result, elsewhere, add_files)
+        raise SecateursError(
+            f"While this run worked, something else wrote to '{given.output}'. That was left as "
+            f"it is, and this run's result is in '{elsewhere}'."
+        ) from error
+    if not (given.workdir or result._is_saved_elsewhere):
+        _clear(workdir)
+    return result
+
+
+def _budget_missed(error: BudgetError, closest: Path) -> CommandOutput:
+    if error.best is None:
+        return CommandOutput("", None, Exit.BUDGET_UNREACHABLE, str(error))
+    text, figures = _summary(error.best, closest), error.best.report.to_dict()
+    message = f"{error}\nThe closest result is in '{closest}'."
+    return CommandOutput(text, figures, Exit.BUDGET_UNREACHABLE, message)
+
+
+def _summary(result: Result, saved_in: Path) -> str:
+    return str(result.report) if result._is_saved_elsewhere else saved_text(result, saved_in)
 
 
 def _require_output(output: Path, force: bool, workdir: Path | None) -> None:
-    folder.require_writable(output)
-    if folder.is_result(folder.current(output)) and not force:
-        raise SecateursError(f"'{output}' already holds a result. Pass --force to replace it.")
+    folder.require_writable(output, force)
     if workdir and workdir.resolve().is_relative_to(output.resolve()):
-        raise SecateursError("--workdir must lie outside the output folder, which is replaced.")
+        raise SecateursError("--workdir must lie outside the output folder, which is for results.")
+
+
+def _default_workdir(output: Path) -> Path:
+    """Return OUTPUT.work, or a hidden folder inside OUTPUT if its parent cannot be written."""
+    beside = Path(f"{output}.work")
+    if output.is_dir() and not beside.is_dir() and not os.access(output.parent, os.W_OK):
+        return folder.hidden_path(output, "work")
+    return beside
 
 
 def _options(given: ShrinkArguments) -> dict[str, Any]:
@@ -108,7 +146,10 @@ def _data(
 
 
 def _clear(workdir: Path) -> None:
+    """Remove the stages, and the closest result of an earlier run that missed its budget."""
     for file in workdir.glob(STAGE_FILES):
         file.unlink(missing_ok=True)
-    if folder.is_result(workdir / _CLOSEST):
-        shutil.rmtree(workdir / _CLOSEST, ignore_errors=True)
+    with suppress(OSError):
+        closest = (workdir / _CLOSEST).resolve()
+        remove_files(closest, own_files(closest))
+        closest.rmdir()

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from secateurs._errors import SecateursError, summarise
 from secateurs._inputs.extras import optional
 from secateurs._inputs.files.table import lines, reading
 from secateurs._inputs.options import ReadOptions
+from secateurs._store.folder import PREPROCESSING, PROCESSOR
 
-_FILE, _PROCESSOR = "preprocessing.json", "processor"
 _FORMAT = 1
 _MOST_PIXELS_A_SIDE = 16384
 _TEXT_KINDS = ("text", "tokens", "language_model", "text_without_labels")
@@ -117,18 +116,15 @@ def _classes(given: str) -> list[str]:
 
 
 def save_preprocessing(preprocessing: Preprocessing, folder: Path) -> None:
-    earlier = folder / _FILE
-    if earlier.exists() and json.loads(earlier.read_bytes()).get("processor"):
-        shutil.rmtree(folder / _PROCESSOR, ignore_errors=True)
+    """Write preprocessing.json, and any tokenizer or image processor, into a new folder."""
     if (processor := preprocessing.processor) is not None:
-        processor.save_pretrained(folder / _PROCESSOR)
-    content = asdict(replace(preprocessing, processor=processor is not None))
-    earlier.unlink(missing_ok=True)
-    earlier.write_text(json.dumps({"format": _FORMAT} | content, indent=2) + "\n", encoding="utf-8")
+        processor.save_pretrained(folder / PROCESSOR)
+    content = {"format": _FORMAT} | asdict(replace(preprocessing, processor=processor is not None))
+    (folder / PREPROCESSING).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def saved_preprocessing(folder: Path) -> Preprocessing:
-    if not (file := folder / _FILE).is_file():
+    if not (file := folder / PREPROCESSING).is_file():
         return Preprocessing()
     try:
         content = json.loads(file.read_bytes())
@@ -142,7 +138,7 @@ def saved_preprocessing(folder: Path) -> Preprocessing:
         if saved.takes_text and not (saved.processor and saved.token_inputs and saved.max_length):
             raise ValueError("it does not say how to tokenise")
         processor = (
-            open_processor(folder / _PROCESSOR, saved.takes_text) if saved.processor else None
+            open_processor(folder / PROCESSOR, saved.takes_text) if saved.processor else None
         )
     except (AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
         raise SecateursError(f"'{file}' is damaged ({summarise(error)}).") from error

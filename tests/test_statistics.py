@@ -11,7 +11,7 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 from secateurs._evaluate.metrics import calibration, paired
 from secateurs._evaluate.metrics.fairness import between_group_index
 from secateurs._evaluate.metrics.lipschitz import lipschitz_bracket
-from secateurs._evaluate.metrics.named import METRICS
+from secateurs._evaluate.metrics.named import METRICS, POSITIVE_F1
 from secateurs._evaluate.metrics.significance import harm_p_value, holm
 
 
@@ -79,6 +79,80 @@ def test_intervals_cover_when_tokens_of_one_text_move_together(count):
         low, high = METRICS["perplexity"].compare(*sides).interval
         covered.append(low < np.exp(3.05) - np.exp(3) < high)
     assert 0.93 <= np.mean(covered) <= 0.97
+
+
+def class_counts(labels, answers, classes):
+    present, predicted = np.eye(classes)[labels], np.eye(classes)[answers]
+    columns = {"found": present * predicted, "predicted": predicted, "present": present}
+    return columns | {"count": np.ones(len(labels))}
+
+
+def with_losses(random, labels, share):
+    """Both models' counts, if the candidate answers 0 for that share of the other classes."""
+    answers = labels * (random.random(len(labels)) >= share)
+    return (class_counts(labels, each, labels.max() + 1) for each in (labels, answers))
+
+
+CLASS_METRICS = {"f1": POSITIVE_F1, "macro_f1": METRICS["f1"], "bal": METRICS["balanced_accuracy"]}
+
+
+@pytest.mark.parametrize("name", CLASS_METRICS)
+@pytest.mark.parametrize("sizes", [(490, 10), (460, 40), (470, 20, 6, 4)], ids=str)
+def test_a_rare_class_seldom_passes_falsely(name, sizes):
+    random, metric = np.random.default_rng(0), CLASS_METRICS[name]
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    large = np.repeat(np.arange(len(sizes)), 400 * np.array(sizes))
+    true_drop = metric.compare(*with_losses(random, large, 0.1)).drop
+    draws = (metric.compare(*with_losses(random, labels, 0.1)) for _ in range(200))
+    # The limit is barely below the true drop, which is where false passes are most likely.
+    assert np.mean([paired.verdict(each, 0.99 * true_drop) == "pass" for each in draws]) < 0.05
+
+
+@pytest.mark.parametrize("name", CLASS_METRICS)
+def test_balanced_classes_still_pass_and_a_lost_rare_class_fails(name):
+    random, metric = np.random.default_rng(0), CLASS_METRICS[name]
+    balanced, rare = np.arange(1000) % 2, (np.arange(1000) < 10) * 1
+    assert paired.verdict(metric.compare(*with_losses(random, balanced, 0.003)), 0.01) == "pass"
+    assert paired.verdict(metric.compare(*with_losses(random, rare, 0.8)), 0.01) == "fail"
+    unchanged = metric.compare(*with_losses(random, rare, 0))
+    assert paired.verdict(unchanged, 0.01) == "undecided"
+    more = np.tile(rare, paired.examples_needed(unchanged, 0.01) // 700)
+    assert paired.verdict(metric.compare(*with_losses(random, more, 0)), 0.01) == "pass"
+
+
+def regression(random, name, added):
+    """Compare a model with errors of variance 0.09 with one that has `added` on top of them."""
+    labels, errors = random.normal(size=len(added)), random.normal(0, 0.3, len(added))
+    shared = {"total": labels[:, None], "squares": labels**2, "count": np.ones(len(added))}
+    return METRICS[name].compare(
+        *(shared | {"squared_error": each**2} for each in (errors, errors + added))
+    )
+
+
+HEAVY_TAILS = {  # each has a variance of 0.05
+    "outliers": lambda random: (random.random(500) < 0.01) * 5**0.5,
+    "outliers_of_any_size": lambda random: (
+        (random.random(500) < 0.01) * random.normal(0, 5**0.5, 500)
+    ),
+    "student": lambda random: random.standard_t(4, 500) * 0.025**0.5,
+}
+
+
+@pytest.mark.parametrize("tail", HEAVY_TAILS)
+@pytest.mark.parametrize(("name", "true_drop"), [("r2", 0.05), ("rmse", 0.14**0.5 - 0.3)])
+def test_heavy_tailed_errors_seldom_pass_falsely(tail, name, true_drop):
+    random = np.random.default_rng(0)
+    draws = [regression(random, name, HEAVY_TAILS[tail](random)) for _ in range(400)]
+    assert np.mean([paired.verdict(each, true_drop) == "pass" for each in draws]) < 0.05
+    assert np.mean([each.interval[0] < true_drop < each.interval[1] for each in draws]) > 0.93
+
+
+def test_light_tailed_errors_keep_a_narrow_interval():
+    random = np.random.default_rng(0)
+    draws = [regression(random, "r2", random.normal(0, 0.05, 500)) for _ in range(100)]
+    assert np.mean([paired.verdict(each, 0.01) == "pass" for each in draws]) > 0.95
+    margins = [(each.bounds[1] - each.drop) / each.standard_error for each in draws]
+    assert np.median(margins) < 1.2 * 1.645
 
 
 SCORES, RIGHT = np.array([0.3, 0.4, 0.55, 0.7, 0.8, 0.95]), np.array([1.0, 0, 1, 0, 1, 0])

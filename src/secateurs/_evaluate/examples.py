@@ -32,15 +32,15 @@ def read_shown(given: Any) -> bool | list[Any]:
     return list(given)
 
 
-def worst_examples(evidence: Measurements, shown: bool | list[Any]) -> tuple[WorstExample, ...]:
-    old, new, entries = evidence.original, evidence.candidate, []
-    if isinstance(shown, list) and len(shown) != evidence.index.max() + 1:
+def worst_examples(measurements: Measurements, shown: bool | list[Any]) -> tuple[WorstExample, ...]:
+    old, new, entries = measurements.original, measurements.candidate, []
+    if isinstance(shown, list) and len(shown) != measurements.index.max() + 1:
         raise SecateursError(
             f"show_examples has {len(shown):,} texts, but the data has "
-            f"{evidence.index.max() + 1:,} examples."
+            f"{measurements.index.max() + 1:,} examples."
         )
-    for row, inputs in evidence.worst:
-        index = int(evidence.index[row])
+    for row, inputs in measurements.worst:
+        index = int(measurements.index[row])
         if "answer" in old:
             confidence = new["confidence"][row] if "confidence" in new else None
             entry = WorstExample(

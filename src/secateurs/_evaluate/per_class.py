@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from secateurs._errors import SecateursError
 from secateurs._evaluate.figures import ClassFigures, Figures
@@ -16,6 +17,7 @@ _BY_TASK = {"multilabel": ("f1", class_f1), "segmentation": ("iou", class_iou)}
 
 
 def read_class_names(given: Any) -> dict[int, str]:
+    """Validate `class_names=`, and return the names by their classes' numbers."""
     if given is None:
         return {}
     try:
@@ -30,11 +32,16 @@ def read_class_names(given: Any) -> dict[int, str]:
         ) from None
 
 
-def class_figures(evidence: Measurements, names: dict[int, str]) -> Figures:
-    if not evidence.task.labelled or "present" not in evidence.original:
+def class_figures(measurements: Measurements, names: dict[int, str]) -> Figures:
+    """Compare the models on each class among the labels, and test each class for harm."""
+    if not measurements.task.labelled or "present" not in measurements.original:
         return Figures()
-    metric, by_class = _BY_TASK.get(evidence.task.name, ("accuracy", class_recall))
-    old, new = ([side[n] for n in CLASS_COUNTS] for side in (evidence.original, evidence.candidate))
+    metric, by_class = _BY_TASK.get(measurements.task.name, ("accuracy", class_recall))
+    # SciPy 1.11 stacks sparse arrays into a sparse matrix, whose sums keep two axes.
+    old, new = (
+        [sparse.csr_array(side[name]) for name in CLASS_COUNTS]
+        for side in (measurements.original, measurements.candidate)
+    )
     present = old[2]
     classes = np.flatnonzero(present.sum(0))
     if names and (unnamed := set(classes.tolist()) - names.keys()):
@@ -42,7 +49,7 @@ def class_figures(evidence: Measurements, names: dict[int, str]) -> Figures:
             f"class_names has {len(names)} names, but none for class {min(unnamed)}, which is "
             "among the labels. Classes are counted from 0."
         )
-    # Accuracy counts only the members that are missed. F1 and IoU count false alarms too.
+    # A class's accuracy counts only false negatives. F1 and IoU count false positives too.
     more_errors = (
         old[0] - new[0] if metric == "accuracy" else 2 * (old[0] - new[0]) + new[1] - old[1]
     )

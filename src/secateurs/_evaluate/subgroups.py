@@ -57,36 +57,39 @@ def require_one_each(subgroups: Subgroups, examples: int) -> None:
 
 
 def subgroup_figures(
-    evidence: Measurements, subgroups: Subgroups, name: str, metric: Metric
+    measurements: Measurements, subgroups: Subgroups, name: str, metric: Metric
 ) -> tuple[SubgroupFigures, ...]:
     """Compare the two models by `metric`, which is called `name`, on each group of each column."""
-    require_one_each(subgroups, int(evidence.index.max()) + 1)
-    counted = evidence.original[metric.weight] > 0
+    require_one_each(subgroups, int(measurements.index.max()) + 1)
+    counted = measurements.original[metric.weight] > 0
     return tuple(
         SubgroupFigures(
             column,
             name,
-            _group_figures(evidence, groups[evidence.index], counted, metric),
-            _inequality(evidence, groups[evidence.index], counted),
+            _group_figures(measurements, groups[measurements.index], counted, metric),
+            _inequality(measurements, groups[measurements.index], counted),
         )
         for column, groups in subgroups.items()
     )
 
 
 def _group_figures(
-    evidence: Measurements, groups: np.ndarray, counted: np.ndarray, metric: Metric
+    measurements: Measurements, groups: np.ndarray, counted: np.ndarray, metric: Metric
 ) -> tuple[GroupFigures, ...]:
-    sides = evidence.original, evidence.candidate
-    harm = loss(evidence.candidate) - loss(evidence.original)
+    sides = measurements.original, measurements.candidate
+    harm = loss(measurements.candidate) - loss(measurements.original)
     rows, tests = [], []
     for group in np.unique(groups[counted]):
         members = np.flatnonzero(counted & (groups == group))
         old, new = ({name: column[members] for name, column in side.items()} for side in sides)
         paired = metric.compare(old, new)
         tests.append(harm_p_value((harm[members] > 0).sum(), (harm[members] < 0).sum()))
-        rates = _rates(evidence, old, paired.original), _rates(evidence, new, paired.candidate)
+        rates = (
+            _rates(measurements, old, paired.original),
+            _rates(measurements, new, paired.candidate),
+        )
         rows.append(GroupFigures(str(group), len(members), *rates, paired.drop, paired.interval))
-    if not evidence.task.labelled:
+    if not measurements.task.labelled:
         return tuple(rows)
     return tuple(
         replace(row, p_value=p_value, harmed=p_value <= LEVEL and (row.drop or 0) > 0)
@@ -95,25 +98,25 @@ def _group_figures(
 
 
 def _inequality(
-    evidence: Measurements, groups: np.ndarray, counted: np.ndarray
+    measurements: Measurements, groups: np.ndarray, counted: np.ndarray
 ) -> BetweenGroupIndex | None:
-    if not (evidence.task.labelled and "answer" in evidence.original):
+    if not (measurements.task.labelled and "answer" in measurements.original):
         return None
 
     def index(side: Columns) -> float:
-        benefits = side["answer"] - side["label"] + 1 if evidence.is_binary else side["right"]
+        benefits = side["answer"] - side["label"] + 1 if measurements.is_binary else side["right"]
         return between_group_index(benefits[counted], groups[counted])
 
-    return BetweenGroupIndex(index(evidence.original), index(evidence.candidate))
+    return BetweenGroupIndex(index(measurements.original), index(measurements.candidate))
 
 
-def _rates(evidence: Measurements, side: Columns, metric: float) -> GroupRates:
-    if not (evidence.task.labelled and evidence.task.has_classes):
+def _rates(measurements: Measurements, side: Columns, metric: float) -> GroupRates:
+    if not (measurements.task.labelled and measurements.task.has_classes):
         return GroupRates(metric)
     accuracy = side["right"].sum() / side["count"].sum()
 
     def error_rate(label: int) -> float | None:
-        if evidence.is_binary and (members := side["label"] == label).any():
+        if measurements.is_binary and (members := side["label"] == label).any():
             return 1 - side["right"][members].mean()
         return None
 

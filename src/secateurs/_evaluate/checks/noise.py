@@ -34,9 +34,11 @@ def noise(context: CheckContext, *, size: float | None = None) -> CheckFigures:
 
     compared = []
     for batches in (context.sample, map(noisy, context.sample)):
-        evidence = gather(Pairing(original, candidate), original, batches, task, None)
-        name = metric_name(evidence, None, original_as_labels=True)
-        compared.append(metric_for(evidence, name).compare(evidence.original, evidence.candidate))
+        measurements = gather(Pairing(original, candidate), original, batches, task, None)
+        name = metric_name(measurements, None, original_as_labels=True)
+        compared.append(
+            metric_for(measurements, name).compare(measurements.original, measurements.candidate)
+        )
     clean, disturbed = compared
     return CheckFigures(
         original={"clean": clean.original, "noisy": disturbed.original},

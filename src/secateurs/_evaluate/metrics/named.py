@@ -31,7 +31,8 @@ class Metric:
         if self.is_share and self.value is np.divide and counts.max() == 1:
             return paired_outcomes(before[0], after[0])
         trials = counts.sum() if self.is_share else math.inf
-        return paired_sums(self.value, before, after, self.lower_is_better, trials)
+        by_class = self.columns == CLASS_COUNTS
+        return paired_sums(self.value, before, after, self.lower_is_better, trials, by_class)
 
 
 def class_recall(found: Any, predicted: Any, present: Any) -> Any:

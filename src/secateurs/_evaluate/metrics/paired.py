@@ -1,4 +1,4 @@
-"""How much worse one model is than another on the same examples, and how sure that is."""
+"""Paired confidence intervals for the drop from one model to another, and the verdict."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,10 +13,17 @@ from secateurs._evaluate.figures import Verdict
 
 _GROUPS = 256
 _TWO_SIDED, _ONE_SIDED, _POWER = 0.975, 0.95, 0.8
+_RAREST = 4  # classes that unseen errors are tried in: no level allows for more errors than this
+# Where a metric has no bounds, the largest errors tend to be missing from the sample. So it allows
+# for this many times as many outliers, if its variance comes from many examples and if from one.
+# The factors were chosen by simulation, to keep false passes under 5%.
+_TAIL_FACTORS = (5, 14)
 
 
 @dataclass(frozen=True)
 class Paired:
+    """One metric for two models on the same examples."""
+
     original: float
     candidate: float
     drop: float  # positive when the candidate is worse
@@ -28,19 +35,20 @@ class Paired:
 
 
 def score(lost: Any, gained: Any, count: Any, drop: Any) -> Any:
-    """Tango's statistic, which is standard normal if `drop` is the true one."""
-    spread = np.maximum(_spread(lost / count, gained / count, drop), 1e-150)
-    return (lost - gained - count * drop) / (np.sqrt(count) * spread)
+    """Return Tango's score statistic, which is standard normal if `drop` is the true one."""
+    deviation = np.maximum(_null_deviation(lost / count, gained / count, drop), 1e-150)
+    return (lost - gained - count * drop) / (np.sqrt(count) * deviation)
 
 
-def _spread(lost: Any, gained: Any, drop: Any) -> Any:
+def _null_deviation(lost: Any, gained: Any, drop: Any) -> Any:
+    """Estimate the standard deviation of one example's change, given that the mean is `drop`."""
     linear = (2 - lost + gained) * drop - lost - gained
     root = np.sqrt(np.maximum(linear**2 + 8 * gained * drop * (1 - drop), 0))
     return np.sqrt(np.maximum((root - linear) / 2 + drop * (1 - drop), 0))
 
 
 def score_interval(lost: Any, gained: Any, count: Any, level: float = _TWO_SIDED) -> np.ndarray:
-    """The lower and the upper end, along a new first axis. It stays wide when nothing flips."""
+    """Invert the score test by bisection, and return the two ends along a new first axis."""
     wanted = np.multiply.outer([1, -1], np.full(np.shape(lost), ndtri(level)))
     low, high = np.full_like(wanted, -1), np.ones_like(wanted)
     for _ in range(40):
@@ -51,7 +59,7 @@ def score_interval(lost: Any, gained: Any, count: Any, level: float = _TWO_SIDED
 
 
 def paired_outcomes(original: np.ndarray, candidate: np.ndarray) -> Paired:
-    """For examples that are each right (1) or wrong (0)."""
+    """Compare two models on examples that are each right (1) or wrong (0)."""
     count = len(original)
     lost, gained = int((original > candidate).sum()), int((original < candidate).sum())
     drop = (lost - gained) / count
@@ -70,26 +78,44 @@ def paired_outcomes(original: np.ndarray, candidate: np.ndarray) -> Paired:
 def jackknife(
     value: Callable[..., Any], original: Sequence[Any], candidate: Sequence[Any]
 ) -> tuple[Any, Any, Any]:
-    """A function of sums over examples, for both models, and the standard error of their gap.
+    """Return a metric for both models, and the jackknife standard error of their difference.
 
-    Each side is a list of arrays, dense or sparse, with a row for each example.
+    Each side is a list of arrays, dense or sparse, with a row for each example. The metric is
+    `value` applied to their sums over the examples.
     """
+    before, after, influence = _influence(value, original, candidate)
+    return before, after, _standard_error(influence)
+
+
+def _influence(
+    value: Callable[..., Any], original: Sequence[Any], candidate: Sequence[Any]
+) -> tuple[Any, Any, np.ndarray]:
+    """Return both metrics, and how much each random group of examples adds to their difference."""
     count = original[0].shape[0]
     groups = min(count, _GROUPS)
     group_of = np.random.default_rng(0).permutation(count) % groups
     members = sparse.csr_array((np.ones(count), (group_of, np.arange(count))))
-    whole, partial = [], []
+    whole, left_out = [], []
     with np.errstate(all="ignore"):
         for columns in (original, candidate):
             sums = [members @ column for column in columns]
             sums = [each.toarray() if sparse.issparse(each) else each for each in sums]
             whole.append(value(*(each.sum(0) for each in sums)))
-            partial.append(value(*(each.sum(0) - each for each in sums)))
-        return whole[0], whole[1], np.sqrt((groups - 1) * np.var(partial[0] - partial[1], axis=0))
+            left_out.append(value(*(each.sum(0) - each for each in sums)))
+        differences = left_out[0] - left_out[1]
+        return whole[0], whole[1], differences.mean(0) - differences
+
+
+def _standard_error(influence: np.ndarray) -> Any:
+    with np.errstate(all="ignore"):
+        return np.sqrt((len(influence) - 1) * np.square(influence).mean(0))
 
 
 def half_width(error: Any, count: Any, trials: Any, level: float = _TWO_SIDED) -> Any:
-    """A share of so many `trials` allows for flips that are too rare to have been seen."""
+    """Return half the width of a t interval over `count` examples.
+
+    For a share of `trials` answers, it is widened for errors that are too rare to have been seen.
+    """
     square = ndtri(level) ** 2
     freedom = np.minimum(count, _GROUPS) - 1
     return np.hypot(stdtrit(freedom, level) * error, square / (trials + square))
@@ -101,17 +127,73 @@ def paired_sums(
     candidate: Sequence[Any],
     lower_is_better: bool = False,
     trials: float = math.inf,
+    by_class: bool = False,
 ) -> Paired:
-    before, after, error = map(float, jackknife(value, original, candidate))
-    drop, count = after - before if lower_is_better else before - after, original[0].shape[0]
+    """Compare two models by a function of sums over the examples, as `jackknife` takes them.
+
+    A jackknife alone is too sure when the drop comes from a few examples, so each end of its
+    interval is moved out to allow for more such examples than the sample happened to hold.
+
+    Args:
+        trials: For a metric between 0 and 1, how many answers it rests on.
+        by_class: Whether each side holds the true positives, predictions and labels of each class.
+    """
+    before, after, influence = _influence(value, original, candidate)
+    before, after, count = float(before), float(after), original[0].shape[0]
+    drop = after - before if lower_is_better else before - after
+    error = float(_standard_error(influence))
     if count < 2 or not math.isfinite(error):
         return Paired(before, after, drop, count)
-    wide, narrow = (float(half_width(error, count, trials, p)) for p in (_TWO_SIDED, _ONE_SIDED))
-    interval, bounds = (drop - wide, drop + wide), (drop - narrow, drop + narrow)
-    return Paired(before, after, drop, count, error, interval, bounds)
+    harm = -influence if lower_is_better else influence
+    class_errors = _class_error_costs(value, original, candidate) if by_class else np.empty(0)
+
+    def ends(level: float) -> tuple[float, float]:
+        # The rule of three: so many events can be expected although none was seen.
+        unseen = -math.log(1 - level)
+        shares = (unseen - np.arange(len(class_errors))).clip(0, 1)
+        least = max(unseen / (trials + unseen), float(shares @ class_errors))
+        normal = float(half_width(error, count, math.inf, level))
+
+        def margin(changes: np.ndarray) -> float:
+            rare = max(least, unseen * _outlier_size(changes, math.isfinite(trials)))
+            # For a count of equal events, this is close to the exact Poisson bound.
+            return rare / 2 + math.hypot(normal, rare / 2)
+
+        return drop - margin(-harm), drop + margin(harm)
+
+    return Paired(before, after, drop, count, error, ends(_TWO_SIDED), ends(_ONE_SIDED))
+
+
+def _outlier_size(influence: np.ndarray, is_bounded: bool) -> float:
+    """Return how much to allow for each unseen outlier. It is 0 unless the skew is positive."""
+    if not (norm := float(np.linalg.norm(influence))):
+        return 0.0
+    # This is 1 if one outlier makes all the variance, and 1 / sqrt(k) if k equal ones do.
+    skew = max(float(np.sum((influence / norm) ** 3)), 0)
+    return skew * norm * (1 if is_bounded else float(np.interp(skew, (0, 1), _TAIL_FACTORS)))
+
+
+def _class_error_costs(
+    value: Callable[..., Any], original: Sequence[Any], candidate: Sequence[Any]
+) -> np.ndarray:
+    """Return what further answers that only the candidate misses would each add to the drop.
+
+    They are tried in the rarest classes, where they weigh most. The largest comes first.
+    """
+    old, new = ([np.ravel(column.sum(0)) for column in side] for side in (original, candidate))
+    labels = old[2]
+    present = np.flatnonzero(labels)
+    rarest = present[np.argsort(labels[present])[:_RAREST]]
+    # (how many are added, the class that they are added to, all classes)
+    added = np.multiply.outer(np.arange(_RAREST + 1), rarest[:, None] == np.arange(len(labels)))
+    with np.errstate(all="ignore"):
+        before = value(*(column + added for column in old))
+        after = value(new[0] + 0 * added, new[1] + 0 * added, new[2] + added)
+    return -np.sort(-np.diff(before - after, axis=0).clip(0), axis=None)
 
 
 def verdict(paired: Paired, max_drop: float) -> Verdict:
+    """Pass if the upper bound is within `max_drop`, and fail if the lower bound is beyond it."""
     if not math.isfinite(paired.drop):
         return "fail" if math.isfinite(paired.original) else "undecided"
     if paired.bounds is None:
@@ -121,7 +203,7 @@ def verdict(paired: Paired, max_drop: float) -> Verdict:
 
 
 def examples_needed(paired: Paired, max_drop: float) -> int | None:
-    """For an 80% chance of a verdict, if the drop stays as it was seen. None if no number will."""
+    """Estimate how many examples give an 80% chance of a verdict, if the drop stays as it is."""
     if paired.standard_error is None or paired.bounds is None:
         return None
     count = paired.examples
@@ -131,8 +213,11 @@ def examples_needed(paired: Paired, max_drop: float) -> int | None:
         return None
     seen = assumed = paired.standard_error * math.sqrt(count)
     if paired.flips:
-        assumed = _spread(paired.flips[0] / count, paired.flips[1] / count, min(max_drop, 1))
+        assumed = _null_deviation(
+            paired.flips[0] / count, paired.flips[1] / count, min(max_drop, 1)
+        )
     needed = ((ndtri(_ONE_SIDED) * assumed + ndtri(_POWER) * seen) / gap) ** 2
     if not paired.flips:
-        needed = max(needed, count * (paired.bounds[1] - paired.drop) / gap)
+        bound = paired.bounds[0] if paired.drop > max_drop else paired.bounds[1]
+        needed = max(needed, count * abs(bound - paired.drop) / gap)
     return max(math.ceil(needed), count + 1)

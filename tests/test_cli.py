@@ -15,6 +15,9 @@ from safetensors.torch import save_file
 from users import run, text_model
 
 import secateurs as sec
+from secateurs._errors import can_pass, command_line_flags, option
+from secateurs._inputs.models import open_models
+from secateurs._inputs.options import ReadOptions
 
 MODEL = "nets:ResidualNet --weights best.safetensors"
 SHRINK = f"shrink {MODEL} --data data.npz --max-examples 64 --runtime torch"
@@ -85,7 +88,10 @@ def test_shrink_saves_once_and_again_only_by_force():
     ("options", "message"),
     [
         ("-o small", "no budget"),
-        ("--macs 2 -o small", "macs must be"),
+        ("--macs 2 -o small", "--macs must be"),
+        ("--macs 0.5 -o small --protect heed", "--protect heed matches no module"),
+        ("--macs 0.5 -o small --uniform", "--uniform makes a cut"),
+        ("--macs 0.5 -o small --eval-data eval_data", "no file or folder 'eval_data'"),
         ("--macs 0.5 -o mine --force", "not a saved result"),
         ("--macs 0.5 -o data.npz/small", "cannot be written"),
         ("--macs 0.5 -o small --workdir small/work", "outside the output"),
@@ -103,6 +109,41 @@ def test_shrink_refuses_before_the_long_work(monkeypatch, options, message):
     assert message in outcome.stderr
     assert "Collecting" not in outcome.stderr
     assert set(Path().rglob("*")) == before
+
+
+def test_messages_name_options_as_the_caller_spells_them():
+    def spellings():
+        return [option("eval_data"), option("methods", ("a", "b")), option("runtime", "torch")]
+
+    with command_line_flags({"eval_data": "--eval-data", "methods": "--methods"}):
+        assert spellings() == ["--eval-data", "--methods a,b", "runtime='torch'"]
+        assert (can_pass("methods"), can_pass("runtime")) == (True, False)
+    assert spellings() == ["eval_data=", "methods=('a', 'b')", "runtime='torch'"]
+    assert can_pass("runtime")
+
+
+@pytest.mark.parametrize(("flag", "passed"), [("", None), ("--methods prune", ("prune",))])
+def test_shrink_passes_on_methods_only_if_they_were_typed(monkeypatch, flag, passed):
+    def shrink(*_, **options):
+        raise sec.SecateursError(f"methods: {options.get('methods')}")
+
+    monkeypatch.setattr("secateurs._cli.commands.shrink.shrink", shrink)
+    assert f"methods: {passed}" in run(f"{SHRINK} --macs 0.5 -o small {flag}").stderr
+
+
+def test_a_saved_result_knows_the_order_of_its_columns():
+    Path("table.py").write_text(
+        "from torch import nn\n"
+        "def build(): return nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2))\n"
+    )
+    x = torch.randn(200, 2, generator=torch.Generator().manual_seed(0)) * 5
+    y = open_models(["table.py:build"], ReadOptions()).first(x).argmax(1)
+    for name, order, header in ("a.csv", [0, 1], "p,q,label"), ("b.csv", [1, 0], "q,p,label"):
+        np.savetxt(name, np.c_[x[:, order], y], delimiter=",", comments="", header=header)
+    flags = "--data a.csv --eval-data b.csv --macs 0.5 --runtime torch -o small --json"
+    for command in f"shrink {{}} {flags}", "audit {} small --data b.csv --json":
+        report = json.loads(run(command.format("table.py:build")).stdout)
+        assert report["original"]["accuracy"] == 1
 
 
 def test_a_budget_out_of_reach_keeps_the_closest_result_apart():

@@ -12,6 +12,7 @@ import torchvision
 import transformers
 from nets import ResidualNet, same_weights
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from users import (
     WORDS,
     as_lists,
@@ -66,20 +67,20 @@ def test_checkpoints_that_cannot_be_used(tmp_path, content, message):
 
 
 def test_timm_s_own_preprocessing(tmp_path):
-    models, image = opened(timm_model(tmp_path / "model")), noise(size=(50, 70))
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(models.first))
+    loaded, image = opened(timm_model(tmp_path / "model")), noise(size=(50, 70))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded.first))
     image.save(tmp_path / "a.png")
-    assert torch.equal(as_pixels(models.preprocessing)(tmp_path / "a.png"), transform(image))
+    assert torch.equal(as_pixels(loaded.preprocessing)(tmp_path / "a.png"), transform(image))
 
 
 def test_torchvision_s_own_preprocessing_and_a_fine_tuned_head(tmp_path):
     tuned, image = torchvision.models.squeezenet1_1(num_classes=2), noise(size=(50, 70))
     save_file(tuned.state_dict(), tmp_path / "tuned.safetensors")
-    models = opened("torchvision:squeezenet1_1", weights=tmp_path / "tuned.safetensors")
-    assert same_weights(models.first, tuned)
+    loaded = opened("torchvision:squeezenet1_1", weights=tmp_path / "tuned.safetensors")
+    assert same_weights(loaded.first, tuned)
     image.save(tmp_path / "a.png")
     transform = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms()
-    assert torch.equal(as_pixels(models.preprocessing)(tmp_path / "a.png"), transform(image))
+    assert torch.equal(as_pixels(loaded.preprocessing)(tmp_path / "a.png"), transform(image))
 
 
 @pytest.mark.parametrize("folders", [("Goldfish", "tench"), ("n01443537", "n01440764")])
@@ -112,8 +113,94 @@ def test_a_language_model_reads_all_the_text_in_windows(tmp_path):
     model, text = text_model(tmp_path, "GPT2LMHeadModel", None), "very good film\n\nbad , bad " * 30
     (tmp_path / "a.txt").write_text(text)
     windows = as_lists(examples_of(model, tmp_path / "a.txt", max_length=8))
-    assert [WORDS[n] for (ids,), _ in windows for n in ids] == text.split()
+    assert {WORDS[ids[0]] for (ids,), _ in windows} == {"[CLS]"}  # this tokenizer's BOS
+    assert [WORDS[n] for (ids,), _ in windows for n in ids[1:]] == text.split()
     assert {len(ids[0]) for ids, labels in windows[:-1] if ids == labels} == {8}
+
+
+def byte_level_tokenizer(folder, **special):
+    """Save a tokenizer like GPT-2's, in which "a" and " a" (Ġa) differ and no BOS is added."""
+    tokens = ["<end>", "<pad>", "a", "b", "Ġ", "Ġa", "Ġb"]
+    core = Tokenizer(models.BPE({t: n for n, t in enumerate(tokens)}, [("Ġ", "a"), ("Ġ", "b")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.post_processor = processors.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<end>", eos_token="<end>", **special
+    )
+    tokenizer.save_pretrained(folder)
+    return tokens
+
+
+def test_a_window_gets_no_start_token_that_the_tokenizer_would_not_add(tmp_path):
+    model = text_model(tmp_path, "GPT2LMHeadModel", None)
+    tokens = byte_level_tokenizer(tmp_path)
+    (tmp_path / "a.txt").write_text("a b a b")
+    assert [tokens[n] for n in labels_of(examples_of(model, tmp_path / "a.txt"))[0]] == [
+        *("a", "Ġb", "Ġa", "Ġb")
+    ]
+
+
+def test_split_words_get_the_tokens_that_they_have_in_a_sentence(tmp_path):
+    model = text_model(tmp_path, "RobertaForTokenClassification", ["O", "B-ART"])
+    tokens = byte_level_tokenizer(tmp_path, pad_token="<pad>")
+    (tmp_path / "a.jsonl").write_text(json.dumps({"tokens": ["a", "ba"], "ner_tags": [0, 1]}))
+    ((inputs, labels),) = examples_of(model, tmp_path / "a.jsonl")
+    assert [tokens[n] for n in inputs["input_ids"][0]] == ["Ġa", "Ġb", "a"]
+    assert labels.tolist() == [[0, 1, -100]]
+
+
+@pytest.mark.parametrize("in_tokenizer", [{}, {"pad_token": "<pad>"}])
+@pytest.mark.parametrize("in_config", [None, 0, 1])
+def test_padding_does_not_change_a_decoder_s_answer(tmp_path, in_tokenizer, in_config):
+    spec = text_model(tmp_path, "GPT2ForSequenceClassification")
+    byte_level_tokenizer(tmp_path, **in_tokenizer)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"pad_token_id": in_config}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "a.txt").write_text("a\nb a b a\n")
+    model, examples = opened(spec).first, examples_of(spec, tmp_path / "a.txt")
+    alone, padded = (model(**examples.first(count)).logits[0] for count in (1, 2))
+    torch.testing.assert_close(padded, alone)
+
+
+@pytest.mark.parametrize("weights", ["tuned", "tuned/model.safetensors", "shards", "wrapped.pt"])
+def test_weights_as_transformers_or_a_training_wrapper_saved_them(tmp_path, weights):
+    base = vision_transformer(tmp_path / "base")
+    classes = ["cat", "dog"] if weights == "wrapped.pt" else ["ant", "bee", "fly"]
+    tuned = opened(vision_transformer(tmp_path / "tuned", classes)).first
+    tuned.save_pretrained(tmp_path / "shards", max_shard_size="4KB")
+    torch.save({f"net.{k}": v for k, v in tuned.state_dict().items()}, tmp_path / "wrapped.pt")
+    loaded = opened(base, weights=tmp_path / weights)
+    assert same_weights(loaded.first, tuned)
+    assert loaded.preprocessing.classes == classes
+
+
+def test_saved_weights_without_their_config_must_fit_the_named_model(tmp_path):
+    base, file = vision_transformer(tmp_path / "base"), tmp_path / "best.safetensors"
+    tuned = opened(vision_transformer(tmp_path / "tuned")).first
+    (tmp_path / "tuned/model.safetensors").rename(file)
+    assert same_weights(opened(base, weights=file).first, tuned)
+    with pytest.raises(sec.SecateursError, match=r"shapes differ for 'classifier.bias \[2\], not"):
+        opened(vision_transformer(tmp_path / "other", "abc"), weights=file)
+    with pytest.raises(sec.SecateursError, match="does not fit the model: it lacks"):
+        opened(text_model(tmp_path / "bert"), weights=file)
+
+
+@pytest.mark.parametrize(
+    ("name", "auxiliary"),
+    [
+        ("googlenet", False),
+        pytest.param("googlenet", True, marks=pytest.mark.slow),
+        pytest.param("inception_v3", False, marks=pytest.mark.slow),
+        pytest.param("inception_v3", True, marks=pytest.mark.slow),
+    ],
+)
+def test_torchvision_builds_a_checkpoint_s_model_as_its_pretrained_one(tmp_path, name, auxiliary):
+    tuned = torchvision.models.get_model(name, aux_logits=auxiliary, init_weights=False)
+    tuned.fc = torch.nn.Linear(tuned.fc.in_features, 3)  # auxiliary heads keep 1,000 classes
+    torch.save({f"model.{k}": v for k, v in tuned.state_dict().items()}, tmp_path / "tuned.pt")
+    model = opened(f"torchvision:{name}", weights=tmp_path / "tuned.pt").first
+    assert model.transform_input
+    assert same_weights(model, tuned)
 
 
 def test_code_that_a_saved_model_names_never_runs(tmp_path):

@@ -54,6 +54,7 @@ class InspectArguments(Arguments):
     input_column: o.InputColumn = None
     label_column: o.LabelColumn = None
     image_size: o.ImageSize = None
+    pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
     json: o.Json = False
     quiet: o.Quiet = False
@@ -123,6 +124,7 @@ class ShrinkArguments(Arguments):
     image_size: o.ImageSize = None
     mean: o.Mean = None
     std: o.Std = None
+    pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
     workdir: Annotated[
         Path | None,
@@ -175,6 +177,7 @@ class AuditArguments(Arguments):
     image_size: o.ImageSize = None
     mean: o.Mean = None
     std: o.Std = None
+    pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
     seed: o.Seed = 0
     json: o.Json = False
@@ -202,6 +205,7 @@ class MeasureArguments(Arguments):
     input_column: o.InputColumn = None
     label_column: o.LabelColumn = None
     image_size: o.ImageSize = None
+    pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
     json: o.Json = False
     quiet: o.Quiet = False
@@ -232,5 +236,6 @@ class ProbeArguments(Arguments):
     image_size: o.ImageSize = None
     mean: o.Mean = None
     std: o.Std = None
+    pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
     quiet: o.Quiet = False

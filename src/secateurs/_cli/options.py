@@ -44,6 +44,9 @@ Mean = Annotated[
     str | None, Option(metavar="R,G,B", help="Subtract this from pixels that run from 0 to 1.")
 ]
 Std = Annotated[str | None, Option(metavar="R,G,B", help="Then divide them by this.")]
+PixelMax = Annotated[
+    float | None, Option(help="The value of white in float, 16-bit or 32-bit images.")
+]
 MaxLength = Annotated[int | None, Option(min=2, help="The most tokens in an example.")]
 
 Runtime = Annotated[str, Option(metavar="NAME", help="Time in onnxruntime or in torch.")]

@@ -1,4 +1,4 @@
-"""Libraries that only some models and files need."""
+"""Importing the optional libraries that only some models and files need."""
 
 from importlib import import_module
 from typing import Any
@@ -9,6 +9,7 @@ _EXTRAS = {"timm": "timm", "transformers": "hf"}
 
 
 def optional(module: str) -> Any:
+    """Import a module, or say which extra installs it."""
     try:
         return import_module(module)
     except ImportError as error:

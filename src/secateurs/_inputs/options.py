@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read the models and the data."""
+    """The command line's options for reading models and data, as the user typed them."""
 
     weights: Path | None = None
     input_column: list[str] | None = None
@@ -17,4 +17,5 @@ class ReadOptions:
     image_size: str | None = None
     mean: str | None = None
     std: str | None = None
+    pixel_max: float | None = None
     max_length: int | None = None

@@ -1,1 +1,1 @@
-"""Rows of a table as the inputs and labels of one model."""
+"""Turning the rows of a data file into the inputs and labels of one model."""

@@ -1,4 +1,4 @@
-"""A data file as batches for one model."""
+"""The dataset that reads a data file as batches for one model."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -21,35 +21,35 @@ _BATCH_SIZE = 32
 
 @dataclass(frozen=True)
 class FileDataset:
-    """Iterating reads the file anew, and holds only a batch at a time."""
+    """Batches of `(inputs, labels)`. Each pass reads the file again, one batch at a time."""
 
     table: DataFile
     columns: Columns
     preprocessing: Preprocessing
     encode: Callable[[list[Row]], Any]
     encode_label: LabelEncoder | None = None
-    sampled: frozenset[int] | None = None
+    sampled: frozenset[int] | None = None  # the numbers of the rows to use, if not all
 
     def __iter__(self) -> Iterator[Batch]:
         if self.sampled is None:
             return self._batches(self._rows())
         rows: Iterable[Row] = (row for n, row in enumerate(self._rows()) if n in self.sampled)
         if self.preprocessing.takes_text and self.preprocessing.kind != "language_model":
-            inputs = len(self.columns.inputs)  # texts of like length need little padding
+            inputs = len(self.columns.inputs)  # texts of similar length need little padding
             rows = sorted(rows, key=lambda row: len(str(row[1][:inputs])))
-        # One by one, so that a share which is set aside is not a run of one class.
+        # Single examples, so that those held out for the report are not a run of one class.
         return (one for batch in self._batches(rows) for one in _one_by_one(batch))
 
     def sample(self, most: int, seed: int) -> "FileDataset":
-        """From all over the file, which may be sorted by class. Only these are ever decoded."""
+        """Draw rows from the whole file, which may be sorted. Only these are decoded."""
         if self.preprocessing.kind == "language_model":
-            most = max(1, 2 * most // texts.WINDOWS_EACH_PASSAGE)
+            most = max(1, 2 * most // texts.WINDOWS_PER_PASSAGE)
         count = sum(1 for _ in self._rows())
         chosen = np.random.default_rng(seed).choice(count, min(most, count), replace=False)
         return replace(self, sampled=frozenset(chosen.tolist()))
 
     def first(self, count: int) -> Any:
-        """The inputs of the first examples."""
+        """Return the inputs of the first examples."""
         for inputs, _ in self._batches(islice(self._rows(), count), count):
             return inputs
         raise no_examples(self.table.path)
@@ -71,19 +71,18 @@ class FileDataset:
         remaining = iter(rows)
         return map(self._batch, iter(lambda: list(islice(remaining, size)), []))
 
-    def _batch(self, whole: list[Row]) -> Batch:
-        known = self.preprocessing
-        rows = [(where, cells[: len(self.columns.inputs)]) for where, cells in whole]
+    def _batch(self, full_rows: list[Row]) -> Batch:
+        rows = [(location, cells[: len(self.columns.inputs)]) for location, cells in full_rows]
         inputs, labels = self.encode(rows), None
         if self.encode_label:
-            cells = [(where, self.encode_label(cells[-1])) for where, cells in whole]
-            if known.kind == "tokens":
+            cells = [(location, self.encode_label(cells[-1])) for location, cells in full_rows]
+            if self.preprocessing.kind == "tokens":
                 labels = texts.token_labels(inputs, rows, [label for _, label in cells])
             else:
-                labels = numbers.stacked(cells, str(self.columns.label))
+                labels = numbers.stack_column(cells, str(self.columns.label))
                 labels = labels if labels.is_floating_point() else labels.long()
-        if known.token_inputs and not isinstance(inputs, tuple):
-            inputs = {name: inputs[name] for name in known.token_inputs if name in inputs}
+        if (names := self.preprocessing.token_inputs) and not isinstance(inputs, tuple):
+            inputs = {name: inputs[name] for name in names if name in inputs}
         return inputs, labels
 
 

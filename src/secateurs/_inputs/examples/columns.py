@@ -1,4 +1,4 @@
-"""Which columns hold the inputs, and which the labels."""
+"""Finding the columns that hold the inputs, the labels and the subgroups."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from typing import Any
 
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples.images import is_image_file
-from secateurs._inputs.files import table as usual
-from secateurs._inputs.files.table import DataFile, listed, name_key, parse_number
+from secateurs._inputs.files import header as usual
+from secateurs._inputs.files.table import DataFile, listed, name_key, no_examples, parse_number
 from secateurs._inputs.models.preprocessing import Preprocessing
 from secateurs._inputs.options import ReadOptions
 
-_NO_FEATURES = ("id", "idx", "index", "unnamed:_0")
+_ROW_IDS = ("id", "idx", "index", "unnamed:_0")
 
 
 @dataclass(frozen=True)
@@ -22,77 +22,118 @@ class Columns:
 
 
 def find_columns(
-    table: DataFile, known: Preprocessing, arguments: list[str], given: ReadOptions
+    table: DataFile, preprocessing: Preprocessing, arguments: list[str], options: ReadOptions
 ) -> Columns:
-    """`arguments` are the names that the model has for its inputs."""
-    inputs = [_named(table, name) for name in given.input_column or ()]
-    subgroup = given.subgroup_column and _named(table, given.subgroup_column)
-    label = given.label_column and _named(table, given.label_column)
-    rest = [name for name in table.columns if name not in (*inputs, label)]
-    labels = _matching(rest, [*usual.LABELS, "arr_1"])
-    wanted = known.takes_labels and not given.no_labels
-    if wanted and not label and labels:
-        label = _only(
-            table, _matching(labels, usual.LABELS[:2]) or labels, "labels", "--label-column"
-        )
-    rest = [name for name in rest if name not in (label, subgroup, *labels)]
-    inputs = inputs or _inputs(table, rest, known, arguments)
-    if len(inputs) > (2 if known.takes_text else 1 if known.takes_images else len(inputs)):
+    """Choose columns by the options, else as in the data read earlier, else by name and content.
+
+    `arguments` are the model's names for its inputs.
+    """
+    inputs = [_require_column(table, name) for name in options.input_column or ()]
+    subgroup = options.subgroup_column and _require_column(table, options.subgroup_column)
+    label = options.label_column and _require_column(table, options.label_column)
+    earlier = [_column_named(table, name) for name in preprocessing.columns or ()]
+    if not inputs and None not in earlier and label not in earlier:
+        inputs = [name for name in earlier if name]
+
+    unused = [name for name in table.columns if name not in (*inputs, label)]
+    label_like = _matching(unused, [*usual.LABELS, "arr_1"])
+    wants_labels = preprocessing.takes_labels and not options.no_labels
+    if wants_labels and not label and label_like:
+        candidates = _matching(label_like, usual.LABELS[:2]) or label_like
+        label = _only(table, candidates, "labels", "--label-column")
+    if not inputs:
+        unused = [name for name in unused if name not in (label, subgroup, *label_like)]
+        inputs = _infer_inputs(table, unused, preprocessing, arguments)
+        _require_same_inputs(table, inputs, preprocessing)
+
+    most = 2 if preprocessing.takes_text else 1 if preprocessing.takes_images else len(inputs)
+    if len(inputs) > most:
         raise SecateursError(f"The model cannot read all of {listed(inputs)}. Name fewer columns.")
-    return Columns(inputs, label if wanted else None, subgroup)
+    return Columns(inputs, label if wants_labels else None, subgroup)
 
 
-def _inputs(
-    table: DataFile, rest: list[str], known: Preprocessing, arguments: list[str]
+def _infer_inputs(
+    table: DataFile, unused: list[str], preprocessing: Preprocessing, arguments: list[str]
 ) -> list[str]:
     if table.of_arrays:
-        if by_argument := [name for name in arguments if name in rest]:
+        if by_argument := [name for name in arguments if name in unused]:
             return by_argument
-        names = _matching(rest, usual.TEXTS if known.takes_text else usual.ARRAYS) or rest
-        return [_only(table, names, "inputs", "--input-column")]
-    first = first_row(table, rest)
-    if known.takes_text:
-        for pair in usual.TEXT_PAIRS:
-            if len(found := [name for part in pair for name in _matching(rest, [part])]) == 2:
-                return found
-        texts = [
-            n for n, cell in first.items() if isinstance(cell, str) and parse_number(cell) is None
-        ]
-        return [_only(table, _matching(rest, usual.TEXTS) or texts, "text", "--text-column")]
+        names = _matching(unused, usual.TEXTS if preprocessing.takes_text else usual.ARRAYS)
+        return [_only(table, names or unused, "inputs", "--input-column")]
+    first = first_row(table, unused)
+    if preprocessing.takes_text:
+        return _infer_texts(table, first)
     images = [name for name, cell in first.items() if is_image_file(cell)]
-    if images or known.takes_images:
-        names = _matching(images, usual.IMAGES[:3]) or images or _matching(rest, usual.IMAGES)
+    if images or preprocessing.takes_images:
+        names = _matching(images, usual.IMAGES[:3]) or images or _matching(unused, usual.IMAGES)
         return [_only(table, names, "images", "--image-column")]
     names = [name for name in arguments if isinstance(first.get(name), list)]
-    names = names or [name for name in rest if name_key(name) not in _NO_FEATURES]
+    names = names or [name for name in unused if name_key(name) not in _ROW_IDS]
     return names or [_only(table, [], "inputs", "--input-column")]
+
+
+def _infer_texts(table: DataFile, first: dict[str, Any]) -> list[str]:
+    for pair in usual.TEXT_PAIRS:
+        if len(found := [name for part in pair for name in _matching(first, [part])]) == 2:
+            return found
+    candidates = _matching(first, usual.TEXTS) or [
+        name for name, cell in first.items() if isinstance(cell, str) and parse_number(cell) is None
+    ]
+    if len(candidates) > 1:
+        both = " ".join(f"--text-column {name!r}" for name in candidates[:2])
+        raise SecateursError(
+            f"In '{table.path}', any of {listed(candidates)} could hold the text. Name one with "
+            f"--text-column. If the model reads pairs of texts, give both, as in {both}."
+        )
+    return [_only(table, candidates, "text", "--text-column")]
+
+
+def _require_same_inputs(table: DataFile, inputs: list[str], preprocessing: Preprocessing) -> None:
+    """Refuse a file that lacks some of the columns that the model was given before.
+
+    One array may replace several columns, and a pair of texts may have other usual names.
+    """
+    earlier = preprocessing.columns or []
+    missing = [name for name in earlier if _column_named(table, name) is None]
+    replaces_all = len(inputs) == (2 if preprocessing.takes_text else 1)
+    if len(earlier) > 1 and missing and not replaces_all:
+        raise SecateursError(
+            f"'{table.path}' has no column {listed(missing)}. Columns are matched by name, and "
+            f"the model's inputs are {listed(earlier)}. This file has {listed(table.columns)}."
+        )
 
 
 def first_row(table: DataFile, columns: list[str]) -> dict[str, Any]:
     for _, cells in table.rows(columns or table.columns):
         return dict(zip(columns, cells, strict=False))
-    raise usual.no_examples(table.path)
+    raise no_examples(table.path)
 
 
-def _matching(columns: list[str], names: Iterable[str]) -> list[str]:
+def _matching(columns: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The columns that have one of these names, whatever their letter case and spacing."""
     wanted = set(map(name_key, names))
     return [column for column in columns if name_key(column) in wanted]
 
 
-def _named(table: DataFile, name: str) -> str:
+def _column_named(table: DataFile, name: str) -> str | None:
     found = [name] if name in table.columns else _matching(table.columns, [name])
-    if len(found) != 1:
+    return found[0] if len(found) == 1 else None
+
+
+def _require_column(table: DataFile, name: str) -> str:
+    if (column := _column_named(table, name)) is None:
         raise SecateursError(
-            f"'{table.path}' has no one column '{name}'. It has {listed(table.columns)}."
+            f"'{table.path}' needs exactly one column '{name}', but has {listed(table.columns)}."
         )
-    return found[0]
+    return column
 
 
-def _only(table: DataFile, candidates: list[str], role: str, option: str) -> str:
+def _only(table: DataFile, candidates: list[str], content: str, flag: str) -> str:
+    """Return the single candidate, or ask the user to name the column with `flag`."""
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
-        cause = f"any of {listed(candidates)} could hold the {role}"
+        cause = f"any of {listed(candidates)} could hold the {content}"
     else:
-        cause = f"none of {listed(table.columns) or 'its columns'} seems to hold the {role}"
-    raise SecateursError(f"In '{table.path}', {cause}. Name the column with {option}.")
+        cause = f"none of {listed(table.columns) or 'its columns'} seems to hold the {content}"
+    raise SecateursError(f"In '{table.path}', {cause}. Name the column with {flag}.")

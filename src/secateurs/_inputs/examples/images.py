@@ -1,7 +1,8 @@
-"""Image files, bytes and arrays as a model's pixels."""
+"""Turning image files, encoded bytes and arrays into a model's pixel tensors."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,17 @@ import torch
 from torch import Tensor
 
 from secateurs._errors import SecateursError, summarise
+from secateurs._inputs.examples.bit_depth import (
+    DecodedImage,
+    depth_of,
+    infer_white_level,
+    to_8_bits,
+)
 from secateurs._inputs.extras import optional
-from secateurs._inputs.files.table import IMAGE_ENDINGS, Row
+from secateurs._inputs.files.table import IMAGE_ENDINGS, DataFile, Row
 from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
 
 
 def is_image_file(cell: Any) -> bool:
@@ -27,51 +34,73 @@ def is_image_array(cell: Any) -> bool:
     return isinstance(cell, np.ndarray) and cell.dtype == np.uint8 and cell.ndim in (2, 3)
 
 
-def image_inputs(known: Preprocessing, beside: Path) -> Callable[[list[Row]], Any]:
-    """Paths in a table are taken from the folder `beside`, which holds the table."""
-    pixels = as_pixels(known)
+def image_encoder(
+    preprocessing: Preprocessing, table: DataFile, column: str
+) -> Callable[[list[Row]], Any]:
+    """Return a function from rows to a batch of images. Paths count from the table's folder."""
+    transform = _transform(preprocessing)
     first: list[tuple[str, torch.Size]] = []
 
-    def one(where: str, cell: Any) -> Tensor:
-        if isinstance(cell, dict):
-            cell = cell.get("bytes") or cell.get("path")
+    def all_images() -> Iterator[DecodedImage]:
+        for location, (cell,) in table.rows([column]):
+            yield _decode(location, cell, table.path.parent)
+
+    @cache
+    def white_level(depth: str) -> float:
+        return infer_white_level(all_images(), depth)
+
+    def encode_one(location: str, cell: Any) -> Tensor:
+        decoded = _decode(location, cell, table.path.parent)
+        image = decoded.image
+        if decoded.depth:
+            image = to_8_bits(decoded, preprocessing.pixel_max or white_level(decoded.depth))
         try:
-            image = pixels(beside / cell.replace("\\", "/") if isinstance(cell, str) else cell)
-        except SecateursError:
-            raise
-        except Exception as error:  # each of Pillow's formats fails in its own way
+            pixels = transform(image)
+        except (TypeError, ValueError) as error:
+            raise SecateursError(f"{location} cannot be used ({summarise(error)}).") from error
+        first[:] = first or [(location, pixels.shape)]
+        first_location, first_shape = first[0]
+        if pixels.shape != first_shape:
             raise SecateursError(
-                f"{where} is not a readable image ({summarise(error)})."
-            ) from error
-        first[:] = first or [(where, image.shape)]
-        if image.shape != first[0][1]:
-            raise SecateursError(
-                f"{where} has {list(image.shape[1:])} pixels, but {first[0][0]} has "
-                f"{list(first[0][1][1:])}. Give the size that the model takes with --image-size."
+                f"{location} has {list(pixels.shape[1:])} pixels, but {first_location} has "
+                f"{list(first_shape[1:])}. Give the size that the model takes with --image-size."
             )
-        return image
+        return pixels
 
-    return lambda rows: (torch.stack([one(where, cells[0]) for where, cells in rows]),)
+    return lambda rows: (torch.stack([encode_one(location, cells[0]) for location, cells in rows]),)
 
 
-def as_pixels(known: Preprocessing) -> Callable[[Any], Tensor]:
-    if known.processor is not None:
-        return lambda cell: known.processor(_decoded(cell, 3), return_tensors="pt").pixel_values[0]
-    transform = known.image or ImageTransform()
-    transforms = optional("torchvision.transforms.functional")
+def as_pixels(preprocessing: Preprocessing) -> Callable[[Any], Tensor]:
+    """Return a function that preprocesses a single image, given as a path, bytes or an array."""
+    transform = _transform(preprocessing)
 
     def pixels(cell: Any) -> Tensor:
-        image = _decoded(cell, transform.channels or 3)
-        if transform.resize:
-            mode = transforms.InterpolationMode(transform.interpolation)
-            image = transforms.resize(image, transform.resize, mode)
-        if transform.crop:
-            image = transforms.center_crop(image, transform.crop)
-        return transforms.normalize(
-            transforms.to_tensor(image), transform.mean or 0, transform.std or 1
-        )
+        decoded = _decode(f"'{cell}'" if isinstance(cell, Path) else "The image", cell, Path())
+        if not decoded.depth:
+            return transform(decoded.image)
+        white_level = preprocessing.pixel_max or infer_white_level([decoded], decoded.depth)
+        return transform(to_8_bits(decoded, white_level))
 
     return pixels
+
+
+def _transform(preprocessing: Preprocessing) -> Callable[[Any], Tensor]:
+    """Return a function from an 8-bit Pillow image to the tensor that the model takes."""
+    if (processor := preprocessing.processor) is not None:
+        return lambda image: processor(_convert(image, 3), return_tensors="pt").pixel_values[0]
+    steps = preprocessing.image or ImageTransform()
+    functional = optional("torchvision.transforms.functional")
+
+    def transform(image: Any) -> Tensor:
+        image = _convert(image, steps.channels or 3)
+        if steps.resize:
+            mode = functional.InterpolationMode(steps.interpolation)
+            image = functional.resize(image, steps.resize, mode)
+        if steps.crop:
+            image = functional.center_crop(image, steps.crop)
+        return functional.normalize(functional.to_tensor(image), steps.mean or 0, steps.std or 1)
+
+    return transform
 
 
 def channels_of(array: np.ndarray) -> int:
@@ -82,16 +111,23 @@ def _channels_last(array: np.ndarray) -> np.ndarray:
     return array if array.shape[2] in _MODES else array.transpose(1, 2, 0)
 
 
-def _decoded(cell: Any, channels: int) -> Any:
-    pillow = optional("PIL.Image")
-    if isinstance(cell, np.ndarray):
-        array = cell if cell.ndim == 2 else _channels_last(cell)
-        image = pillow.fromarray(
-            array.reshape(array.shape[:2]) if channels_of(cell) == 1 else array
-        )
-    else:
-        with pillow.open(io.BytesIO(cell) if isinstance(cell, bytes) else cell) as file:
-            image = optional("PIL.ImageOps").exif_transpose(file)
-    if image.mode.startswith("I"):  # 16 bits, which a conversion would clip
-        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+def _convert(image: Any, channels: int) -> Any:
     return (image.convert("RGBA") if image.mode == "P" else image).convert(_MODES[channels])
+
+
+def _decode(location: str, cell: Any, folder: Path) -> DecodedImage:
+    pillow, operations = optional("PIL.Image"), optional("PIL.ImageOps")
+    if isinstance(cell, dict):  # as the `datasets` library stores an image
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, str):
+        cell = folder / cell.replace("\\", "/")
+    try:
+        if isinstance(cell, np.ndarray):
+            array = cell if cell.ndim == 2 else _channels_last(cell)
+            array = array.reshape(array.shape[:2]) if channels_of(cell) == 1 else array
+            return DecodedImage(location, pillow.fromarray(array), None)
+        with pillow.open(io.BytesIO(cell) if isinstance(cell, bytes) else cell) as file:
+            depth = depth_of(file)
+            return DecodedImage(location, operations.exif_transpose(file), depth)
+    except Exception as error:  # each of Pillow's formats fails in its own way
+        raise SecateursError(f"{location} is not a readable image ({summarise(error)}).") from error

@@ -1,11 +1,13 @@
-"""Finding out how a file and a model fit together."""
+"""Opening a data file for one model: choosing its columns, its encoding and its classes."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples import images, numbers, texts
@@ -27,82 +29,107 @@ from secateurs._progress import Progress
 
 
 def open_examples(
-    path: Path, model: Runnable, known: Preprocessing, given: ReadOptions, progress: Progress
+    path: Path,
+    model: Runnable,
+    preprocessing: Preprocessing,
+    options: ReadOptions,
+    progress: Progress,
 ) -> FileDataset:
-    """The model has taken the first examples, and every label has found its class."""
-    table, arguments = open_table(path), input_names(model)
-    columns = find_columns(table, known, arguments, given)
-    for examples in _readings(table, columns, known, model, arguments):
+    """Open a data file, and check that the model takes its inputs and knows all its labels.
+
+    To read a second file in the same way, pass the `preprocessing` of the first one's dataset.
+    """
+    table = open_table(path)
+    columns = find_columns(table, preprocessing, input_names(model), options)
+    preprocessing = replace(preprocessing, columns=_names_to_keep(columns, preprocessing))
+    dataset, output = _first_accepted(table, columns, preprocessing, model)
+    preprocessing = dataset.preprocessing
+
+    message = f"Reading '{path}': inputs from {listed(columns.inputs, 4)}"
+    if preprocessing.image and not (preprocessing.image.mean or preprocessing.image.std):
+        message += " as pixels from 0 to 1 (no --mean or --std)"
+    if columns.label is None:
+        could_name = preprocessing.takes_labels and not (path.is_dir() or options.no_labels)
+        progress.say(f"{message}, no labels{' (name them with --label-column)' * could_name}")
+        return dataset
+
+    per_word = preprocessing.kind == "tokens"
+    outputs = output.shape[-1 if per_word else 1] if output.ndim > 1 else 1
+    encoder, classes = match_labels(table, columns.label, preprocessing.classes, outputs, per_word)
+    progress.say(f"{message}, labels from '{columns.label}'")
+    if classes and not preprocessing.classes:
+        progress.say(f"Taking the classes in this order (see --classes): {listed(classes)}")
+    preprocessing = replace(preprocessing, classes=classes)
+    return replace(dataset, encode_label=encoder, preprocessing=preprocessing)
+
+
+def _names_to_keep(columns: Columns, preprocessing: Preprocessing) -> list[str]:
+    """The input columns to look for in later files. One array does not replace several names."""
+    earlier = preprocessing.columns or []
+    return earlier if len(columns.inputs) == 1 < len(earlier) else columns.inputs
+
+
+def _first_accepted(
+    table: DataFile, columns: Columns, preprocessing: Preprocessing, model: Runnable
+) -> tuple[FileDataset, Tensor]:
+    """Return the first encoding of the file that the model runs on, and the model's output."""
+    for dataset in _possible_encodings(table, columns, preprocessing, model):
         try:
-            output = first_output(model, examples.first(2))
-            break
+            return dataset, first_output(model, dataset.first(2))
         except InputsRejected as error:
             rejection = error
-    else:
-        images_read = examples.preprocessing.takes_images
-        advice = "Check --image-size." if images_read else "Choose others with --input-column."
-        raise SecateursError(f"{rejection} They are {listed(columns.inputs)} of '{path}'. {advice}")
-
-    known = examples.preprocessing
-    said = f"Reading '{path}': inputs from {listed(columns.inputs, 4)}"
-    if known.image and not (known.image.mean or known.image.std):
-        said += " as pixels from 0 to 1 (no --mean or --std)"
-    if columns.label is None:
-        hint = (
-            " (name them with --label-column)" if known.takes_labels and not path.is_dir() else ""
-        )
-        progress.say(f"{said}, no labels{'' if given.no_labels else hint}")
-        return examples
-    of_words = known.kind == "tokens"
-    outputs = output.shape[-1 if of_words else 1] if output.ndim > 1 else 1
-    encode_label, classes = match_labels(table, columns.label, known.classes, outputs, of_words)
-    progress.say(f"{said}, labels from '{columns.label}'")
-    if classes and not known.classes:
-        progress.say(f"Taking the classes in this order (see --classes): {listed(classes)}")
-    return replace(
-        examples, encode_label=encode_label, preprocessing=replace(known, classes=classes)
+    has_images = dataset.preprocessing.takes_images
+    advice = "Check --image-size." if has_images else "Choose others with --input-column."
+    raise SecateursError(
+        f"{rejection} They are {listed(columns.inputs)} of '{table.path}'. {advice}"
     )
 
 
-def _readings(
-    table: DataFile, columns: Columns, known: Preprocessing, model: Runnable, arguments: list[str]
+def _possible_encodings(
+    table: DataFile, columns: Columns, preprocessing: Preprocessing, model: Runnable
 ) -> Iterator[FileDataset]:
-    """Bytes in an array are pixels, unless the model takes them as they are."""
+    """Yield the ways to encode the inputs. Only `uint8` arrays have two: raw, or as images."""
     names = columns.inputs
     cell = first_row(table, names)[names[0]]
     is_file, is_array = images.is_image_file(cell), images.is_image_array(cell)
-    if known.takes_text and not isinstance(cell, np.ndarray):
-        yield FileDataset(table, columns, known, lambda rows: texts.encoded(known, rows))
+    if preprocessing.takes_text and not isinstance(cell, np.ndarray):
+        yield FileDataset(table, columns, preprocessing, partial(texts.tokenize, preprocessing))
         return
-    if known.kind == "language_model":
+    if preprocessing.kind == "language_model":
         raise SecateursError(f"A language model reads text, but '{table.path}' holds numbers.")
-    if not is_file and not (is_array and known.takes_images):
-        yield FileDataset(table, columns, known, _of_numbers(table, names, arguments, cell))
+    if not is_file and not (is_array and preprocessing.takes_images):
+        encode = _number_encoder(table, names, input_names(model), cell)
+        yield FileDataset(table, columns, preprocessing, encode)
     if is_file or (is_array and len(names) == 1):
-        known = _with_transform(known, model, images.channels_of(cell) if is_array else 3)
-        yield FileDataset(table, columns, known, images.image_inputs(known, table.path.parent))
+        channels = images.channels_of(cell) if is_array else 3
+        preprocessing = _with_image_transform(preprocessing, model, channels)
+        encode = images.image_encoder(preprocessing, table, names[0])
+        yield FileDataset(table, columns, preprocessing, encode)
 
 
-def _of_numbers(
-    table: DataFile, names: list[str], arguments: list[str], cell: Any
+def _number_encoder(
+    table: DataFile, names: list[str], arguments: list[str], first_cell: Any
 ) -> Callable[[list[Row]], Any]:
-    if not (table.of_arrays or isinstance(cell, list)):
-        return lambda rows: numbers.features(rows, names)
+    """Encode single numbers as one feature vector, and arrays as one argument each."""
+    if not (table.of_arrays or isinstance(first_cell, list)):
+        return lambda rows: numbers.feature_vectors(rows, names)
     if len(names) > 1 and set(names) <= set(arguments):
         return lambda rows: numbers.by_column(rows, names)
     return lambda rows: tuple(numbers.by_column(rows, names).values())
 
 
-def _with_transform(known: Preprocessing, model: Runnable, channels: int) -> Preprocessing:
-    """What no option has said, from the model itself."""
-    if known.processor is not None:
-        return known
-    transform = known.image or ImageTransform()
-    taken, height, width = image_shape(model)
-    transform = replace(
-        transform, channels=transform.channels or (taken if taken in (1, 3, 4) else channels)
-    )
+def _with_image_transform(
+    preprocessing: Preprocessing, model: Runnable, channels: int
+) -> Preprocessing:
+    """Take the channels and the image size from the model, where no option has given them."""
+    if preprocessing.processor is not None:
+        return preprocessing
+    transform = preprocessing.image or ImageTransform()
+    model_channels, height, width = image_shape(model)
+    if not transform.channels:
+        usable = model_channels in (1, 3, 4)
+        transform = replace(transform, channels=model_channels if usable else channels)
     if height and width and not transform.crop:
         resize = [height] if height == width else [height, width]
         transform = replace(transform, resize=resize, crop=[height, width])
-    return replace(known, kind=known.kind or "image", image=transform)
+    return replace(preprocessing, kind=preprocessing.kind or "image", image=transform)

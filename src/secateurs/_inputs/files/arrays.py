@@ -1,4 +1,4 @@
-"""NumPy's files, with an array for a column."""
+"""NumPy's .npy and .npz files. Each array is a column."""
 
 import math
 import zipfile
@@ -29,7 +29,9 @@ def open_arrays(path: Path) -> DataFile:
     def read(columns: Sequence[str]) -> Iterator[Row]:
         if len({shapes[name][0] for name in columns}) > 1:
             lengths = ", ".join(f"'{name}' has {shapes[name][0]}" for name in columns)
-            raise SecateursError(f"In '{path}', each array needs a row an example, but {lengths}.")
+            raise SecateursError(
+                f"In '{path}', each array needs one row for each example, but {lengths}."
+            )
         arrays = [_rows(path, name) for name in columns]
         for number, cells in enumerate(zip(*arrays, strict=True)):
             yield f"'{path}', index {number}", list(cells)
@@ -48,29 +50,29 @@ def _opened(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    is_first = npy.read_magic(stream) == (1, 0)
-    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
+    is_version_1 = npy.read_magic(stream) == (1, 0)
+    return (npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0)(stream)
 
 
 def _rows(path: Path, name: str) -> Iterator[Any]:
-    """In pieces, because `numpy.load` unpacks an archive's array whole."""
+    """Yield an array's rows from chunks, since `numpy.load` would unpack all of it at once."""
     with _opened(path, name) as stream:
-        (count, *shape), by_column, dtype = _header(stream)
+        (count, *shape), fortran_order, dtype = _header(stream)
         if dtype.hasobject:
             raise SecateursError(
                 f"The array '{name}' in '{path}' holds pickled objects, which could run code. "
                 "Save it as numbers, or as text with .astype(str)."
             )
-        if by_column:
+        if fortran_order:
             stream.seek(0)
             yield from npy.read_array(stream, allow_pickle=False)
             return
-        each = dtype.itemsize * math.prod(shape)
-        step = max(1, _BYTES_AT_ONCE // max(each, 1))
+        row_bytes = dtype.itemsize * math.prod(shape)
+        step = max(1, _BYTES_AT_ONCE // max(row_bytes, 1))
         for start in range(0, count, step):
             rows = min(step, count - start)
-            if len(content := stream.read(rows * each)) < rows * each:
-                raise SecateursError(f"'{path}' is cut short, within the array '{name}'.")
-            piece = np.frombuffer(content, dtype).reshape(rows, *shape)
-            # Copies, so that a row which is kept does not keep its piece.
-            yield from (row.copy() for row in piece.astype(dtype.newbyteorder("="), copy=False))
+            if len(content := stream.read(rows * row_bytes)) < rows * row_bytes:
+                raise SecateursError(f"'{path}' is truncated within the array '{name}'.")
+            chunk = np.frombuffer(content, dtype).reshape(rows, *shape)
+            # Each row is copied, so that keeping it does not keep the whole chunk in memory.
+            yield from (row.copy() for row in chunk.astype(dtype.newbyteorder("="), copy=False))

@@ -1,4 +1,4 @@
-"""The one shape in which every kind of file is read."""
+"""The table that every reader returns, and the helpers that readers share."""
 
 import gzip
 import re
@@ -12,43 +12,24 @@ from zipfile import BadZipFile
 
 from secateurs._errors import SecateursError, summarise
 
-Row = tuple[str, list[Any]]  # where it is, as an error would say it, and its cells
-
-# Columns that are found without being named.
-LABELS = ("label", "labels", "class", "target", "targets", "y", "category", "sentiment", "ner_tags")
-TEXTS = ("text", "sentence", "review", "content", "comment", "document", "tokens", "words")
-TEXT_PAIRS = (
-    ("sentence1", "sentence2"),
-    ("text1", "text2"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-)
-IMAGES = ("image", "images", "img", "image_path", "path", "file", "filename", "file_name")
-ARRAYS = ("x", "input", "inputs", "features", "data", "image", "images", "arr_0")
+Row = tuple[str, list[Any]]  # its location for error messages, and its cells
 
 IMAGE_ENDINGS = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".avif",
-    ".tif",
-    ".tiff",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".webp", ".avif"),
+    *(".tif", ".tiff", ".tga", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """A data file as named columns. Each call of `rows` reads it again, one row at a time."""
+
     path: Path
     columns: list[str]
     read: Callable[[Sequence[str]], Iterator[Row]]
-    # Where the file says what the numbers in a column stand for.
+    # By column, the class names that the file itself gives for numeric labels.
     value_names: dict[str, list[str]] = field(default_factory=dict)
-    of_arrays: bool = False
+    of_arrays: bool = False  # whether each column is a NumPy array
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
         with reading(self.path):
@@ -57,6 +38,7 @@ class DataFile:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn the errors of reading this file into a `SecateursError` that names it."""
     try:
         yield
     except (OSError, ValueError, EOFError, BadZipFile, zlib.error) as error:
@@ -77,11 +59,12 @@ def at_line(path: Path, number: int) -> str:
 
 
 def name_key(name: str) -> str:
-    """The same for names that differ in letter case, or in spaces, hyphens and underscores."""
+    """Normalise a name's letter case, spaces, hyphens and underscores, for comparing names."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def listed(names: Iterable[Any], most: int = 12) -> str:
+    """Quote the first few names for a message, and count the rest."""
     shown = [repr(str(name)[:60]) for name in names]
     more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + more
@@ -90,7 +73,7 @@ def listed(names: Iterable[Any], most: int = 12) -> str:
 def parse_number(cell: Any) -> float | None:
     try:
         return float(cell)
-    except (TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         return None
 
 

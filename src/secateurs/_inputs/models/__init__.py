@@ -1,4 +1,4 @@
-"""A model's name on the command line, as something that runs."""
+"""Opening the models that the command line names, with their preprocessing."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from torch import nn
 
 from secateurs._data.isolation import seeded
 from secateurs._errors import SecateursError
-from secateurs._inputs.models import hubs
-from secateurs._inputs.models.checkpoints import load_state, read_state
-from secateurs._inputs.models.code import named_callable, running
+from secateurs._inputs.models.checkpoints import load_checkpoint, read_checkpoint
+from secateurs._inputs.models.code import loading_errors, named_callable
+from secateurs._inputs.models.hugging_face import from_hugging_face
 from secateurs._inputs.models.preprocessing import (
     Preprocessing,
     same_preprocessing,
@@ -19,17 +19,18 @@ from secateurs._inputs.models.preprocessing import (
     with_options,
 )
 from secateurs._inputs.models.signature import Runnable
+from secateurs._inputs.models.vision_hubs import from_timm, from_torchvision
 from secateurs._inputs.options import ReadOptions
 from secateurs._runtimes.onnxruntime.export import FILE_NAME
 from secateurs._store import folder
 from secateurs._store.load import load
 
-_HUBS = {"timm": hubs.from_timm, "torchvision": hubs.from_torchvision, "hf": hubs.from_hugging_face}
+_HUBS = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_hugging_face}
 
 
 @dataclass(frozen=True)
 class Models:
-    """Models that take the same inputs. The first is the original."""
+    """Models that take the same inputs, and their preprocessing. The first is the original."""
 
     each: list[Runnable]
     preprocessing: Preprocessing
@@ -39,38 +40,40 @@ class Models:
         return self.each[0]
 
 
-def open_models(specs: Sequence[str], given: ReadOptions, runtime: str = "onnxruntime") -> Models:
+def open_models(specs: Sequence[str], options: ReadOptions, runtime: str = "onnxruntime") -> Models:
+    """Open hub models, callables, ONNX files and saved results. `--weights` is for the first."""
     opened: list[Runnable] = []
-    known, saved = Preprocessing(), []
+    preprocessing, saved = Preprocessing(), []
     for spec in specs:
         model: Runnable
         if _is_file(spec):
-            if given.weights and not opened:
+            if options.weights and not opened:
                 raise SecateursError(f"--weights is for the first model, but '{spec}' has its own.")
             model, own = _from_files(Path(spec), opened[0] if opened else None, runtime)
             saved.append(own)
         else:
-            model, own = _build(spec, None if opened else given.weights)
-            if known.kind and own.kind and not same_preprocessing(known, own):
+            model, own = _build(spec, None if opened else options.weights)
+            if preprocessing.kind and own.kind and not same_preprocessing(preprocessing, own):
                 warnings.warn(
                     f"'{spec}' has preprocessing or classes of its own, but gets those of "
                     f"'{specs[0]}'. Its accuracy may be lower for that.",
                     stacklevel=2,
                 )
-            known = known if known.kind else own
+            preprocessing = preprocessing if preprocessing.kind else own
         opened.append(model)
-    # What was saved with a result includes the options that were given then.
-    known = next((each for each in saved if each.kind or each.classes), known)
-    return Models(opened, with_options(known, given))
+    # A saved result's preprocessing comes first, since it includes the options given to shrink.
+    preprocessing = next((each for each in saved if each != Preprocessing()), preprocessing)
+    return Models(opened, with_options(preprocessing, options))
 
 
-def open_module(spec: str, given: ReadOptions) -> tuple[nn.Module, Models]:
+def open_module(spec: str, options: ReadOptions) -> tuple[nn.Module, Models]:
+    """Open one model that has to be a PyTorch module."""
     if _is_file(spec) and Path(spec).exists() and not (Path(spec) / "config.json").exists():
         raise SecateursError(
             f"This needs a PyTorch model, which '{spec}' alone does not give. Name the code that "
             "builds it, as in file.py:build, and pass its weights with --weights."
         )
-    models = open_models([spec], given)
+    models = open_models([spec], options)
     assert isinstance(models.first, nn.Module)
     return models.first, models
 
@@ -79,20 +82,23 @@ def _is_file(spec: str) -> bool:
     return ":" not in spec or spec.lower().endswith(".onnx") or Path(spec).is_dir()
 
 
-def _build(spec: str, weights: Path | None) -> hubs.HubModel:
-    state = read_state(weights) if weights else None
+def _build(spec: str, weights: Path | None) -> tuple[nn.Module, Preprocessing]:
+    checkpoint = read_checkpoint(weights) if weights else None
     prefix, _, name = spec.partition(":")
-    with seeded(0), running(spec):
+    with seeded(0), loading_errors(spec):
         if prefix in _HUBS:
-            model, known = _HUBS[prefix](name, state)
+            model, preprocessing = _HUBS[prefix](name, checkpoint)
         else:
             build = named_callable(spec)
-            model, known = build if isinstance(build, nn.Module) else build(), Preprocessing()
+            model, preprocessing = (
+                build if isinstance(build, nn.Module) else build(),
+                Preprocessing(),
+            )
     if not isinstance(model, nn.Module):
         raise SecateursError(f"'{spec}' returned a {type(model).__name__}, not a torch.nn.Module.")
-    if weights and state:
-        load_state(model, state, weights)
-    return model.eval(), known
+    if checkpoint and prefix not in _HUBS:
+        load_checkpoint(model, checkpoint)
+    return model.eval(), preprocessing
 
 
 def _from_files(
@@ -106,7 +112,7 @@ def _from_files(
             return path / FILE_NAME, saved_preprocessing(path)
         if not isinstance(original, nn.Module):
             raise SecateursError(
-                f"'{path}' can run here only in PyTorch, so name its original first, as a module."
+                f"'{path}' has to be loaded into its original, so name that PyTorch model first."
             )
         return load(path, original), saved_preprocessing(path)
     if (path / "config.json").is_file():

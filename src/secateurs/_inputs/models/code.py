@@ -1,4 +1,4 @@
-"""A function or class that the user names, as file.py:name or package.module:name."""
+"""Importing a function or class that the user names as file.py:name or package.module:name."""
 
 import sys
 import traceback
@@ -15,7 +15,7 @@ from secateurs._errors import SecateursError, summarise
 
 def named_callable(spec: str) -> Callable[..., Any]:
     source, _, name = spec.rpartition(":")
-    with running(spec):
+    with loading_errors(spec):
         module = _from_file(Path(source)) if source.endswith(".py") else _from_package(source)
     try:
         found = attrgetter(name)(module)
@@ -27,8 +27,8 @@ def named_callable(spec: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def running(spec: str) -> Iterator[None]:
-    """In place of a traceback, an error in the user's code gives its file and line."""
+def loading_errors(spec: str) -> Iterator[None]:
+    """Report an error in the user's code by its file and line, in place of a traceback."""
     try:
         yield
     except SecateursError:
@@ -49,7 +49,7 @@ def _from_file(file: Path) -> ModuleType:
     if not file.is_file():
         raise SecateursError(f"There is no file '{file}'.")
     file = file.resolve()
-    sys.path.insert(0, str(file.parent))  # as when it is run, so that it finds its neighbours
+    sys.path.insert(0, str(file.parent))  # as for a script, so that it can import files beside it
     name = f"{file.stem}_" if file.stem in sys.modules else file.stem
     spec = util.spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None

@@ -1,4 +1,4 @@
-"""What turns users' files into a model's inputs. It is saved with the result."""
+"""The settings that turn users' files into a model's inputs, and their file in a result."""
 
 import json
 import math
@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from secateurs._errors import SecateursError, summarise
+from secateurs._errors import SecateursError, require_number, summarise
 from secateurs._inputs.extras import optional
 from secateurs._inputs.files.table import lines, reading
 from secateurs._inputs.options import ReadOptions
 from secateurs._store.folder import PREPROCESSING, PROCESSOR
 
 _FORMAT = 1
-_MOST_PIXELS_A_SIDE = 16384
+_MAX_IMAGE_SIDE = 16384
 _TEXT_KINDS = ("text", "tokens", "language_model", "text_without_labels")
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 
@@ -31,17 +31,17 @@ class ImageTransform:
 
     def __post_init__(self) -> None:
         for size in filter(None, (self.resize, self.crop)):
-            if len(size) > 2 or not all(
-                type(n) is int and 0 < n <= _MOST_PIXELS_A_SIDE for n in size
-            ):
+            if len(size) > 2 or not all(type(n) is int and 0 < n <= _MAX_IMAGE_SIDE for n in size):
                 raise SecateursError(
-                    f"An image has one or two sides up to {_MOST_PIXELS_A_SIDE}: not {size}."
+                    f"An image size is one or two numbers up to {_MAX_IMAGE_SIDE}, but got {size}."
                 )
         for name, values in ("mean", self.mean), ("std", self.std):
             if values and not (
                 len(values) in (1, self.channels or 3) and math.isfinite(sum(values))
             ):
-                raise SecateursError(f"--{name} takes one number, or one a channel: not {values}.")
+                raise SecateursError(
+                    f"--{name} takes one number, or one for each channel: not {values}."
+                )
         if self.std and min(self.std) <= 0:
             raise SecateursError(f"--std must be above 0, but got {self.std}.")
         if self.interpolation not in _INTERPOLATIONS:
@@ -50,12 +50,22 @@ class ImageTransform:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    kind: str | None = None  # "image", "image_without_labels", one of `_TEXT_KINDS`, or arrays
+    """How a model's inputs and labels are made from a data file."""
+
+    kind: str | None = None  # "image", "image_without_labels", one of `_TEXT_KINDS`, or None
     classes: list[str] | None = None
     image: ImageTransform | None = None
     max_length: int | None = None
     token_inputs: list[str] | None = None  # those of the tokenizer's outputs that the model takes
     processor: Any = None  # a Hugging Face tokenizer or image processor
+    columns: list[str] | None = (
+        None  # the input columns, in the order in which the model takes them
+    )
+    pixel_max: float | None = None  # the value of white in images of more than 8 bits
+
+    def __post_init__(self) -> None:
+        if self.pixel_max is not None:
+            require_number("pixel_max", self.pixel_max, lambda white: white > 0, "above 0")
 
     @property
     def takes_text(self) -> bool:
@@ -71,48 +81,51 @@ class Preprocessing:
 
 
 def same_preprocessing(first: Preprocessing, second: Preprocessing) -> bool:
-    def essence(each: Preprocessing) -> Any:
+    def settings_of(each: Preprocessing) -> Any:
         settings = each.processor.get_vocab() if each.takes_text else repr(each.processor)
         return each.kind, each.classes, each.image, settings
 
-    return essence(first) == essence(second)
+    return settings_of(first) == settings_of(second)
 
 
-def with_options(known: Preprocessing, given: ReadOptions) -> Preprocessing:
+def with_options(preprocessing: Preprocessing, options: ReadOptions) -> Preprocessing:
+    """Apply the options that the user gave on top of the model's own preprocessing."""
     changes: dict[str, Any] = {
-        name: numbers(f"--{name}", text, float)
-        for name, text in (("mean", given.mean), ("std", given.std))
+        name: parse_numbers(f"--{name}", text, float)
+        for name, text in (("mean", options.mean), ("std", options.std))
         if text
     }
-    if given.image_size:
-        size = numbers("--image-size", given.image_size, int)
+    if options.image_size:
+        size = parse_numbers("--image-size", options.image_size, int)
         changes |= {"resize": size, "crop": size * 2 if len(size) == 1 else size}
-    if changes and known.processor is not None:
+    if changes and preprocessing.processor is not None:
         raise SecateursError(
             "This model brings its own preprocessing: leave out --image-size, --mean and --std."
         )
     if changes:
-        image = replace(known.image or ImageTransform(), **changes)
-        known = replace(known, kind=known.kind or "image", image=image)
+        image = replace(preprocessing.image or ImageTransform(), **changes)
+        preprocessing = replace(preprocessing, kind=preprocessing.kind or "image", image=image)
     return replace(
-        known,
-        classes=_classes(given.classes) if given.classes else known.classes,
-        max_length=given.max_length or known.max_length,
+        preprocessing,
+        classes=_read_classes(options.classes) if options.classes else preprocessing.classes,
+        max_length=options.max_length or preprocessing.max_length,
+        pixel_max=preprocessing.pixel_max if options.pixel_max is None else options.pixel_max,
     )
 
 
-def numbers(option: str, text: str, kind: type) -> list[Any]:
+def parse_numbers(option: str, text: str, kind: type) -> list[Any]:
     try:
         return [kind(part) for part in text.lower().replace("x", ",").split(",")]
     except ValueError:
         raise SecateursError(f"{option} takes numbers and commas, but got {text!r}.") from None
 
 
-def _classes(given: str) -> list[str]:
-    if "," in given:
-        return [name.strip() for name in given.split(",")]
-    with reading(Path(given)):
-        return [line.strip() for line in lines(Path(given)) if line.strip()]
+def _read_classes(text: str) -> list[str]:
+    """Split names at commas, or read them from a file with one on each line."""
+    if "," in text:
+        return [name.strip() for name in text.split(",")]
+    with reading(Path(text)):
+        return [line.strip() for line in lines(Path(text)) if line.strip()]
 
 
 def save_preprocessing(preprocessing: Preprocessing, folder: Path) -> None:
@@ -132,7 +145,7 @@ def saved_preprocessing(folder: Path) -> Preprocessing:
             raise SecateursError(f"'{file}' is from a newer version. Upgrade secateurs.")
         image = content.pop("image")
         saved = Preprocessing(image=image and ImageTransform(**image), **content)
-        names = [*(saved.classes or ()), *(saved.token_inputs or ())]
+        names = [*(saved.classes or ()), *(saved.token_inputs or ()), *(saved.columns or ())]
         if not all(isinstance(name, str) for name in names):
             raise ValueError("a name is not text")
         if saved.takes_text and not (saved.processor and saved.token_inputs and saved.max_length):
@@ -145,9 +158,9 @@ def saved_preprocessing(folder: Path) -> Preprocessing:
     return replace(saved, processor=processor)
 
 
-def open_processor(source: str | Path, of_text: bool) -> Any:
-    if isinstance(source, Path) and not source.is_dir():  # or it would be looked for on the hub
+def open_processor(source: str | Path, takes_text: bool) -> Any:
+    if isinstance(source, Path) and not source.is_dir():  # transformers would search the hub
         raise FileNotFoundError(f"there is no folder '{source}'")
     transformers = optional("transformers")
-    kind = transformers.AutoTokenizer if of_text else transformers.AutoImageProcessor
+    kind = transformers.AutoTokenizer if takes_text else transformers.AutoImageProcessor
     return kind.from_pretrained(source, trust_remote_code=False)

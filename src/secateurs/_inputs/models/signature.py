@@ -1,4 +1,4 @@
-"""What a module or an ONNX file takes and gives."""
+"""Finding the inputs and outputs of a module or an ONNX file."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ class InputsRejected(SecateursError):
 
 @dataclass(frozen=True)
 class DeclaredInput:
-    shape: list[int | None]  # None where any length will do
+    shape: list[int | None]  # None for a dynamic axis
     dtype: np.dtype
 
 
@@ -54,7 +54,7 @@ def input_names(model: Runnable) -> list[str]:
 
 
 def image_shape(model: Runnable) -> list[int | None]:
-    """The channels, height and width, as far as the model tells."""
+    """Return the channels, height and width, with None for those that the model leaves open."""
     if isinstance(model, Path):
         shape = next(iter(declared_inputs(model).values())).shape
         return shape[1:] if len(shape) == 4 else [None] * 3
@@ -63,6 +63,7 @@ def image_shape(model: Runnable) -> list[int | None]:
 
 
 def first_output(model: Runnable, inputs: Any) -> Tensor:
+    """Run the model once and return its first output, or raise `InputsRejected`."""
     call = as_call(inputs, nn.Module() if isinstance(model, Path) else model, None)
     names = list(declared_inputs(model)) if isinstance(model, Path) else []
     try:

@@ -1,0 +1,95 @@
+"""Excel workbooks. A sheet gives the same cells as its export to CSV."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from secateurs._errors import SecateursError, summarise
+from secateurs._inputs.extras import optional
+from secateurs._inputs.files.header import (
+    ROWS_SEARCHED,
+    column_positions,
+    has_usual_name,
+    require_names,
+)
+from secateurs._inputs.files.table import DataFile, Row, listed, no_examples
+
+
+@dataclass(frozen=True)
+class _SheetHeader:
+    sheet: str
+    row_number: int
+    cells: list[str]
+
+
+def open_workbook(path: Path) -> DataFile:
+    header = _choose_sheet(path)
+    names = require_names(header.cells, _at_row(path, header.sheet, header.row_number))
+
+    def read(columns: Sequence[str]) -> Iterator[Row]:
+        positions = column_positions(path, header.cells, columns)
+        with _opened(path) as workbook:
+            for number, cells in _filled_rows(workbook[header.sheet]):
+                if number > header.row_number and cells != header.cells:
+                    cells += [""] * (len(header.cells) - len(cells))
+                    yield _at_row(path, header.sheet, number), [cells[n] for n in positions]
+
+    return DataFile(path, names, read)
+
+
+def _choose_sheet(path: Path) -> _SheetHeader:
+    """Take the first visible sheet with a table, preferring one whose columns have usual names."""
+    with _opened(path) as workbook:
+        visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
+        headers = [header for sheet in visible if (header := _find_header(sheet))]
+    if not headers:
+        raise no_examples(path)
+    chosen = min(headers, key=lambda each: (not has_usual_name(each.cells), len(each.cells) < 2))
+    if skipped := [each.sheet for each in headers if each is not chosen]:
+        warnings.warn(
+            f"Only the sheet '{chosen.sheet}' of '{path}' is read, not {listed(skipped)}. "
+            "To use another, save it as a file of its own.",
+            stacklevel=2,
+        )
+    return chosen
+
+
+def _find_header(sheet: Any) -> _SheetHeader | None:
+    """Find the first row with a usual column name, or else as wide as most of those below it."""
+    rows = list(islice(_filled_rows(sheet), ROWS_SEARCHED))
+    for index, (number, cells) in enumerate(rows[:-1]):
+        widths = [len(below) for _, below in rows[index + 1 :]]
+        covers_most = 2 * sum(width <= len(cells) for width in widths) > len(widths)
+        is_title = sum(map(bool, cells)) == 1 and sum(map(bool, rows[index + 1][1])) > 1
+        if has_usual_name(cells) or (covers_most and not is_title):
+            return _SheetHeader(sheet.title, number, cells)
+    return None
+
+
+def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row that is not empty, with its number and without its trailing empty cells."""
+    sheet.reset_dimensions()  # some programs write a range that is too small
+    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        cells = ["" if value is None else str(value).strip() for value in values]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield number, cells
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    openpyxl = optional("openpyxl")
+    try:
+        with path.open("rb") as file:
+            yield openpyxl.load_workbook(file, read_only=True, data_only=True)
+    except (LookupError, SyntaxError, TypeError) as error:  # a missing part, or malformed XML
+        raise SecateursError(f"'{path}' cannot be read ({summarise(error)}).") from error
+
+
+def _at_row(path: Path, sheet: str, number: int) -> str:
+    return f"'{path}', sheet '{sheet}', row {number}"

@@ -141,3 +141,31 @@ def test_a_tensor_cached_during_forward_does_not_spoil_the_result():
     result.model(x).sum().backward()
     assert model.cache is None
     assert size(result.model) < size(model)
+
+
+def test_norms_without_tensors_state_their_new_size():
+    norms = [
+        nn.GroupNorm(4, 16, affine=False),
+        nn.InstanceNorm1d(16),
+        nn.BatchNorm1d(16, affine=False, track_running_stats=False),
+    ]
+    layers = [layer for norm in norms for layer in (norm, nn.Conv1d(16, 16, 1))]
+    model = nn.Sequential(nn.Conv1d(3, 16, 1), *layers)
+    small = sec.prune(model, torch.randn(2, 3, 5), remove=0.5).model
+    assert small[1].num_channels == small[3].num_features == small[5].num_features == 8
+
+
+def test_composite_layers_state_their_new_sizes():
+    model = nn.ModuleList(
+        [
+            nn.Linear(3, 16),
+            nn.Transformer(16, 4, 1, 1, 8, batch_first=True),
+            nn.AdaptiveLogSoftmaxWithLoss(16, 20, [10]),
+        ]
+    )
+
+    def forward(model, x):
+        return model[2].log_prob(model[1](model[0](x), model[0](x))[:, 0])
+
+    small = sec.prune(model, torch.randn(2, 5, 3), remove=0.5, forward=forward).model
+    assert (small[1].d_model, small[1].nhead, small[2].in_features) == (8, 2, 8)

@@ -1,6 +1,5 @@
 """Private copies of the user's model."""
 
-import copy
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from secateurs._data import trees
 from secateurs._data.checksum import CHECKSUM_KEY, checksum
+from secateurs._data.references import rebound_copy
 from secateurs._errors import SecateursError, summarise
 
 
@@ -70,7 +70,7 @@ def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
         for tensor in trees.tensors(vars(module)):
             if not tensor.is_leaf:
                 memo[id(tensor)] = tensor.detach().clone()
-    return copy.deepcopy(model, memo)
+    return rebound_copy(model, memo)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:

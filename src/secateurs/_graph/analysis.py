@@ -23,9 +23,10 @@ from secateurs._graph.surgery.plan import Cut, Placeholders
 from secateurs._graph.trace.nodes import Node, Trace, Value
 from secateurs._graph.trace.record import record
 from secateurs._graph.trace.sites import Site, find_layers
-from secateurs._graph.verify.bindings import Binding, edits, find_bindings
+from secateurs._graph.verify.bindings import Binding, edits, find_bindings, norm_bindings
 from secateurs._graph.verify.check import Fault, Verdict, check
 from secateurs._graph.verify.constraints import narrowest_pin, ties
+from secateurs._graph.verify.copies import require_faithful_copy
 from secateurs._graph.verify.generation import with_padding
 from secateurs._graph.verify.smoke_test import smoke_test_failure
 
@@ -115,6 +116,8 @@ def analyse(
 
     `model` is our own copy of `given`, to whose modules `protect` may refer.
     """
+    if given is not None:
+        require_faithful_copy(given, example)
     plain_model, call = plain(model), with_padding(model, example)
     protected = protected_names(protect, model if given is None else given, plain_model)
     try:
@@ -126,6 +129,7 @@ def analyse(
         ) from error
     flow = follow_labels(trace, dict(plain_model.named_parameters()), protected)
     analysis = Analysis(model, plain_model, example, call, protected, flow, find_layers(trace))
+    analysis = replace(analysis, bindings=norm_bindings(plain_model, flow))
     while analysis.coupling.groups:
         kept = _trial(analysis.coupling)
         analysis, faults = _bind(analysis, kept)

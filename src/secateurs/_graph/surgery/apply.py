@@ -9,7 +9,7 @@ from secateurs._graph.surgery.factored import swap_in_factors
 from secateurs._graph.surgery.integers import set_integer
 from secateurs._graph.surgery.placeholders import swap_in
 from secateurs._graph.surgery.plan import Cut, Kept
-from secateurs._graph.surgery.torch_layers import describe
+from secateurs._graph.surgery.torch_layers import describe, describe_composite
 
 
 def plain(model: nn.Module) -> nn.Module:
@@ -42,6 +42,8 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
             own.append(module.out_proj.weight)
         if any(id(tensor) in kept for tensor in own):
             describe(module, kept.get(id(module._parameters.get("weight")), {}).get(0))
+    for module in model.modules():
+        describe_composite(module)
     for address, value in cut.integers.items():
         set_integer(model, address, value)
 

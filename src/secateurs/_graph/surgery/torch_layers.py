@@ -17,7 +17,7 @@ def describe(module: nn.Module, first_axis_kept: list[int] | None) -> None:
     elif isinstance(module, nn.modules.conv._ConvNd):
         _describe_convolution(module, first_axis_kept)
     elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        module.embedding_dim = module.weight.shape[1]
+        module.num_embeddings, module.embedding_dim = module.weight.shape
     elif isinstance(module, nn.modules.batchnorm._NormBase):
         module.num_features = len(module.running_mean if weight is None else weight)  # type: ignore[arg-type]
     elif isinstance(module, nn.LayerNorm | nn.RMSNorm) and weight is not None:
@@ -37,6 +37,15 @@ def describe(module: nn.Module, first_axis_kept: list[int] | None) -> None:
         module.input_size, module.hidden_size = module.weight_ih.shape[1], module.weight_hh.shape[1]
     elif isinstance(module, nn.MultiheadAttention):
         describe_attention(module)
+
+
+def describe_composite(module: nn.Module) -> None:
+    """Update the sizes that a module of torch repeats from the layers inside it."""
+    if isinstance(module, nn.AdaptiveLogSoftmaxWithLoss):
+        module.in_features = module.head.in_features
+    elif isinstance(module, nn.Transformer):
+        attentions = (each for each in module.modules() if isinstance(each, nn.MultiheadAttention))
+        module.nhead = next((each.num_heads for each in attentions), module.nhead)
 
 
 def _describe_convolution(conv: nn.modules.conv._ConvNd, kept: list[int] | None) -> None:

@@ -39,6 +39,23 @@ def edits(bindings: Iterable[Binding], kept: np.ndarray) -> dict[str, int]:
     return {b.integer.address: b.value(kept) for b in bindings if b.value(kept) != b.integer.value}
 
 
+def norm_bindings(model: nn.Module, flow: Flow) -> tuple[Binding, ...]:
+    """Bind the channel counts of torch's norms that have no tensors to read them from.
+
+    The search would not find these, since the norms run just as well with a stale count.
+    """
+    bindings = {}
+    for node in flow.trace.nodes:
+        if node.name in ("batch_norm", "instance_norm", "group_norm") and len(node.inputs) == 1:
+            norm, labels = model.get_submodule(node.scope.path), flow.axes[node.inputs[0]][1]
+            name = "num_channels" if isinstance(norm, nn.GroupNorm) else "num_features"
+            is_torch_norm = isinstance(norm, nn.GroupNorm | nn.modules.batchnorm._NormBase)
+            if is_torch_norm and labels is not None and getattr(norm, name) == len(labels):
+                address = f"{node.scope.path}.{name}".lstrip(".")
+                bindings[address] = Binding(Integer(address, len(labels), name, None), labels)
+    return tuple(bindings.values())
+
+
 def find_bindings(
     model: nn.Module,
     flow: Flow,

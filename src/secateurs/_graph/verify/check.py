@@ -26,6 +26,7 @@ from secateurs._data.closeness import close
 from secateurs._graph.rules.flow import Flow
 from secateurs._graph.trace.intercept import Interceptor, is_identity
 from secateurs._graph.trace.nodes import Node, Value, execute, found, replaced
+from secateurs._graph.verify.precision import without_tf32
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def check(
     follower = _Follower(flow, kept, originals, thorough)
     call, outputs = call.fresh(), None
     try:
-        with follower.running():
+        with without_tf32(), follower.running():
             outputs = trees.tensors(call.apply(small))
         follower.finish()
     except _Lost:

@@ -12,6 +12,7 @@ from secateurs._data.models import throwaway
 from secateurs._graph.branches import Branch
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Cut, Placeholders
+from secateurs._graph.verify.precision import without_tf32
 from secateurs._graph.verify.smoke_test import smoke_test_failure
 
 
@@ -26,7 +27,7 @@ def can_remove(
     for branch in branches:
         silenced.get_submodule(branch.modules[-1]).register_forward_hook(_silence)
     apply_cut(swapped, Cut(placeholders=placeholders))
-    with seeded(0):
+    with seeded(0), without_tf32():
         expected = call.outputs(silenced)
     return smoke_test_failure(model, swapped, call, others, expected) is None
 

@@ -11,6 +11,7 @@ from secateurs._data.models import throwaway
 from secateurs._errors import summarise
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.verify.generation import generating
+from secateurs._graph.verify.precision import without_tf32
 
 
 def smoke_test_failure(
@@ -40,7 +41,7 @@ def _run(model: nn.Module, call: Call, training: bool) -> list[Tensor] | Excepti
     model = throwaway(model)
     model.train(training)
     try:
-        with seeded(0), quiet():
+        with seeded(0), quiet(), without_tf32():
             return call.outputs(model)
     except Exception as error:
         return error

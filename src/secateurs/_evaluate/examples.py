@@ -4,6 +4,7 @@ import base64
 import struct
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -52,7 +53,8 @@ def worst_examples(measurements: Measurements, shown: bool | list[Any]) -> tuple
         if isinstance(shown, list):
             entry = replace(entry, text=str(shown[index])[:_MOST_CHARACTERS])
         elif shown and inputs:
-            entry = _with_inputs(entry, inputs)
+            with suppress(Exception):  # inputs that cannot be pictured cost only the picture
+                entry = _with_inputs(entry, inputs)
         entries.append(entry)
     return tuple(entries)
 

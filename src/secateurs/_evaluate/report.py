@@ -1,4 +1,4 @@
-"""The figures before and after a cut."""
+"""The public `Report`, which holds the figures of two models and renders them."""
 
 import copy
 import json
@@ -16,13 +16,13 @@ _VERSION = 1
 
 
 class Report:
-    """What a cut saved and what it cost. It prints as a summary, and a notebook shows its page."""
+    """What a smaller model saves and loses. It prints as a summary, and a notebook shows a page."""
 
     def __init__(self, figures: dict[str, Any] | Figures) -> None:
         self._json: dict[str, Any] = {"version": _VERSION, **to_json(figures)}
 
     def to_dict(self) -> dict[str, Any]:
-        """What `report.json` holds. A figure that does not apply is left out."""
+        """Return what `report.json` holds. A figure that does not apply is left out."""
         return copy.deepcopy(self._json)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -31,17 +31,17 @@ class Report:
         if suffix not in (".html", ".json"):
             raise SecateursError(f"A report is saved as a .html or .json file, but got '{path}'.")
         as_json = suffix == ".json"
-        text = json.dumps(self._json, indent=2) + "\n" if as_json else page(self._json)
+        text = json.dumps(self._json, indent=2) + "\n" if as_json else page(figures_of(self))
         try:
             Path(path).write_text(text, encoding="utf-8", errors="replace")
         except OSError as error:
             raise SecateursError(f"The report could not be written: {error}") from error
 
     def __repr__(self) -> str:
-        return summary(self._json)
+        return summary(figures_of(self))
 
     def _repr_html_(self) -> str:
-        return framed(self._json)
+        return framed(figures_of(self))
 
 
 def figures_of(report: Report) -> Figures:

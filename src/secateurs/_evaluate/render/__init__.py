@@ -1,1 +1,1 @@
-"""Plain dictionaries and rows, laid out for a terminal."""
+"""Reports and tables, laid out as text for a terminal and as an HTML page."""

@@ -2,30 +2,29 @@
 
 from collections.abc import Iterator
 
-from secateurs._evaluate.render import words
-from secateurs._evaluate.render.sections import SIDES, Row, Section
-from secateurs._evaluate.render.words import Figures
+from secateurs._evaluate.figures import Figures
+from secateurs._evaluate.render.numbers import PERCENT, PLAIN, MetricFormat, metric_format
+from secateurs._evaluate.render.sections import Row, Section
 
-_SHARE, _NUMBER = "accuracy", ""  # metrics whose format a figure borrows
 # A title, a description, and each figure's title and format. None is the check's own metric.
-_CHECKS: dict[str, tuple[str, str, dict[str, tuple[str, str | None]]]] = {
+_CHECKS: dict[str, tuple[str, str, dict[str, tuple[str, MetricFormat | None]]]] = {
     "ood": (
-        "Unfamiliar inputs",
-        "How well confidence tells {ood_examples:,} unfamiliar inputs from {examples:,} familiar "
-        "ones. An AUROC of 1 is perfect and 0.5 is chance. Accepted is the share of unfamiliar "
-        "inputs that pass when 95% of the familiar ones do.",
+        "Out-of-distribution inputs",
+        "How well confidence tells {ood_examples:,} out-of-distribution inputs from {examples:,} "
+        "usual ones. An AUROC of 1 is perfect and 0.5 is chance. Accepted is the share of the "
+        "former that pass when 95% of the usual ones do.",
         {
-            "softmax_auroc": ("Softmax: AUROC", _NUMBER),
-            "softmax_accepted": ("Softmax: accepted", _SHARE),
-            "energy_auroc": ("Energy: AUROC", _NUMBER),
-            "energy_accepted": ("Energy: accepted", _SHARE),
+            "softmax_auroc": ("Softmax: AUROC", PLAIN),
+            "softmax_accepted": ("Softmax: accepted", PERCENT),
+            "energy_auroc": ("Energy: AUROC", PLAIN),
+            "energy_accepted": ("Energy: accepted", PERCENT),
         },
     ),
     "laca": (
         "Activation clusters",
-        "How well the clusters of each model's activations (LACA) tell {ood_examples:,} unfamiliar "
-        "inputs from {examples:,} familiar ones.",
-        {"auroc": ("AUROC", _NUMBER), "accepted": ("Accepted", _SHARE)},
+        "How well the clusters of each model's activations (LACA) tell {ood_examples:,} "
+        "out-of-distribution inputs from {examples:,} usual ones.",
+        {"auroc": ("AUROC", PLAIN), "accepted": ("Accepted", PERCENT)},
     ),
     "noise": (
         "Noise",
@@ -36,53 +35,43 @@ _CHECKS: dict[str, tuple[str, str, dict[str, tuple[str, str | None]]]] = {
     "universal": (
         "Universal perturbations",
         "Errors on {examples:,} examples when one pattern of at most {size:.3g} is added to them "
-        "all. It was fitted on other examples. A search that fails proves nothing.",
+        "all. It was fitted on other examples, and a worse pattern may exist.",
         {
-            "clean_error": ("Without a pattern", _SHARE),
-            "random_error": ("A random pattern", _SHARE),
-            "attacked_error": ("The worst pattern found", _SHARE),
+            "clean_error": ("Without a pattern", PERCENT),
+            "random_error": ("A random pattern", PERCENT),
+            "attacked_error": ("The worst pattern found", PERCENT),
         },
     ),
     "jacobian": (
         "Jacobians",
-        "How steeply the logits follow the inputs, on {examples:,} examples. The distance to "
+        "How sensitive the logits are to the inputs, on {examples:,} examples. The distance to "
         "another class is the margin over its gradient; unlike the norm, "
         "it ignores the logits' scale.",
         {
-            "norm": ("Mean norm", _NUMBER),
-            "cosine": ("Median cosine between inputs", _NUMBER),
-            "distance": ("Median distance to another class", _NUMBER),
+            "norm": ("Mean norm", PLAIN),
+            "cosine": ("Median cosine between inputs", PLAIN),
+            "distance": ("Median distance to another class", PLAIN),
         },
     ),
     "lipschitz": (
         "Lipschitz constant",
         "Certified bounds in the Euclidean norm, on the box that holds {examples:,} examples, "
         "after at most {seconds:g} s for each model.",
-        {"lower": ("At least", _NUMBER), "upper": ("At most", _NUMBER)},
+        {"lower": ("At least", PLAIN), "upper": ("At most", PLAIN)},
     ),
 }
 
 
 def check_sections(figures: Figures) -> Iterator[Section]:
-    for name, found in figures.get("checks", {}).items():
+    for name, found in (figures.checks or {}).items():
+        if name not in _CHECKS:  # from a later release
+            continue
         title, about, entries = _CHECKS[name]
-        metric = found.get("metric_name", "")
+        metric, sides = metric_format(found.metric_name), (found.original, found.candidate)
         rows = [
-            Row(
-                (
-                    text,
-                    *(
-                        words.value(metric if like is None else like, found[s].get(key))
-                        for s in SIDES
-                    ),
-                )
-            )
-            for key, (text, like) in entries.items()
-            if any(key in found[side] for side in SIDES)
+            Row((text, *((form or metric).value(side.get(key)) for side in sides)))
+            for key, (text, form) in entries.items()
+            if any(key in side for side in sides)
         ]
-        yield Section(
-            title,
-            about.format(metric=words.title(metric), **found),
-            ("", "Original", "Result"),
-            rows,
-        )
+        about = about.format(metric=metric.title, **vars(found))
+        yield Section(title, about, ("", "Original", "Result"), rows)

@@ -1,4 +1,4 @@
-"""A model's groups as tables."""
+"""Tables of a model's channel groups, for `inspect`."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from secateurs._graph.rules.groups import Group
 
 
 def groups_table(groups: Sequence[Group], savings: Sequence[tuple[float, float]]) -> str:
-    """`savings` holds the MACs and the parameters that go with one unit."""
+    """Tabulate the groups that can be cut. `savings` has the MACs and parameters of one unit."""
     rows = [
         (
             group.name,

@@ -5,16 +5,18 @@ from functools import cache
 
 import jinja2
 
-from secateurs._evaluate.render import sections, words
+from secateurs._evaluate.figures import Figures
+from secateurs._evaluate.render import sections, sentences
 from secateurs._evaluate.render.checks import check_sections
-from secateurs._evaluate.render.words import Figures
+from secateurs._evaluate.render.numbers import verdict_format
 
 
 def page(figures: Figures) -> str:
-    points = [point for point in figures.get("frontier", ()) if {"speedup", "drop"} <= point.keys()]
+    points = [point for point in figures.frontier or () if None not in (point.speedup, point.drop)]
     return _template().render(
         figures=figures,
-        words=words,
+        sentences=sentences,
+        metric=verdict_format(figures),
         sections=sections,
         checks=list(check_sections(figures)),
         points=points,
@@ -22,7 +24,7 @@ def page(figures: Figures) -> str:
 
 
 def framed(figures: Figures) -> str:
-    """For a notebook, whose own styles must not mix with the page's."""
+    """Wrap the page in an iframe, so that a notebook's styles do not mix with its own."""
     style = "width:100%;height:42rem;border:0"
     content = html.escape(page(figures))
     return f'<iframe sandbox title="Report" style="{style}" srcdoc="{content}"></iframe>'

@@ -1,12 +1,12 @@
-"""A report for a terminal."""
+"""A report as plain text, for a terminal."""
 
 import re
 
-from secateurs._evaluate.render import sections, words
+from secateurs._evaluate.figures import Figures
+from secateurs._evaluate.render import sections, sentences
 from secateurs._evaluate.render.checks import check_sections
 from secateurs._evaluate.render.sections import Section
 from secateurs._evaluate.render.tables import table
-from secateurs._evaluate.render.words import Figures
 
 _MOST_ROWS = 12
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # in a user's names, they would steer the terminal
@@ -14,13 +14,13 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # in a user's names, they would
 
 def summary(figures: Figures) -> str:
     verdict = (
-        [f"{figures['verdict'].upper()}: {words.verdict(figures)}"] if "verdict" in figures else []
+        [f"{figures.verdict.upper()}: {sentences.verdict(figures)}"] if figures.verdict else []
     )
     further = [*sections.subgroups(figures), *check_sections(figures), sections.frontier(figures)]
     parts = [
-        _lines([*verdict, *words.harm(figures)]),
+        _lines([*verdict, *sentences.harm(figures)]),
         _table(sections.headline(figures)),
-        _lines([*words.facts(figures), *figures["notes"]]),
+        _lines(sentences.facts(figures)),
         *map(_table, further),
     ]
     return "\n\n".join(filter(None, parts))

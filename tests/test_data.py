@@ -5,10 +5,20 @@ import pytest
 import torch
 from nets import Net, mlp, same_weights, shrink
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 import secateurs as sec
-from secateurs._data.batches import Reader
+from secateurs._data.batches import Batch, Reader
+from secateurs._data.calls import Call
+from secateurs._data.overlap import OverlapCheck
 from secateurs._data.sampling import draw_sample
 from secateurs._data.sources import open_source
 from secateurs._data.split import split
@@ -223,3 +233,60 @@ def test_a_split_keeps_the_form_and_loses_nothing(data):
     assert (
         numbers_in(split(data, 0.3, 0)[0]) == numbers_in(part) != numbers_in(split(data, 0.3, 1)[0])
     )
+
+
+DISTINCT = torch.arange(300.0)[:, None]
+
+
+def with_replacement(weighted=False):
+    dataset = TensorDataset(DISTINCT)
+    plain = RandomSampler(dataset, replacement=True, num_samples=900)
+    sampler = WeightedRandomSampler(DISTINCT.flatten() + 1, 900) if weighted else plain
+    return DataLoader(dataset, 32, sampler=sampler)
+
+
+REPEATING = {
+    "rows": lambda: DISTINCT.repeat(4, 1),
+    "labelled arrays": lambda: (DISTINCT.repeat(4, 1).numpy(), np.tile(np.arange(300), 4)),
+    "dataset": lambda: TensorDataset(DISTINCT.repeat(4, 1)),
+    "subset": lambda: Subset(TensorDataset(DISTINCT), [*range(300)] * 3),
+    "epochs": lambda: [*DISTINCT.split(3)] * 3,
+    "sampler": with_replacement,
+    "weighted sampler": lambda: with_replacement(weighted=True),
+}
+
+
+@pytest.mark.parametrize("most", [150, 1024])
+@pytest.mark.parametrize("form", REPEATING)
+def test_no_copy_of_a_held_out_example_calibrates(form, most):
+    sample = sample_of(REPEATING[form](), most)
+    chosen, held = values(sample.calibration), values(sample.held_out)
+    assert not chosen & held
+    assert sum(batch.size for batch in sample.held_out) == len(held) > 40
+    assert 80 < len(chosen) <= sum(batch.size for batch in sample.calibration) <= most
+    assert sample.has_repeats
+
+
+def test_no_copy_of_a_held_out_time_major_batch_calibrates():
+    model = Net(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(1, 2))
+    batches = [torch.full((3, 2, 1), float(number)) for number in range(60)]
+    sample = sample_of(batches * 3, 1024, model=model)
+    assert values(sample.calibration) == set(range(60)) - values(sample.held_out)
+    assert len(sample.held_out) == 12
+
+
+@pytest.mark.parametrize("form", REPEATING)
+def test_a_split_keeps_the_copies_of_an_example_together(form):
+    part, rest = map(numbers_in, split(REPEATING[form](), 0.3, seed=0))
+    assert len(part) == 90
+    assert rest == set(range(300)) - part
+
+
+def test_a_text_is_recognised_whatever_its_padding():
+    def batch(*rows):
+        ids = torch.tensor(rows)
+        return Batch(Call((), {"input_ids": ids, "attention_mask": ids > 0}), None)
+
+    check = OverlapCheck([batch([5, 6], [7, 0])], divisible=True)
+    assert len(list(check.counted([batch([5, 6, 0], [5, 6, 7], [7, 0, 0])]))) == 1
+    assert check.notes()[0].startswith("2 of the 3 evaluation examples also occur")

@@ -1,1 +1,1 @@
-"""The user's model, batches and options, turned into one way to call the model."""
+"""Reading and sampling the user's data, and calling a private copy of the model on it."""

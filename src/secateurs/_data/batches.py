@@ -1,4 +1,4 @@
-"""A batch in any of the accepted forms, read as a call and its labels."""
+"""Reading a batch in any of the accepted forms as a call of the model and its labels."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,14 +16,16 @@ from secateurs._errors import SecateursError, summarise
 
 Unpack = Callable[[Any], tuple[Any, Any]] | Sequence[Any]
 
-_MOST_SHAPES_WAITING = 64
+_MAX_PENDING_SHAPES = 64
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The model's inputs for some examples, and their labels if they have any."""
+
     call: Call
     labels: Tensor | None
-    index: Tensor | None = None  # each example's place in the user's data
+    index: Tensor | None = None  # each example's position in the user's data
 
     @property
     def size(self) -> int:
@@ -40,7 +42,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads batches for one model."""
+    """Converts the user's raw batches to `Batch`es for one model."""
 
     model: nn.Module
     forward: Forward | None
@@ -98,7 +100,7 @@ class Reader:
 
 
 def _as_labels(labels: Any) -> Tensor | None:
-    """Labels as a tensor. Anything else, such as a detector's targets, has no use here."""
+    """Return the labels as a CPU tensor, or None if they are not an array of numbers."""
     if isinstance(labels, tuple | list) and all(isinstance(each, Number) for each in labels):
         labels = np.asarray(labels)
     if isinstance(labels, Tensor | np.ndarray):
@@ -107,7 +109,7 @@ def _as_labels(labels: Any) -> Tensor | None:
 
 
 def rebatched(pieces: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """The same examples in batches of `size`, joining only those of equal shape."""
+    """Yield the same examples in batches of `size`. Only examples of equal shape are joined."""
     waiting: dict[str, list[Batch]] = {}
     for piece in pieces:
         labels = None if piece.labels is None else piece.labels.shape[1:]
@@ -115,17 +117,17 @@ def rebatched(pieces: Iterable[Batch], size: int) -> Iterator[Batch]:
         queue = waiting.setdefault(outline, [])
         queue.append(piece)
         if sum(each.size for each in queue) >= size:
-            joined = _joined(waiting.pop(outline))
+            joined = _concatenated(waiting.pop(outline))
             for index in torch.arange(joined.size).split(size):
                 if len(index) == size:
                     yield joined.rows(index)
                 else:
                     waiting[outline] = [joined.rows(index)]
-        if len(waiting) > _MOST_SHAPES_WAITING:
-            yield _joined(waiting.pop(next(iter(waiting))))
-    yield from map(_joined, waiting.values())
+        if len(waiting) > _MAX_PENDING_SHAPES:
+            yield _concatenated(waiting.pop(next(iter(waiting))))
+    yield from map(_concatenated, waiting.values())
 
 
-def _joined(pieces: list[Batch]) -> Batch:
+def _concatenated(pieces: list[Batch]) -> Batch:
     columns = zip(*map(trees.tensors, pieces), strict=True)
     return trees.refilled(pieces[0], map(torch.cat, columns))

@@ -1,4 +1,4 @@
-"""One call of the user's model."""
+"""The arguments and the outputs of one call of the user's model."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -31,12 +31,14 @@ class Outputs(list[Tensor]):
 
 @dataclass(frozen=True)
 class Call:
+    """The arguments of one forward pass, and the user's `forward=` function if there is one."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     forward: Forward | None = None
 
     def fresh(self) -> "Call":
-        """A copy that the model may change in place."""
+        """Return a copy whose tensors the model may change in place."""
         return trees.mapped(Tensor.clone, self)
 
     def apply(self, model: nn.Module) -> Any:
@@ -55,14 +57,14 @@ class Call:
         return 1 if first is None else len(first)
 
     def resized(self, size: int) -> "Call":
-        """The call with `size` examples, by dropping or repeating those that it has."""
+        """Return the call with `size` examples, by dropping or repeating its own."""
         return self.rows([row % self.size for row in range(size)])
 
     def rows(self, index: list[int]) -> "Call":
         return trees.mapped(lambda t: t[index] if t.shape[:1] == (self.size,) else t, self)
 
     def outline(self, first_axis: int = 0) -> str:
-        """Equal for calls that differ only in their tensors' values, or before `first_axis`."""
+        """Return the call's structure, types and shapes from `first_axis` on, to compare calls."""
         return repr(trees.mapped(lambda tensor: (tensor.dtype, tensor.shape[first_axis:]), self))
 
     def describe(self) -> str:
@@ -80,7 +82,7 @@ Predictor = Callable[[Call], list[Tensor]]  # runs a model on a call, and return
 
 
 def as_call(inputs: Any, model: nn.Module, forward: Forward | None) -> Call:
-    """Arguments as the user gives them, moved to the model's device and floating type."""
+    """Convert the user's arguments to a `Call` on the model's device and in its floating type."""
     if forward is not None and not callable(forward):
         raise SecateursError(
             f"forward must be a function such as `lambda model, x: model(x)`, but got {forward!r}."
@@ -104,14 +106,14 @@ def as_call(inputs: Any, model: nn.Module, forward: Forward | None) -> Call:
 
 
 def as_tensor(array: Tensor | np.ndarray) -> Any:
-    """A tensor outside any autograd graph. Arrays of text or objects stay as they are."""
+    """Return a detached tensor. An array of text or objects is returned as it is."""
     if isinstance(array, Tensor):
         return array.detach()
     return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else array
 
 
 def positional_parameters(model: nn.Module, forward: Forward | None) -> list[inspect.Parameter]:
-    """The parameters that a batch's positional values fill, `*args` included."""
+    """Return the parameters that a batch's positional values fill, `*args` included."""
     if forward is None and isinstance(model.forward, torch.ScriptMethod):
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         return [
@@ -127,6 +129,7 @@ def positional_parameters(model: nn.Module, forward: Forward | None) -> list[ins
 
 
 def rejection(call: Call, error: Exception) -> SecateursError:
+    """Return the error, with advice, for inputs on which the model raised `error`."""
     if call.kwargs:
         advice = (
             "A mapping is passed as keyword arguments. If it holds more than the model takes, "
@@ -144,7 +147,7 @@ def rejection(call: Call, error: Exception) -> SecateursError:
 
 
 def checked_outputs(call: Call, model: nn.Module) -> list[Tensor]:
-    """The outputs for inputs that came from the user, who is told if they do not fit."""
+    """Run the model on the user's inputs, and raise a clear error if they do not fit it."""
     try:
         outputs = call.outputs(model)
     except Exception as error:

@@ -1,11 +1,14 @@
-"""When two results count as the same."""
+"""Comparing two tensors with a tolerance that suits their floating type."""
 
 import torch
 from torch import Tensor
 
 
 def close(actual: Tensor, expected: Tensor, slack: float = 1) -> bool:
-    """Equal to half the digits of the type, relative to the largest entry."""
+    """Return whether the tensors agree to half the digits of their type.
+
+    The tolerance is relative to the largest entry, and is multiplied by `slack`.
+    """
     if actual.shape != expected.shape:
         return False
     if torch.equal(actual, expected):

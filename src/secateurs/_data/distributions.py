@@ -1,4 +1,4 @@
-"""A `torch.distributions` object as the arguments that made it."""
+"""Taking a `torch.distributions` object apart into the arguments of its constructor."""
 
 import inspect
 from collections.abc import Iterator
@@ -8,12 +8,15 @@ from typing import Any
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
-_KEPT_AS = {"base_distribution": "base_dist"}
+_ATTRIBUTE_OF_ARGUMENT = {"base_distribution": "base_dist"}
 
 
 def arguments(distribution: Distribution) -> dict[str, Any]:
+    """Return the keyword arguments that would construct this distribution again."""
     kind = type(distribution)
-    names = {_KEPT_AS.get(name, name): name for name in inspect.signature(kind).parameters}
+    names = {
+        _ATTRIBUTE_OF_ARGUMENT.get(name, name): name for name in inspect.signature(kind).parameters
+    }
     lazy = {name for name in names if isinstance(getattr(kind, name, None), lazy_property)}
     # Of alternatives such as `probs` and `logits`, the one that was given is the first to be set.
     lazy.discard(next((name for name in vars(distribution) if name in lazy), ""))
@@ -26,7 +29,7 @@ def arguments(distribution: Distribution) -> dict[str, Any]:
 
 @contextmanager
 def unvalidated() -> Iterator[None]:
-    """Checking the arguments branches on their values, which no exporter can follow."""
+    """Turn off distributions' argument checks, which branch on values and so cannot be exported."""
     before = Distribution._validate_args
     Distribution.set_default_validate_args(False)
     try:

@@ -1,4 +1,4 @@
-"""Optional methods, which are chosen by name and take their options in a mapping."""
+"""Reading arguments such as `recipes=`, which choose functions by name and give them options."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +10,10 @@ Named = dict[str, dict[str, Any]]
 
 
 def read_named(given: Any, known: Mapping[str, Callable[..., Any]], kind: str) -> Named:
-    """From a name, several, or `{name: options}`. Options are the keyword-only parameters."""
+    """Validate a name, several names or `{name: options}`, and return the last of these forms.
+
+    A name's options are the keyword-only parameters of its function in `known`.
+    """
     is_several = isinstance(given, Iterable) and not isinstance(given, str)
     named = {}
     for name in given if is_several else () if given is None else [given]:
@@ -34,7 +37,7 @@ def read_named(given: Any, known: Mapping[str, Callable[..., Any]], kind: str) -
 
 
 def read_one(given: Any, known: Mapping[str, Callable[..., Any]], kind: str) -> tuple[str, dict]:
-    """The name is empty if none was given."""
+    """Like `read_named`, for at most one name. The name is empty if none was given."""
     if len(named := read_named(given, known, kind)) > 1:
         raise SecateursError(f"{kind} takes one name, but got {list(named)}.")
     return next(iter(named.items()), ("", {}))

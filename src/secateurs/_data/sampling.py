@@ -4,13 +4,16 @@ Every example draws a random key and the smallest keys win, so the same examples
 order give the same sample, whatever form they come in.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from secateurs._data import trees
 from secateurs._data.batches import Batch
+from secateurs._data.overlap import MIN_DISTINCT_EXAMPLES, example_digests
 from secateurs._data.sources import Source
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError
@@ -23,10 +26,12 @@ MOST_EXAMPLES_READ = 200_000
 class Sample:
     calibration: Spool[Batch]
     held_out: Spool[Batch]
-    stopped_early: bool
+    stopped_early: bool  # the data has no length, and was not read to its end
+    has_repeats: bool = False  # the data repeats examples, so the rest may hold held-out ones
 
 
 def draw_sample(source: Source, most: int, hold_out: bool, batch_size: int, seed: int) -> Sample:
+    """Draw at most `most` calibration examples and, if `hold_out`, others for the report."""
     random = np.random.default_rng(seed)
     most_held = max(most, 256) if hold_out else 0
     stopped_early = False
@@ -54,7 +59,47 @@ def draw_sample(source: Source, most: int, hold_out: bool, batch_size: int, seed
             pieces = source.fetch(np.flatnonzero((low <= keys) & (keys < high)))
         return _spooled(source.regrouped(pieces, batch_size))
 
-    return Sample(between(0, first_end), between(first_end, second_end), stopped_early)
+    sample = Sample(between(0, first_end), between(first_end, second_end), stopped_early)
+    return _with_repeats_apart(sample, source, most, batch_size, random) if held else sample
+
+
+def _with_repeats_apart(
+    sample: Sample, source: Source, most: int, batch_size: int, random: np.random.Generator
+) -> Sample:
+    """Divide the sample again so that no held-out example has a copy on either side.
+
+    A sample without repeats is returned as it is, and so is one with few distinct examples.
+    """
+    parts = sample.calibration, sample.held_out
+    digests = [[example_digests(batch, source.divisible) for batch in part] for part in parts]
+    calibration, held_out = ([key for batch in part for key in batch] for part in digests)
+    distinct, total = len({*calibration, *held_out}), len(calibration) + len(held_out)
+    if distinct == total or not all(chain(*digests)):
+        return sample
+    if distinct < MIN_DISTINCT_EXAMPLES:
+        return replace(sample, has_repeats=True)
+
+    # Calibration keeps its examples, unless less than a fifth would then be held out.
+    calibrated = list(dict.fromkeys(calibration))
+    chosen = set(held_out).difference(calibrated)
+    missing = max(0, min(len(held_out), distinct // 5) - len(chosen))
+    chosen.update(calibrated[number] for number in random.permutation(len(calibrated))[:missing])
+
+    def selected(wanted: Callable[[bytes], bool], limit: int) -> Iterator[Batch]:
+        for batch, keys in zip(chain(*parts), chain(*digests), strict=True):
+            rows = [row for row, key in enumerate(keys) if wanted(key)][: max(limit, 0)]
+            if rows:
+                yield (piece := batch.rows(rows) if source.divisible else batch)
+                limit -= piece.size
+
+    # One copy of each: more would make the report's intervals too narrow.
+    waiting = dict.fromkeys(chosen, True)
+    pieces = (
+        selected(lambda key: key not in chosen, most),
+        selected(lambda key: waiting.pop(key, False), sys.maxsize),
+    )
+    first, second = (Spool.of(source.regrouped(each, batch_size)) for each in pieces)
+    return Sample(first, second, sample.stopped_early, has_repeats=True)
 
 
 def _spooled(batches: Iterable[Batch]) -> Spool[Batch]:
@@ -67,7 +112,7 @@ def _spooled(batches: Iterable[Batch]) -> Spool[Batch]:
 
 
 class Reservoir:
-    """The examples with the smallest keys so far."""
+    """A reservoir sample of a stream: it keeps the examples with the smallest keys so far."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -83,7 +128,7 @@ class Reservoir:
         self.smallest = np.sort(np.append(self.smallest, keys), kind="stable")[: self._capacity]
         wanted = keys <= self.smallest[-1]
         self._keys[self.seen] = keys[wanted]
-        self._pieces[self.seen] = _where(batch, wanted)
+        self._pieces[self.seen] = _copy_of_rows(batch, wanted)
         if len(self._keys) > 2 * self._capacity:
             for number in [n for n, old in self._keys.items() if old.min() > self.smallest[-1]]:
                 del self._keys[number], self._pieces[number]
@@ -92,10 +137,10 @@ class Reservoir:
         for number, keys in self._keys.items():
             wanted = (low <= keys) & (keys < high)
             if wanted.any():
-                yield _where(self._pieces[number], wanted)
+                yield _copy_of_rows(self._pieces[number], wanted)
 
 
-def _where(batch: Batch, wanted: np.ndarray) -> Batch:
+def _copy_of_rows(batch: Batch, wanted: np.ndarray) -> Batch:
     # Always a copy, because a loader may reuse its buffers.
     if wanted.all():
         return trees.mapped(lambda tensor: tensor.clone(), batch)

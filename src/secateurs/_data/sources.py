@@ -1,4 +1,4 @@
-"""`data` in any of its forms, as one source of batches."""
+"""Opening `data`, in any of its accepted forms, as a source of batches."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -22,8 +22,8 @@ from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, summarise
 
 _ROWS_AT_ONCE = 64
-_MOST_COMPARED = 2**20
-_SHUFFLERS = loading.RandomSampler, loading.SubsetRandomSampler, loading.WeightedRandomSampler
+_MAX_VALUES_COMPARED = 2**20
+_RANDOM_SAMPLERS = loading.RandomSampler, loading.SubsetRandomSampler, loading.WeightedRandomSampler
 
 Fetched = Iterator[tuple[np.ndarray, Any]]  # indices, and the raw batch that holds them
 
@@ -48,7 +48,7 @@ class Source:
 
 
 def open_source(data: Any, read: Reader, name: str) -> Source:
-    """Look at the first examples, and refuse at once what the model cannot take."""
+    """Open the data, and run its first examples so that data that does not fit fails early."""
     if isinstance(data, IterableDataset):
         return _streamed(
             (_collated(each) for each in data), read, name, not hasattr(data, "__len__")
@@ -73,7 +73,7 @@ def open_source(data: Any, read: Reader, name: str) -> Source:
 
 
 def joined(sources: list[Source]) -> Source:
-    """The examples of all, numbered through."""
+    """Concatenate the sources, and number their examples consecutively."""
     example, divisible = sources[0].example, all(each.divisible for each in sources)
     stream = _numbered(batch for each in sources for batch in each.stream)
     if not all(each.fetch for each in sources):
@@ -95,7 +95,7 @@ def is_shuffled(data: Any) -> bool:
     if not isinstance(data, DataLoader):
         return False
     sampler = getattr(data.batch_sampler, "sampler", data.sampler)
-    return isinstance(sampler, _SHUFFLERS) or getattr(sampler, "shuffle", False) is True
+    return isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", False) is True
 
 
 def _is_one_table(data: Any, read: Reader) -> bool:
@@ -137,7 +137,7 @@ def _indexed(
             yield replace(batch, index=torch.from_numpy(rows[places]))
 
     if count == 0:
-        raise _empty(name)
+        raise _empty_error(name)
     first = list(fetch(np.arange(min(count, 2))))
     divisible = first[0].has_one_row_each
     example = next(rebatched(first, 2)) if divisible else first[0]
@@ -149,7 +149,7 @@ def _streamed(raw: Iterable[Any], read: Reader, name: str, may_be_endless: bool)
     batches = _numbered(batch for batch in map(read, raw) if batch.size)
     first = next(batches, None)
     if first is None:
-        raise _empty(name)
+        raise _empty_error(name)
     divisible = _examples_are_rows(first, read)
     example = first.rows(range(min(first.size, 2))) if divisible else first
     stream = itertools.chain([first], batches)
@@ -164,7 +164,10 @@ def _numbered(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def _examples_are_rows(batch: Batch, read: Reader) -> bool:
-    """Try it: time-major sequences and graphs have a first axis that does not count examples."""
+    """Test whether the first axis counts independent examples, by running one row alone.
+
+    For time-major sequences and for graphs it does not.
+    """
     model = throwaway(read.model)
 
     def last_row(rows: list[int]) -> list[Tensor]:
@@ -173,7 +176,7 @@ def _examples_are_rows(batch: Batch, read: Reader) -> bool:
         if not outputs or any(len(each) != len(rows) for each in outputs):
             raise ValueError("the outputs do not have a row for each example")
         flat = [each[-1].flatten() for each in outputs]
-        return [each[:: 1 + len(each) // _MOST_COMPARED].clone() for each in flat]
+        return [each[:: 1 + len(each) // _MAX_VALUES_COMPARED].clone() for each in flat]
 
     with suppress(Exception):
         if batch.has_one_row_each:
@@ -194,7 +197,7 @@ def _collated(example: Any) -> Any:
         ) from error
 
 
-def _empty(name: str) -> SecateursError:
+def _empty_error(name: str) -> SecateursError:
     return SecateursError(
         f"{name} is empty: it holds no examples. If it is a generator, it may be used up."
     )

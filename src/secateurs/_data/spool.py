@@ -1,4 +1,4 @@
-"""A store of nested tensors that moves to disk once it has used its share of memory."""
+"""A collection of nested tensors that spills to disk when it exceeds its memory limit."""
 
 import os
 import tempfile
@@ -21,7 +21,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class _View:
-    """Where a tensor lies in one of its item's storages, so that views of one tensor stay so."""
+    """A tensor's position in a storage. Views that share memory still do after being read back."""
 
     storage: int
     dtype: torch.dtype
@@ -37,6 +37,8 @@ class _View:
 
 @dataclass(frozen=True)
 class _Spilled:
+    """An item whose tensors are in a file."""
+
     outline: Any  # the item, with a `_View` for each tensor
     storages: list[tuple[int, torch.device]]  # their bytes follow each other in the file
     file: Path
@@ -51,7 +53,7 @@ class _Spilled:
 
 
 class Spool(Generic[Item]):
-    """Items by number, in the order of their first insertion."""
+    """Numbered items in insertion order. Those beyond `MEMORY_BYTES` are kept on disk."""
 
     def __init__(self) -> None:
         self._items: dict[int, Item | _Spilled] = {}
@@ -112,7 +114,7 @@ class Spool(Generic[Item]):
                     file.write(torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).numpy().data)
         except OSError as error:
             raise SecateursError(
-                f"Activations could not be cached in {tempfile.gettempdir()} "
+                f"Activations could not be cached in '{tempfile.gettempdir()}' "
                 f"({summarise(error)}). Free some space, set TMPDIR, or lower "
                 f"{option_name('max_examples')}."
             ) from error

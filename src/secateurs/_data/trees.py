@@ -1,4 +1,4 @@
-"""Tensors nested in tuples, lists, mappings, dataclasses and distributions."""
+"""Finding and replacing tensors in tuples, lists, mappings, dataclasses and distributions."""
 
 import copy
 import dataclasses
@@ -24,7 +24,7 @@ def _children(tree: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def located(tree: Any, kind: Any = Tensor, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Every instance of `kind` in the tree, with the keys that lead to it."""
+    """Yield every instance of `kind` in the tree, with the keys that lead to it."""
     if isinstance(tree, kind):
         yield path, tree
     else:
@@ -37,7 +37,7 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 def mapped(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
-    """The tree in new containers, with `function` applied to every instance of `kind`."""
+    """Return a copy of the tree with `function` applied to every instance of `kind`."""
     if isinstance(tree, kind):
         return function(tree)
     children = {key: mapped(function, child, kind) for key, child in _children(tree)}
@@ -60,6 +60,6 @@ def mapped(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any
 
 
 def refilled(tree: Any, replacements: Iterable[Any], kind: Any = Tensor) -> Any:
-    """The tree with its instances of `kind` replaced in order."""
+    """Return a copy of the tree with its instances of `kind` replaced in order."""
     remaining = iter(replacements)
     return mapped(lambda _: next(remaining), tree, kind)

@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+LOWEST ?= build/lowest
+TESTS ?= --numprocesses auto --maxprocesses 4 -m "not slow"
 
-.PHONY: demo test test-all lint benchmarks
+.PHONY: demo test test-all test-lowest lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/secateurs demo
@@ -12,6 +14,11 @@ test: .venv/installed-test
 
 test-all: .venv/installed-test
 	$(PYTEST)
+
+# The tests with the lowest version of each dependency that pyproject.toml allows, in the environment
+# LOWEST. TESTS holds pytest's arguments, as in: make test-lowest TESTS="tests/test_cli.py -k help"
+test-lowest: $(LOWEST)/installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest $(TESTS)
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
@@ -31,4 +38,16 @@ $(BIN)/python:
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(LOWEST)/bin/uv:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+
+# Only what users install is pinned. The test tools take the newest versions that fit those pins.
+$(LOWEST)/installed: pyproject.toml | $(LOWEST)/bin/uv
+	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps \
+		--extra all pyproject.toml > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/pins.txt \
+		--editable ".[test]"
 	touch $@

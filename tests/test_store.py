@@ -25,6 +25,7 @@ from secateurs._data.checksum import checksum
 from secateurs._data.models import weights_file
 
 FILES = {"model.onnx", "model.safetensors", "plan.json", "report.json", "report.html"}
+PLAN_FORMATS = [folder for folder in FOLDERS if folder.name.removeprefix("format-").isdigit()]
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +186,7 @@ def mutated(node, draw):
     return node
 
 
-@pytest.mark.parametrize("released", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("released", PLAN_FORMATS, ids=lambda folder: folder.name)
 @settings(max_examples=250)
 @given(data=st.data())
 def test_any_edit_of_a_plan_is_refused_or_gives_the_saved_weights(released, tmp_path, data):

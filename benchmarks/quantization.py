@@ -104,6 +104,8 @@ def _by_peer(task_name: str, task: Task, peer: str) -> dict:
         source, file = judge.flexible_export(task_name, task), Path(scratch, "model.onnx")
         try:
             _PEERS[peer](source, file, task)
+        except ImportError:
+            raise  # a missing package is no failure of the tool, and must not replace its row
         except Exception as error:
             return judge.failure("cannot quantize this model", error)
         try:

@@ -110,7 +110,7 @@ def test_an_unrelated_student_learns_any_task(task):
 def test_mixed_precision_learns_as_well(monkeypatch):
     teacher, student, x = mlp(8, 16, 3), mlp(8, 16, 3), torch.randn(300, 8)
     exact = distill(student, teacher, x, steps=100)
-    monkeypatch.setattr("secateurs._train.losses._WORTH_HALVING", 0)
+    monkeypatch.setattr("secateurs._train.losses._BFLOAT16_ABOVE", 0)
     monkeypatch.setattr("secateurs._train.losses._has_bfloat16", lambda device: True)
     mixed = distill(student, teacher, x, steps=100)
     assert not same_weights(mixed, exact)

@@ -9,7 +9,7 @@ from nets import Net, mlp, shrink
 from torch import nn
 
 from secateurs._calibrate.moments import Gram
-from secateurs._calibrate.readers import Reader
+from secateurs._calibrate.readers import ObsMatrices
 from secateurs._data.calls import as_call
 from secateurs._graph.trace.replay import Programs
 from secateurs._methods.channels.obs import eliminate
@@ -29,7 +29,9 @@ def test_the_surgeons_losses_are_those_of_an_exact_refit(run):
         @ torch.randn(width * run, width * run).double()
     )
     weight = torch.randn(4, width * run, dtype=torch.float64)
-    curve = eliminate([Reader((x.T @ x).inverse()[None].contiguous(), weight[None].clone())], width)
+    curve = eliminate(
+        [ObsMatrices((x.T @ x).inverse()[None].contiguous(), weight[None].clone())], width
+    )
 
     def residual(units):
         part = x.unflatten(1, (width, run))[:, units].flatten(1)
@@ -84,10 +86,10 @@ def test_a_gram_matrix_in_pieces_equals_the_whole():
 
 
 def folds(x, errors):
-    fitting, checking = Fold(), Fold()
-    for fold, rows in ((fitting, slice(0, 400)), (checking, slice(400, None))):
+    training, validation = Fold(), Fold()
+    for fold, rows in ((training, slice(0, 400)), (validation, slice(400, None))):
         fold.add(x[None, rows], errors[None, rows], torch.ones(len(x[rows])))
-    return fitting, checking
+    return training, validation
 
 
 def test_the_ridge_recovers_a_change_despite_dead_and_repeated_columns():
@@ -107,9 +109,9 @@ def test_few_wide_rows_give_the_fit_that_their_gram_matrix_gives(with_offset, mo
     errors = x @ torch.randn(1600, 2) / 40 + torch.randn(500, 2)
     summed = best_fit(*folds(x, errors), with_offset).change
     monkeypatch.setattr("secateurs._calibrate.moments._WIDE", 100)
-    fitting, checking = folds(x, errors)
-    assert fitting.gram.rows() is not None
-    few = best_fit(fitting, checking, with_offset).change
+    training, validation = folds(x, errors)
+    assert training.gram.rows() is not None
+    few = best_fit(training, validation, with_offset).change
     torch.testing.assert_close(few, summed, atol=0.01 * summed.abs().max(), rtol=0)
 
 
@@ -129,21 +131,23 @@ def test_a_change_that_does_not_carry_over_is_not_made():
 
 def test_errors_that_a_relu_hides_do_not_spoil_the_fit():
     x, true = torch.randn(500, 6), 0.3 * torch.randn(6, 3)
-    levels = 3 * x[:, :3]
-    errors = x @ true - 4.0 * (levels + x @ true < 0)
+    preactivations = 3 * x[:, :3]
+    errors = x @ true - 4.0 * (preactivations + x @ true < 0)
     layer = nn.ReLU()
     (relu,) = Programs(layer)(as_call(x, layer, None)).trace.nodes
     response = Response(torch.ones(1, 1, 3), torch.zeros(1, 1, 3), relu)
-    evidence = RowSample(x[None], errors[None], levels[None], torch.ones(500), torch.zeros(500))
+    evidence = RowSample(
+        x[None], errors[None], preactivations[None], torch.ones(500), torch.zeros(500)
+    )
     fit = best_fit(*folds(x, errors), with_offset=True)
 
     def visible_error(change):
-        reached = levels + x @ change[0, :-1] + change[0, -1]
-        return (reached.relu() - (levels + errors).relu()).square().mean()
+        reached = preactivations + x @ change[0, :-1] + change[0, -1]
+        return (reached.relu() - (preactivations + errors).relu()).square().mean()
 
     improved = through_activation(fit, response, [evidence], [evidence])
     assert visible_error(improved) < 0.75 * visible_error(fit.change)
-    # Where the linear fit is exact on the checking rows, no round can be kept.
+    # Where the linear fit is exact on the validation rows, no round can be kept.
     exact = replace(evidence, errors=x[None] @ fit.change[:, :-1] + fit.change[:, -1:])
     assert torch.equal(through_activation(fit, response, [evidence], [exact]), fit.change)
 

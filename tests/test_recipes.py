@@ -10,7 +10,7 @@ from secateurs._papers.recipes.class_smoothing import smoothed_labels
 from secateurs._papers.recipes.class_weights import trust
 from secateurs._papers.recipes.jacobian import squared_norm
 from secateurs._papers.recipes.superclass_heads import squared_distances
-from secateurs._train.objective import Scores
+from secateurs._train.objective import ClassLogits
 
 
 @pytest.fixture(scope="module")
@@ -51,14 +51,17 @@ def test_the_jacobian_of_a_linear_model_is_its_weight():
 
 def test_the_low_churn_target_flips_above_three_eighths():
     logits = torch.tensor([[0.8, 0.2]] * 2).log()
-    scores = Scores(logits, logits, torch.tensor([1, -1]))
-    assert [scores.mixed(share).argmax(1).tolist() for share in (0.37, 0.38)] == [[0, 0], [1, 0]]
-    torch.testing.assert_close(scores.mixed(0.5), torch.tensor([[0.4, 0.6], [0.8, 0.2]]))
+    scores = ClassLogits(logits, logits, torch.tensor([1, -1]))
+    assert [scores.mixed_targets(share).argmax(1).tolist() for share in (0.37, 0.38)] == [
+        [0, 0],
+        [1, 0],
+    ]
+    torch.testing.assert_close(scores.mixed_targets(0.5), torch.tensor([[0.4, 0.6], [0.8, 0.2]]))
 
 
 def test_trust_in_the_teacher_follows_its_margin():
-    chances = torch.tensor([[0.8, 0.1, 0.1], [1 / 3] * 3, [0, 0, 1]])
-    assert trust(chances, torch.arange(3)).tolist() == pytest.approx([0.7, 0, 1], abs=1e-6)
+    probs = torch.tensor([[0.8, 0.1, 0.1], [1 / 3] * 3, [0, 0, 1]])
+    assert trust(probs, torch.arange(3)).tolist() == pytest.approx([0.7, 0, 1], abs=1e-6)
 
 
 def test_smoothing_favours_near_classes():

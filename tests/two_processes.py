@@ -9,7 +9,7 @@ import torch
 from nets import ResidualNet, blobs, enlivened, mlp, shrink
 
 import secateurs as sec
-from secateurs._train import rendezvous as muster
+from secateurs._train import rendezvous
 
 
 def work(folder: Path, rank: int) -> dict:
@@ -39,7 +39,7 @@ if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     figures = work(folder, rank)
     if rank:
-        muster._WAIT_SECONDS = 0.1
+        rendezvous._WAIT_SECONDS = 0.1
         with pytest.warns(UserWarning, match="alone"):
             shrink(mlp(4, 16, 2), torch.randn(40, 4), macs=0.5).save(folder / "alone")
     torch.save(figures, folder / f"{rank}.pt")

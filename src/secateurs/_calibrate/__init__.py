@@ -1,1 +1,1 @@
-"""Statistics of each layer on the calibration examples, and what follows from them."""
+"""Per-layer statistics on the calibration examples, and the losses and roundings they give."""

@@ -1,7 +1,7 @@
-"""The one measure of how far a model's outputs have moved, in which all losses are given.
+"""The divergence of a model's outputs from the original's, which is the unit of all losses.
 
-It is the squared error, relative to each output's own size. A language model's logits are mostly
-a level and a long tail that the softmax ignores, so for them it is twice the KL divergence.
+It is the squared error, relative to each output's mean square. For a language model it is twice the
+KL divergence, since its logits are dominated by an offset and by rare tokens that softmax ignores.
 """
 
 import torch
@@ -11,18 +11,24 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 
 _LEAST_VOCABULARY = 4097  # above the widths of hidden states
-_LEAST_VALUES = 16  # in a channel, to tell its size
-_FAR_APART = 100  # in mean squares
+_LEAST_VALUES = 16  # that a channel needs for its scale to be estimated
+_SCALE_GAP = 100  # the ratio of mean squares from which two runs of channels are scaled apart
 
 
 def random_direction(output: Tensor, call: Call) -> Tensor:
-    """Its squared product with a small change is, on average, the examples' summed divergence."""
+    """Draw a vector to backpropagate from the output, for estimating sensitivities.
+
+    The square of its dot product with a small change of the output is, in expectation, that
+    change's divergence, summed over the examples.
+    """
     finite = output.isfinite()
     if _predicts_tokens(output, call):
-        chances = output.float().softmax(-1)
-        sums = chances.cumsum(-1)
-        drawn = torch.searchsorted(sums, torch.rand_like(sums[..., :1]) * sums[..., -1:])
-        direction = chances.scatter_(-1, drawn, chances.gather(-1, drawn) - 1)
+        probs = output.float().softmax(-1)
+        cumulative = probs.cumsum(-1)
+        drawn = torch.searchsorted(
+            cumulative, torch.rand_like(cumulative[..., :1]) * cumulative[..., -1:]
+        )
+        direction = probs.scatter_(-1, drawn, probs.gather(-1, drawn) - 1)
         scale: Tensor | float = (output[..., 0].numel() / call.size) ** 0.5
     else:
         values = output.float().where(finite, 0)
@@ -32,7 +38,7 @@ def random_direction(output: Tensor, call: Call) -> Tensor:
 
 
 def divergence(before: list[Tensor], after: list[Tensor], call: Call) -> float:
-    """Summed over the examples. Outputs that have changed in shape cannot be paired."""
+    """Return the divergence summed over the examples, skipping outputs whose shape has changed."""
     total = 0.0
     for old, new in zip(before, after, strict=False):
         if not old.is_floating_point() or old.shape != new.shape or not old.numel():
@@ -40,18 +46,21 @@ def divergence(before: list[Tensor], after: list[Tensor], call: Call) -> float:
         old, new = old.float().cpu(), new.float().cpu()
         if _predicts_tokens(old, call):
             old, new = old.log_softmax(-1), new.log_softmax(-1)
-            gaps = 2 * (old.exp() * (old - new)).nan_to_num(0).sum(-1, keepdim=True)
+            errors = 2 * (old.exp() * (old - new)).nan_to_num(0).sum(-1, keepdim=True)
         else:
             finite = old.isfinite()
-            gaps = (new - old).where(finite, 0).square()
-            gaps /= mean_squares(old.where(finite, 0))
-        total += without_padding(gaps, call).mean().nan_to_num(torch.inf).item() * call.size
+            errors = (new - old).where(finite, 0).square()
+            errors /= mean_squares(old.where(finite, 0))
+        total += without_padding(errors, call).mean().nan_to_num(torch.inf).item() * call.size
     return total
 
 
 def mean_squares(output: Tensor) -> Tensor:
-    """What squared errors are divided by. A detector joins boxes in pixels and scores in one
-    tensor, so two runs of channels of very different sizes count alike."""
+    """Return the scale by which an output's squared errors are divided.
+
+    A detector joins boxes in pixels and scores in one tensor. So if two runs of channels differ
+    widely in size, each gets a scale of its own, and both count equally.
+    """
     squares = output.square()
     for dim in dict.fromkeys((1, output.ndim - 1)) if output.ndim > 1 else ():
         if not 1 < (width := output.shape[dim]) <= output.numel() / _LEAST_VALUES:
@@ -59,9 +68,9 @@ def mean_squares(output: Tensor) -> Tensor:
         means = squares.mean([each for each in range(output.ndim) if each != dim])
         parts = means.tensor_split([int(means.clamp_min(1e-6).log().diff().abs().argmax()) + 1])
         small, large = sorted(parts, key=lambda part: part.mean().item())
-        if small.mean() > 1e-8 and large.min() > max(1, _FAR_APART * small.max().item()):
-            levels = torch.cat([(2 * part.sum() / width).expand(len(part)) for part in parts])
-            return levels.view(width, *[1] * (output.ndim - 1 - dim))
+        if small.mean() > 1e-8 and large.min() > max(1, _SCALE_GAP * small.max().item()):
+            scales = torch.cat([(2 * part.sum() / width).expand(len(part)) for part in parts])
+            return scales.view(width, *[1] * (output.ndim - 1 - dim))
     return squares.mean().clamp_min(1e-24)
 
 
@@ -75,6 +84,7 @@ def _predicts_tokens(output: Tensor, call: Call) -> bool:
 
 
 def without_padding(values: Tensor, call: Call) -> Tensor:
+    """Return the values with zeros at the positions that the call's attention mask hides."""
     mask = call.kwargs.get("attention_mask")
     if not isinstance(mask, Tensor) or values.ndim <= mask.ndim:
         return values

@@ -1,4 +1,4 @@
-"""Rounding a matrix of (groups, outputs, columns) to a grid, so that its outputs change little."""
+"""Quantizing a weight of (groups, outputs, columns) so that the layer's outputs change little."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,10 @@ _CLIPS = (1.0, 0.94, 0.88, 0.82)  # shares of a block's range, for 4 bits
 
 @dataclass(frozen=True)
 class Grid:
-    """The values `step * (code - zero)`, for codes from 0 to `top`, in blocks of columns."""
+    """The representable values `step * (code - zero)`, for codes from 0 to `top`.
+
+    Each block of columns has a step and a zero point of its own.
+    """
 
     step: Tensor  # (groups, outputs, blocks)
     zero: Tensor
@@ -22,7 +25,7 @@ class Grid:
     block: int
 
     def spread(self, columns: int) -> tuple[Tensor, Tensor]:
-        """The step and the zero of every weight."""
+        """Return the step and the zero point of every weight."""
         blocks = torch.arange(columns) // self.block
         return self.step[:, :, blocks], self.zero[:, :, blocks]
 
@@ -32,14 +35,17 @@ class Grid:
 
 
 def channel_grid(weight: Tensor, bits: int) -> Grid:
-    """The one that ONNX Runtime's quantizer finds: symmetric, and one for each output."""
+    """Return the grid of ONNX Runtime's quantizer: symmetric, with a step for each output."""
     half = 127 if bits == 8 else 64
     step = (weight.abs().amax(2, keepdim=True) / half).clamp_min(1e-30)
     return Grid(step, torch.full_like(step, half), 2 * half, weight.shape[2])
 
 
 def block_grid(weight: Tensor, bits: int, block: int, energy: Tensor) -> Grid:
-    """Each block is clipped as suits it best. `energy` weighs the columns, (groups, columns)."""
+    """Return an asymmetric grid, with each block clipped so that its squared error is least.
+
+    `energy` weights the columns' errors, and has the shape (groups, columns).
+    """
     top, padding = 2**bits - 1, (0, -weight.shape[2] % block)
     blocks, energy = (
         F.pad(t, padding).unflatten(2, (-1, block)) for t in (weight, energy[:, None])
@@ -58,35 +64,39 @@ def block_grid(weight: Tensor, bits: int, block: int, energy: Tensor) -> Grid:
 
 
 def nearest(weight: Tensor, grid: Grid) -> Tensor:
+    """Round each weight to the nearest code."""
     step, zero = grid.spread(weight.shape[2])
     return (weight / step).round_().add_(zero).clamp_(0, grid.top)
 
 
 def compensated(weight: Tensor, grid: Grid, gram: Tensor, damping: float) -> Tensor:
-    """Column by column, the busiest first. Those still to come make up for the error so far."""
+    """Round column by column, and let the remaining columns make up for the error (GPTQ).
+
+    The columns with the largest inputs are rounded first.
+    """
     scales = column_scales(gram.diagonal(dim1=1, dim2=2))
     order = scales.mean(0).argsort()
     scales = scales[:, order]
     correlation = gram[:, order][:, :, order] / scales[:, None] / scales[:, :, None]
     # With H = U U^T for an upper triangular U, column j takes U[i, j] / U[j, j] of i's error.
     upper = (scales[:, :, None] * damped_cholesky(correlation, damping)).flip(1, 2)
-    takes = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
+    transfer = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
     order = order.flip(0)
     exact, step, zero = (t.mT[:, order].contiguous() for t in (weight, *grid.spread(len(order))))
     errors, codes = torch.zeros_like(exact), torch.empty_like(exact)
     for start in range(0, len(order), _BLOCK):
         block = slice(start, start + _BLOCK)
-        wanted = torch.baddbmm(exact[:, block], takes[:, block, :start], errors[:, :start])
+        wanted = torch.baddbmm(exact[:, block], transfer[:, block, :start], errors[:, :start])
         for j in range(start, min(start + _BLOCK, len(order))):
-            made_up = (takes[:, j : j + 1, start:j] @ errors[:, start:j])[:, 0]
-            code = made_up.add_(wanted[:, j - start]).div_(step[:, j]).round_().add_(zero[:, j])
+            correction = (transfer[:, j : j + 1, start:j] @ errors[:, start:j])[:, 0]
+            code = correction.add_(wanted[:, j - start]).div_(step[:, j]).round_().add_(zero[:, j])
             codes[:, j] = code.clamp_(0, grid.top)
             errors[:, j] = exact[:, j] - code.sub_(zero[:, j]).mul_(step[:, j])
     return codes[:, order.argsort()].mT.contiguous()
 
 
 def balanced(weight: Tensor, grid: Grid, taps: int) -> Tensor:
-    """SQuant, which needs no data: the errors cancel within each kernel, and within each output.
+    """Round without data, so that the errors cancel within each kernel and each output (SQuant).
 
     The columns go through all the channels for one of a kernel's `taps`, then for the next.
     """
@@ -96,14 +106,14 @@ def balanced(weight: Tensor, grid: Grid, taps: int) -> Tensor:
     if taps > 1:
         codes -= _flips(codes - exact, (codes - exact).sum(3, keepdim=True))
     errors = codes - exact
-    # Each kernel offers the one flip that moves its own sum back towards zero at the least cost.
-    offer = (errors * errors.sum(3, keepdim=True).sign()).argmax(3, keepdim=True)
-    flips = _flips(errors.gather(3, offer)[..., 0], errors.sum((2, 3))[..., None])
-    return codes.scatter_add_(3, offer, -flips[..., None]).mT.flatten(2)
+    # Each kernel proposes the one flip that moves its own sum back towards zero at the least cost.
+    candidate = (errors * errors.sum(3, keepdim=True).sign()).argmax(3, keepdim=True)
+    flips = _flips(errors.gather(3, candidate)[..., 0], errors.sum((2, 3))[..., None])
+    return codes.scatter_add_(3, candidate, -flips[..., None]).mT.flatten(2)
 
 
 def _flips(errors: Tensor, total: Tensor) -> Tensor:
-    """The total's sign at as many of the largest errors of that sign as would cancel it."""
+    """Choose roundings to reverse: as many of the largest errors of its sign as cancel `total`."""
     aligned = errors * total.sign()
     least = aligned.argsort(dim=-1, descending=True, stable=True)
     wanted = torch.arange(errors.shape[-1]) < total.abs().round()

@@ -1,7 +1,8 @@
-"""What a layer loses at each rank, and its best matrix of a given rank.
+"""The loss of a layer at each rank, and its best approximation of a given rank.
 
-With H = R R^T and G = L L^T as in `surgeon`, replacing W by V costs |L^T (W - V) R|^2. The
-singular values of L^T W R therefore give the loss, and its leading left vectors the best V.
+Let H = R R^T be the Gram matrix of the layer's inputs, and G = L L^T that of its output gradients.
+Replacing the weight W by V then costs |L^T (W - V) R|^2. So the singular values of L^T W R give the
+loss, and its leading left singular vectors give the best V.
 """
 
 import numpy as np
@@ -17,17 +18,17 @@ from secateurs._graph.surgery.factored import break_even
 _DAMPING = 0.01
 
 
-def rank_losses(analysis: Analysis, key: str, seen: LayerStatistics) -> np.ndarray:
-    """By rank, from 0 to all."""
-    weight = weighted_matrix(analysis, analysis.layers[key][0], seen)[0]
-    scaled = _times(weight, input_root(seen.inputs, seen.count))
+def rank_losses(analysis: Analysis, key: str, stats: LayerStatistics) -> np.ndarray:
+    """Return the layer's predicted loss at each rank, from 0 to full."""
+    weight = weighted_matrix(analysis, analysis.layers[key][0], stats)[0]
+    scaled = _times_root(weight, input_root(stats.inputs, stats.count))
     small_side = scaled.T @ scaled if scaled.shape[0] > scaled.shape[1] else scaled @ scaled.T
-    squares = torch.linalg.eigvalsh(small_side).clamp_min(0).double() / max(seen.weight, 1e-30)
+    squares = torch.linalg.eigvalsh(small_side).clamp_min(0).double() / max(stats.weight, 1e-30)
     return np.append(squares.cumsum(0).flip(0).cpu().numpy(), 0)
 
 
 def input_root(inputs: Gram, count: float) -> Tensor:
-    """R, or only its diagonal where rows are too few, which is the Fisher weighting of FWSVD."""
+    """Return R. With too few rows, return only its diagonal, which is the weighting of FWSVD."""
     scales = column_scales(inputs.diagonal()[:, :-1])[0]
     if count < len(scales) or inputs.rows() is not None:
         return scales
@@ -37,15 +38,18 @@ def input_root(inputs: Gram, count: float) -> Tensor:
 
 
 def truncated(weight: Tensor, rank: int, inputs: Tensor, outputs: Tensor) -> Tensor:
-    """The roots R and L are triangular matrices, or vectors that stand for diagonal ones."""
+    """Return the best V of that rank. `inputs` is R and `outputs` is L, or their diagonals."""
     outputs = outputs.diag() if outputs.ndim == 1 else outputs
     scaled = outputs.T @ weight
-    kept = torch.linalg.svd(_times(scaled, inputs), full_matrices=False).U[:, :rank]
+    kept = torch.linalg.svd(_times_root(scaled, inputs), full_matrices=False).U[:, :rank]
     return torch.linalg.solve_triangular(outputs.T, kept, upper=True) @ (kept.T @ scaled)
 
 
 def welore_ranks(matrices: list[Tensor], remove: float) -> list[int | None]:
-    """Without data: one threshold on all spectra, the lowest that removes that share of weights."""
+    """Choose ranks without data, by one threshold on all the singular values (WeLore).
+
+    The threshold is the lowest that removes the share `remove` of the weights.
+    """
     spectra = [torch.linalg.svdvals(each.float()).cpu().numpy() for each in matrices]
     shapes = [tuple(each.shape) for each in matrices]
     low, high = 0.0, 1.0
@@ -60,10 +64,10 @@ def welore_ranks(matrices: list[Tensor], remove: float) -> list[int | None]:
 def ranks_above(
     spectra: list[np.ndarray], shapes: list[tuple[int, ...]], threshold: float
 ) -> list[int | None]:
-    """None for a matrix that its factors would not make smaller."""
+    """Return each matrix's rank at the threshold, or None if factoring would not shrink it."""
     ranks = [max(1, int((values > threshold * values[0]).sum())) for values in spectra]
     return [r if r < break_even(shape) else None for r, shape in zip(ranks, shapes, strict=True)]
 
 
-def _times(matrix: Tensor, root: Tensor) -> Tensor:
+def _times_root(matrix: Tensor, root: Tensor) -> Tensor:
     return matrix * root if root.ndim == 1 else matrix @ root

@@ -1,4 +1,4 @@
-"""One pass over the calibration data: what every layer sees, and how much it matters."""
+"""One pass over the calibration data, which collects every layer's inputs and sensitivity."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from secateurs._calibrate.moments import TOO_WIDE, Gram, with_constant
-from secateurs._calibrate.sensitivity import Seen, observe
+from secateurs._calibrate.sensitivity import Observation, observe
 from secateurs._data.batches import Batch
 from secateurs._data.isolation import seeded
 from secateurs._data.spool import Spool
@@ -30,31 +30,35 @@ _GOLDEN_RATIO = 0.6180339887  # whose multiples spread evenly, however the data 
 
 @dataclass(frozen=True)
 class Rows:
-    """A weighted sample of one site's rows in one batch, and the original's values there."""
+    """A weighted sample of a layer's rows in one batch, with the original's outputs there."""
 
     index: Tensor
     weight: Tensor
-    among: int
+    among: int  # the number of rows that the sample was drawn from
     outputs: Tensor
     skip: Tensor | None
 
 
 @dataclass
 class LayerStatistics:
+    """The Gram matrices of one layer's inputs and of the gradients at its output."""
+
     inputs: Gram = field(default_factory=Gram)  # with a last column of ones
-    gradients: Gram = field(default_factory=Gram)  # for very wide layers, each output on its own
-    weight: float = 0.0  # of the rows in `inputs`, all together
-    count: int = 0
-    places: dict[int, int] = field(default_factory=dict)  # in `Statistics.rows`, by batch
+    gradients: Gram = field(default_factory=Gram)  # only the diagonal for very wide layers
+    weight: float = 0.0  # the total weight of the rows in `inputs`
+    count: int = 0  # the number of those rows
+    places: dict[int, int] = field(default_factory=dict)  # each batch's index in `Statistics.rows`
 
 
 @dataclass(frozen=True)
 class Statistics:
+    """Every layer's statistics, and the sampled rows that the repair fits to."""
+
     layers: dict[str, LayerStatistics]
-    rows: Spool[list[Rows]]  # of each site of a layer
+    rows: Spool[list[Rows]]  # for one layer and batch: a sample for each call of the layer
 
     def take_in(self, key: str, other: LayerStatistics, rows: dict[int, list[Rows]]) -> None:
-        """Add what other batches gave."""
+        """Merge a layer's statistics from other batches, such as another process's."""
         layer = self.layers.setdefault(key, LayerStatistics())
         layer.inputs.take_in(other.inputs)
         layer.gradients.take_in(other.gradients)
@@ -72,22 +76,26 @@ def collect(
     refitted: set[str],
     seed: int = 0,
 ) -> Statistics:
-    """A batch's random draws follow from its number, so that processes can share the work."""
+    """Collect the statistics of all layers, and sample rows for the `refitted` ones.
+
+    Each batch is seeded by its number, so that processes can share the work.
+    """
     layers: dict[str, LayerStatistics] = defaultdict(LayerStatistics)
     spool: Spool[list[Rows]] = Spool()
     for number, batch in batches:
         program = programs(batch.call)
-        parts = {
-            key: part
+        coverages = {
+            key: coverage
             for key, sites in program.layers.items()
-            if number * _GOLDEN_RATIO % 1 < (part := _part(sites[0].rows / batch.size, examples))
+            if number * _GOLDEN_RATIO % 1
+            < (coverage := _coverage(sites[0].rows / batch.size, examples))
         }
         with seeded(seed + number):
-            seen = observe(program, batch.call, parts) if parts else {}
-            for key, part in parts.items():
+            observed = observe(program, batch.call, coverages) if coverages else {}
+            for key, coverage in coverages.items():
                 sites = program.layers[key]
-                share = batch.size / examples / len(sites) / part
-                samples = [_Sampler(site, seen.pop(site), share, part) for site in sites]
+                share = batch.size / examples / len(sites) / coverage
+                samples = [_Sampler(site, observed.pop(site), share, coverage) for site in sites]
                 for each in samples:
                     each.add_to(layers[key])
                 if key in refitted:
@@ -96,49 +104,57 @@ def collect(
     return Statistics(dict(layers), spool)
 
 
-def _part(rows_each: float, examples: int) -> float:
-    """The share of the batches that a layer sees."""
+def _coverage(rows_each: float, examples: int) -> float:
+    """Return the share of the batches that a layer needs to see."""
     return min(1, max(_LEAST_EXAMPLES, _ENOUGH_ROWS / max(rows_each, 1)) / examples)
 
 
 class _Sampler:
-    """Takes the rows that matter more often. Padding has no gradient, and is never taken."""
+    """Importance sampling of rows by their gradient. Padding has none, and is never taken."""
 
-    def __init__(self, site: Site, seen: Seen, share: float, part: float) -> None:
-        self.site, self._seen, self._share, self._part = site, seen, share, part
-        self._importance = site.row_energy(seen.gradient.float()).nan_to_num(0, 0).sqrt()
+    def __init__(self, site: Site, observed: Observation, share: float, coverage: float) -> None:
+        self.site, self._observed, self._share, self._coverage = site, observed, share, coverage
+        self._importance = site.row_energy(observed.gradient.float()).nan_to_num(0, 0).sqrt()
 
     def add_to(self, layer: LayerStatistics) -> None:
-        site, seen = self.site, self._seen
-        index, chance = self._draw(max(_LEAST_INPUT_ROWS, _INPUT_ROWS_EACH_COLUMN * site.columns))
-        weight = self._importance[index] / chance
+        site, observed = self.site, self._observed
+        index, probability = self._draw(
+            max(_LEAST_INPUT_ROWS, _INPUT_ROWS_EACH_COLUMN * site.columns)
+        )
+        weight = self._importance[index] / probability
         layer.weight += weight.sum().item()
         layer.count += len(index)
-        layer.inputs.add(with_constant(site.input_rows(seen.input, index), weight))
+        layer.inputs.add(with_constant(site.input_rows(observed.input, index), weight))
 
-        index, chance = self._draw(_GRADIENT_ROWS)
-        gradients = site.output_rows(seen.gradient, index).float() * chance[:, None].rsqrt()
+        index, probability = self._draw(_GRADIENT_ROWS)
+        gradients = (
+            site.output_rows(observed.gradient, index).float() * probability[:, None].rsqrt()
+        )
         if gradients.shape[2] > _WIDEST_FULL_GRADIENT:
             gradients = torch.linalg.vector_norm(gradients, dim=1).view(-1, 1, 1)
         layer.gradients.add(gradients)
 
     def rows(self, tail: Tail | None) -> Rows:
-        site, seen = self.site, self._seen
-        # Many rows for each unknown, but fewer where each costs much time or room.
+        site, observed = self.site, self._observed
+        # Take many rows for each column, but fewer where rows cost much time or memory.
         wanted = max(16384, min(64 * site.columns, 1e11 / site.columns**2))
-        room = _MOST_NUMBERS * site.rows / max(seen.output.numel(), 1)
-        index, chance = self._draw(max(8 * site.columns, min(wanted, room)))
-        skip = tail_rows(site, tail, seen.skip, index) if tail and seen.skip is not None else None
-        outputs = site.output_rows(seen.output, index).float()
-        return Rows(index, self._importance[index] / chance, site.rows, outputs, skip)
+        memory_limit = _MOST_NUMBERS * site.rows / max(observed.output.numel(), 1)
+        index, probability = self._draw(max(8 * site.columns, min(wanted, memory_limit)))
+        skip = (
+            tail_rows(site, tail, observed.skip, index)
+            if tail and observed.skip is not None
+            else None
+        )
+        outputs = site.output_rows(observed.output, index).float()
+        return Rows(index, self._importance[index] / probability, site.rows, outputs, skip)
 
-    def _draw(self, in_all_batches: float) -> tuple[Tensor, Tensor]:
-        """Rows, and the chance that each had: in proportion to its importance, but at most 1."""
+    def _draw(self, total_rows: float) -> tuple[Tensor, Tensor]:
+        """Draw rows in proportion to their importance, and return them with their probabilities."""
         if self.site.columns >= TOO_WIDE:
-            in_all_batches = min(in_all_batches, _MOST_NUMBERS / self.site.columns, TOO_WIDE / 3)
-        wanted = self._share * in_all_batches
-        chance = self._importance / self._importance.sum().clamp_min(1e-30)
+            total_rows = min(total_rows, _MOST_NUMBERS / self.site.columns, TOO_WIDE / 3)
+        wanted = self._share * total_rows
+        probability = self._importance / self._importance.sum().clamp_min(1e-30)
         for _ in range(4):
-            chance = (chance * (wanted / chance.sum().clamp_min(1e-6))).clamp_(max=1)
-        index = (torch.rand_like(chance) < chance).nonzero()[:, 0]
-        return index, chance[index] * self._part
+            probability = (probability * (wanted / probability.sum().clamp_min(1e-6))).clamp_(max=1)
+        index = (torch.rand_like(probability) < probability).nonzero()[:, 0]
+        return index, probability[index] * self._coverage

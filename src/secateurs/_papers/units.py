@@ -1,4 +1,4 @@
-"""Where the units lie in a model's parameters. Plain data, which other processes can be sent."""
+"""Where each prunable unit, such as a channel or a head, lies in a model's parameters."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -16,16 +16,19 @@ Tensors = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Place:
+class UnitAxis:
+    """One axis of a named tensor, and the units that lie along it."""
+
     name: str
     dim: int
-    units: np.ndarray  # by index; -1 where it cannot be cut
+    units: np.ndarray  # the unit at each index, or -1 where it cannot be cut
 
     def rows(self, tensors: Tensors) -> Tensor:
+        """Return the tensor as a matrix with a row for each index of this axis."""
         return tensors[self.name].detach().float().movedim(self.dim, 0).reshape(len(self.units), -1)
 
     def spread(self, by_unit: Tensor, like: Tensor, others: float) -> Tensor:
-        """A value for each index, shaped to broadcast over the parameter."""
+        """Shape a value for each unit to broadcast over `like`. Uncut indices get `others`."""
         padded = torch.nn.functional.pad(by_unit, (0, 1), value=others)
         shape = [-1 if dim == self.dim else 1 for dim in range(like.ndim)]
         return padded[torch.from_numpy(self.units)].to(like).view(shape)
@@ -33,12 +36,14 @@ class Place:
 
 @dataclass(frozen=True)
 class Units:
+    """The axes of all units, by their role. It can be sent to other processes."""
+
     widths: np.ndarray  # by group
-    readers: list[Place]  # the axes that a layer sums over
-    filters: list[Place]  # the other axes of matrices and kernels
-    scales: list[Place]  # of norms
-    shifts: list[Place]
-    biases: list[Place]
+    readers: list[UnitAxis]  # the axes that a layer sums over
+    filters: list[UnitAxis]  # the other axes of matrices and kernels
+    scales: list[UnitAxis]  # of norms
+    shifts: list[UnitAxis]  # of norms
+    biases: list[UnitAxis]
 
     @property
     def count(self) -> int:
@@ -47,33 +52,34 @@ class Units:
     def by_group(self, by_unit: np.ndarray) -> list[np.ndarray]:
         return np.split(by_unit, np.cumsum(self.widths)[:-1])
 
-    def total(self, places: Iterable[Place], by_index: Callable[[Place], Tensor]) -> np.ndarray:
+    def total(self, axes: Iterable[UnitAxis], by_index: Callable[[UnitAxis], Tensor]) -> np.ndarray:
+        """Sum values that are given for each index of each axis into one for each unit."""
         sums = np.zeros(self.count + 1)
-        for place in places:
-            np.add.at(sums, place.units, by_index(place).cpu().numpy())
+        for axis in axes:
+            np.add.at(sums, axis.units, by_index(axis).cpu().numpy())
         return sums[:-1]
 
-    def mean(self, places: list[Place], by_index: Callable[[Place], Tensor]) -> np.ndarray:
-        counts = self.total(places, lambda place: torch.ones(len(place.units)))
-        return self.total(places, by_index) / np.maximum(counts, 1)
+    def mean(self, axes: list[UnitAxis], by_index: Callable[[UnitAxis], Tensor]) -> np.ndarray:
+        counts = self.total(axes, lambda axis: torch.ones(len(axis.units)))
+        return self.total(axes, by_index) / np.maximum(counts, 1)
 
     def filter_matrices(self, tensors: Tensors) -> Iterable[Tensor]:
-        """For each group, a row of all the weights that make each unit."""
+        """Yield a matrix for each group, with a row of the weights that produce each unit."""
         group_of = np.append(np.repeat(np.arange(len(self.widths)), self.widths), -1)
-        places = defaultdict(list)
-        for place in self.filters:
-            for group in np.unique(group_of[place.units]):
-                places[group].append(place)
+        axes = defaultdict(list)
+        for axis in self.filters:
+            for group in np.unique(group_of[axis.units]):
+                axes[group].append(axis)
         for group, width in enumerate(self.widths):
             parts = [torch.zeros(width, 1)]
-            for place in places[group]:
-                index = np.flatnonzero(group_of[place.units] == group)
-                index = index[np.argsort(place.units[index], kind="stable")]
-                parts.append(place.rows(tensors)[index].reshape(width, -1).cpu())
+            for axis in axes[group]:
+                index = np.flatnonzero(group_of[axis.units] == group)
+                index = index[np.argsort(axis.units[index], kind="stable")]
+                parts.append(axis.rows(tensors)[index].reshape(width, -1).cpu())
             yield torch.cat(parts, 1)
 
     def orders(self, scores: np.ndarray, tie_break: np.ndarray) -> list[np.ndarray]:
-        """Each group's units, the highest score first."""
+        """Return each group's units, the highest score first."""
         pairs = zip(self.by_group(tie_break), self.by_group(scores), strict=True)
         return [np.lexsort(-np.array(keys)) for keys in pairs]
 
@@ -81,7 +87,7 @@ class Units:
 def find_units(analysis: Analysis) -> Units:
     trace, coupling = analysis.trace, analysis.coupling
     summed = _summed_axes(analysis)
-    own = dict(analysis.model.named_parameters())  # without those that are computed
+    own = dict(analysis.model.named_parameters())  # this leaves out parametrized weights
     units = Units(coupling.widths, [], [], [], [], [])
     for value, name in trace.weights.items():
         path, _, attribute = name.rpartition(".")
@@ -95,11 +101,12 @@ def find_units(analysis: Analysis) -> Units:
                 kind = units.scales if attribute == "weight" else units.shifts
             else:
                 kind = units.biases
-            kind.append(Place(name, dim, coupling.unit_of[labels]))
+            kind.append(UnitAxis(name, dim, coupling.unit_of[labels]))
     return units
 
 
 def _summed_axes(analysis: Analysis) -> set[tuple[Value, int]]:
+    """Return the (tensor, dimension) pairs that some operator sums over."""
     trace, axes = analysis.trace, analysis.flow.axes
     summed = {pair for facts in analysis.flow.facts.values() for pair in facts.sums}
     for node in trace.nodes:

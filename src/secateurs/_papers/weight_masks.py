@@ -13,7 +13,10 @@ Weights = dict[str, Tensor]
 
 
 def by_magnitude(weights: Weights, remove: float, *, floor: float = 0.0002) -> Weights:
-    """The largest of all, but in every layer at least `floor` of all (Gupta et al., 2022)."""
+    """Keep the largest weights of the whole model (Gupta et al., 2022).
+
+    Every layer keeps at least the share `floor` of the model's weights.
+    """
     sizes = [each.numel() for each in weights.values()]
     count, least = sum(sizes) - round(remove * sum(sizes)), math.ceil(round(floor * sum(sizes), 9))
     if sum(min(least, size) for size in sizes) > count:
@@ -31,7 +34,7 @@ def by_magnitude(weights: Weights, remove: float, *, floor: float = 0.0002) -> W
 
 
 def by_distance(weights: Weights, _: float, *, coordinates: Any, radius: float) -> Weights:
-    """Between points within the radius (CupNet; Heese et al., 2021)."""
+    """Keep the weights between points that lie within `radius` (CupNet; Heese et al., 2021)."""
     require_number("radius", radius, lambda number: number >= 0, "a number, at least 0")
     try:
         points = torch.as_tensor(coordinates, dtype=torch.float64).reshape(len(coordinates), -1)

@@ -1,4 +1,4 @@
-"""All the calibration batches, paused part of the way through one model."""
+"""Running all the calibration batches through one model together, a layer at a time."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +8,8 @@ from secateurs._graph.trace.replay import Live, Program
 
 
 class Cursor:
+    """The intermediate tensors of every batch, each paused at some node of the model."""
+
     def __init__(self, programs: Sequence[Program], batches: Iterable[Batch]) -> None:
         self.programs = programs
         self._positions = [0] * len(programs)
@@ -16,7 +18,10 @@ class Cursor:
             self._states.append(program.start(batch.call))
 
     def at(self, batch: int, position: int) -> Live | None:
-        """The live tensors just before a node. None if the batch is past it or cannot get there."""
+        """Advance a batch to just before a node, and return its live tensors.
+
+        Return None if the batch is already past that node, or cannot reach it.
+        """
         program, start = self.programs[batch], self._positions[batch]
         if position < start:
             return None

@@ -1,7 +1,7 @@
 """Refitting a cut model by least squares, layer by layer from input to output.
 
 A layer's inputs come from the cut model as refitted so far, and its targets from the original.
-So each layer also mends what went wrong before it. The cut model runs once, a layer at a time.
+So each layer also corrects the errors of earlier ones. The cut model runs once, a layer at a time.
 """
 
 from collections.abc import Collection
@@ -30,17 +30,18 @@ from secateurs._repair.ridge import Fold, best_fit
 from secateurs._repair.samples import LayerSamples, RowSample
 from secateurs._repair.truncation import truncation
 
-# One example in so many only checks the fits. No layer is ever fitted to it, or the later layers
-# would find it easier than a new example, and trust their fits too much.
-_CHECK_EVERY = 8
+# One example in so many is kept for validating the fits. It is the same for all layers: if one were
+# fitted to it, later layers would find it easier than a new example, and would overfit.
+_VALIDATE_EVERY = 8
 
 
 def only_checks(examples: Tensor) -> Tensor:
-    """By their numbers in the calibration data."""
-    return examples % _CHECK_EVERY == 1
+    """Return which calibration examples, given by number, are kept for validation."""
+    return examples % _VALIDATE_EVERY == 1
 
 
 def refittable(analysis: Analysis) -> set[str]:
+    """Return the layers that own their weight and are not protected."""
     return {
         key
         for key in analysis.layers
@@ -59,29 +60,30 @@ def refit(
     progress: Progress,
     ranks: Ranks | None = None,
 ) -> None:
-    """The layers in `ranks` stay one matrix each, but of that rank."""
+    """Refit the layers of `small` in place, so that they reproduce the original's activations.
+
+    The layers in `ranks` are also truncated to that rank, but stay one matrix each.
+    """
     rank_of = {f"{path}.weight": rank for path, rank in (ranks or {}).items()}
-    keys = _to_refit(small, analysis, kept, removed, rank_of.keys())
+    keys = _layers_to_refit(small, analysis, kept, removed, rank_of.keys())
     programs = Programs(plain(small))
     own = [programs(batch.call) for batch in batches]
     sizes = [batch.size for batch in batches]
     with closing(Cursor(own, batches)) as student:
         for key in progress.over(keys, "Refitting the layers"):
             if key in statistics.layers:
-                layer_samples = LayerSamples(
-                    key, _kept_outputs(analysis, key, kept), statistics, student
-                )
-                _refit_layer(small, layer_samples, sizes, analysis.protected, rank_of.get(key))
+                samples = LayerSamples(key, _kept_outputs(analysis, key, kept), statistics, student)
+                _refit_layer(small, samples, sizes, analysis.protected, rank_of.get(key))
 
 
-def _to_refit(
+def _layers_to_refit(
     small: nn.Module,
     analysis: Analysis,
     kept: np.ndarray,
     removed: list[Branch],
     factored: Collection[str],
 ) -> list[str]:
-    """The layers whose input the cut has touched, in the order in which they run."""
+    """Return the layers whose input the cut has changed, in the order in which they run."""
     flow, gone = analysis.flow, {node for branch in removed for node in branch.nodes}
     touched = {value for node in gone for value in node.outputs}
     touched.update(site.output for key in factored for site in analysis.layers[key])
@@ -102,6 +104,7 @@ def _to_refit(
 
 
 def _kept_outputs(analysis: Analysis, key: str, kept: np.ndarray) -> Tensor:
+    """Return a mask of (groups, outputs) over the original layer, true for what is kept."""
     site = analysis.layers[key][0]
     mask = torch.ones(site.weight.shape, dtype=torch.bool)
     for dim, labels in enumerate(analysis.flow.axes[site.weight]):
@@ -112,17 +115,15 @@ def _kept_outputs(analysis: Analysis, key: str, kept: np.ndarray) -> Tensor:
 
 def _refit_layer(
     small: nn.Module,
-    layer_samples: LayerSamples,
+    samples: LayerSamples,
     sizes: list[int],
     protected: set[str],
     rank: int | None,
 ) -> None:
-    program = next(
-        (each for each in layer_samples.student.programs if layer_samples.key in each.layers), None
-    )
+    program = next((each for each in samples.student.programs if samples.key in each.layers), None)
     if program is None:
         return
-    sites = program.layers[layer_samples.key]
+    sites = program.layers[samples.key]
     offset = offset_of(program.trace, sites)
     if offset and program.trace.weight_views[offset[0]] in protected:
         offset = None
@@ -140,27 +141,28 @@ def _refit_layer(
         for name in map(program.trace.weight_views.__getitem__, changed):
             assign(small, name, program.weights[name])
 
-    apply(_best_change(layer_samples, sizes, offset is not None))
+    apply(_best_change(samples, sizes, offset is not None))
     if rank:
         matrix = sites[0].weight_matrix(weight)[0].float()
-        apply(truncation(layer_samples, matrix, rank, offset is not None))
+        apply(truncation(samples, matrix, rank, offset is not None))
 
 
-def _best_change(layer_samples: LayerSamples, sizes: list[int], with_offset: bool) -> Tensor | None:
+def _best_change(samples: LayerSamples, sizes: list[int], with_offset: bool) -> Tensor | None:
+    """Return the change to the layer's weights and bias, or None if no change helps."""
     folds = Fold(), Fold()
-    with closing(Spool[RowSample]()) as fitting, closing(Spool[RowSample]()) as checking:
+    with closing(Spool[RowSample]()) as training, closing(Spool[RowSample]()) as validation:
         for batch, first in enumerate(accumulate(sizes[:-1], initial=0)):
-            for whole in layer_samples.in_batch(batch):
-                checks = only_checks(first + (whole.place * sizes[batch]).long())
+            for whole in samples.in_batch(batch):
+                is_validation = only_checks(first + (whole.position * sizes[batch]).long())
                 for fold, activated, chosen in zip(
-                    folds, (fitting, checking), (~checks, checks), strict=True
+                    folds, (training, validation), (~is_validation, is_validation), strict=True
                 ):
                     each = whole.rows(chosen)
                     fold.add(each.inputs, each.errors, each.weight)
-                    if each.levels is not None and len(each.weight):
+                    if each.preactivations is not None and len(each.weight):
                         activated.append(each)
         if (fit := best_fit(*folds, with_offset)) is None:
             return None
-        if not checking:
+        if not validation:
             return fit.change
-        return through_activation(fit, layer_samples.responses[0], fitting, checking)
+        return through_activation(fit, samples.responses[0], training, validation)

@@ -13,31 +13,32 @@ from secateurs._graph.trace.tails import Tail, tail_rows
 
 @dataclass(frozen=True)
 class Response:
-    """A tail turns a row of outputs into `gain * row + shift`, and then adds its skip."""
+    """The operators after a layer: `gain * output + shift`, any skip, and any activation."""
 
     gain: Tensor
     shift: Tensor
     activation: Node | None
 
     @property
-    def leverage(self) -> Tensor:
-        """How much the layer must move in order to move the sum by one."""
-        # A channel that its norm has all but switched off should not be forced on by huge weights.
+    def inverse_gain(self) -> Tensor:
+        """The change of the layer's output that changes the residual sum by one."""
+        # The damping keeps a channel with almost no gain from getting huge weights.
         squares = self.gain.square()
         return self.gain / (squares + 1e-2 * squares.mean()).clamp_min(1e-30)
 
-    def visibility(self, level: Tensor, gap: Tensor) -> Tensor:
-        """The share of a squared error that the activation lets through, between two levels."""
+    def transmission(self, preactivation: Tensor, error: Tensor) -> Tensor:
+        """Return the share of each squared error that passes through the activation."""
         assert self.activation is not None
-        step = self.gain * gap
+        step = self.gain * error
         (before,), (after,) = (
             execute(self.activation, lambda _, each=each: each)  # type: ignore[misc]
-            for each in (level.clone(), level + step)
+            for each in (preactivation.clone(), preactivation + step)
         )
         return after.sub_(before).div_(step).nan_to_num_(0, 0, 0).square_().clamp_(max=1)
 
 
 def response_of(program: Program, site: Site, tail: Tail, live: Live) -> Response:
+    """Find the gain and the shift by running the operators on outputs of zeros and of ones."""
     like = program.tensor(site.weight, live)
     rows = torch.linspace(0, site.rows - 1, 16, device=like.device).long()
 
@@ -46,6 +47,6 @@ def response_of(program: Program, site: Site, tail: Tail, live: Live) -> Respons
         return tail_rows(site, tail, program.peek([tail.end], start)[tail.end], rows)
 
     shift = through(0)
-    # A shift that differs from row to row, such as a table of positions, is not followed.
+    # A shift that differs from row to row, such as a table of positions, cannot be modelled.
     activation = tail.activation if (shift == shift[:, :1]).all() else None
     return Response((through(1) - shift)[:, :1], shift[:, :1], activation)

@@ -1,6 +1,6 @@
-"""What one layer of the cut model sees and lacks, on a sample of its rows.
+"""The inputs and the errors of one layer of the cut model, on a sample of its rows.
 
-A layer answers for the error of the residual sum that it feeds, not only for its own.
+A layer that feeds a residual sum is fitted to the error of that sum, not only to its own.
 """
 
 from collections.abc import Iterator
@@ -18,21 +18,27 @@ from secateurs._repair.response import Response, response_of
 
 @dataclass(frozen=True)
 class RowSample:
+    """The regression data of one call of a layer, on one batch."""
+
     inputs: Tensor
-    errors: Tensor  # what the layer's output lacks
-    levels: Tensor | None  # what its activation is given, if one follows
+    errors: Tensor  # the target minus the layer's output
+    preactivations: Tensor | None  # None if no activation follows
     weight: Tensor
-    place: Tensor  # of each row in its batch, from 0 to 1
+    position: Tensor  # of each row in its batch, from 0 to 1
 
     def rows(self, chosen: Tensor) -> "RowSample":
         index = chosen.nonzero()[:, 0]
         inputs, errors = (each.index_select(1, index) for each in (self.inputs, self.errors))
-        levels = None if self.levels is None else self.levels.index_select(1, index)
-        return RowSample(inputs, errors, levels, self.weight[index], self.place[index])
+        preactivations = (
+            None if self.preactivations is None else self.preactivations.index_select(1, index)
+        )
+        return RowSample(inputs, errors, preactivations, self.weight[index], self.position[index])
 
 
 @dataclass(frozen=True)
 class LayerSamples:
+    """The source of one layer's regression data, from the cut model and the original."""
+
     key: str
     kept_outputs: Tensor  # a mask over (groups, outputs) of the original
     original: Statistics
@@ -40,7 +46,7 @@ class LayerSamples:
     responses: dict[int, Response] = field(default_factory=dict)  # by site, as they are found
 
     def in_batch(self, batch: int) -> Iterator[RowSample]:
-        """One piece for each site of the layer."""
+        """Yield a sample for each call of the layer in that batch."""
         program, place = (
             self.student.programs[batch],
             self.original.layers[self.key].places.get(batch),
@@ -56,24 +62,24 @@ class LayerSamples:
             live = program.peek(filter(None, [site.input, site.bias]), live)
             inputs = site.input_rows(program.tensor(site.input, live), rows.index).float()
             outputs = _outputs(program, site, inputs, live, rows.index)
-            errors, levels = self._kept(rows.outputs) - outputs, None
+            errors, preactivations = self._kept(rows.outputs) - outputs, None
 
             tail = program.tails.get(site)
             if tail and (tail.total or tail.activation) and (rows.skip is None) == (not tail.total):
                 if number not in self.responses:
                     self.responses[number] = response_of(program, site, tail, live)
                 response = self.responses[number]
-                levels = response.shift.addcmul(response.gain, outputs)
+                preactivations = response.shift.addcmul(response.gain, outputs)
                 if rows.skip is not None:
                     skip = _skip(program, site, tail, live, rows.index)
-                    errors.addcmul_(self._kept(rows.skip) - skip, response.leverage)
-                    levels += skip
+                    errors.addcmul_(self._kept(rows.skip) - skip, response.inverse_gain)
+                    preactivations += skip
                 if response.activation is None or len(sites) > 1:
-                    levels = None
-            yield RowSample(inputs, errors, levels, rows.weight, rows.index / rows.among)
+                    preactivations = None
+            yield RowSample(inputs, errors, preactivations, rows.weight, rows.index / rows.among)
 
     def _kept(self, rows: Tensor) -> Tensor:
-        """The original's (groups, rows, outputs), without the groups and outputs that were cut."""
+        """Select the kept groups and outputs from the original's (groups, rows, outputs)."""
         mask = self.kept_outputs.to(rows.device)
         if not mask.all():
             kept = rows.transpose(0, 1).flatten(1).index_select(1, mask.flatten().nonzero()[:, 0])

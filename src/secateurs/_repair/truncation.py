@@ -1,4 +1,4 @@
-"""Lowering a layer's rank in place, for the inputs that it gets in the cut model."""
+"""Truncating a layer's rank, for the inputs that it gets in the cut model."""
 
 import torch
 from torch import Tensor
@@ -9,13 +9,16 @@ from secateurs._repair.samples import LayerSamples
 
 
 def truncation(
-    layer_samples: LayerSamples, weight: Tensor, rank: int, with_offset: bool
+    samples: LayerSamples, weight: Tensor, rank: int, with_offset: bool
 ) -> Tensor | None:
-    """As a change of (1, columns + 1, outputs). `weight` is (outputs, columns)."""
+    """Return the change that brings a weight of (outputs, columns) down to that rank.
+
+    The change is (1, columns + 1, outputs), with the bias last. It is None if there are no rows.
+    """
     pieces = [
         (each.inputs, each.weight)
-        for batch in range(len(layer_samples.student.programs))
-        for each in layer_samples.in_batch(batch)
+        for batch in range(len(samples.student.programs))
+        for each in samples.in_batch(batch)
     ]
     total = sum(weights.sum() for _, weights in pieces)
     if not total:
@@ -25,13 +28,14 @@ def truncation(
     for inputs, weights in pieces:
         gram.add(with_constant(inputs - mean, weights))
     inputs = input_root(gram, sum(len(weights) for _, weights in pieces))
-    change = truncated(weight, rank, inputs, _output_root(layer_samples)) - weight
+    change = truncated(weight, rank, inputs, _output_root(samples)) - weight
     return torch.cat([change.T, -(change @ mean)[None]])[None]
 
 
-def _output_root(layer_samples: LayerSamples) -> Tensor:
-    gradients = layer_samples.original.layers[layer_samples.key].gradients.total()
-    kept = layer_samples.kept_outputs[0].to(gradients.device)
+def _output_root(samples: LayerSamples) -> Tensor:
+    """Return the Cholesky factor of the output gradients' Gram matrix, for the kept outputs."""
+    gradients = samples.original.layers[samples.key].gradients.total()
+    kept = samples.kept_outputs[0].to(gradients.device)
     if gradients.shape[1] != len(kept):
         gradients = gradients.flatten().diag()[None]
     gradients = gradients[:, kept][:, :, kept]

@@ -1,4 +1,4 @@
-"""The inner features that a cut model and its original have in common."""
+"""Pairing the intermediate features of a pruned student with its teacher's."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,28 +11,29 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._graph.surgery.plan import Plan
 
-Matches = dict[str, dict[int, Tensor]]  # by module: the teacher's indices on each narrowed axis
+# For each module's path, the teacher's channels that the student kept on each pruned axis.
+FeatureMatches = dict[str, dict[int, Tensor]]
 
 _MOST_MATCHES = 6
 
 
 @contextmanager
-def tapped(model: nn.Module, paths: Iterable[str]) -> Iterator[dict[str, Tensor]]:
-    """Filled with these modules' first floating outputs, in the order in which they run."""
+def capture_outputs(model: nn.Module, paths: Iterable[str]) -> Iterator[dict[str, Tensor]]:
+    """Yield a dict that fills with each module's first float output, in the order of execution."""
     seen: dict[str, Tensor] = {}
     with ExitStack() as stack:
         for path in paths:
 
             def keep(_: nn.Module, __: Any, output: Any, path: str = path) -> None:
                 if floats := [each for each in trees.tensors(output) if each.is_floating_point()]:
-                    seen[path] = floats[0].clone()  # what follows may work in place
+                    seen[path] = floats[0].clone()  # a later layer may overwrite it
 
             stack.enter_context(model.get_submodule(path).register_forward_hook(keep))
         yield seen
 
 
 def block_outputs(model: nn.Module, call: Call) -> dict[str, Tensor]:
-    """A block is an entry of a list of modules that has several layers of its own."""
+    """Return the output of each block: an entry of a module list that has several layers."""
     paths = [
         f"{path}.{name}".lstrip(".")
         for path, parent in model.named_modules()
@@ -40,28 +41,36 @@ def block_outputs(model: nn.Module, call: Call) -> dict[str, Tensor]:
         for name, child in parent.named_children()
         if sum(each.ndim > 1 for each in child.parameters()) > 1
     ]
-    with tapped(model, paths) as seen:
+    with capture_outputs(model, paths) as seen:
         call.outputs(model)
     return seen
 
 
 def layer_outputs(model: nn.Module, call: Call) -> dict[str, Tensor]:
+    """Return the output of each linear or convolutional layer."""
     kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-    with tapped(model, [p for p, each in model.named_modules() if isinstance(each, kinds)]) as seen:
+    with capture_outputs(
+        model, [p for p, each in model.named_modules() if isinstance(each, kinds)]
+    ) as seen:
         call.outputs(model)
     return seen
 
 
-def find_matches(student: nn.Module, teacher: nn.Module, plan: Plan | None, call: Call) -> Matches:
-    """None without a plan: the channels of unrelated models do not correspond."""
+def find_matches(
+    student: nn.Module, teacher: nn.Module, plan: Plan | None, call: Call
+) -> FeatureMatches:
+    """Choose evenly spaced blocks whose features the student should match.
+
+    Without a plan there are none, since the channels of unrelated models do not correspond.
+    """
     if plan is None:
         return {}
-    own, theirs, matches = block_outputs(student, call), block_outputs(teacher, call), {}
-    for path in filter(theirs.__contains__, own):
-        narrow, wide = own[path].shape, theirs[path].shape
+    own, original, matches = block_outputs(student, call), block_outputs(teacher, call), {}
+    for path in filter(original.__contains__, own):
+        narrow, wide = own[path].shape, original[path].shape
         if len(narrow) == len(wide):
             axes = {
-                axis: _kept_last(plan, path, narrow[axis], wide[axis])
+                axis: _kept_indices(plan, path, narrow[axis], wide[axis])
                 for axis in range(len(wide))
                 if narrow[axis] != wide[axis]
             }
@@ -72,8 +81,8 @@ def find_matches(student: nn.Module, teacher: nn.Module, plan: Plan | None, call
     return dict([*matches.items()][::-stride])
 
 
-def _kept_last(plan: Plan, path: str, narrow: int, wide: int) -> list[int]:
-    """Of the block's last tensor that was narrowed from the one width to the other."""
+def _kept_indices(plan: Plan, path: str, narrow: int, wide: int) -> list[int]:
+    """Return the kept indices of the block's last tensor that went from `wide` to `narrow`."""
     for key, shape in reversed(plan._original_shapes.items()):
         for axis, kept in plan.kept.get(key, {}).items() if key.startswith(f"{path}.") else ():
             if (len(kept), shape[axis]) == (narrow, wide):
@@ -81,7 +90,7 @@ def _kept_last(plan: Plan, path: str, narrow: int, wide: int) -> list[int]:
     return []
 
 
-def matched(feature: Tensor, axes: dict[int, Tensor]) -> Tensor:
+def select_channels(feature: Tensor, axes: dict[int, Tensor]) -> Tensor:
     for axis, kept in axes.items():
         feature = feature.index_select(axis, kept)
     return feature

@@ -1,4 +1,4 @@
-"""The examples of every step, which follow from the seed and the step's number alone."""
+"""The training batches, each determined by the seed and its number alone."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -21,11 +21,15 @@ _MOST_HELD_OUT = 512
 
 @dataclass(frozen=True)
 class Feed:
-    batch: Callable[[int], list[Batch]]  # by number; in pieces if its examples differ in shape
+    """Random access to the training batches, and the examples held out for validation."""
+
+    batch: Callable[[int], list[Batch]]  # by number; split if its examples differ in shape
     held_out: Spool[Batch]
     length: int  # of an epoch, in batches
 
     def in_float(self) -> "Feed":
+        """Return the same batches with their float tensors in float32."""
+
         def convert(tree: Any) -> Any:
             return trees.mapped(lambda x: x.float() if x.is_floating_point() else x, tree)
 
@@ -34,66 +38,78 @@ class Feed:
 
 
 class Pool:
-    """All the data that can be fetched by index. Of a stream, as much as training could use."""
+    """The examples that training may draw on.
+
+    Data that can be indexed is used whole. Of a stream, a uniform sample is kept, as large as
+    training could use.
+    """
 
     def __init__(self, source: Source, batches: int, seed: int) -> None:
         self._seed, self._kept = seed, Spool[Batch]()
-        self._size = BATCH_SIZE if source.divisible else 1
-        self._room = batches * self._size + _MOST_HELD_OUT
-        self._about: dict[int, tuple[int, str]] = {}  # a kept item's index in the data, and shape
-        self.source = source if source.fetch else replace(source, stream=self._tap(source.stream))
+        self._batch_size = BATCH_SIZE if source.divisible else 1
+        self._capacity = batches * self._batch_size + _MOST_HELD_OUT
+        self._index_and_shape: dict[int, tuple[int, str]] = {}  # by slot of `_kept`
+        self.source = (
+            source if source.fetch else replace(source, stream=self._sample_stream(source.stream))
+        )
 
-    def _tap(self, stream: Iterable[Batch]) -> Iterator[Batch]:
+    def _sample_stream(self, stream: Iterable[Batch]) -> Iterator[Batch]:
+        """Pass the stream through, and keep a reservoir sample of it."""
         random, seen = np.random.default_rng(self._seed), 0
         for batch in stream:
             for row in range(batch.size if self.source.divisible else 1):
-                place = seen if seen < self._room else int(random.integers(seen + 1))
+                slot = seen if seen < self._capacity else int(random.integers(seen + 1))
                 seen += 1
-                if place < self._room:
+                if slot < self._capacity:
                     whole = not self.source.divisible
                     item = trees.mapped(Tensor.clone, batch) if whole else batch.rows([row])
-                    self._kept[place] = item
-                    self._about[place] = _indices([item])[0], item.call.outline()
+                    self._kept[slot] = item
+                    self._index_and_shape[slot] = _indices([item])[0], item.call.outline()
             yield batch
 
     def read_through(self) -> None:
+        """Read a stream to its end, or far enough if it may be endless, to fill the sample."""
         seen = 0
         for batch in () if self.source.fetch else self.source.stream:
             seen += batch.size
-            if self.source.may_be_endless and seen >= max(MOST_EXAMPLES_READ, self._room):
+            if self.source.may_be_endless and seen >= max(MOST_EXAMPLES_READ, self._capacity):
                 break
 
     def feed(
         self, unseen: Iterable[Batch] = (), fitted: Iterable[Batch] = (), hold_out: bool = True
     ) -> Feed:
-        """Once the stream has been read. `fitted` examples are the last to be held out."""
-        about = self._about or {n: (n, "") for n in range(self.source.count or 0)}
-        barred, known = set(_indices(unseen)), set(_indices(fitted))
-        places = np.random.default_rng(self._seed).permutation(len(about)).tolist()
-        places = [place for place in places if about[place][0] not in barred]
-        places.sort(key=lambda place: about[place][0] in known)
-        held = min(_MOST_HELD_OUT, max(1, len(places) // 10)) if hold_out else 0
-        held_out, rest = Spool.of(self._fetch(places[:held])), places[held:] or places
+        """Split the examples into training and validation. A stream must have been read first.
+
+        `unseen` examples are left out altogether. `fitted` examples have served calibration, and
+        are held out only if there are too few others.
+        """
+        items = self._index_and_shape or {n: (n, "") for n in range(self.source.count or 0)}
+        excluded, calibrated = set(_indices(unseen)), set(_indices(fitted))
+        slots = np.random.default_rng(self._seed).permutation(len(items)).tolist()
+        slots = [slot for slot in slots if items[slot][0] not in excluded]
+        slots.sort(key=lambda slot: items[slot][0] in calibrated)
+        held = min(_MOST_HELD_OUT, max(1, len(slots) // 10)) if hold_out else 0
+        held_out, rest = Spool.of(self._fetch(slots[:held])), slots[held:] or slots
 
         @lru_cache(1)
         def epoch(number: int) -> list[np.ndarray]:
-            random, alike = np.random.default_rng([self._seed, number]), defaultdict(list)
-            for place in random.permutation(rest):
-                alike[about[place][1]].append(place)
+            random, by_shape = np.random.default_rng([self._seed, number]), defaultdict(list)
+            for slot in random.permutation(rest):
+                by_shape[items[slot][1]].append(slot)
             parts = [
                 part
-                for each in alike.values()
-                for part in np.array_split(each, -(-len(each) // self._size))
+                for each in by_shape.values()
+                for part in np.array_split(each, -(-len(each) // self._batch_size))
             ]
             return [parts[n] for n in random.permutation(len(parts))]
 
         length = len(epoch(0))
         return Feed(lambda n: [*self._fetch(epoch(n // length)[n % length])], held_out, length)
 
-    def _fetch(self, places: Collection[int]) -> Iterable[Batch]:
+    def _fetch(self, slots: Collection[int]) -> Iterable[Batch]:
         fetch = self.source.fetch
-        pieces = fetch(np.array(places, int)) if fetch else map(self._kept.__getitem__, places)
-        return self.source.regrouped(pieces, self._size)
+        pieces = fetch(np.array(slots, int)) if fetch else map(self._kept.__getitem__, slots)
+        return self.source.regrouped(pieces, self._batch_size)
 
 
 def _indices(batches: Iterable[Batch]) -> list[int]:

@@ -1,4 +1,4 @@
-"""The training loop. Every step draws its own random numbers, so that it resumes exactly."""
+"""The training loop. Every step seeds its own random numbers, so that a run resumes exactly."""
 
 import time
 from collections.abc import Iterator
@@ -14,25 +14,27 @@ from secateurs._data.isolation import isolated
 from secateurs._progress import Progress
 from secateurs._store.stage_file import read_stage, write_stage
 from secateurs._train.best_checkpoint import BestCheckpoint, restore, snapshot
-from secateurs._train.losses import Form, batch_loss, quickest_form
+from secateurs._train.losses import ComputeMode, batch_loss, fastest_mode
 from secateurs._train.norms import batch_norms, norm_buffers, reestimate
 from secateurs._train.objective import main_error
-from secateurs._train.state import Recipe, TrainState, pace
+from secateurs._train.state import Recipe, TrainState, lr_factor
 
-_CHECKS = 4
+_VALIDATIONS = 4
 _NORM_BATCHES = 16
 _CHECKPOINT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    steps: int  # fewer than were asked, if the loss stopped being a number
+    """How far a training got, and its loss on the held-out examples."""
+
+    steps: int  # fewer than were asked, if the loss became NaN or infinite
     loss_before: float
     loss_after: float
 
 
-def averaging_share(step: int, steps: int) -> float:
-    """Of the newest weights. The average looks back over about a tenth of the steps so far."""
+def _averaging_rate(step: int, steps: int) -> float:
+    """Return the newest weights' share in a running average over about a tenth of the steps."""
     return max(1 / steps, 9 / (10 + step))
 
 
@@ -44,35 +46,36 @@ def train(
     *,
     keeps_best: bool,
 ) -> TrainResult:
+    """Train the student in place, resuming from `checkpoint` if that file exists."""
     student, config = state.student, state.config
     best = BestCheckpoint(state, recipes)
-    # A repaired model is at its best with the statistics that it has, so those stay frozen.
+    # New BatchNorm statistics usually harm a repaired model, so they are used only if they help.
     _reestimate(state, state.average)
-    has_live_norms = bool(batch_norms(student)) and (best.offer(state.average) or not keeps_best)
+    updates_norms = bool(batch_norms(student)) and (best.update(state.average) or not keeps_best)
     restore(student, best.weights)
     restore(state.average, best.weights)
-    form, optimizer = quickest_form(state, config.feed.held_out[0]), _adam(state, recipes)
+    mode, optimizer = fastest_mode(state, config.feed.held_out[0]), _adam(state, recipes)
     parts = [student, state.average, *recipes]
     step, saved_at = _resume(checkpoint, state, parts, optimizer, best), time.monotonic()
 
     for _ in progress.over(range(step, config.steps), "Training"):
-        for norm in batch_norms(student) if has_live_norms else ():
+        for norm in batch_norms(student) if updates_norms else ():
             norm.train()
-        is_finite = _step(state, recipes, optimizer, form, step)
+        is_finite = _step(state, recipes, optimizer, mode, step)
         student.eval()
         step += is_finite
-        is_due = step * _CHECKS % config.steps < _CHECKS or not is_finite
-        if is_due and keeps_best:
-            if has_live_norms:
+        should_validate = step * _VALIDATIONS % config.steps < _VALIDATIONS or not is_finite
+        if should_validate and keeps_best:
+            if updates_norms:
                 _reestimate(state, state.average)
-            best.offer(state.average)
+            best.update(state.average)
             if step == config.steps or not is_finite:
-                if has_live_norms:
+                if updates_norms:
                     _reestimate(state, student)
-                best.offer(student)
+                best.update(student)
         if not is_finite:
             break
-        if checkpoint and (is_due or time.monotonic() > saved_at + _CHECKPOINT_SECONDS):
+        if checkpoint and (should_validate or time.monotonic() > saved_at + _CHECKPOINT_SECONDS):
             saved = {"step": step, "parts": [*map(snapshot, parts)], "adam": optimizer.state_dict()}
             write_stage(checkpoint, saved | {"best": best.weights, "loss": best.loss})
             saved_at = time.monotonic()
@@ -83,25 +86,32 @@ def train(
 
 
 def _adam(state: TrainState, recipes: list[Recipe]) -> torch.optim.Adam:
-    """Each tensor moves by a share of its own size: less if the model is large, or nearly right."""
+    """Build an optimizer whose learning rate for each tensor is proportional to the tensor's RMS.
+
+    The rate is lower for a large model, and for one that is already close to its teacher.
+    """
     student, call = state.student, state.config.feed.held_out[0].call
     error = main_error(call.outputs(student), call.outputs(state.teacher), call).nan_to_num(1)
-    boldness = state.config.processes.broadcast(1 + 4 * min(1, error.item()))
+    error_factor = state.config.processes.broadcast(1 + 4 * min(1, error.item()))
     trained = [each for each in student.parameters() if each.requires_grad]
-    share = min(0.03, 0.002 * boldness * (1e6 / sum(each.numel() for each in trained)) ** 0.4)
+    rate = min(0.03, 0.002 * error_factor * (1e6 / sum(each.numel() for each in trained)) ** 0.4)
     groups = []
     for each in (*trained, *(p for recipe in recipes for p in recipe.parameters())):
         if each.requires_grad:
             size = each.detach().square().mean().sqrt().item()
             size = min(max(size, 0.05), 0.2) if each.ndim < 2 or not size else size
-            groups.append({"params": [each], "peak": share * size})
+            groups.append({"params": [each], "peak": rate * size})
     return torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
 
 
 def _step(
-    state: TrainState, recipes: list[Recipe], optimizer: torch.optim.Adam, form: Form, step: int
+    state: TrainState,
+    recipes: list[Recipe],
+    optimizer: torch.optim.Adam,
+    mode: ComputeMode,
+    step: int,
 ) -> bool:
-    """False, with the weights as they were, if the loss or a gradient is not a number."""
+    """Take one step. Return False, with the weights unchanged, if the loss is not finite."""
     config, done = state.config, (step + 0.5) / state.config.steps
     number = (config.first_step + step) * config.processes.size + config.processes.rank
     parts = state.student, *recipes
@@ -112,7 +122,7 @@ def _step(
         for piece in pieces:
             for norm in batch_norms(state.student) if piece.size == 1 else ():
                 norm.eval()
-            loss = batch_loss(state, recipes, piece, form, done) * piece.size
+            loss = batch_loss(state, recipes, piece, mode, done) * piece.size
             (loss / sum(each.size for each in pieces)).backward()
             total = total + loss.detach()
     trained = [each for part in parts for each in part.parameters() if each.requires_grad]
@@ -127,13 +137,13 @@ def _step(
         recipe.before_update(done)
     nn.utils.clip_grad_norm_(state.student.parameters(), 10)
     for group in optimizer.param_groups:
-        group["lr"] = group["peak"] * pace(done)
+        group["lr"] = group["peak"] * lr_factor(done)
     optimizer.step()
     for recipe in recipes:
         recipe.after_update(done)
     for mean, newest in zip(state.average.parameters(), state.student.parameters(), strict=True):
         if newest.requires_grad:
-            mean.lerp_(newest, averaging_share(step, config.steps))
+            mean.lerp_(newest, _averaging_rate(step, config.steps))
     return True
 
 
@@ -158,7 +168,7 @@ def _resume(
     optimizer: torch.optim.Adam,
     best: BestCheckpoint,
 ) -> int:
-    """Returns the number of steps that are done. Only the first process has a checkpoint."""
+    """Load the first process's checkpoint, if any, and return the number of steps done."""
     saved = state.config.processes.broadcast(checkpoint and read_stage(checkpoint))
     if not saved:
         return 0

@@ -1,4 +1,4 @@
-"""The loss of one batch, in the quickest form that the device and the models take."""
+"""The training loss of one batch, in the fastest precision and memory format that work."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,16 +14,18 @@ from secateurs._data.calls import Call, Outputs
 from secateurs._data.models import count_parameters
 from secateurs._errors import SecateursError, summarise
 from secateurs._evaluate.pairing import main_of
-from secateurs._train.features import matched, tapped
-from secateurs._train.objective import LABEL_SHARE, class_loss, class_scores, relative_error
-from secateurs._train.state import Recipe, Step, TrainState
+from secateurs._train.features import capture_outputs, select_channels
+from secateurs._train.objective import LABEL_SHARE, class_logits, class_loss, relative_error
+from secateurs._train.state import Recipe, StepContext, TrainState
 
-_WORTH_HALVING = 100_000  # parameters
+_BFLOAT16_ABOVE = 100_000  # parameters
 _FEATURE_WEIGHT = 30
 
 
 @dataclass(frozen=True)
-class Form:
+class ComputeMode:
+    """The precision and the memory format of the forward pass."""
+
     bfloat16: bool = False
     channels_last: bool = False
 
@@ -38,19 +40,21 @@ class _Caller(nn.Module):
 
 
 def outputs_with(model: nn.Module, weights: dict[str, Tensor], call: Call) -> Outputs:
+    """Run the model with `weights` in place of its own parameters of the same names."""
     named = {f"model.{name}": tensor for name, tensor in weights.items()}
     return torch.func.functional_call(_Caller(model), named, (call,))
 
 
-def quickest_form(state: TrainState, batch: Batch) -> Form:
+def fastest_mode(state: TrainState, batch: Batch) -> ComputeMode:
+    """Return the fastest mode in which a forward and a backward pass succeed."""
     device = next(state.student.parameters()).device
-    halves = _has_bfloat16(device) and count_parameters(state.teacher) > _WORTH_HALVING
-    for form in dict.fromkeys([Form(halves, True), Form(halves), Form()]):
+    bfloat16 = _has_bfloat16(device) and count_parameters(state.teacher) > _BFLOAT16_ABOVE
+    for mode in dict.fromkeys([ComputeMode(bfloat16, True), ComputeMode(bfloat16), ComputeMode()]):
         try:
             with torch.enable_grad():
-                batch_loss(state, (), batch, form, 0).backward()
+                batch_loss(state, (), batch, mode, 0).backward()
             state.student.zero_grad()
-            return form
+            return mode
         except RuntimeError as error:
             failure = error
     raise SecateursError(f"The student cannot be trained ({summarise(failure)}).") from failure
@@ -63,30 +67,31 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def batch_loss(
-    state: TrainState, recipes: Sequence[Recipe], batch: Batch, form: Form, done: float
+    state: TrainState, recipes: Sequence[Recipe], batch: Batch, mode: ComputeMode, done: float
 ) -> Tensor:
-    call = state.varied(batch.call)
-    if form.channels_last:
+    """Return the loss on the outputs and the matched features, plus the recipes' penalties."""
+    call = state.augmented(batch.call)
+    if mode.channels_last:
         call = trees.mapped(_channels_last, call)
     weights = {name: each for recipe in recipes for name, each in recipe.weights(done).items()}
-    taps = {*state.matches, *(path for recipe in recipes for path in recipe.taps)}
+    captured = {*state.matches, *(path for recipe in recipes for path in recipe.captured)}
     device = next(state.student.parameters()).device.type
     with (
         # Inside another autocast, even one that is off, cached weights would outlive the step.
-        torch.autocast(device, torch.bfloat16, form.bfloat16, cache_enabled=False),
-        tapped(state.teacher, state.matches) as wanted,
-        tapped(state.student, taps) as features,
+        torch.autocast(device, torch.bfloat16, mode.bfloat16, cache_enabled=False),
+        capture_outputs(state.teacher, state.matches) as expected,
+        capture_outputs(state.student, captured) as features,
     ):
         theirs, own = call.outputs(state.teacher), outputs_with(state.student, weights, call)
-    # An augmentation may have moved the pixels away from their labels.
-    has_moved = state.config.augment and batch.labels is not None and batch.labels.ndim > 2
+    # An augmentation may have moved the pixels, and per-pixel labels do not move with them.
+    labels_are_stale = state.config.augment and batch.labels is not None and batch.labels.ndim > 2
     loss, step = output_loss(
-        state, recipes, Batch(call, None if has_moved else batch.labels), own, theirs
+        state, recipes, Batch(call, None if labels_are_stale else batch.labels), own, theirs
     )
     for path, axes in state.matches.items():
         with suppress(KeyError):  # a block may not run for every batch
             error = relative_error(
-                features[path], matched(wanted[path], axes), call, is_output=False
+                features[path], select_channels(expected[path], axes), call, is_output=False
             )
             loss = loss + _FEATURE_WEIGHT * error / len(state.matches)
     step = replace(step, batch=batch, features=features, done=done)
@@ -99,18 +104,20 @@ def output_loss(
     batch: Batch,
     own: list[Tensor],
     theirs: list[Tensor],
-) -> tuple[Tensor, Step]:
-    task, call, (main, _), (wanted, _) = state.task, batch.call, *map(main_of, (own, theirs))
-    scores = class_scores(task, own, theirs, batch)
-    step = Step(batch, call, own, scores, {}, 0)
-    targets = [x for recipe in recipes if scores and (x := recipe.targets(scores)) is not None]
-    if scores and targets:
-        return F.cross_entropy(scores.student, torch.stack(targets).mean(0)), step
-    loss = class_loss(task, scores) if scores else main.new_zeros((), dtype=torch.float32)
+) -> tuple[Tensor, StepContext]:
+    """Return the loss between the student's and the teacher's outputs, and the recipes' context."""
+    task, call, (main, _), (expected, _) = state.task, batch.call, *map(main_of, (own, theirs))
+    logits = class_logits(task, own, theirs, batch)
+    step = StepContext(batch, call, own, logits, {}, 0)
+    targets = [x for recipe in recipes if logits and (x := recipe.targets(logits)) is not None]
+    if logits and targets:
+        return F.cross_entropy(logits.student, torch.stack(targets).mean(0)), step
+    loss = class_loss(task, logits) if logits else main.new_zeros((), dtype=torch.float32)
     if task.name == "regression" and batch.labels is not None:
-        labels = batch.labels.to(wanted.device).reshape(wanted.shape)
+        labels = batch.labels.to(expected.device).reshape(expected.shape)
         loss = loss + LABEL_SHARE * relative_error(main, labels.float(), call)
-    # Without labels, scores of classes cannot be broadcast from numbers whose level matters too.
+    # Without labels, logits cannot be told from regression outputs, whose absolute values matter.
+    # So the squared error is added for both.
     for first, second in zip(own, theirs, strict=False):
         is_paired = second.is_floating_point() and first.shape == second.shape and second.numel()
         if is_paired and not (first is main and task.name == "language_modelling"):

@@ -1,4 +1,4 @@
-"""Estimating BatchNorm's statistics anew."""
+"""Estimating BatchNorm's running statistics again."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from secateurs._data.calls import Call
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    """Without those whose parameters are frozen."""
+    """Return the BatchNorm layers that have running statistics and are not frozen."""
     return [
         each
         for each in model.modules()
@@ -26,14 +26,17 @@ def norm_buffers(model: nn.Module) -> list[Tensor]:
 
 @contextmanager
 def frozen_norms(model: nn.Module) -> Iterator[None]:
-    live = [norm.eval() for norm in batch_norms(model) if norm.training]
+    training = [norm.eval() for norm in batch_norms(model) if norm.training]
     yield
-    for norm in live:
+    for norm in training:
         norm.train()
 
 
 def reestimate(model: nn.Module, calls: Iterable[Call]) -> None:
-    """Each call counts by its size. One with a single example has no spread, and is left out."""
+    """Replace the running statistics by those of the calls, each weighted by its batch size.
+
+    A call with a single example has no variance, and is left out.
+    """
     norms, seen = {norm: norm.momentum for norm in batch_norms(model)}, 0
     for buffer in norm_buffers(model):
         buffer.nan_to_num_(1, 1, 1)

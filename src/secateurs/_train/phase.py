@@ -1,4 +1,4 @@
-"""One phase of training, from the models as they are given to the student as it is left."""
+"""Running one phase of training: preparing the models, the checkpoint file and the loop."""
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -20,16 +20,16 @@ from secateurs._progress import Progress
 from secateurs._store.fingerprint import fingerprint
 from secateurs._train.best_checkpoint import restore, snapshot
 from secateurs._train.loop import TrainResult, train
-from secateurs._train.losses import quickest_form
+from secateurs._train.losses import fastest_mode
 from secateurs._train.state import Recipe, RecipeSpec, TrainConfig, TrainState, prepare
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Which of a config's steps to take, and how. Plain data, which other processes can be sent."""
+    """A range of the training's steps, with its settings. It can be sent to other processes."""
 
     steps: range
-    plan: Plan | None = None  # the student's
+    plan: Plan | None = None  # how the student was cut from the teacher
     protected: Collection[str] = ()
     schedule: RecipeSpec | None = None  # a recipe that puts gates on the units
 
@@ -42,34 +42,36 @@ def train_phase(
     progress: Progress,
     folder: Path | None,
 ) -> tuple[TrainResult, np.ndarray | None]:
-    """In place. With a schedule, also returns its score for every unit."""
+    """Train the student in place. With a schedule, also return its score for every unit."""
     if config.processes.size > 1:
         restore(student, config.processes.broadcast(snapshot(student)))
     with isolated(config.seed), _trainable(student, phase.protected):
-        state, recipes = _lesson(student, teacher, config, phase)
-        file = folder and folder / f"secateurs-{fingerprint(_job(state, phase))}-training.stage"
+        state, recipes = _prepare_phase(student, teacher, config, phase)
+        file = (
+            folder and folder / f"secateurs-{fingerprint(_identity(state, phase))}-training.stage"
+        )
         schedule = phase.schedule and phase.schedule.construct(state)
         recipes = [schedule, *recipes] if schedule else recipes
-        outcome = train(state, recipes, progress, file, keeps_best=schedule is None)
+        result = train(state, recipes, progress, file, keeps_best=schedule is None)
         scores = schedule.finish() if schedule else None
-    if outcome.steps < len(phase.steps):
+    if result.steps < len(phase.steps):
         warnings.warn(
-            f"Training stopped at step {phase.steps[outcome.steps] + 1:,}, where the loss was "
+            f"Training stopped at step {phase.steps[result.steps] + 1:,}, where the loss was "
             "not a number, and kept the best weights from before. Look for NaN or infinite values "
             "in the data and in what augment= returns.",
             stacklevel=3,
         )
-    return outcome, scores
+    return result, scores
 
 
 def require_trainable(model: nn.Module, config: TrainConfig, protected: Collection[str]) -> None:
-    """What would fail in training fails here, before any long work."""
+    """Try one training step, so that an error is raised before any long work."""
     with isolated(config.seed), _trainable(student := throwaway(model), protected):
-        state, _ = _lesson(student, model, config, Phase(range(config.steps)))
-        quickest_form(state, state.config.feed.held_out[0])
+        state, _ = _prepare_phase(student, model, config, Phase(range(config.steps)))
+        fastest_mode(state, state.config.feed.held_out[0])
 
 
-def _lesson(
+def _prepare_phase(
     student: nn.Module, teacher: nn.Module, config: TrainConfig, phase: Phase
 ) -> tuple[TrainState, list[Recipe]]:
     config = replace(config, steps=len(phase.steps), first_step=phase.steps.start)
@@ -81,7 +83,10 @@ def _lesson(
 
 @contextmanager
 def _trainable(model: nn.Module, protected: Collection[str]) -> Iterator[None]:
-    """In full precision. What the user has frozen stays so, unless that is everything."""
+    """Put the model in float32, and make its unprotected parameters trainable for a while.
+
+    Parameters that the user has frozen stay frozen, unless all of them are.
+    """
     tensors = named_tensors(model)
     before = {name: (each.dtype, each.requires_grad) for name, each in tensors.items()}
     is_all_frozen = not any(each.requires_grad for each in model.parameters())
@@ -102,8 +107,8 @@ def _is_half(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
-def _job(state: TrainState, phase: Phase) -> Iterator[Any]:
-    """All that decides the config of the training."""
+def _identity(state: TrainState, phase: Phase) -> Iterator[Any]:
+    """Yield everything that affects the training, so that only the same run resumes from a file."""
     config, feed = state.config, state.config.feed
     yield version("secateurs"), torch.__version__
     yield state.student, state.teacher, config.recipes, config.augment
@@ -115,6 +120,6 @@ def _job(state: TrainState, phase: Phase) -> Iterator[Any]:
         yield from map(
             feed.batch, range(min(feed.length, phase.steps.stop * config.processes.size))
         )
-        # An edit to the models' code or to the augmentation's shows in nothing else.
-        call = state.varied(feed.held_out[0].call)
+        # Only the outputs reveal a change to the code of the models or the augmentation.
+        call = state.augmented(feed.held_out[0].call)
         yield call.outputs(state.student), call.outputs(state.teacher)

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` has started, which all run the same call."""
+"""Communication between the processes that `torchrun` has started."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,8 @@ from secateurs._data import trees
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """This process's place among those that share one call. The default is a single process."""
+
     rank: int = 0
     size: int = 1
 
@@ -19,16 +21,17 @@ class ProcessGroup:
         return self.rank == 0
 
     def broadcast(self, message: Any = None) -> Any:
-        """The first process's message."""
+        """Return the first process's message, in every process."""
         if self.size == 1:
             return message
         return _accelerate().broadcast_object_list([trees.mapped(Tensor.cpu, message)])[0]
 
     def gathered(self, part: Any) -> list[Any]:
+        """Return every process's part, in the order of their ranks."""
         return [part] if self.size == 1 else _accelerate().gather_object([part])
 
     def average(self, tensors: list[Tensor]) -> None:
-        """In place, and to the same bits everywhere."""
+        """Average the tensors over the processes in place, with identical results in each."""
         if self.size > 1 and tensors:
             device = max((each.device for each in tensors), key=lambda each: each.type != "cpu")
             flat = torch.cat([each.flatten().to(device) for each in tensors])

@@ -17,37 +17,46 @@ from secateurs._train.process_group import ProcessGroup
 
 _WAIT_SECONDS = 120.0
 # The others wait for as long as the first one repairs and times.
-_PATIENCE = timedelta(days=1)
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
 _calls: Counter[str] = Counter()
 
 
 def process_count() -> int:
+    """Return the number of processes that `torchrun` has started, or 1 without it."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in os.environ else 1
 
 
 def join_processes(model: nn.Module, job: Iterable[Any]) -> ProcessGroup:
-    """`job` holds what must be the same in every process."""
+    """Join the other processes, or warn and work alone if they do not make the same call.
+
+    `job` holds what must be equal in every process.
+    """
     if process_count() == 1:
         return ProcessGroup()
     if not find_spec("accelerate"):
-        return _alone("Sharing it needs: pip install 'secateurs[scale]'")
+        return _work_alone("Sharing it needs: pip install 'secateurs[scale]'")
     if not _all_arrive(fingerprint(job)):
-        return _alone("The others did not make the same call, with the same model and data.")
+        return _work_alone("The others did not make the same call, with the same model and data.")
     from accelerate import PartialState
 
     threads = torch.get_num_threads()
-    state = PartialState(cpu=all(each.is_cpu for each in model.parameters()), timeout=_PATIENCE)
+    state = PartialState(
+        cpu=all(each.is_cpu for each in model.parameters()), timeout=_COLLECTIVE_TIMEOUT
+    )
     torch.set_num_threads(threads)
     return ProcessGroup(state.process_index, state.num_processes)
 
 
-def _alone(reason: str) -> ProcessGroup:
+def _work_alone(reason: str) -> ProcessGroup:
     warnings.warn(f"This process does all the work alone. {reason}", stacklevel=4)
     return ProcessGroup()
 
 
 def _all_arrive(job: str) -> bool:
-    """The last to come or the first to give up decides, so that all get one answer."""
+    """Wait for all processes to arrive with the same job, and return whether they did.
+
+    The last to arrive or the first to time out decides, so that all get the same answer.
+    """
     _calls[job] += 1
     key = f"secateurs/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{job}/{_calls[job]}"
     address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

@@ -1,4 +1,4 @@
-"""What stays the same through a training, and the one interface of recipes and schedules."""
+"""The settings and models of a training, and the interface of recipes and schedules."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,9 +17,9 @@ from secateurs._errors import SecateursError, summarise
 from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.tasks import Task, infer_task
 from secateurs._graph.surgery.plan import Plan
-from secateurs._train.features import Matches, find_matches
+from secateurs._train.features import FeatureMatches, find_matches
 from secateurs._train.feed import Feed
-from secateurs._train.objective import Scores
+from secateurs._train.objective import ClassLogits
 from secateurs._train.process_group import ProcessGroup
 
 Augment = Callable[..., object]
@@ -27,14 +27,14 @@ Augment = Callable[..., object]
 _WARM_UP = 0.05
 
 
-def pace(done: float) -> float:
-    """The learning rate as a share of its peak: a warm-up, and half a cosine."""
+def lr_factor(done: float) -> float:
+    """Return the learning rate as a share of its peak: a linear warm-up and a cosine decay."""
     return min(1, done / _WARM_UP) * (1 + math.cos(math.pi * done)) / 2
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """What the user has asked for."""
+    """The data and the options of a training."""
 
     feed: Feed
     steps: int
@@ -42,25 +42,28 @@ class TrainConfig:
     recipes: Sequence["RecipeSpec"]
     seed: int
     processes: ProcessGroup
-    first_step: int = 0  # how many were taken before these
+    first_step: int = 0  # the number of steps that earlier phases have taken
 
 
 @dataclass(frozen=True)
 class TrainState:
+    """The models of a running training, and what has been inferred about them."""
+
     student: nn.Module
     teacher: nn.Module
-    average: nn.Module  # of the student's weights so far
+    average: nn.Module  # a running average of the student's weights
     task: Task
-    matches: Matches
+    matches: FeatureMatches
     config: TrainConfig
 
-    def passed_mark(self, done: float, marks: int) -> float:
-        """The last of so many even marks that this step reaches, as a share. 0 if there is none."""
+    def milestone(self, done: float, count: int) -> float:
+        """Return the progress at the last of `count` even milestones that this step hits, or 0."""
         step = int(done * self.config.steps)
-        before, after = (n * marks // self.config.steps for n in (step, step + 1))
-        return after / marks if after > before else 0
+        before, after = (n * count // self.config.steps for n in (step, step + 1))
+        return after / count if after > before else 0
 
-    def varied(self, call: Call) -> Call:
+    def augmented(self, call: Call) -> Call:
+        """Return the call with the user's augmentation applied to its arguments."""
         if (augment := self.config.augment) is None:
             return call
         try:
@@ -74,49 +77,55 @@ class TrainState:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepContext:
+    """What a recipe can read of the current step."""
+
     batch: Batch  # before it was augmented
     call: Call
     outputs: list[Tensor]  # the student's
-    scores: Scores | None
+    logits: ClassLogits | None
     features: dict[str, Tensor]  # the student's
-    done: float  # the share of the steps
+    done: float  # the share of the steps that has been taken
 
 
 class Recipe(nn.Module):
-    """A change to plain distillation. Its parameters train, and its buffers are checkpointed."""
+    """A change to plain distillation. Its parameters train, and its buffers are checkpointed.
 
-    taps: Sequence[str] = ()  # the student's modules whose outputs it needs
+    The hooks' argument `done` is the share of the steps that has been taken.
+    """
+
+    captured: Sequence[str] = ()  # the student's modules whose outputs it needs
 
     def __init__(self, state: TrainState) -> None:
         super().__init__()
         self.state = state
 
     def weights(self, done: float) -> dict[str, Tensor]:
-        """To stand in for the student's own during this step."""
+        """Return tensors to use in place of the student's parameters during this step."""
         return {}
 
-    def targets(self, scores: Scores) -> Tensor | None:
-        """Chances to learn by cross-entropy, in place of the usual loss on the outputs."""
+    def targets(self, logits: ClassLogits) -> Tensor | None:
+        """Return probabilities to learn by cross-entropy, in place of the usual output loss."""
         return None
 
-    def penalty(self, step: Step) -> Tensor | float:
+    def penalty(self, step: StepContext) -> Tensor | float:
+        """Return a term to add to the loss."""
         return 0
 
     def before_update(self, done: float) -> None:
-        """The gradients are there, and are the same in every process."""
+        """Run before the optimizer's step, once the gradients are averaged over the processes."""
 
     def after_update(self, done: float) -> None:
-        """The weights have moved."""
+        """Run after the optimizer's step."""
 
     def finish(self) -> np.ndarray | None:
-        """Called after the last step. A pruning schedule returns its score for every unit."""
+        """Run after the last step. A pruning schedule returns its score for every unit."""
         return None
 
 
 @dataclass(frozen=True)
 class RecipeSpec:
-    """How to construct a recipe. It is plain data, which other processes can be sent."""
+    """A recipe's class and arguments, in a form that can be sent to other processes."""
 
     name: str
     kind: Callable[..., Recipe]
@@ -133,7 +142,7 @@ class RecipeSpec:
 def prepare(
     student: nn.Module, teacher: nn.Module, plan: Plan | None, config: TrainConfig
 ) -> TrainState:
-    """The student will be trained in place."""
+    """Check that the models correspond, and build the state. The student is not copied."""
     first = [*islice(config.feed.held_out, 8)]
     theirs, own = (partial(checked_outputs, model=each) for each in (teacher, student))
     shapes = [[list(each.shape) for each in side(first[0].call)] for side in (theirs, own)]
@@ -145,5 +154,5 @@ def prepare(
     task = infer_task([*map(Pairing(theirs, own), first)], theirs, None, None)
     matches = find_matches(student, teacher, plan, first[0].call)
     state = TrainState(student, teacher, own_copy(student), task, matches, config)
-    checked_outputs(state.varied(first[0].call), teacher)
+    checked_outputs(state.augmented(first[0].call), teacher)
     return state

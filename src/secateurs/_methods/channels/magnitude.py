@@ -7,7 +7,7 @@ from secateurs._graph.analysis import Analysis
 
 
 def magnitude_orders(analysis: Analysis) -> list[np.ndarray]:
-    """Each group's units, by falling sum of squares of all the parameters that they own."""
+    """Order each group's units by the sum of squares of their parameters, the largest first."""
     coupling, trace = analysis.coupling, analysis.trace
     squares = np.zeros(coupling.widths.sum() + 1)
     for value, name in trace.weights.items():

@@ -11,7 +11,7 @@ _CROSSOVER, _MUTATION, _DROP = 0.8, 0.1, 0.05
 
 
 def scaled(scores: np.ndarray) -> np.ndarray:
-    """Each row from 0 to 1. A constant one is all 0.5."""
+    """Scale each row to the range from 0 to 1. A constant row becomes 0.5."""
     span = np.ptp(scores, axis=1, keepdims=True)
     return np.divide(
         scores - scores.min(1, keepdims=True), span, np.full(scores.shape, 0.5), where=span > 0
@@ -19,7 +19,7 @@ def scaled(scores: np.ndarray) -> np.ndarray:
 
 
 def agreement(scores: np.ndarray) -> np.ndarray:
-    """Spearman's correlation between the rows. A constant one agrees with none."""
+    """Return Spearman's correlation between the rows, which is 0 for a constant row."""
     ranks = rankdata(scores, axis=1) - (scores.shape[1] + 1) / 2
     ranks /= np.maximum(np.linalg.norm(ranks, axis=1, keepdims=True), 1e-12)
     return ranks @ ranks.T
@@ -33,23 +33,24 @@ def blend(
     population: int = 12,
     generations: int = 5,
 ) -> np.ndarray:
-    """From each group's (criteria, units), the scores of all units that lose least.
+    """Return the blended scores of all units for which `loss_of` is least.
 
-    A genome is (groups, criteria), and weighs at most one criterion of each cluster.
+    Each group is a matrix of (criteria, units). Criteria that agree are clustered. A genome is a
+    matrix of (groups, criteria), which gives weight to at most one criterion of each cluster.
     """
     random, count = np.random.default_rng(np.random.randint(2**31)), len(groups[0])
     groups = [scaled(each) for each in groups]
-    with warnings.catch_warnings(action="ignore"):  # that some clusters are empty
+    with warnings.catch_warnings(action="ignore"):  # KMeans warns if some clusters are empty
         means = KMeans(min(clusters, count), random_state=0)
         cluster_of = [means.fit_predict(agreement(each)) for each in groups]
 
     def scores(genome: np.ndarray) -> np.ndarray:
         return np.hstack([mix @ each for mix, each in zip(genome, groups, strict=True)])
 
-    def mutated(genome: np.ndarray, chance: float) -> np.ndarray:
+    def mutated(genome: np.ndarray, probability: float) -> np.ndarray:
         for mix, labels in zip(genome, cluster_of, strict=True):
             for members in (np.flatnonzero(labels == label) for label in np.unique(labels)):
-                if random.random() < chance:
+                if random.random() < probability:
                     mix[members] = 0
                     mix[random.choice(members)] = random.random()
                 elif random.random() < _DROP and np.delete(mix, members).any():
@@ -67,7 +68,7 @@ def blend(
     genomes += [mutated(np.zeros((len(groups), count)), 1) for _ in range(population)]
     ranked: list[tuple[float, np.ndarray]] = []
     for _ in range(generations):
-        judged = [(loss_of(scores(genome)), genome) for genome in genomes]
-        ranked = sorted(ranked[:1] + judged, key=lambda pair: pair[0])[:population]
+        evaluated = [(loss_of(scores(genome)), genome) for genome in genomes]
+        ranked = sorted(ranked[:1] + evaluated, key=lambda pair: pair[0])[:population]
         genomes = [child() for _ in range(population)]
     return scores(ranked[0][1])

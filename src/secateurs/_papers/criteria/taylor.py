@@ -1,4 +1,4 @@
-"""Criteria on weights times their gradients, which come from a random direction of the outputs."""
+"""Taylor criteria: weights times their gradients, from a random direction of the outputs."""
 
 from collections.abc import Sequence
 
@@ -27,12 +27,16 @@ def gradient_scores(
             outputs = [each for each in Outputs.of(call.fresh().apply(model)) if each.requires_grad]
         directions = [random_direction(each.detach(), call) for each in outputs]
         try:
-            gradients = torch.autograd.grad(outputs, weights, directions, materialize_grads=True)
+            gradients = torch.autograd.grad(
+                outputs, [*weights.values()], directions, materialize_grads=True
+            )
         except RuntimeError as error:
             raise SecateursError(
                 f"The Taylor criteria need gradients, and the model has none ({summarise(error)})."
             ) from error
-        products = {name: weight * gradients[name] for name, weight in weights.items()}
+        products = {
+            name: weights[name] * grad for name, grad in zip(weights, gradients, strict=True)
+        }
         for name, criterion in BY_GRADIENTS.items():
             scores[name] += criterion(units, products) / len(calls)
     return scores

@@ -3,25 +3,25 @@
 from torch import Tensor
 
 from secateurs._errors import SecateursError
-from secateurs._papers.recipes.classes import class_means, held_out_scores
-from secateurs._train.objective import Scores
+from secateurs._papers.recipes.classes import class_means, held_out_logits
+from secateurs._train.objective import ClassLogits
 from secateurs._train.state import Recipe, TrainState
 
 
-def trust(chances: Tensor, labels: Tensor) -> Tensor:
-    """By class, the mean margin of the right answer over the average wrong one."""
-    count = chances.shape[1]
-    right = class_means(chances.gather(1, labels[:, None]), labels, count)[:, 0]
+def trust(probs: Tensor, labels: Tensor) -> Tensor:
+    """Return each class's mean margin of the right probability over the average wrong one."""
+    count = probs.shape[1]
+    right = class_means(probs.gather(1, labels[:, None]), labels, count)[:, 0]
     return ((count * right - 1) / (count - 1)).clamp_min(0)
 
 
 class ClassWeights(Recipe):
     def __init__(self, state: TrainState) -> None:
         super().__init__(state)
-        logits, labels = held_out_scores(state)
+        logits, labels = held_out_logits(state)
         if not state.task.labelled:
             raise SecateursError("it needs labels")
         self._trust = trust(logits.softmax(1), labels)
 
-    def targets(self, scores: Scores) -> Tensor:
-        return scores.mixed(1 - self._trust[scores.best_labels])
+    def targets(self, logits: ClassLogits) -> Tensor:
+        return logits.mixed_targets(1 - self._trust[logits.labels_or_teacher])

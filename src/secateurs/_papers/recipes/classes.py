@@ -1,39 +1,40 @@
-"""What the recipes for classifiers know of the teacher."""
+"""The teacher's logits and per-class means, which the recipes for classifiers share."""
 
 import torch
 from torch import Tensor
 
 from secateurs._data.batches import Batch
 from secateurs._errors import SecateursError
-from secateurs._train.objective import Scores, class_scores
+from secateurs._train.objective import ClassLogits, class_logits
 from secateurs._train.state import TrainState
 
 _MOST_CLASSES = 5000
 _MOST_ROWS = 4096
 
 
-def teacher_scores(state: TrainState, batch: Batch) -> Scores:
+def teacher_logits(state: TrainState, batch: Batch) -> ClassLogits:
+    """Return the teacher's logits on a batch, or raise an error if the task has no classes."""
     outputs = batch.call.outputs(state.teacher)
-    if (scores := class_scores(state.task, outputs, outputs, batch)) is None:
+    if (logits := class_logits(state.task, outputs, outputs, batch)) is None:
         raise SecateursError(f"it needs classes, and the task is {state.task.name}")
-    return scores
+    return logits
 
 
-def held_out_scores(state: TrainState) -> tuple[Tensor, Tensor]:
-    """The teacher's centred logits, and the labels: its own answers where there are none."""
-    held_out, logits, labels = state.config.feed.held_out, [], []
+def held_out_logits(state: TrainState) -> tuple[Tensor, Tensor]:
+    """Return the teacher's centred logits on held-out data, and the labels or its predictions."""
+    held_out, parts, labels = state.config.feed.held_out, [], []
     for batch in held_out:
-        scores = teacher_scores(state, batch)
-        if (count := scores.teacher.shape[1]) > _MOST_CLASSES:
+        logits = teacher_logits(state, batch)
+        if (count := logits.teacher.shape[1]) > _MOST_CLASSES:
             raise SecateursError(f"it takes up to {_MOST_CLASSES:,} classes, not {count:,}")
-        rows = torch.randperm(len(scores.labels))[: max(1, _MOST_ROWS // len(held_out))]
-        logits.append(scores.teacher[rows])
-        labels.append(scores.best_labels[rows])
-    return (joined := torch.cat(logits)) - joined.mean(1, keepdim=True), torch.cat(labels)
+        rows = torch.randperm(len(logits.labels))[: max(1, _MOST_ROWS // len(held_out))]
+        parts.append(logits.teacher[rows])
+        labels.append(logits.labels_or_teacher[rows])
+    return (joined := torch.cat(parts)) - joined.mean(1, keepdim=True), torch.cat(labels)
 
 
 def class_means(values: Tensor, labels: Tensor, count: int) -> Tensor:
-    """Of (rows, columns). A class without examples gets the mean of all."""
+    """Average the rows of each class. A class without examples gets the mean of all rows."""
     means = values.mean(0).repeat(count, 1)
     index = labels[:, None].expand_as(values)
     return means.scatter_reduce_(0, index, values, "mean", include_self=False)

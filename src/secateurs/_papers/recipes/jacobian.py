@@ -9,13 +9,13 @@ from secateurs._data.calls import Call, Outputs
 from secateurs._errors import SecateursError
 from secateurs._evaluate.pairing import main_of
 from secateurs._train.norms import frozen_norms
-from secateurs._train.state import Recipe, Step, TrainState
+from secateurs._train.state import Recipe, StepContext, TrainState
 
 _EXAMPLES = 8  # of each batch
 
 
 def squared_norm(model: nn.Module, call: Call) -> Tensor:
-    """An unbiased estimate of its mean over the examples."""
+    """Return an unbiased estimate of the Jacobian's squared norm, averaged over the examples."""
     call = call.fresh()
     inputs = [each.requires_grad_() for each in trees.tensors(call) if each.is_floating_point()]
     if not inputs:
@@ -24,18 +24,18 @@ def squared_norm(model: nn.Module, call: Call) -> Tensor:
     with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), frozen_norms(model):
         output, _ = main_of(Outputs.of(call.fresh().apply(model)))
         signs = torch.randn_like(output).sign()
-        slopes = torch.autograd.grad(output, inputs, signs, create_graph=True, allow_unused=True)
-        squares = [each.square().sum() for each in slopes if each is not None]
+        gradients = torch.autograd.grad(output, inputs, signs, create_graph=True, allow_unused=True)
+        squares = [each.square().sum() for each in gradients if each is not None]
         return torch.stack(squares).sum() / call.size
 
 
 class Jacobian(Recipe):
     def __init__(self, state: TrainState, *, weight: float = 1.0) -> None:
-        """The penalty is `weight` when the norm is what it was at the start."""
+        """Scale the penalty so that it equals `weight` at the start of training."""
         super().__init__(state)
         first = squared_norm(state.student, state.config.feed.held_out[0].call).item()
         self._weight = weight / max(first, 1e-12)
 
-    def penalty(self, step: Step) -> Tensor:
+    def penalty(self, step: StepContext) -> Tensor:
         few = step.call.resized(min(_EXAMPLES, step.call.size))
         return self._weight * squared_norm(self.state.student, few)

@@ -1,4 +1,4 @@
-"""Fading the doomed units out, from the output backwards (BFRIFP; Qiu et al., 2021)."""
+"""Fading out the pruned units, from the output backwards (BFRIFP; Qiu et al., 2021)."""
 
 import math
 
@@ -16,7 +16,7 @@ _EPOCHS = (_BY_LAYER - math.log(_THRESHOLD)) / _BY_EPOCH  # until all have faded
 
 
 def fading(epoch: float, from_output: Tensor) -> Tensor:
-    """`from_output` is the share of the layers that come later."""
+    """Return the fading units' gates. `from_output` is the share of the layers that come later."""
     left = (_BY_LAYER * from_output - _BY_EPOCH * epoch).clamp_max(0).exp()
     return left * (left >= _THRESHOLD)
 
@@ -26,18 +26,18 @@ class Fade(Schedule):
         super().__init__(state, units, cost_targets)
         self.close(cost_targets.suggested)
         last = np.zeros(units.count + 1)
-        for number, place in enumerate(units.filters, 1):
-            last[place.units] = number
+        for number, axis in enumerate(units.filters, 1):
+            last[axis.units] = number
         self._from_output = torch.from_numpy(1 - last[:-1] / max(len(units.filters), 1)).float()
         self._frozen = [
-            (weight, place.spread(self.alive.float(), weight, 1) == 0, weight.detach().clone())
-            for place in (*units.filters, *units.scales, *units.shifts, *units.biases)
-            for weight in [self.tensors[place.name]]
+            (weight, axis.spread(self.alive.float(), weight, 1) == 0, weight.detach().clone())
+            for axis in (*units.filters, *units.scales, *units.shifts, *units.biases)
+            for weight in [self.tensors[axis.name]]
         ]
 
     def gates(self, done: float) -> Tensor:
         return torch.where(self.alive, 1, fading(done * _EPOCHS, self._from_output))
 
     def after_update(self, done: float) -> None:
-        for weight, doomed, values in self._frozen:
-            weight.copy_(torch.where(doomed, values, weight))
+        for weight, closed, values in self._frozen:
+            weight.copy_(torch.where(closed, values, weight))

@@ -20,15 +20,15 @@ class Halp(Schedule):
         self._cuts = cuts
         self.register_buffer("saliency", torch.zeros(units.count, dtype=torch.float64))
 
-    def merit(self) -> np.ndarray:
+    def importance(self) -> np.ndarray:
         return self.saliency.numpy()
 
     def before_update(self, done: float) -> None:
-        # The slope at a unit's gate. After a ReLU it equals the paper's sum over BatchNorm's terms.
+        # This is the gradient at each gate. After a ReLU it equals the paper's BatchNorm terms.
         products = {name: p * p.grad for name, p in self.tensors.items() if p.grad is not None}
-        readers = [place for place in self.units.readers if place.name in products]
-        slopes = self.units.total(readers, lambda place: place.rows(products).sum(1))
-        self.saliency += torch.from_numpy(np.abs(slopes))
-        if progress := self.state.passed_mark(done, self._cuts):
-            self.close(self.cost_targets.best(self.merit() * self.alive.numpy(), progress))
+        readers = [axis for axis in self.units.readers if axis.name in products]
+        gradients = self.units.total(readers, lambda axis: axis.rows(products).sum(1))
+        self.saliency += torch.from_numpy(np.abs(gradients))
+        if progress := self.state.milestone(done, self._cuts):
+            self.close(self.cost_targets.best(self.importance() * self.alive.numpy(), progress))
             self.saliency /= 2  # not to 0, since a short run has few batches between cuts

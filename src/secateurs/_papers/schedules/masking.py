@@ -1,4 +1,4 @@
-"""What all schedules share: a gate on every unit, in the weights that read it."""
+"""The base of all schedules: a gate on every unit, applied to the weights that read it."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from secateurs._train.state import Recipe, TrainState
 
 
 class Schedule(Recipe):
-    """By the end of its steps, the units that are alive should fit the cost_targets."""
+    """A recipe that closes units' gates while it trains, until the open ones meet the budget."""
 
     alive: Tensor
 
@@ -23,26 +23,27 @@ class Schedule(Recipe):
     def gates(self, done: float) -> Tensor:
         return self.alive.float()
 
-    def merit(self) -> np.ndarray:
-        """At least 0 for each unit. It settles what the measured budget leaves open."""
+    def importance(self) -> np.ndarray:
+        """Return a non-negative score for each unit, which orders the open and the closed ones."""
         return np.zeros(self.units.count)
 
     def weights(self, done: float) -> dict[str, Tensor]:
         return self._gated(self.gates(done))
 
     def close(self, alive: np.ndarray) -> None:
+        """Close the gates of all units but `alive`, as the first process gives it."""
         self.alive &= torch.from_numpy(self.state.config.processes.broadcast(alive))
 
     def finish(self) -> np.ndarray:
-        """Leaves the closed units' columns at zero, and returns a score for every unit."""
-        merit = self.merit() / max(self.merit().mean(), 1e-30)
+        """Set the closed units' columns to zero, and return a score for every unit."""
+        scores = self.importance() / max(self.importance().mean(), 1e-30)
         for name, weight in self._gated(self.alive.float()).items():
             self.tensors[name].copy_(weight)
-        return np.where(self.alive, 1 + merit, 1e-6 * merit)
+        return np.where(self.alive, 1 + scores, 1e-6 * scores)
 
     def _gated(self, gates: Tensor) -> dict[str, Tensor]:
         gated: dict[str, Tensor] = {}
-        for place in self.units.readers:
-            weight = gated.get(place.name, self.tensors[place.name])
-            gated[place.name] = weight * place.spread(gates, weight, 1)
+        for axis in self.units.readers:
+            weight = gated.get(axis.name, self.tensors[axis.name])
+            gated[axis.name] = weight * axis.spread(gates, weight, 1)
         return gated

@@ -11,14 +11,14 @@ from secateurs._papers.criteria.weights import gamma
 from secateurs._papers.schedules.cost_targets import CostTargets
 from secateurs._papers.schedules.masking import Schedule
 from secateurs._papers.units import Units
-from secateurs._train.state import Step, TrainState, pace
+from secateurs._train.state import StepContext, TrainState, lr_factor
 
 _SOFT_MASKS = 4  # in each round
 _LEAST_UNITS = 2
 
 
 def soft_mask(scales: np.ndarray) -> np.ndarray:
-    """A factor for each: a tenth for those below a fifth of the mean."""
+    """Return a factor for each scale: 0.1 if it is below a fifth of the mean, or else 1."""
     return np.where(abs(scales) < abs(scales).mean() / 5, 0.1, 1)
 
 
@@ -38,29 +38,29 @@ class Slimming(Schedule):
         self._penalty, self._rounds = penalty, rounds
         self._has_scale = gamma(units, self.tensors) > 0
 
-    def merit(self) -> np.ndarray:
-        """A unit without a norm counts as if it had the mean scale."""
+    def importance(self) -> np.ndarray:
+        """Score units by filter size times norm scale, or times the mean scale without a norm."""
         sizes = self.units.mean(self.units.filters, lambda p: p.rows(self.tensors).abs().mean(1))
         scales = gamma(self.units, self.tensors)
         return sizes * np.where(self._has_scale, scales, scales[self._has_scale].mean())
 
-    def penalty(self, step: Step) -> Tensor | float:
-        total = sum(self.tensors[place.name].abs().sum() for place in self.units.scales)
-        return self._penalty * pace(step.done) * total
+    def penalty(self, step: StepContext) -> Tensor | float:
+        total = sum(self.tensors[axis.name].abs().sum() for axis in self.units.scales)
+        return self._penalty * lr_factor(step.done) * total
 
     def after_update(self, done: float) -> None:
-        if progress := self.state.passed_mark(done, self._rounds):
+        if progress := self.state.milestone(done, self._rounds):
             self._cut(progress)
-        elif self.state.passed_mark(done, self._rounds * _SOFT_MASKS):
+        elif self.state.milestone(done, self._rounds * _SOFT_MASKS):
             factors, live = np.ones(self.units.count), self.alive.numpy() & self._has_scale
             factors[live] = soft_mask(gamma(self.units, self.tensors)[live])
-            for place in (*self.units.scales, *self.units.shifts):
-                weight = self.tensors[place.name]
-                weight *= place.spread(torch.from_numpy(factors), weight, 1)
+            for axis in (*self.units.scales, *self.units.shifts):
+                weight = self.tensors[axis.name]
+                weight *= axis.spread(torch.from_numpy(factors), weight, 1)
 
     def _cut(self, progress: float) -> None:
-        """The lowest of the whole network, until the cost has come that far."""
-        scores = self.merit() * self.alive.numpy()
+        """Close the network's least important units, until the cost has made that progress."""
+        scores = self.importance() * self.alive.numpy()
         for group in self.units.by_group(scores):
             group[np.argsort(group)[-_LEAST_UNITS:]] = np.inf
         levels = np.unique(scores)

@@ -36,15 +36,15 @@ def test_classification(form):
     given = {"one-hot": F.one_hot(labels), "float": labels * 1.0, "column": labels[:, None]}
     shown = after.softmax(1) if form == "probabilities" else after
     report = audit_outputs(before, shown, given.get(form, labels))
-    found, answers, chances = report["candidate"], after.argmax(1), after.double().softmax(1)
+    found, answers, probabilities = report["candidate"], after.argmax(1), after.double().softmax(1)
     assert (report["task"], report["metric_name"]) == ("classification", "accuracy")
     assert found["metric"] == found["accuracy"] == near(metrics.accuracy_score(labels, answers))
     assert found["f1"] == near(metrics.f1_score(labels, answers, average="macro"))
     assert found["balanced_accuracy"] == near(metrics.balanced_accuracy_score(labels, answers))
     assert found["top5"] == near(metrics.top_k_accuracy_score(labels, after, k=5))
-    assert found["nll"] == near(metrics.log_loss(labels, chances))
-    assert found["brier"] == near((chances - F.one_hot(labels)).square().sum(1).mean())
-    divergence = F.kl_div(chances.log(), before.double().softmax(1), reduction="batchmean")
+    assert found["nll"] == near(metrics.log_loss(labels, probabilities))
+    assert found["brier"] == near((probabilities - F.one_hot(labels)).square().sum(1).mean())
+    divergence = F.kl_div(probabilities.log(), before.double().softmax(1), reduction="batchmean")
     assert report["divergence"] == near(divergence)
     recalls = metrics.recall_score(labels, answers, average=None)
     assert [each["candidate"] for each in report["classes"]] == pytest.approx(recalls)
@@ -176,19 +176,23 @@ def test_without_labels_it_is_agreement():
         audit_outputs(before, after, metric="accuracy")
 
 
+# Each case has the outputs' shape, and labels that follow from the outputs with some noise.
 CASES = {
-    "classes": lambda: (torch.randn(300, 4), torch.randint(4, (300,))),
-    "tokens": lambda: (torch.randn(90, 5, 4), torch.randint(4, (90, 5))),
-    "pixels": lambda: (torch.randn(9, 3, 20, 20), torch.randint(3, (9, 20, 20))),
-    "labels": lambda: (torch.randn(90, 4), torch.randint(2, (90, 4))),
-    "quantities": lambda: (torch.randn(90, 2), torch.randn(90, 2)),
-    "vectors": lambda: (F.normalize(torch.randn(300, 8)), None),
+    "classes": ((300, 4), lambda outputs: noisy_answers(outputs, 1)),
+    "tokens": ((90, 5, 4), lambda outputs: noisy_answers(outputs, 2)),
+    "pixels": ((9, 3, 20, 20), lambda outputs: noisy_answers(outputs, 1)),
+    "labels": ((90, 4), lambda outputs: (outputs > torch.randn(90, 4)).long()),
+    "quantities": ((90, 2), lambda outputs: outputs + torch.randn(90, 2)),
+    "vectors": ((300, 8), lambda outputs: None),
+    "images": ((9, 3, 20, 20), lambda outputs: None),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_model_against_itself_differs_by_exactly_nothing(case):
-    outputs, labels = CASES[case]()
+    shape, label = CASES[case]
+    outputs = F.normalize(torch.randn(shape)) if case == "vectors" else torch.randn(shape)
+    labels = label(outputs)
     report = audit_outputs(outputs, outputs, labels)
     before, after = (
         {k: v for k, v in report[s].items() if not k.endswith("_ms")}

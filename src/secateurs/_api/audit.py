@@ -67,7 +67,8 @@ def audit(
             function of a model and `data`, higher being better, which returns one number or one
             for each example. By default the task's usual metric.
         task: "classification", "multilabel", "token_classification", "language_modelling",
-            "segmentation", "regression" or "embeddings". By default told from outputs and labels.
+            "segmentation", "regression", "embeddings" or "unknown". By default it is inferred from
+            the outputs and labels. An unknown task is judged by the metric "output_error".
         max_drop: The most that the metric may worsen for the verdict "pass", in its own units.
         subgroups: One value for each example, or a mapping or data frame of such columns.
         class_names: A list in the order of the classes, or a mapping from their numbers.
@@ -129,11 +130,13 @@ def audit(
         start = time.perf_counter()
         batches = shown.over(feed.batches, "Comparing the two models")
         if callable(metric) and not asked.subgroups:
-            quality, evidence = compare_leniently(subjects[0], subjects[1], batches, asked, task)
+            quality, measurements = compare_leniently(
+                subjects[0], subjects[1], batches, asked, task
+            )
         else:
             pairing = Pairing(*subjects)
-            evidence = gather(pairing, subjects[0], batches, task, asked.metric, seed)
-            quality = findings(evidence, pairing, asked, original_as_labels=False)
+            measurements = gather(pairing, subjects[0], batches, task, asked.metric, seed)
+            quality = findings(measurements, pairing, asked, original_as_labels=False)
         seconds = _SHARE_FOR_TIMING * (time.perf_counter() - start)
         parts = [quality, Figures(notes=tuple(order_notes))]
         if callable(metric):
@@ -141,7 +144,7 @@ def audit(
         shown.say("Measuring the costs")
         parts.append(audit_costs(subjects, timed, target, seconds))
         setting = CheckContext(
-            subjects, evidence.task if evidence else None, feed, ood_batches, seed
+            subjects, measurements.task if measurements else None, feed, ood_batches, seed
         )
         return Report(merged(*parts, run_checks(wanted, setting, shown)))
 

@@ -11,22 +11,25 @@ from secateurs._evaluate.metrics.predictions import CHUNK
 from secateurs._evaluate.scores import Scores
 from secateurs._evaluate.tasks import Task
 
-_SAMPLED_EACH = 64  # predictions of one example that calibration looks at, on average
+_SAMPLED_EACH = 64  # predictions of one example that the calibration error uses, on average
 _LARGE_VOCABULARY, _SHARE_OF_LARGE = 5000, 1 / 32
 _LOWEST_LOGIT = -1e4  # in place of -inf, which masks classes
 
 
 def reduce_classes(task: Task, scores: Scores) -> tuple[Columns, Columns]:
+    """Each model's sums over each example's predictions, in all and for each class."""
     examples, each = scores.truth.shape
     classes = scores.channels or scores.logits[0].shape[2:].numel()
     places = (scores.truth.flatten() >= 0).nonzero().flatten()
     owners, truth = places.numpy() // each, scores.truth.flatten()[places]
-    answers = _answers(task, scores, places, truth)
-    before = answers[0]["answer"]
+    predictions = _predictions(task, scores, places, truth)
+    before = predictions[0]["answer"]
     labels = truth.numpy() if task.labelled else before
     was_right, everywhere = before == labels, np.ones(len(labels), bool)
     is_single = task.name == "classification" and each == 1
-    has_words = task.name == "language_modelling" or (not is_single and classes > _LARGE_VOCABULARY)
+    has_vocabulary = task.name == "language_modelling" or (
+        not is_single and classes > _LARGE_VOCABULARY
+    )
 
     def counts(answer: np.ndarray, where: np.ndarray) -> sparse.csr_array:
         if scores.channels:
@@ -48,18 +51,18 @@ def reduce_classes(task: Task, scores: Scores) -> tuple[Columns, Columns]:
         if is_single:
             found |= {"answer": answer, "label": labels}
         columns = {name: np.bincount(owners, values, examples) for name, values in found.items()}
-        if has_words:
+        if has_vocabulary:
             return columns
         by_class = {"found": counts(labels, right), "predicted": counts(answer, everywhere)}
         return columns | by_class | {"present": counts(labels, everywhere)}
 
-    return side(answers[0]), side(answers[1])
+    return side(predictions[0]), side(predictions[1])
 
 
-def _answers(
+def _predictions(
     task: Task, scores: Scores, places: Tensor, truth: Tensor
 ) -> list[dict[str, np.ndarray]]:
-    """For each prediction that counts, and each model."""
+    """Each model's class, confidence and losses, for every prediction that counts."""
     if scores.logits[0].ndim == 2:
         return [{"answer": each.flatten()[places].numpy()} for each in scores.logits]
     rows = [each.flatten(0, 1) for each in scores.logits]
@@ -86,7 +89,7 @@ def _answers(
 
 
 def sample_confidence(scores: Scores, random: np.random.Generator) -> tuple[Columns, Columns]:
-    """What calibration needs, of every prediction or, where an example has many, of a sample."""
+    """The columns for the calibration error. Where an example has many predictions, a sample."""
     _, each, classes = scores.logits[0].shape
     share = _SAMPLED_EACH / each
     if each > 1 and classes > _LARGE_VOCABULARY:
@@ -97,12 +100,12 @@ def sample_confidence(scores: Scores, random: np.random.Generator) -> tuple[Colu
     def side(logits: Tensor) -> Columns:
         best, answer = logits.max(1, keepdim=True)
         margins = (logits - best).clamp_(min=_LOWEST_LOGIT)
-        chances = margins.softmax(1)
-        true = chances.gather(1, truth)[:, 0]
+        probabilities = margins.softmax(1)
+        true = probabilities.gather(1, truth)[:, 0]
         # For two classes the usual Brier score counts one of them.
-        brier = (chances.square().sum(1) - 2 * true + 1) / (2 if classes == 2 else 1)
+        brier = (probabilities.square().sum(1) - 2 * true + 1) / (2 if classes == 2 else 1)
         columns = {
-            "confidence": chances.gather(1, answer)[:, 0],
+            "confidence": probabilities.gather(1, answer)[:, 0],
             "right": (answer == truth)[:, 0],
             "brier": brier,
             "true_margin": margins.gather(1, truth)[:, 0],

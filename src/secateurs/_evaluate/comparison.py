@@ -23,11 +23,11 @@ def compare_leniently(
     asked: AuditOptions,
     task: str | None = None,
 ) -> tuple[Figures, Measurements | None]:
-    """Outputs or labels that fit no task cost their figures, and leave a note."""
+    """Compare two models. If that fails, the verdict is "undecided" and a note says why."""
     pairing, remaining = Pairing(original, candidate), iter(batches)
     try:
-        evidence = gather(pairing, original, remaining, task, asked.metric, asked.seed)
-        return findings(evidence, pairing, asked, original_as_labels=True), evidence
+        measurements = gather(pairing, original, remaining, task, asked.metric, asked.seed)
+        return findings(measurements, pairing, asked, original_as_labels=True), measurements
     except SecateursError as error:
         note = f"The outputs could not be judged one by one. {error}"
     for batch in remaining:
@@ -49,6 +49,7 @@ def function_figures(
     asked: AuditOptions,
     to_resolve: float | None = None,
 ) -> Figures:
+    """The verdict by the user's metric function. `models` make the original and the candidate."""
     paired = compare_by_function(metric, models, data, asked.seed, to_resolve)
     figures = verdict_figures(function_name(metric), paired, asked.max_drop)
     return merged(figures, Figures(metric_is_function=True, metric_values=paired.examples))

@@ -1,24 +1,27 @@
-"""The one figure that a verdict rests on, by a metric's name or by the user's function."""
+"""The drop in the one metric that a verdict or a search rests on."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
 from secateurs._errors import SecateursError, option, option_name, worded
+from secateurs._evaluate.chance import chance_warning
 from secateurs._evaluate.measurements import Measurements, gather
 from secateurs._evaluate.metrics.named import METRICS, POSITIVE_F1, Metric
 from secateurs._evaluate.metrics.paired import Paired
 from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.tasks import TASKS
 
-_NEED_NO_LABELS = ("agreement", "divergence", "cosine", "recall@10")
-_IN_PLACE_OF = {"nll": "divergence", "accuracy": "agreement", "top5": "agreement"}
+_NEED_NO_LABELS = ("agreement", "divergence", "cosine", "recall@10", "output_error")
+_UNLABELLED_FORM = {"nll": "divergence", "accuracy": "agreement", "top5": "agreement"}
 
 
 @dataclass(frozen=True)
 class Drop:
+    """How much worse a candidate is than the original, in one metric."""
+
     name: str
     original: float
     candidate: float
@@ -29,6 +32,7 @@ class Drop:
 
 
 def check_metric(metric: object) -> None:
+    """Raise unless `metric` is None, the name of a metric or a function."""
     if not (metric is None or callable(metric) or (isinstance(metric, str) and metric in METRICS)):
         raise SecateursError(
             f"metric must be one of {', '.join(METRICS)}, or a function of a model and the data, "
@@ -39,35 +43,55 @@ def check_metric(metric: object) -> None:
 def measure_drop(
     original: Predictor, candidate: Predictor, batches: Iterable[Batch], metric: str | None
 ) -> Drop:
-    """Without labels the original's outputs stand in for them. NaN outputs make it infinite."""
+    """Measure the drop on these batches, or raise if the labels or the metric do not fit.
+
+    Without labels the original's outputs count as right. The drop is infinite if the candidate
+    returns NaN or has destroyed an output.
+    """
     pairing = Pairing(original, candidate)
-    evidence = gather(pairing, original, batches, None, metric)
-    name = metric_name(evidence, metric, original_as_labels=True)
-    paired = metric_for(evidence, name).compare(evidence.original, evidence.candidate)
-    return as_drop(name, paired, is_broken=pairing.not_numbers[1] > 0)
+    measurements = gather(pairing, original, batches, None, metric)
+    name = metric_name(measurements, metric, original_as_labels=True)
+    paired = metric_for(measurements, name).compare(measurements.original, measurements.candidate)
+    if not math.isfinite(paired.original):
+        raise SecateursError(
+            f"{option('metric', name)} is undefined for the original model on these "
+            f"{paired.examples:,} examples, as R² is when all the labels are equal. Check the "
+            "labels, pass more examples, or choose another metric."
+        )
+    drop = as_drop(name, paired, pairing.not_numbers[1] > 0 or bool(measurements.destroyed))
+    return replace(drop, at_chance=chance_warning(measurements, name) is not None)
 
 
 def as_drop(name: str, paired: Paired, is_broken: bool = False) -> Drop:
+    """A paired comparison as a `Drop`, which is infinite if it is NaN or the model is broken."""
     drop = math.inf if is_broken or math.isnan(paired.drop) else paired.drop
     return Drop(
         name, paired.original, paired.candidate, drop, paired.standard_error, paired.examples
     )
 
 
-def available_metrics(evidence: Measurements) -> list[str]:
+def available_metrics(measurements: Measurements) -> list[str]:
+    """The names of the task's metrics that these measurements allow."""
     names = [
-        n for n in TASKS[evidence.task.name] if evidence.original.keys() >= {*METRICS[n].columns}
+        n
+        for n in TASKS[measurements.task.name]
+        if measurements.original.keys() >= {*METRICS[n].columns}
     ]
-    has_few_classes = "present" in evidence.original and evidence.original["present"].shape[1] <= 5
+    has_few_classes = (
+        "present" in measurements.original and measurements.original["present"].shape[1] <= 5
+    )
     return [name for name in names if not (name == "top5" and has_few_classes)]
 
 
-def metric_name(evidence: Measurements, asked: str | None, original_as_labels: bool) -> str:
-    """`original_as_labels` lets the original's outputs take the place of missing labels."""
-    task, available = evidence.task, available_metrics(evidence)
+def metric_name(measurements: Measurements, asked: str | None, original_as_labels: bool) -> str:
+    """The metric to judge by: the one asked for, or else the task's default.
+
+    `original_as_labels` lets the original's outputs take the place of missing labels.
+    """
+    task, available = measurements.task, available_metrics(measurements)
     if asked is None:
         return "agreement" if task.has_classes and not task.labelled else available[0]
-    if not task.labelled and asked not in _NEED_NO_LABELS:
+    if not task.labelled and task.name != "unknown" and asked not in _NEED_NO_LABELS:
         if not original_as_labels:
             raise SecateursError(
                 f"{option('metric', asked)} needs labels, and the data has none that are numbers. "
@@ -77,7 +101,7 @@ def metric_name(evidence: Measurements, asked: str | None, original_as_labels: b
                 )
                 + f", or leave {option_name('metric')} out."
             )
-        asked = _IN_PLACE_OF.get(asked, asked)
+        asked = _UNLABELLED_FORM.get(asked, asked)
     if asked not in available:
         raise SecateursError(
             f"{option('metric', asked)} does not apply to these outputs, which were read as "
@@ -87,5 +111,6 @@ def metric_name(evidence: Measurements, asked: str | None, original_as_labels: b
     return asked
 
 
-def metric_for(evidence: Measurements, name: str) -> Metric:
-    return POSITIVE_F1 if name == "f1" and evidence.is_binary else METRICS[name]
+def metric_for(measurements: Measurements, name: str) -> Metric:
+    """The metric of this name. A binary classifier's F1 is that of class 1."""
+    return POSITIVE_F1 if name == "f1" and measurements.is_binary else METRICS[name]

@@ -231,6 +231,8 @@ class Figures(JsonRecord):
     drop_bounds: Interval | None = None
     examples_needed: int | None = None
     p_value: float | None = None
+    original_at_chance: bool | None = None
+    destroyed_outputs: tuple[str, ...] | None = None
     expected_drop: float | None = None
     expected_drop_interval: Interval | None = None
 
@@ -281,7 +283,7 @@ def merged(*parts: Figures) -> Figures:
     """Join parts of a report. Later parts win, notes add up, and each model's figures merge.
 
     A part with both `verdict` and `metric_name` replaces the whole verdict, so that one metric's
-    interval is never left beside another's drop.
+    interval is never left beside another's drop. A destroyed output fails under any metric.
     """
     whole = Figures()
     for part in parts:
@@ -294,6 +296,8 @@ def merged(*parts: Figures) -> Figures:
             notes=(*whole.notes, *part.notes),
             extra={**whole.extra, **part.extra},
         )
+    if whole.destroyed_outputs:
+        return replace(whole, verdict="fail", examples_needed=None)
     return whole
 
 

@@ -1,8 +1,10 @@
-"""From the evidence to the report's figures."""
+"""Turning the measurements of two models into the report's figures of quality."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from secateurs._errors import option
+from secateurs._evaluate.chance import chance_warning
 from secateurs._evaluate.drop import available_metrics, metric_for, metric_name
 from secateurs._evaluate.examples import worst_examples
 from secateurs._evaluate.figures import (
@@ -17,16 +19,20 @@ from secateurs._evaluate.metrics import calibration
 from secateurs._evaluate.metrics.named import Columns
 from secateurs._evaluate.metrics.paired import Paired, examples_needed, verdict
 from secateurs._evaluate.metrics.significance import harm_p_value
+from secateurs._evaluate.output_error import describe_output
 from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.per_class import class_figures
 from secateurs._evaluate.quantities import MOST_VECTORS
 from secateurs._evaluate.subgroups import Subgroups, subgroup_figures
 
 MAX_DROP = 0.01
+_MOST_LISTED = 4
 
 
 @dataclass(frozen=True)
 class AuditOptions:
+    """What the user asked of an audit."""
+
     metric: str | None = None
     max_drop: float = MAX_DROP
     subgroups: Subgroups = field(default_factory=dict)
@@ -36,8 +42,9 @@ class AuditOptions:
     seed: int = 0
 
 
-def verdict_figures(name: str, paired: Paired, max_drop: float, is_broken: bool = False) -> Figures:
-    outcome = "fail" if is_broken else verdict(paired, max_drop)
+def verdict_figures(name: str, paired: Paired, max_drop: float) -> Figures:
+    """The verdict on one metric, with the figures that it rests on."""
+    outcome = verdict(paired, max_drop)
     return Figures(
         verdict=outcome,
         metric_name=name,
@@ -55,58 +62,87 @@ def verdict_figures(name: str, paired: Paired, max_drop: float, is_broken: bool 
 
 
 def findings(
-    evidence: Measurements, pairing: Pairing, asked: AuditOptions, original_as_labels: bool
+    measurements: Measurements, pairing: Pairing, asked: AuditOptions, original_as_labels: bool
 ) -> Figures:
-    """`original_as_labels` lets the original's outputs replace missing labels."""
-    task, old, new = evidence.task, evidence.original, evidence.candidate
-    name = metric_name(evidence, asked.metric, original_as_labels)
-    names = available_metrics(evidence)
+    """All the figures of quality, with the verdict and its notes.
+
+    `original_as_labels` lets the original's outputs replace missing labels.
+    """
+    task, old, new = measurements.task, measurements.original, measurements.candidate
+    name = metric_name(measurements, asked.metric, original_as_labels)
+    names = available_metrics(measurements)
     if task.has_classes and not task.labelled:
         names = [each for each in names if each in ("agreement", "divergence", name)]
-    compared = {each: metric_for(evidence, each).compare(old, new) for each in names}
+    compared = {each: metric_for(measurements, each).compare(old, new) for each in names}
     others = {
         each: paired for each, paired in compared.items() if each not in ("agreement", "divergence")
     }
     general = Figures(
         task=task.name,
         labelled=task.labelled,
-        examples=len(evidence.index),
+        examples=len(measurements.index),
         original=ModelFigures(metrics={each: paired.original for each, paired in others.items()}),
         candidate=ModelFigures(metrics={each: paired.candidate for each, paired in others.items()}),
-        output_error=pairing.output_error,
+        ignored_labels=measurements.ignored_labels or None,
+        destroyed_outputs=_destroyed_outputs(measurements, pairing) or None,
+        output_error=compared[name].candidate if name == "output_error" else pairing.output_error,
         divergence=compared["divergence"].candidate if "divergence" in compared else None,
         harmed_classes=(),
-        worst_examples=worst_examples(evidence, asked.shown),
+        worst_examples=worst_examples(measurements, asked.shown),
         class_names={str(number): text for number, text in asked.class_names.items()} or None,
-        subgroups=subgroup_figures(evidence, asked.subgroups, name, metric_for(evidence, name))
+        subgroups=subgroup_figures(
+            measurements, asked.subgroups, name, metric_for(measurements, name)
+        )
         or None,
-        notes=tuple(_notes(evidence, pairing)),
+        notes=tuple(_notes(measurements, pairing)),
     )
     return merged(
-        verdict_figures(name, compared[name], asked.max_drop, pairing.not_numbers[1] > 0),
+        _unless_at_chance(
+            verdict_figures(name, compared[name], asked.max_drop), measurements, name
+        ),
         general,
-        _flips(evidence),
-        class_figures(evidence, asked.class_names),
-        _calibration(evidence, asked),
+        _flips(measurements),
+        class_figures(measurements, asked.class_names),
+        _calibration(measurements, asked),
     )
 
 
-def _flips(evidence: Measurements) -> Figures:
-    if not evidence.task.has_classes:
+def _unless_at_chance(figures: Figures, measurements: Measurements, metric: str) -> Figures:
+    """Withhold a pass if the original does no better than guessing."""
+    if (warning := chance_warning(measurements, metric)) is None:
+        return figures
+    return replace(
+        figures,
+        verdict="fail" if figures.verdict == "fail" else "undecided",
+        examples_needed=None,
+        original_at_chance=True,
+        notes=(warning,),
+    )
+
+
+def _destroyed_outputs(measurements: Measurements, pairing: Pairing) -> tuple[str, ...]:
+    parts = [part.description for part in measurements.destroyed]
+    return tuple(dict.fromkeys([*map(describe_output, sorted(pairing.broken)), *parts]))
+
+
+def _flips(measurements: Measurements) -> Figures:
+    """How many predictions changed, and in which direction."""
+    if not measurements.task.has_classes:
         return Figures()
     count, agreed, lost, gained = (
-        int(evidence.candidate[n].sum()) for n in ("count", "agreed", "lost", "gained")
+        int(measurements.candidate[n].sum()) for n in ("count", "agreed", "lost", "gained")
     )
     flips = FlipCounts(lost, gained, count - agreed - lost - gained)
     return Figures(
         predictions=count,
         churn=(count - agreed) / count,
-        flips=flips if evidence.task.labelled else None,
+        flips=flips if measurements.task.labelled else None,
     )
 
 
-def _calibration(evidence: Measurements, asked: AuditOptions) -> Figures:
-    if evidence.confidence is None or not len(evidence.confidence[0]["right"]):
+def _calibration(measurements: Measurements, asked: AuditOptions) -> Figures:
+    """How well each model's confidence matches its accuracy."""
+    if measurements.confidence is None or not len(measurements.confidence[0]["right"]):
         return Figures()
 
     def side(sample: Columns) -> ModelFigures:
@@ -123,7 +159,7 @@ def _calibration(evidence: Measurements, asked: AuditOptions) -> Figures:
             reliability=calibration.reliability(confidence, right),
         )
 
-    before, after = evidence.confidence
+    before, after = measurements.confidence
     return Figures(
         original=side(before),
         candidate=side(after),
@@ -131,9 +167,17 @@ def _calibration(evidence: Measurements, asked: AuditOptions) -> Figures:
     )
 
 
-def _notes(evidence: Measurements, pairing: Pairing) -> list[str]:
-    notes, (in_original, in_candidate) = [], pairing.not_numbers
-    if not evidence.task.labelled and evidence.task.name != "embeddings":
+def _notes(measurements: Measurements, pairing: Pairing) -> list[str]:
+    task, notes, (in_original, in_candidate) = measurements.task, [], pairing.not_numbers
+    if task.name == "unknown":
+        unused = " The labels were not used." if measurements.has_unused_labels else ""
+        notes.append(
+            "The outputs were not read as any known task. output_error compares them with the "
+            "original's: it is the largest relative error of any output or run of channels, each "
+            f"on its own scale.{unused} For a figure in the task's own terms, pass "
+            f"{option('task')} or {option('metric')}."
+        )
+    elif not task.labelled and task.name != "embeddings":
         notes.append("The data has no numeric labels, so the original's outputs count as right.")
     if in_original:
         notes.append(
@@ -144,6 +188,22 @@ def _notes(evidence: Measurements, pairing: Pairing) -> list[str]:
             f"The candidate returns NaN or infinity for {in_candidate:,} examples where the "
             "original does not, so it fails whatever its metric."
         )
-    if evidence.task.name == "embeddings" and len(evidence.index) > MOST_VECTORS:
+    if measurements.destroyed:
+        parts = [f"{each.description} (error {each.error:.1%})" for each in measurements.destroyed]
+        notes.append(
+            f"The candidate has destroyed {_listed(parts)}, so it fails whatever its metric. If "
+            "you do not use an output, leave it out with forward=."
+        )
+    if pairing.unpaired:
+        notes.append(
+            "The candidate returns nothing of the same shape as the original's "
+            f"{_listed([*map(describe_output, sorted(pairing.unpaired))])}, which was not compared."
+        )
+    if task.name == "embeddings" and len(measurements.index) > MOST_VECTORS:
         notes.append(f"Recall@10 was measured among the first {MOST_VECTORS:,} vectors.")
     return notes
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")

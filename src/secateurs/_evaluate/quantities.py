@@ -1,4 +1,4 @@
-"""A batch of quantities or vectors, reduced to a few numbers for each example."""
+"""A batch of regression outputs or embeddings, reduced to a few numbers for each example."""
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ _MOST_TARGETS = 64  # that each have a mean of their own in R²
 _NEIGHBOURS = 10
 
 
-def reduce_quantities(task: Task, answered: PairedOutputs) -> tuple[Columns, Columns]:
-    output, labels = answered.original, answered.batch.labels
+def reduce_quantities(task: Task, paired: PairedOutputs) -> tuple[Columns, Columns]:
+    """Each model's errors against the labels, or against the original if there are none."""
+    output, labels = paired.original, paired.batch.labels
     truth = labels if task.labelled and labels is not None else output
     if truth.numel() != output.numel():
         raise SecateursError(
@@ -38,12 +39,12 @@ def reduce_quantities(task: Task, answered: PairedOutputs) -> tuple[Columns, Col
         sums = {"squared_error": errors.square().sum(1), "absolute_error": errors.abs().sum(1)}
         return {name: column.double().numpy() for name, column in (shared | sums).items()}
 
-    return side(answered.original), side(answered.candidate)
+    return side(paired.original), side(paired.candidate)
 
 
-def unit_vectors(answered: PairedOutputs) -> tuple[Tensor, Tensor]:
-    """One for each example. Those of its tokens are averaged, without the padding."""
-    mask = answered.batch.call.kwargs.get("attention_mask")
+def unit_vectors(paired: PairedOutputs) -> tuple[Tensor, Tensor]:
+    """Each model's normalised embeddings. Token embeddings are averaged, without the padding."""
+    mask = paired.batch.call.kwargs.get("attention_mask")
 
     def pooled(output: Tensor) -> Tensor:
         output = output.double()
@@ -54,17 +55,18 @@ def unit_vectors(answered: PairedOutputs) -> tuple[Tensor, Tensor]:
             ).sum(1)
         return F.normalize(output.reshape(len(output), -1), dim=1)
 
-    return pooled(answered.original), pooled(answered.candidate)
+    return pooled(paired.original), pooled(paired.candidate)
 
 
 def reduce_vectors(original: Tensor, candidate: Tensor) -> tuple[Columns, Columns]:
+    """The cosine similarity of each model's embeddings with the original's."""
     ones = np.ones(len(original))
     cosine = (original * candidate).sum(1).where((original != candidate).any(1), 1)
     return {"count": ones, "cosine": ones}, {"count": ones, "cosine": cosine.numpy()}
 
 
 def neighbours_kept(original: Tensor, candidate: Tensor, examples: int) -> tuple[Columns, Columns]:
-    """How many of its nearest original vectors each new one finds, its own left out."""
+    """The columns of recall@10: each new embedding is a query among the other original ones."""
     wanted = min(_NEIGHBOURS, len(original) - 1)
     ranked, recalled = np.zeros(examples), np.zeros(examples)
     for rows in torch.arange(len(original)).split(512):

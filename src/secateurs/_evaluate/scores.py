@@ -1,7 +1,7 @@
-"""Outputs of any task with classes, in one form.
+"""The outputs and labels of any task with classes, brought into one form.
 
 An example makes one or more predictions (one for each token, pixel or label), and each
-prediction is a row of logits with the class that is right.
+prediction is a row of logits with its true class.
 """
 
 from dataclasses import dataclass
@@ -11,20 +11,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secateurs._errors import SecateursError, option
-from secateurs._evaluate.tasks import VOID, PairedOutputs, Task, class_axis, token_ids
+from secateurs._evaluate.labels import VOID, are_distributions, is_missing
+from secateurs._evaluate.tasks import PairedOutputs, Task, class_axis, token_ids
 
 _LEAST_PROBABILITY = 1e-12
 
 
 @dataclass(frozen=True)
 class Scores:
-    # (examples, predictions, classes). A model that returns its answers lacks the last axis.
+    """Both models' logits for a batch, and the true classes."""
+
+    # (examples, predictions, classes). A model that returns class ids lacks the last axis.
     logits: tuple[Tensor, Tensor]
     truth: Tensor  # (examples, predictions), negative where nothing counts; 0 without labels
     channels: int  # of a task whose outputs are independent; else 0
+    ignored: int = 0  # labels that are marked as missing, apart from those of padding
 
 
 def as_logits(task: Task, output: Tensor, side: int, labels: Tensor | None = None) -> Tensor:
+    """An output as (examples, predictions, classes). `side` is 0 for the original, else 1."""
     if not output.is_floating_point():
         return output.reshape(len(output), -1).long()
     output = output.float()
@@ -45,14 +50,15 @@ def as_logits(task: Task, output: Tensor, side: int, labels: Tensor | None = Non
     return output.reshape(len(output), -1, output.shape[-1])
 
 
-def read_scores(task: Task, answered: PairedOutputs) -> Scores:
-    labels, outputs = answered.batch.labels, (answered.original, answered.candidate)
+def read_scores(task: Task, paired: PairedOutputs) -> Scores:
+    """Read a batch's main outputs as logits, and its labels as classes."""
+    labels, outputs = paired.batch.labels, (paired.original, paired.candidate)
     if task.name == "segmentation" and labels is not None:
         outputs = _at_size_of(labels, outputs[0]), _at_size_of(labels, outputs[1])
     logits = as_logits(task, outputs[0], 0, labels), as_logits(task, outputs[1], 1, labels)
     shape = logits[0].shape
     if task.name == "language_modelling" and labels is None:
-        labels = token_ids(answered.batch.call, outputs[0])
+        labels = token_ids(paired.batch.call, outputs[0])
         if labels is None:
             raise SecateursError(
                 "A language model takes token ids (examples, length) and returns logits (examples, "
@@ -61,29 +67,44 @@ def read_scores(task: Task, answered: PairedOutputs) -> Scores:
     if labels is None:
         truth = torch.zeros(shape[:2], dtype=torch.long)
     else:
-        truth = _truth(task, labels.cpu(), outputs[0].shape, shape)
-    keywords = answered.batch.call.kwargs
+        truth = _true_classes(task, _decoded(task, labels.cpu()), outputs[0].shape, shape)
+    keywords = paired.batch.call.kwargs
     mask = keywords.get("decoder_" * ("decoder_input_ids" in keywords) + "attention_mask")
     padding = torch.zeros_like(truth, dtype=torch.bool)
     if outputs[0].ndim == 3 and isinstance(mask, Tensor) and mask.shape == truth.shape:
         padding = mask.cpu() == 0
+    ignored = int(((truth < 0) & ~padding).sum())
     truth = truth.masked_fill(padding, -1)
     if task.shifted:
         truth = F.pad(truth[:, 1:], (0, 1), value=-1).masked_fill(padding, -1)
     channels = outputs[0].shape[1:2].numel() if task.independent else 0
-    return Scores(logits, truth, channels)
+    return Scores(logits, truth, channels, ignored)
 
 
 def _at_size_of(labels: Tensor, output: Tensor) -> Tensor:
+    """A segmentation output, resized to the labels' resolution."""
     if output.ndim != 4 or labels.ndim < 3 or labels.shape[-2:] == output.shape[-2:]:
         return output
     return F.interpolate(output.float(), labels.shape[-2:], mode="bilinear")
 
 
-def _truth(task: Task, labels: Tensor, given: torch.Size, shape: torch.Size) -> Tensor:
+def _decoded(task: Task, labels: Tensor) -> Tensor:
+    """The labels counted from 0. A third value shows that the coding was misread."""
+    decoded = task.decoded(labels)
+    if task.coding and len(others := labels[(decoded < 0) & ~is_missing(labels)]):
+        raise SecateursError(
+            f"The first labels are {task.coding.no:g} and {task.coding.yes:g}, which were read as "
+            f"0 and 1, but a later one is {others[0].item():g}. Count the classes from 0 and mark "
+            f"missing labels with -100, or pass {option('task', 'regression')} for quantities."
+        )
+    return decoded
+
+
+def _true_classes(task: Task, labels: Tensor, given: torch.Size, shape: torch.Size) -> Tensor:
+    """The class of each prediction. `given` is the output's shape, and `shape` the logits'."""
     if labels.shape == given and labels.numel() != shape[:2].numel():
         rows = labels.reshape(len(labels), shape[1], -1).float()
-        if not ((rows.sum(-1) - 1).abs() < 1e-3).all():
+        if not are_distributions(rows, -1):
             raise SecateursError(
                 "Some examples have several labels or none. If that is meant, pass "
                 f"{option('task', 'multilabel')}."
@@ -95,6 +116,7 @@ def _truth(task: Task, labels: Tensor, given: torch.Size, shape: torch.Size) -> 
             f"{option('task', task.name)}. Name the task with {option('task')}, choose the "
             f"output with forward=, or pass a function as {option('metric')}."
         )
+    labels = labels.nan_to_num(-1)
     if labels.is_floating_point() and not torch.equal(labels, labels.round()):
         raise SecateursError(
             f"The labels are not whole numbers, as {option('task', task.name)} needs. "

@@ -61,7 +61,7 @@ def class_logits(
     (student, _), (teacher, _) = main_of(outputs), main_of(wanted)
     if not task.has_classes or not teacher.is_floating_point():
         return None
-    labels = None if batch.labels is None else batch.labels.to(teacher.device)
+    labels = None if batch.labels is None else task.decoded(batch.labels).to(teacher.device)
     own, theirs = (
         _logits(task, each.float(), is_probability, labels)
         for each, is_probability in zip((student, teacher), task.probabilities[::-1], strict=True)

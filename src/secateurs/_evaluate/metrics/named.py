@@ -14,6 +14,8 @@ Columns = dict[str, Any]  # arrays, dense or sparse, with a row for each example
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric as a function of the sums of some columns."""
+
     columns: tuple[str, ...]
     value: Callable[..., Any]
     lower_is_better: bool = False
@@ -25,6 +27,7 @@ class Metric:
         return "ranked" if "ranked" in self.columns else "count"
 
     def compare(self, original: Columns, candidate: Columns) -> Paired:
+        """Both models' values, and the paired interval of the drop between them."""
         counts = original[self.weight]
         rows = np.flatnonzero(counts)
         before, after = ([side[n][rows] for n in self.columns] for side in (original, candidate))
@@ -48,6 +51,8 @@ def class_iou(found: Any, predicted: Any, present: Any) -> Any:
 
 
 def _over_classes(by_class: Callable[..., Any]) -> Metric:
+    """The macro average of a metric of each class, over the classes where it is defined."""
+
     def mean(*counts: Any) -> Any:
         values = by_class(*counts)
         return np.nansum(values, -1) / np.isfinite(values).sum(-1)
@@ -60,6 +65,17 @@ def _r2(squared_error: Any, total: Any, squares: Any, count: Any) -> Any:
     return 1 - squared_error / (squares - means)
 
 
+def largest_relative_error(errors: Any, sizes: Any) -> Any:
+    """The largest root mean square error among the parts on the last axis, relative to their size.
+
+    A part that is zero in the original has no size, so any real change in it counts as 100%.
+    """
+    has_size = sizes > 0
+    shares = np.where(has_size, errors / np.where(has_size, sizes, 1), errors > 1e-12)
+    return np.sqrt(shares.max(-1).clip(0))
+
+
+# For each class: its true positives, its predictions and its labels.
 CLASS_COUNTS = ("found", "predicted", "present")
 METRICS = {
     "accuracy": Metric(("right", "count"), np.divide, is_share=True),
@@ -77,5 +93,8 @@ METRICS = {
     "mae": Metric(("absolute_error", "count"), np.divide, lower_is_better=True),
     "cosine": Metric(("cosine", "count"), np.divide),
     "recall@10": Metric(("recalled", "ranked"), np.divide, is_share=True),
+    "output_error": Metric(
+        ("part_errors", "part_sizes"), largest_relative_error, lower_is_better=True
+    ),
 }
 POSITIVE_F1 = Metric(CLASS_COUNTS, lambda *counts: class_f1(*counts)[..., 1], is_share=True)

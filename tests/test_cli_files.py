@@ -152,6 +152,7 @@ def test_ordinary_text_files(bert, name):
         ("a.json", json.dumps(RECORDS, indent=0)[:-5], "line 12, column .* is not valid JSON"),
         ("a.json", json.dumps([*RECORDS, {"text": "bad"}]), "index 3 has no 'label'"),
         ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "arrays 'train', 'test'"),
+        ("a.json", json.dumps([{"text": "bad"}, *RECORDS]), "index 0 has no 'label'"),
         ("a.json", "[]", "no examples"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",

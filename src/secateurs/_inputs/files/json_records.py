@@ -1,6 +1,7 @@
 """JSON files: one object on each line, or one document that holds all the examples."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -12,6 +13,8 @@ from secateurs._inputs.files.table import DataFile, Row, at_line, lines, listed,
 from secateurs._inputs.files.text import open_text
 
 Record = tuple[str, dict[str, Any]]  # its location, and its cells by column
+
+_RECORDS_SEARCHED = 30  # for the names of the columns
 
 
 def open_json(path: Path) -> DataFile:
@@ -26,9 +29,14 @@ def open_json(path: Path) -> DataFile:
                 raise SecateursError(f"{location} has no {listed(missing)}.")
             yield location, [record[name] for name in columns]
 
-    for _, first in records():
-        return DataFile(path, list(first), read)
-    raise no_examples(path)
+    first_records = [record for _, record in islice(records(), _RECORDS_SEARCHED)]
+    if not first_records:
+        raise no_examples(path)
+    # A key that only the first record lacks is a missing value, not an absent column.
+    counts = Counter(key for record in first_records for key in record)
+    half = len(first_records) / 2
+    names = [key for key, count in counts.items() if key in first_records[0] or count > half]
+    return DataFile(path, names, read)
 
 
 def _is_json_lines(path: Path) -> bool:

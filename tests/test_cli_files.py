@@ -238,6 +238,11 @@ def test_a_second_file_s_columns_are_matched_by_name(name, content):
     assert read_after(first, written(name, content)) == [[[[10, 20]], [2]]]
 
 
+def test_a_table_may_follow_an_array_of_its_features():
+    first, second = written("a.npz", npz(x=[[1.0, 2.0]])), written("b.csv", "x,z\n3,4\n")
+    assert read_after(first, second) == [[[[3, 4]]]]
+
+
 def test_a_second_file_that_lacks_an_input_column_is_refused(bert):
     with pytest.raises(sec.SecateursError, match=r"'b\.csv' has no column 'b'"):
         read_after(written("a.csv", "a,b\n1,2\n"), written("b.csv", "a,c\n1,2\n"))

@@ -79,30 +79,34 @@ class ShrinkArguments(Arguments):
     data: o.Data
     output: o.Output
     speedup: Annotated[float | None, Option(help="Budget: this many times as fast.")] = None
-    latency_ms: Annotated[float | None, Option(help="Budget: the time of one call.")] = None
-    macs: Annotated[float | None, Option(help="Budget: the share of multiply-adds kept.")] = None
-    params: Annotated[float | None, Option(help="Budget: the share of parameters kept.")] = None
+    latency_ms: Annotated[float | None, Option(help="Budget: the latency of one call.")] = None
+    macs: Annotated[float | None, Option(help="Budget: the fraction of multiply-adds kept.")] = None
+    params: Annotated[float | None, Option(help="Budget: the fraction of parameters kept.")] = None
     size_mb: Annotated[float | None, Option(help="Budget: the deployed file's size.")] = None
-    max_drop: Annotated[float | None, Option(help="Budget: the most the metric may lose.")] = None
+    max_drop: Annotated[float | None, Option(help="Budget: the most the metric may drop.")] = None
     methods: Annotated[str, Option(metavar="A,B", help="Any of prune, lowrank, int8 and int4.")] = (
         "prune"
     )
-    steps: Annotated[int, Option(min=0, help="Batches of training after the repair.")] = 0
+    steps: Annotated[int, Option(min=0, help="Steps of distillation after the repair.")] = 0
     recipes: Annotated[
-        str | None, Option(metavar="A,B", help="Changes to plain distillation, such as low_churn.")
+        str | None, Option(metavar="A,B", help="Training recipes, such as low_churn.")
     ] = None
     criterion: Annotated[
-        str | None, Option(metavar="NAME", help="A published ranking of units, such as l1.")
+        str | None, Option(metavar="NAME", help="A published pruning criterion, such as l1.")
     ] = None
     schedule: Annotated[
-        str | None, Option(metavar="NAME", help="A way to cut while training, such as halp.")
+        str | None,
+        Option(metavar="NAME", help="A schedule for pruning while training, such as halp."),
     ] = None
     metric: o.Metric = None
     weights: o.Weights = None
     eval_data: Annotated[
-        Path | None, Option(metavar="PATH", help="Held-out data. Else some is set aside.")
+        Path | None,
+        Option(metavar="PATH", help="Data for the report. By default some of --data is held out."),
     ] = None
-    max_examples: Annotated[int, Option(min=1, help="The most that choose the cut.")] = 1024
+    max_examples: Annotated[int, Option(min=1, help="The most examples used for calibration.")] = (
+        1024
+    )
     protect: o.Protect = None
     uniform: Annotated[
         bool, Option("--uniform", help="Only cuts that a Hugging Face config can describe.")
@@ -115,7 +119,10 @@ class ShrinkArguments(Arguments):
         bool, Option("--portable", help="Keep int8 accurate on CPUs without VNNI.")
     ] = False
     profile: Annotated[
-        Path | None, Option(metavar="FILE", help="Predict another machine's times. See probe.")
+        Path | None,
+        Option(
+            metavar="FILE", help="Predict another machine's latency from its profile. See probe."
+        ),
     ] = None
     input_column: o.InputColumn = None
     label_column: o.LabelColumn = None
@@ -128,7 +135,7 @@ class ShrinkArguments(Arguments):
     max_length: o.MaxLength = None
     workdir: Annotated[
         Path | None,
-        Option(metavar="FOLDER", help="Keep the finished stages here, not in OUTPUT.work."),
+        Option(metavar="FOLDER", help="Keep the stages to resume from here, not in OUTPUT.work."),
     ] = None
     force: Annotated[bool, Option("--force", help="Replace a result in the folder.")] = False
     seed: o.Seed = 0
@@ -149,20 +156,23 @@ class AuditArguments(Arguments):
     """
 
     original: Annotated[str, Argument(help="A model, an ONNX file or a saved folder.")]
-    candidate: Annotated[str, Argument(help="The one to compare with it.")]
+    candidate: Annotated[str, Argument(help="The model to compare with the original.")]
     data: o.Data
-    max_drop: Annotated[float, Option(help="The most that the metric may lose.")] = 0.01
+    max_drop: Annotated[float, Option(help="The most that the metric may drop.")] = 0.01
     metric: o.Metric = None
-    task: Annotated[str | None, Option(metavar="NAME", help="If it is not told rightly.")] = None
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="The task, if it is not inferred correctly.")
+    ] = None
     subgroup_column: Annotated[
         str | None, Option(metavar="NAME", help="Report on each value of this column.")
     ] = None
     ood_data: Annotated[
-        Path | None, Option(metavar="PATH", help="FileDataset unlike those of the training.")
+        Path | None, Option(metavar="PATH", help="Out-of-distribution examples.")
     ] = None
     checks: Annotated[str | None, Option(metavar="A,B", help="Further checks, by name.")] = None
     show_examples: Annotated[
-        bool, Option("--show-examples", help="Put examples that changed in the page.")
+        bool,
+        Option("--show-examples", help="Show examples whose answer changed in the HTML report."),
     ] = False
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Save as .html or .json.")
@@ -186,7 +196,7 @@ class AuditArguments(Arguments):
 
 @dataclass(frozen=True)
 class MeasureArguments(Arguments):
-    """Time models in turns. Each speed-up is against the first.
+    """Time models in alternation, and give each one's speed-up over the first.
 
     \b
     Examples:
@@ -213,9 +223,9 @@ class MeasureArguments(Arguments):
 
 @dataclass(frozen=True)
 class ProbeArguments(Arguments):
-    """Write a folder with which a machine without torch measures itself.
+    """Write a folder that profiles another machine, which needs no torch.
 
-    Its script writes a profile for shrink, and later checks the result there.
+    Run its script there to get a file for shrink --profile, and later to check the result.
 
     \b
     Examples:
@@ -224,9 +234,9 @@ class ProbeArguments(Arguments):
 
     model: o.Model
     output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="A new folder.")]
-    methods: Annotated[str, Option(metavar="A,B", help="Those that shrink will be given.")] = (
-        "prune,int8"
-    )
+    methods: Annotated[
+        str, Option(metavar="A,B", help="The methods that shrink will be given.")
+    ] = "prune,int8"
     weights: o.Weights = None
     data: o.OneExample = None
     input_shape: o.InputShape = None

@@ -1,4 +1,4 @@
-"""What every command shares: results on stdout, all else on stderr, and the exit codes."""
+"""Running a command: its result goes to stdout, all else to stderr, and it sets an exit code."""
 
 import json
 import signal
@@ -28,32 +28,35 @@ class Exit(IntEnum):
 
 @dataclass(frozen=True)
 class CommandOutput:
+    """What a command prints, and its exit code."""
+
     text: str
-    figures: Any = None  # for --json
+    figures: Any = None  # printed in place of the text with --json
     code: Exit = Exit.OK
     error: str | None = None
 
 
-def run_and_exit(work: Callable[[], CommandOutput], as_json: bool = False) -> None:
+def run_and_exit(command: Callable[[], CommandOutput], as_json: bool = False) -> None:
+    """Run a command and print its output. An error that the user caused has no traceback."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     # A scheduler's SIGTERM then cleans up as Ctrl-C does.
-    before = in_main_thread and signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = in_main_thread and signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _print_error(f"Warning: {message}")
-            outcome = work()
+            output = command()
     except (SecateursError, OSError) as error:
-        outcome = CommandOutput("", code=Exit.ERROR, error=str(error))
+        output = CommandOutput("", code=Exit.ERROR, error=str(error))
     except KeyboardInterrupt:
-        outcome = CommandOutput("", code=Exit.STOPPED, error="Stopped before the end.")
+        output = CommandOutput("", code=Exit.STOPPED, error="Stopped before the end.")
     finally:
         if in_main_thread:
-            signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
-    if outcome.text:
-        typer.echo(json.dumps(outcome.figures, indent=2) if as_json else outcome.text)
-    if outcome.error:
-        _print_error(f"Error: {outcome.error}")
-    raise typer.Exit(int(outcome.code))
+            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+    if output.text:
+        typer.echo(json.dumps(output.figures, indent=2) if as_json else output.text)
+    if output.error:
+        _print_error(f"Error: {output.error}")
+    raise typer.Exit(int(output.code))
 
 
 def _print_error(message: str) -> None:

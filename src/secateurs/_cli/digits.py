@@ -1,4 +1,4 @@
-"""The whole job on a model and data that need no download."""
+"""The demo: train and shrink a small CNN on data that needs no download."""
 
 from pathlib import Path
 

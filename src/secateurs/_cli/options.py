@@ -12,7 +12,11 @@ Output = Annotated[
     Path, Option("--output", "-o", metavar="FOLDER", help="The folder to save the result in.")
 ]
 Weights = Annotated[
-    Path | None, Option(metavar="FILE", help="Safetensors or a checkpoint, for the first model.")
+    Path | None,
+    Option(
+        metavar="PATH",
+        help="Safetensors, a checkpoint or a save_pretrained folder, for the first model.",
+    ),
 ]
 Data = Annotated[
     Path, Option(metavar="PATH", help="Images in a folder, or a table, text or NumPy file.")
@@ -47,9 +51,11 @@ Std = Annotated[str | None, Option(metavar="R,G,B", help="Then divide them by th
 PixelMax = Annotated[
     float | None, Option(help="The value of white in float, 16-bit or 32-bit images.")
 ]
-MaxLength = Annotated[int | None, Option(min=2, help="The most tokens in an example.")]
+MaxLength = Annotated[int | None, Option(min=2, help="Truncate texts to this many tokens.")]
 
-Runtime = Annotated[str, Option(metavar="NAME", help="Time in onnxruntime or in torch.")]
+Runtime = Annotated[
+    str, Option(metavar="NAME", help="The runtime to time in: onnxruntime or torch.")
+]
 Device = Annotated[str, Option(metavar="NAME", help="Time on cpu, or on a GPU such as cuda:0.")]
 BatchSize = Annotated[int, Option(min=1, help="Examples in one timed call.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads for one timed call.")]
@@ -58,8 +64,8 @@ Metric = Annotated[
     str | None, Option(metavar="NAME", help="A metric's name, or file.py:function(model, data).")
 ]
 Protect = Annotated[
-    list[str] | None, Option(metavar="PATTERN", help="Keep these modules whole. Can be repeated.")
+    list[str] | None, Option(metavar="PATTERN", help="Do not cut these modules. Can be repeated.")
 ]
-Seed = Annotated[int, Option(min=0, help="For all random choices.")]
+Seed = Annotated[int, Option(min=0, help="The seed of all random choices.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]

@@ -1,1 +1,1 @@
-"""One module a command, each with a `run` from its options to an `CommandOutput`."""
+"""One module for each command. Its `run` takes the arguments and returns a `CommandOutput`."""

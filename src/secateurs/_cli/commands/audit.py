@@ -24,19 +24,20 @@ def run(given: AuditArguments) -> CommandOutput:
         _require_report_file(given.output)
     models = open_models([given.original, given.candidate], reading)
     data = open_examples(given.data, models.first, models.preprocessing, reading, progress)
-    known, unlabelled = data.preprocessing, replace(reading, no_labels=True, subgroup_column=None)
+    preprocessing = data.preprocessing
+    unlabelled = replace(reading, no_labels=True, subgroup_column=None)
     ood = given.ood_data and open_examples(
-        given.ood_data, models.first, known, unlabelled, progress
+        given.ood_data, models.first, preprocessing, unlabelled, progress
     )
     report = audit(
         models.first,
         models.each[1],
         data,
         metric=metric_of(given),
-        task=given.task or _TASKS.get(known.kind or ""),
+        task=given.task or _TASKS.get(preprocessing.kind or ""),
         max_drop=given.max_drop,
         subgroups=data.subgroups(),
-        class_names=known.classes,
+        class_names=preprocessing.classes,
         ood_data=ood,
         checks=names_in(given.checks),
         target=target_of(given),

@@ -1,4 +1,4 @@
-"""Options and results that several commands have."""
+"""Turning the arguments that several commands share into the library's objects."""
 
 from dataclasses import fields, replace
 from pathlib import Path

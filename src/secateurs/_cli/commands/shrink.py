@@ -30,7 +30,7 @@ from secateurs._train.rendezvous import process_count
 
 _BUDGETS = ("speedup", "latency_ms", "macs", "params", "size_mb", "max_drop")
 _CLOSEST = "closest"
-_LEAST_SET_ASIDE = 256
+_MIN_HELD_OUT = 256
 
 
 def run(given: ShrinkArguments) -> CommandOutput:
@@ -109,7 +109,7 @@ def _options(given: ShrinkArguments) -> dict[str, Any]:
     if not budgets:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in _BUDGETS)
         raise SecateursError(f"There is no budget. Give one or more of {flags}.")
-    # Without a target, a model that does not export can still be cut to a budget that is counted.
+    # Without a target, a model that does not export can still meet a budget of MACs or params.
     target = target_of(given)
     # The summary suggests "auto" only to a caller who named no methods.
     methods = {"methods": names_in(given.methods)} if given.was_typed("methods") else {}
@@ -131,16 +131,17 @@ def _options(given: ShrinkArguments) -> dict[str, Any]:
 
 
 def _data(
-    model: nn.Module, known: Preprocessing, given: ShrinkArguments
+    model: nn.Module, preprocessing: Preprocessing, given: ShrinkArguments
 ) -> tuple[FileDataset, FileDataset | None]:
     reading, progress = read_options(given), Progress(not given.quiet)
-    data, eval_data = open_examples(given.data, model, known, reading, progress), None
+    data, eval_data = open_examples(given.data, model, preprocessing, reading, progress), None
     if given.eval_data:
         eval_data = open_examples(given.eval_data, model, data.preprocessing, reading, progress)
-        # It is needed last, when a corrupt example would cost the whole run.
+        # The report reads it last, when a corrupt example would waste the whole run.
         for _ in progress.over(eval_data, f"Checking every example of '{given.eval_data}'"):
             pass
-    most = given.max_examples + max(given.max_examples, _LEAST_SET_ASIDE)
+    # Enough for calibration, the held-out examples and training. The rest is never decoded.
+    most = given.max_examples + max(given.max_examples, _MIN_HELD_OUT)
     most += given.steps * BATCH_SIZE * process_count()
     return data.sample(most, given.seed), eval_data
 

@@ -31,9 +31,7 @@ def find_columns(
     inputs = [_require_column(table, name) for name in options.input_column or ()]
     subgroup = options.subgroup_column and _require_column(table, options.subgroup_column)
     label = options.label_column and _require_column(table, options.label_column)
-    earlier = [_column_named(table, name) for name in preprocessing.columns or ()]
-    if not inputs and None not in earlier and label not in earlier:
-        inputs = [name for name in earlier if name]
+    inputs = inputs or _as_before(table, preprocessing, label)
 
     unused = [name for name in table.columns if name not in (*inputs, label)]
     label_like = _matching(unused, [*usual.LABELS, "arr_1"])
@@ -50,6 +48,15 @@ def find_columns(
     if len(inputs) > most:
         raise SecateursError(f"The model cannot read all of {listed(inputs)}. Name fewer columns.")
     return Columns(inputs, label if wants_labels else None, subgroup)
+
+
+def _as_before(table: DataFile, preprocessing: Preprocessing, label: str | None) -> list[str]:
+    """Return the input columns of the data read earlier, in their order, if this file has all."""
+    earlier = preprocessing.columns or []
+    if len(earlier) == 1 and not preprocessing.takes_text:
+        return []  # an array named "x" is not a table's feature named "x"
+    found = [column for name in earlier if (column := _column_named(table, name))]
+    return found if len(found) == len(earlier) and label not in found else []
 
 
 def _infer_inputs(

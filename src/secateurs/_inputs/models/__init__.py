@@ -56,7 +56,7 @@ def open_models(specs: Sequence[str], options: ReadOptions, runtime: str = "onnx
             if preprocessing.kind and own.kind and not same_preprocessing(preprocessing, own):
                 warnings.warn(
                     f"'{spec}' has preprocessing or classes of its own, but gets those of "
-                    f"'{specs[0]}'. Its accuracy may be lower for that.",
+                    f"'{specs[0]}'. That may lower its accuracy.",
                     stacklevel=2,
                 )
             preprocessing = preprocessing if preprocessing.kind else own
@@ -90,10 +90,8 @@ def _build(spec: str, weights: Path | None) -> tuple[nn.Module, Preprocessing]:
             model, preprocessing = _HUBS[prefix](name, checkpoint)
         else:
             build = named_callable(spec)
-            model, preprocessing = (
-                build if isinstance(build, nn.Module) else build(),
-                Preprocessing(),
-            )
+            model = build if isinstance(build, nn.Module) else build()
+            preprocessing = Preprocessing()
     if not isinstance(model, nn.Module):
         raise SecateursError(f"'{spec}' returned a {type(model).__name__}, not a torch.nn.Module.")
     if checkpoint and prefix not in _HUBS:

@@ -32,15 +32,10 @@ def dummy_inputs(models: Models, input_shape: str | None, batch_size: int) -> An
             texts, truncation=True, max_length=length, return_tensors="pt"
         )
         return {name: encoded[name] for name in preprocessing.token_inputs or ()}
-    if (
-        not shape
-        and preprocessing.takes_images
-        and (preprocessing.image is None or preprocessing.image.crop)
-    ):
-        noise = np.random.default_rng(0).integers(
-            256, size=(_IMAGE_SIDE, _IMAGE_SIDE, 3), dtype=np.uint8
-        )
-        shape = list(as_pixels(preprocessing)(noise).shape)
+    fixes_size = preprocessing.image is None or preprocessing.image.crop
+    if not shape and preprocessing.takes_images and fixes_size:
+        blank = np.zeros((_IMAGE_SIDE, _IMAGE_SIDE, 3), np.uint8)
+        shape = list(as_pixels(preprocessing)(blank).shape)
     if files := [each for each in models.each if isinstance(each, Path)]:
         return _for_files(files, shape, batch_size)
     assert isinstance(models.first, nn.Module)

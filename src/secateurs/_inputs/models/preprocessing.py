@@ -40,7 +40,7 @@ class ImageTransform:
                 len(values) in (1, self.channels or 3) and math.isfinite(sum(values))
             ):
                 raise SecateursError(
-                    f"--{name} takes one number, or one for each channel: not {values}."
+                    f"--{name} takes one number, or one for each channel, but got {values}."
                 )
         if self.std and min(self.std) <= 0:
             raise SecateursError(f"--std must be above 0, but got {self.std}.")
@@ -58,9 +58,7 @@ class Preprocessing:
     max_length: int | None = None
     token_inputs: list[str] | None = None  # those of the tokenizer's outputs that the model takes
     processor: Any = None  # a Hugging Face tokenizer or image processor
-    columns: list[str] | None = (
-        None  # the input columns, in the order in which the model takes them
-    )
+    columns: list[str] | None = None  # the data's input columns, in the model's order
     pixel_max: float | None = None  # the value of white in images of more than 8 bits
 
     def __post_init__(self) -> None:

@@ -62,7 +62,8 @@ def test_the_json_is_strict_and_every_key_is_documented(large, pictured, tmp_pat
     def refuse(constant):
         raise ValueError(constant)
 
-    manual = (Path(__file__).parents[1] / "docs/audit.md").read_text()
+    docs = Path(__file__).parents[1] / "docs"
+    manual = (docs / "audit.md").read_text() + (docs / "tasks.md").read_text()
     constant = report_of(torch.ones(1, 1), torch.full((1, 1), torch.inf), torch.full((1,), 2.5))
     for report in (large, pictured, constant):
         report.save(tmp_path / "report.JSON")

@@ -238,6 +238,14 @@ def test_a_model_that_refuses_hooks_loses_only_its_layer_times():
     assert (report["verdict"], "layers" in report, "speedup" in report) == ("pass", False, True)
 
 
+def test_a_failure_in_the_class_figures_costs_only_them(monkeypatch):
+    monkeypatch.setattr("secateurs._evaluate.per_class.holm", lambda _: 1 / 0)
+    labels = torch.arange(300) % 3
+    report = report_of(logits_for(labels, 3), logits_for(labels, 3), labels).to_dict()
+    assert (report["verdict"], "classes" in report) == ("pass", False)
+    assert any("no figures for each class (ZeroDivisionError" in note for note in report["notes"])
+
+
 def test_a_notebook_gets_the_same_page(large, tmp_path):
     large.save(tmp_path / "report.html")
     framed = re.fullmatch(r'<iframe sandbox [^>]*srcdoc="([^"]*)"></iframe>', large._repr_html_())

@@ -12,6 +12,7 @@ from secateurs._evaluate.measurements import Measurements
 from secateurs._evaluate.metrics.named import CLASS_COUNTS, class_f1, class_iou, class_recall
 from secateurs._evaluate.metrics.paired import half_width, jackknife, score_interval
 from secateurs._evaluate.metrics.significance import LEVEL, harm_p_value, holm
+from secateurs._evaluate.side_figures import side_figures
 
 _BY_TASK = {"multilabel": ("f1", class_f1), "segmentation": ("iou", class_iou)}
 
@@ -32,6 +33,7 @@ def read_class_names(given: Any) -> dict[int, str]:
         ) from None
 
 
+@side_figures("figures for each class")
 def class_figures(measurements: Measurements, names: dict[int, str]) -> Figures:
     """Compare the models on each class among the labels, and test each class for harm."""
     if not measurements.task.labelled or "present" not in measurements.original:

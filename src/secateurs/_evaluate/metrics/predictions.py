@@ -7,7 +7,7 @@ CHUNK = 2**19  # entries at once: a language model's logits are too large to cop
 
 
 def squared_error(original: Tensor, candidate: Tensor) -> Tensor:
-    """The sums of squares of the difference, and of the original, over its finite entries."""
+    """Sum the squares of the difference and of the original, where the original is finite."""
     sums = torch.zeros(2, dtype=torch.float64)
     for old, new in zip(*(t.flatten().split(CHUNK) for t in (original, candidate)), strict=True):
         old, new = old.float(), new.float()

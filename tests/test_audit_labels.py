@@ -93,6 +93,15 @@ def test_training_reads_coded_labels_as_the_audit_does():
     assert not same_weights(plain, student)
 
 
+def test_training_needs_no_defined_metric():
+    teacher, student, data = (
+        mlp(4, 8, 1),
+        mlp(4, 8, 1),
+        (torch.randn(64, 4), torch.full((64,), 4.0)),
+    )
+    assert not same_weights(sec.distill(student, teacher, data, steps=3, progress=False), student)
+
+
 UNRELATED = {
     "classes": lambda: (torch.randn(400, 4), torch.randint(4, (400,))),
     "swapped classes": lambda: (logits_for(CLASSES, 2), 1 - CLASSES),

@@ -213,6 +213,16 @@ def test_an_output_that_the_candidate_lacks_is_named():
     assert any("'features', which was not compared" in note for note in figures.notes)
 
 
+@pytest.mark.parametrize("shape", [(4000, 1), (400, 10)], ids=["binary", "multilabel"])
+def test_a_candidate_that_never_finds_the_rare_class_fails(shape):
+    labels = (torch.arange(4000) % 401 == 0).view(shape).long()
+    before = 8.0 * labels - 4
+    figures = figures_of(before, before - 9, labels)
+    assert (figures.drop, figures.verdict) == (pytest.approx(10 / 4000), "fail")
+    assert "always predicts the same class" in figures.notes[0]
+    assert drop_of(before, before - 9, labels).drop == math.inf
+
+
 def test_a_small_regression_target_is_not_lost_beside_a_large_one():
     before = torch.randn(300, 2) * torch.tensor([1000, 1])
     figures = figures_of(before, before * torch.tensor([1, 0]), jittered(before))

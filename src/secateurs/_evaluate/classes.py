@@ -14,6 +14,7 @@ from secateurs._evaluate.tasks import Task
 _SAMPLED_EACH = 64  # predictions of one example that the calibration error uses, on average
 _LARGE_VOCABULARY, _SHARE_OF_LARGE = 5000, 1 / 32
 _LOWEST_LOGIT = -1e4  # in place of -inf, which masks classes
+_RARE, _LEAST_FOUND = 0.05, 5  # a share of the predictions, and a number of right ones
 
 
 def reduce_classes(task: Task, scores: Scores) -> tuple[Columns, Columns]:
@@ -86,6 +87,21 @@ def _predictions(
         {name: torch.cat([each[name] for each in part]).numpy() for name in part[0]}
         for part in parts
     ]
+
+
+def has_lost_rare_classes(task: Task, original: Columns, candidate: Columns) -> bool:
+    """Whether the candidate always predicts one class, where the original finds rare others.
+
+    Accuracy and agreement hardly move when that happens.
+    """
+    if "predicted" not in original:
+        return False
+    remaining = candidate["predicted"].sum(0)
+    # Independent outputs count only their positive predictions.
+    if np.count_nonzero(remaining) != (0 if task.independent else 1):
+        return False
+    found, predicted = (original[n].sum(0)[remaining == 0].sum() for n in ("found", "predicted"))
+    return bool(found >= _LEAST_FOUND and predicted < _RARE * original["count"].sum())
 
 
 def sample_confidence(scores: Scores, random: np.random.Generator) -> tuple[Columns, Columns]:

@@ -8,7 +8,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
 from secateurs._errors import SecateursError, option, option_name, worded
 from secateurs._evaluate.chance import chance_warning
-from secateurs._evaluate.measurements import Measurements, gather
+from secateurs._evaluate.measurements import Measurements, UndefinedMetricError, gather
 from secateurs._evaluate.metrics.named import METRICS, POSITIVE_F1, Metric
 from secateurs._evaluate.metrics.paired import Paired
 from secateurs._evaluate.pairing import Pairing
@@ -53,12 +53,13 @@ def measure_drop(
     name = metric_name(measurements, metric, original_as_labels=True)
     paired = metric_for(measurements, name).compare(measurements.original, measurements.candidate)
     if not math.isfinite(paired.original):
-        raise SecateursError(
+        raise UndefinedMetricError(
             f"{option('metric', name)} is undefined for the original model on these "
             f"{paired.examples:,} examples, as R² is when all the labels are equal. Check the "
             "labels, pass more examples, or choose another metric."
         )
-    drop = as_drop(name, paired, pairing.not_numbers[1] > 0 or bool(measurements.destroyed))
+    is_broken = bool(pairing.nan_outputs or measurements.destroyed or measurements.is_constant)
+    drop = as_drop(name, paired, is_broken)
     return replace(drop, at_chance=chance_warning(measurements, name) is not None)
 
 

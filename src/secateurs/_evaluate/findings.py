@@ -122,7 +122,9 @@ def _unless_at_chance(figures: Figures, measurements: Measurements, metric: str)
 
 def _destroyed_outputs(measurements: Measurements, pairing: Pairing) -> tuple[str, ...]:
     parts = [part.description for part in measurements.destroyed]
-    return tuple(dict.fromkeys([*map(describe_output, sorted(pairing.broken)), *parts]))
+    if measurements.is_constant:
+        parts.append("the main output")
+    return tuple(dict.fromkeys([*map(describe_output, sorted(pairing.nan_outputs)), *parts]))
 
 
 def _flips(measurements: Measurements) -> Figures:
@@ -168,7 +170,7 @@ def _calibration(measurements: Measurements, asked: AuditOptions) -> Figures:
 
 
 def _notes(measurements: Measurements, pairing: Pairing) -> list[str]:
-    task, notes, (in_original, in_candidate) = measurements.task, [], pairing.not_numbers
+    task, notes, (in_original, in_candidate) = measurements.task, [], pairing.nan_examples
     if task.name == "unknown":
         unused = " The labels were not used." if measurements.has_unused_labels else ""
         notes.append(
@@ -193,6 +195,11 @@ def _notes(measurements: Measurements, pairing: Pairing) -> list[str]:
         notes.append(
             f"The candidate has destroyed {_listed(parts)}, so it fails whatever its metric. If "
             "you do not use an output, leave it out with forward=."
+        )
+    if measurements.is_constant:
+        notes.append(
+            "The candidate always predicts the same class and misses every rare case that the "
+            "original finds, so it fails whatever its metric."
         )
     if pairing.unpaired:
         notes.append(

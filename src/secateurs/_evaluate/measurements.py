@@ -16,7 +16,7 @@ from secateurs._data.calls import Call, Predictor
 from secateurs._errors import SecateursError, option
 from secateurs._evaluate.alignment import OutputPair
 from secateurs._evaluate.channel_runs import MOST_CHANNELS, find_runs
-from secateurs._evaluate.classes import reduce_classes, sample_confidence
+from secateurs._evaluate.classes import has_lost_rare_classes, reduce_classes, sample_confidence
 from secateurs._evaluate.metrics.named import Columns
 from secateurs._evaluate.output_error import OutputErrors, PartError
 from secateurs._evaluate.pairing import Pairing
@@ -36,6 +36,10 @@ _LOOK_AHEAD_EXAMPLES, _LOOK_AHEAD_ENTRIES = 256, 2**22
 Sides = tuple[Columns, Columns]  # the original's, then the candidate's
 
 
+class UndefinedMetricError(SecateursError):
+    """The data is valid, but the metric has no value for the original model on it."""
+
+
 @dataclass(frozen=True)
 class Measurements:
     """What was measured of both models, as columns with a row for each example."""
@@ -50,6 +54,7 @@ class Measurements:
     ignored_labels: int = 0  # negative, NaN or void, and not under padding
     has_unused_labels: bool = False  # the data has labels, and the task is unknown
     destroyed: tuple[PartError, ...] = ()  # parts of the outputs, which rule out a pass
+    is_constant: bool = False  # the candidate always predicts one class, which rules it out too
 
     @property
     def is_binary(self) -> bool:
@@ -68,7 +73,7 @@ def gather(
 ) -> Measurements:
     """Run both models on every batch. The task is inferred from the first few, if not given."""
     remaining = map(pairing, batches)
-    first = _look_ahead(remaining)
+    first = look_ahead(remaining)
     if not isinstance(task, Task):
         task = infer_task(first, original, task, metric)
     accumulator = _Accumulator(task, first, np.random.default_rng(seed))
@@ -80,7 +85,8 @@ def gather(
     return accumulator.finish()
 
 
-def _look_ahead(remaining: Iterator[PairedOutputs]) -> list[PairedOutputs]:
+def look_ahead(remaining: Iterator[PairedOutputs]) -> list[PairedOutputs]:
+    """Take as many batches as `infer_task` needs to see."""
     first, examples, entries = [], 0, 0
     for outputs in remaining:
         # A loader or a model may write its next batch over this one.
@@ -178,7 +184,7 @@ class _Accumulator:
         if self.task.name == "unknown":
             before, after = self.errors.columns()
             if not before["part_sizes"].any():
-                raise SecateursError(
+                raise UndefinedMetricError(
                     "The original's outputs are empty or zero for every example, so there is "
                     "nothing to compare with. Check the preprocessing of the data."
                 )
@@ -199,6 +205,7 @@ class _Accumulator:
             self.ignored_labels,
             self.has_labels and self.task.name == "unknown",
             tuple(part for part in self.errors.parts() if self._is_destroyed(part, original)),
+            has_lost_rare_classes(self.task, original, candidate),
         )
 
     def _check_labels(self, columns: Columns) -> None:

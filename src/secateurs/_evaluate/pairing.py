@@ -53,8 +53,8 @@ class Pairing:
         self._item_axis: int | None = None
         self.examples = 0
         # Examples with NaN or infinity: in the original's outputs, and in the candidate's alone.
-        self.not_numbers = [0, 0]
-        self.broken: set[str] = set()  # outputs in which the candidate alone has those
+        self.nan_examples = [0, 0]
+        self.nan_outputs: set[str] = set()  # in which the candidate alone has those
         self.unpaired: set[str] = set()  # outputs for which the candidate has none of that shape
 
     @property
@@ -131,9 +131,9 @@ class Pairing:
                 was_bad.update(pair.examples[before].tolist())
                 is_bad.update(pair.examples[after & ~before].tolist())
                 if (after & ~before).any():
-                    self.broken.add(pair.name)
-        self.not_numbers[0] += len(was_bad)
-        self.not_numbers[1] += len(is_bad)
+                    self.nan_outputs.add(pair.name)
+        self.nan_examples[0] += len(was_bad)
+        self.nan_examples[1] += len(is_bad)
 
 
 def _counterparts(original: Named, candidate: Named) -> Named:

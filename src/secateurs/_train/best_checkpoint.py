@@ -9,6 +9,7 @@ from secateurs._data.calls import Call
 from secateurs._data.models import named_tensors
 from secateurs._data.spool import Spool
 from secateurs._evaluate.drop import measure_drop
+from secateurs._evaluate.measurements import UndefinedMetricError
 from secateurs._train.losses import output_loss
 from secateurs._train.state import Recipe, TrainState
 
@@ -42,7 +43,10 @@ class BestCheckpoint:
 
     def _drop(self, model: nn.Module) -> float:
         theirs, own = (partial(Call.outputs, model=m) for m in (self._state.teacher, model))
-        return measure_drop(theirs, own, self._held_out, None).drop
+        try:
+            return measure_drop(theirs, own, self._held_out, None).drop
+        except UndefinedMetricError:
+            return math.inf  # The loss alone then decides.
 
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:

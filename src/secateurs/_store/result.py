@@ -172,13 +172,18 @@ def _onnx_file(
                 "Save it without inputs= and forward=."
             )
         checked_outputs(call, model := own_copy(result.model))
-        return with_save_options(export(model, call, opset=opset), save_options), with_note(
-            report, _OTHER_CALL
-        )
+        exported = export(model, call, opset=opset, keep_float16=True)
+        report = reduce(with_note, (_OTHER_CALL, *exported.notes), report)
+        return with_save_options(exported, save_options), report
     if measured and opset and opset != (own := opset_of(measured.file)):
         report = with_note(report, f"The figures are of the same model in opset {own}.")
         exported = converted(measured, result._call, opset) if _is_quantized(report) else None
-    exported = exported or export(own_copy(result.model), result._call, opset=opset)
+    if exported is None:
+        # The measured file has been checked on the data, so a new one gets the same axes.
+        model, like = own_copy(result.model), result._exported
+        exported = export(model, result._call, like, opset, keep_float16=True)
+        new_notes = (note for note in exported.notes if note not in figures_of(report).notes)
+        report = reduce(with_note, [*new_notes], report)
     return with_save_options(exported, save_options), report
 
 

@@ -1,39 +1,41 @@
-"""Exporting to ONNX, with as many dynamic axes as turn out to work."""
+"""Exporting to ONNX. An input axis is dynamic only if the file is right at other lengths."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import product
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
-from secateurs._data.closeness import close
 from secateurs._data.distributions import unvalidated
 from secateurs._data.isolation import quiet
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
-from secateurs._graph.surgery.apply import plain
-from secateurs._runtimes.onnxruntime.exporters import opset_of, write_captured, write_traced
-from secateurs._runtimes.onnxruntime.free_axes import (
-    Axis,
-    free_axes,
-    outputs_if_accepted,
-    variants,
+from secateurs._runtimes.onnxruntime.assumptions import SizeAssumptions
+from secateurs._runtimes.onnxruntime.axes import Axis, is_batch, length, variable_axes
+from secateurs._runtimes.onnxruntime.check import (
+    AxisCheck,
+    check_axes,
+    matches_example,
+    matches_nearby,
 )
+from secateurs._runtimes.onnxruntime.exporters import opset_of, write_captured, write_traced
 from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.onnxruntime.source import ExportSource, half_types, in_float32, on_cpu
 from secateurs._runtimes.target import Target
 
 FILE_NAME = "model.onnx"
 
 Axes = tuple[Axis, ...]
-Writer = Callable[[nn.Module, Call, Axes, Path, int | None], None]
+Writer = Callable[[ExportSource, Axes, Path, int | None], SizeAssumptions]
 
 
 class ExportError(SecateursError):
-    """The model has no ONNX form that agrees with it."""
+    """The model cannot be written as an ONNX file that gives the same outputs."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,10 @@ class Export:
     """An ONNX file that has been checked against its model. It is deleted with this object."""
 
     folder: Scratch
-    axes: Axes  # that are dynamic
+    axes: Axes  # the dynamic ones
     write: Writer
     notes: tuple[str, ...] = ()  # for the report
+    is_float16: bool = False
 
     @property
     def file(self) -> Path:
@@ -65,58 +68,176 @@ def export(
     like: Export | None = None,
     opset: int | None = None,
     others: Sequence[Call] = (),
+    keep_float16: bool = False,
 ) -> Export:
-    """The file takes `call`, and other sizes too where the model and the exporter allow it.
+    """Write a file that takes `call`, and other sizes too wherever it is right at them.
 
-    `others` are calls from the user's data with other shapes, on which the file is checked too.
+    Args:
+        model: The module, which is left as it is.
+        call: The example. An axis that cannot be dynamic keeps its length in this call.
+        like: The export of the model that this one was cut from. Its exporter and its axes are
+            used again, with a shorter check.
+        opset: The version of ONNX's operators, if not the exporter's own.
+        others: Calls from the data with other shapes, on which the file is checked too.
+        keep_float16: Leave a float16 model in float16 if it exports so, as suits a GPU.
     """
-    model = plain(model).cpu().eval()
-    call, others = trees.mapped(Tensor.cpu, (call, tuple(others)))
     failures: list[BaseException] = []
-    with quiet(), unvalidated():
-        free = tuple(free_axes(model, call)) if like is None else like.axes
-        for write, axes in _attempts(free, like):
-            exported = Export(Scratch(), axes, write)
-            try:
-                write(model, call, axes, exported.file, opset)
-                if opset and opset_of(exported.file) != opset:
-                    raise ValueError(f"some of its operators have no form in opset {opset}")
-                _check(model, call, exported, others)
-                return exported
-            except OSError:
-                raise
-            except Exception as error:
-                exported.folder.close()
-                failures.append(error.__cause__ or error)
-    message = f"The model does not export to ONNX ({summarise(failures[0])})."
-    raise ExportError(message) from failures[0]
+    with _silenced(), unvalidated(), _collecting(failures):
+        source = on_cpu(model, call, tuple(others))
+        types = half_types(source)
+        keeps = types == {torch.float16} and (like.is_float16 if like else keep_float16)
+        if keeps and (exported := _Exporter(source, opset, failures).run(like)):
+            return replace(exported, is_float16=True)
+        source = in_float32(source) if types else source
+        if exported := _Exporter(source, opset, failures).run(like):
+            return exported
+    raise ExportError(
+        f"The model does not export to ONNX ({summarise(failures[0])}). Rewrite that step with "
+        "operators that ONNX has, or leave it out with forward=."
+    ) from failures[0]
 
 
-def _attempts(free: Axes, like: Export | None) -> Iterable[tuple[Writer, Axes]]:
-    """Any exporter that keeps the batch dynamic comes before any that does not."""
-    writers = (write_captured, write_traced)
-    batch = tuple(axis for axis in free if axis[0] == 0)
-    attempts = [*product(writers, filter(None, (free, batch))), *product(writers, [()])]
-    return dict.fromkeys([(like.write, like.axes), *attempts] if like else attempts)
+class _Exporter:
+    """Tries torch's exporters, and fixes the axes on which their files turn out to be wrong."""
 
+    def __init__(
+        self, source: ExportSource, opset: int | None, failures: list[BaseException]
+    ) -> None:
+        self._source, self._opset, self._failures = source, opset, failures
+        self._assumptions: list[SizeAssumptions] = []
+        self._wrong_at: dict[Axis, int] = {}
 
-def _check(model: nn.Module, call: Call, exported: Export, from_data: Sequence[Call]) -> None:
-    """On the example, and at other lengths, where the exporter may have assumed too much."""
-    session = Session(exported.file, Target())
-    batch = [axis for axis in exported.axes if axis[0] == 0]
-    others = [axis for axis in exported.axes if axis[0] != 0]
-    calls = [call, *(each for axes in (batch, others) if axes for each in variants(call, axes))]
-    # Other values too, in case the exporter has taken some that it saw for constants.
-    rolled = trees.mapped(lambda t: t.roll(1) if t.is_floating_point() else t, call)
-    for each in (*{each.outline(): each for each in calls}.values(), rolled, *from_data):
-        if each is not call and not session.takes(each):
-            continue
-        if not (expected := outputs_if_accepted(model, each)):
-            continue
-        for number, (got, wanted) in enumerate(zip(session.outputs(each), expected, strict=True)):
-            if not close(got, wanted, slack=3):
-                is_random = not torch.equal(
-                    outputs_if_accepted(model, each, seed=1)[number], wanted
-                )
-                if got.shape != wanted.shape or not is_random:
+    def run(self, like: Export | None) -> Export | None:
+        if like and (exported := self._repeat(like)):
+            return exported
+        source, found = self._source, []
+        variable = variable_axes(source.model, source.call, source.others)
+        batch = tuple(filter(is_batch, variable))
+        needed = {
+            *batch,
+            *(a for a in variable for c in source.others if length(c, a) != length(source.call, a)),
+        }
+        for write in (write_captured, write_traced):
+            attempts = (
+                self._narrowed(write, axes) for axes in dict.fromkeys([variable, batch]) if axes
+            )
+            if exported := next(filter(None, attempts), None):
+                found.append(exported)
+                if needed <= set(exported.axes):
+                    break
+        if not found:
+            static = (self._narrowed(write, ()) for write in (write_captured, write_traced))
+            if not (exported := next(filter(None, static), None)):
+                return None
+            found.append(exported)
+        best = max(found, key=lambda each: len(needed.intersection(each.axes)))
+        return replace(best, notes=(*source.notes, *self._fixed_notes(best, variable), *best.notes))
+
+    def _repeat(self, like: Export) -> Export | None:
+        with _collecting(self._failures):
+            exported, session = self._write(like.write, like.axes)
+            if (
+                exported.axes == like.axes
+                and matches_example(self._source, session)
+                and matches_nearby(self._source, session, like.axes)
+            ):
+                return replace(exported, notes=like.notes)
+        return None
+
+    def _narrowed(self, write: Writer, axes: Axes) -> Export | None:
+        """Export again and again, each time without the axes that were wrong."""
+        with _collecting(self._failures):
+            while True:
+                exported, session = self._write(write, axes)
+                if not session.takes(self._source.call) and exported.axes != axes:
+                    axes = exported.axes  # the exporter fixed a batch of 1 at 2
+                    continue
+                if not matches_example(self._source, session):
                     raise ValueError("the exported file's outputs differ from PyTorch's")
+                checks = check_axes(self._source, session, exported.axes, self._assumptions)
+                wrong = {axis: each.wrong_at for axis, each in checks.items() if each.wrong_at}
+                if not wrong:
+                    return replace(exported, notes=tuple(self._limit_notes(checks)))
+                self._wrong_at = wrong | self._wrong_at
+                axes = tuple(axis for axis in exported.axes if axis not in wrong)
+        return None
+
+    def _write(self, write: Writer, axes: Axes) -> tuple[Export, Session]:
+        """Return the file with those of the axes that the exporter left dynamic."""
+        exported = Export(Scratch(), axes, write)
+        try:
+            self._assumptions.append(write(self._source, axes, exported.file, self._opset))
+            if self._opset and opset_of(exported.file) != self._opset:
+                raise ValueError(f"some of its operators have no form in opset {self._opset}")
+            session = Session(exported.file, Target())
+        except BaseException:
+            exported.folder.close()  # the traceback would keep it alive
+            raise
+        if len(shapes := session.input_shapes) != len(self._source.input_names):
+            raise ValueError("the exporter left out an input that the model does not use")
+        dynamic = (a for a in axes if any(not isinstance(shapes[n][dim], int) for n, dim in a))
+        return replace(exported, axes=tuple(dynamic)), session
+
+    def _fixed_notes(self, exported: Export, variable: Axes) -> Iterator[str]:
+        """Name the fixed axes, other than those whose length the model's layers set."""
+        source = self._source
+        fixed = [axis for axis in variable if axis not in exported.axes]
+        for axis in fixed:
+            reason = "the exporter could not make it dynamic"
+            if axis in self._wrong_at:
+                reason = f"a dynamic one did not match the model at {self._wrong_at[axis]}"
+            yield self._fixed_note(axis, reason)
+        first = ((0, 0),)
+        has_rows = source.input_names and trees.tensors(source.call)[0].ndim
+        if has_rows and not any(map(is_batch, variable)):
+            yield self._fixed_note(first, "the model takes no other")
+
+    def _fixed_note(self, axis: Axis, reason: str) -> str:
+        size = length(self._source.call, axis)
+        return f"In model.onnx, {self._name(axis)} is fixed at length {size}, because {reason}."
+
+    def _limit_notes(self, checks: dict[Axis, AxisCheck]) -> Iterator[str]:
+        for axis, check in checks.items():
+            if check.refused_at:
+                yield (
+                    f"model.onnx raises an error at some lengths of {self._name(axis)} that the "
+                    f"model takes, such as {check.refused_at}."
+                )
+            if check.unchecked_at:
+                yield (
+                    f"The model may take another path once {self._name(axis)} reaches length "
+                    f"{check.unchecked_at}, which was too large to check model.onnx at."
+                )
+
+    def _name(self, axis: Axis) -> str:
+        names = [f"axis {dim} of '{self._source.input_names[number]}'" for number, dim in axis]
+        return names[0] + (f" (with {', '.join(names[1:])})" if names[1:] else "")
+
+
+@contextmanager
+def _collecting(failures: list[BaseException]) -> Iterator[None]:
+    """Add an error to `failures` and carry on. A full disk is no reason to try another way."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        while isinstance(error, torch.onnx.OnnxExporterError) and isinstance(
+            error.__cause__, Exception
+        ):
+            error = error.__cause__
+        failures.append(error)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Discard all output, also that of torch's C++ code, which prints a graph when it fails."""
+    with ExitStack() as stack:
+        sink = stack.enter_context(Path(os.devnull).open("wb"))
+        for descriptor in (1, 2):
+            with suppress(OSError):  # a process without a console has none
+                stack.callback(os.close, saved := os.dup(descriptor))
+                stack.callback(os.dup2, saved, descriptor)
+                os.dup2(sink.fileno(), descriptor)
+        with quiet():
+            yield

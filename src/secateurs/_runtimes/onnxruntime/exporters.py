@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor, nn
 
 from secateurs._data import trees
@@ -14,63 +15,86 @@ from secateurs._data.calls import Call
 from secateurs._data.models import throwaway
 from secateurs._graph.trace.nodes import Trace
 from secateurs._graph.trace.record import record
-from secateurs._runtimes.onnxruntime.free_axes import Axis, length, resized
-from secateurs._runtimes.onnxruntime.names import input_and_output_names
+from secateurs._runtimes.onnxruntime.assumptions import SizeAssumptions, size_assumptions
+from secateurs._runtimes.onnxruntime.axes import Axis, is_batch, length, resized
+from secateurs._runtimes.onnxruntime.grouped_matmul import TRANSLATIONS, GroupedMatmulCapture
+from secateurs._runtimes.onnxruntime.packed_sequences import PackedSequenceTracing
+from secateurs._runtimes.onnxruntime.source import ExportSource
 
 
 class _Flat(nn.Module):
     """The model as a function from a list of tensors to a tuple of tensors."""
 
-    def __init__(self, model: nn.Module, call: Call) -> None:
+    def __init__(self, model: nn.Module, call: Call, trace: Trace | None) -> None:
         super().__init__()
         self.model = model
         self._rebuild = lambda tensors: trees.refilled(call, tensors)
+        self._is_packed = trace is not None and _packs_sequences(trace)
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(trees.tensors(self._rebuild(tensors).apply(self.model)))
+        call = self._rebuild(tensors)
+        if self._is_packed:
+            with PackedSequenceTracing() as tracing:
+                return (*trees.tensors(call.apply(self.model)), *tracing.padded)
+        # A mode turns off torch's fused paths, so only models that could need it get one.
+        if any(weight.ndim == 3 for weight in self.model.parameters()):
+            with GroupedMatmulCapture():
+                return tuple(trees.tensors(call.apply(self.model)))
+        return tuple(trees.tensors(call.apply(self.model)))
 
 
 def write_captured(
-    model: nn.Module, call: Call, axes: Sequence[Axis], file: Path, opset: int | None
-) -> None:
-    """Through `torch.export`, which is torch's default."""
+    source: ExportSource, axes: Sequence[Axis], file: Path, opset: int | None
+) -> SizeAssumptions:
+    """Export through `torch.export`, which is torch's default."""
     shapes = [
-        {dim: torch.export.Dim.AUTO for dim, numbers in axes if number in numbers}
-        for number in range(len(trees.tensors(call)))
+        {dim: torch.export.Dim.AUTO for axis in axes for n, dim in axis if n == number}
+        for number in range(len(source.input_names))
     ]
     for recurrent in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
         # What an earlier export left here would freeze the sequence length.
         recurrent._dispatch_cache.clear()
     program = torch.onnx.export(
-        **_arguments(model, call, axes),
+        **_arguments(source, _example(source, axes)),
         dynamic_shapes=(shapes,) if axes else None,
         opset_version=opset,
+        custom_translation_table=TRANSLATIONS,
         verbose=False,
     )
-    assert program is not None
+    assert program is not None and program.exported_program is not None
     _tidy(program.model)
     if any(node.op_type in ("LSTM", "GRU", "RNN") for node in program.model.graph):
-        _free_lengths(program.model.graph, {length(call, axis) for axis in axes if axis[0] != 0})
+        lengths = {length(source.call, axis) for axis in axes if not is_batch(axis)}
+        _free_lengths(program.model.graph, lengths)
     program.save(file, external_data=False)
+    return size_assumptions(program.exported_program)
 
 
 def write_traced(
-    model: nn.Module, call: Call, axes: Sequence[Axis], file: Path, opset: int | None
-) -> None:
-    """Through TorchScript, which takes packed sequences and detectors' post-processing."""
-    if _reads_its_tensors(record(model, call)):
+    source: ExportSource, axes: Sequence[Axis], file: Path, opset: int | None
+) -> SizeAssumptions:
+    """Export through TorchScript, which takes packed sequences and detectors' post-processing."""
+    example = _example(source, axes)
+    if _reads_its_tensors(trace := record(source.model, example)):
         raise ValueError("Python code reads its tensors, and a trace would freeze their values")
-    arguments = _arguments(model, call, axes)
     dynamic = {
-        name: {dim: f"length_{n}" for n, (dim, numbers) in enumerate(axes) if number in numbers}
-        for number, name in enumerate(arguments["input_names"])
+        name: {dim: f"length_{k}" for k, axis in enumerate(axes) for n, dim in axis if n == number}
+        for number, name in enumerate(source.input_names)
     }
     torch.onnx.export(
-        **arguments, f=str(file), dynamic_axes=dynamic, opset_version=opset, dynamo=False
+        **_arguments(source, example, trace),
+        f=str(file),
+        dynamic_axes=dynamic,
+        opset_version=opset,
+        dynamo=False,
     )
     written = onnx_ir.load(file)
+    while len(written.graph.outputs) > len(source.output_names):
+        written.graph.outputs.pop()  # added for packed sequences
+    RemoveUnusedNodesPass()(written)
     _tidy(written)
     onnx_ir.save(written, file)
+    return SizeAssumptions()  # a trace records none
 
 
 def opset_of(file: Path) -> int:
@@ -78,26 +102,38 @@ def opset_of(file: Path) -> int:
     return next(each.version for each in imports if not each.domain)
 
 
+def _packs_sequences(trace: Trace) -> bool:
+    return any(node.name == "_pack_padded_sequence" for node in trace.nodes)
+
+
 def _reads_its_tensors(trace: Trace) -> bool:
-    read = [value for node in trace.nodes if not node.outputs for value in node.inputs]
-    read += [value for value, _ in trace.escapes]
-    if any(node.name == "_pack_padded_sequence" for node in trace.nodes):
-        # torch reads the lengths of a packed sequence, and its exporter knows that.
-        read = [value for value in read if value.dtype != torch.int64]
-    return not trace.varying.isdisjoint(read)
+    read = {value for node in trace.nodes if not node.outputs for value in node.inputs}
+    read |= {value for value, _ in trace.escapes}
+    # torch's recurrent layers read a packed sequence's batch sizes, and its exporter knows that.
+    sizes = {node.outputs[1] for node in trace.nodes if node.name == "_pack_padded_sequence"}
+    for node in trace.nodes:
+        if node.name in ("select", "detach") and node.inputs[0] in sizes:
+            sizes.update(node.outputs)
+    return not trace.varying.isdisjoint(read - sizes)
 
 
-def _arguments(model: nn.Module, call: Call, axes: Sequence[Axis]) -> dict[str, Any]:
-    # Both exporters take an axis of length 1 for a constant.
-    traced = resized(call, {axis: 2 for axis in axes if length(call, axis) == 1})
-    tensors = [each.clone(memory_format=torch.contiguous_format) for each in trees.tensors(traced)]
-    inputs, outputs = input_and_output_names(model, call, call.fresh().apply(throwaway(model)))
-    flat = _Flat(throwaway(model), traced).eval()
-    return {"model": flat, "args": (tensors,), "input_names": inputs, "output_names": outputs}
+def _example(source: ExportSource, axes: Sequence[Axis]) -> Call:
+    """Return the call to export with. Both exporters take an axis of length 1 for a constant."""
+    return resized(source.call, {axis: 2 for axis in axes if length(source.call, axis) == 1})
+
+
+def _arguments(source: ExportSource, call: Call, trace: Trace | None = None) -> dict[str, Any]:
+    tensors = [each.clone(memory_format=torch.contiguous_format) for each in trees.tensors(call)]
+    return {
+        "model": _Flat(throwaway(source.model), call, trace).eval(),
+        "args": (tensors,),
+        "input_names": source.input_names,
+        "output_names": source.output_names,
+    }
 
 
 def _free_lengths(graph: onnx_ir.Graph, lengths: set[int]) -> None:
-    """After a recurrent layer, the exporter declares the example's length though others run."""
+    """Undeclare the example's length, which the exporter leaves after a recurrent layer."""
     for value in (value for node in graph for value in node.outputs):
         if value.shape is not None:
             value.shape = onnx_ir.Shape([None if n in lengths else n for n in value.shape])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import as_tensor
 from secateurs._errors import SecateursError, summarise
-from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.onnxruntime.sessions import Session, as_array
 from secateurs._runtimes.target import Target
 
 
@@ -70,8 +70,7 @@ class OnnxModule(nn.Module):
         given |= {name: array for name, (_, array) in zip(missing, others, strict=False)}
 
         def converted(name: str) -> np.ndarray:
-            tensor = as_tensor(given[name]).cpu()
-            array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+            array = as_array(as_tensor(given[name]))
             if array.dtype.kind == "f" and self._types[name].kind in "iu" and (array % 1).any():
                 raise ValueError(f"'{self.file.name}' takes whole numbers as '{name}'")
             return np.asarray(array, self._types[name], order="C")

@@ -1,57 +1,106 @@
-"""Running an ONNX file."""
+"""Running an ONNX file on the target's device."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 import torch
 from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
-from secateurs._errors import SecateursError, option
+from secateurs._errors import SecateursError
 from secateurs._runtimes.onnxruntime.on_device import open_session
 from secateurs._runtimes.target import Target
 
+_CUDA = "CUDAExecutionProvider"
+
 
 class Session:
+    """An open ONNX file, which takes a call's tensors in their order."""
+
     def __init__(self, file: Path, target: Target) -> None:
-        self._session = open_session(file, target.threads, None, providers(target))
+        self._device = torch.device(target.device)
+        self._session = open_on_target(file, target)
         self.input_names = [each.name for each in self._session.get_inputs()]
+        # A dynamic length is a name or None.
+        self.input_shapes = [each.shape for each in self._session.get_inputs()]
 
     def takes(self, call: Call) -> bool:
-        declared = [each.shape for each in self._session.get_inputs()]
+        """Return whether the call's shapes fit those that the file declares."""
         shapes = [tensor.shape for tensor in trees.tensors(call)]
-        return [*map(len, declared)] == [*map(len, shapes)] and all(
+        return [*map(len, self.input_shapes)] == [*map(len, shapes)] and all(
             fixed == length or not isinstance(fixed, int)
-            for pair in zip(declared, shapes, strict=True)
+            for pair in zip(self.input_shapes, shapes, strict=True)
             for fixed, length in zip(*pair, strict=True)
         )
 
-    def opened(self, call: Call) -> Callable[[], list[Any]]:
-        """The call, with nothing left to convert."""
-        arrays = [tensor.cpu().contiguous().numpy() for tensor in trees.tensors(call)]
-        return partial(self.run, dict(zip(self.input_names, arrays, strict=True)))
+    def opened(self, call: Call) -> Callable[[], Any]:
+        """Return a function to time, which runs the call without converting or copying it."""
+        return self.bound(self.feed(call))
+
+    def bound(self, feed: dict[str, np.ndarray]) -> Callable[[], Any]:
+        """Like `opened`, for arrays by name. On a GPU, inputs and outputs stay on the device."""
+        if self._device.type != "cuda":
+            return partial(self.run, feed)
+        binding, index = self._session.io_binding(), self._device.index or 0
+        for name, array in feed.items():
+            value = onnxruntime.OrtValue.ortvalue_from_numpy(array, "cuda", index)
+            binding.bind_ortvalue_input(name, value)
+        for output in self._session.get_outputs():
+            binding.bind_output(output.name, "cuda", index)
+
+        def run() -> None:
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+
+        return run
+
+    def feed(self, call: Call) -> dict[str, np.ndarray]:
+        return dict(zip(self.input_names, map(as_array, trees.tensors(call)), strict=True))
 
     def run(self, feed: dict[str, Any]) -> list[Any]:
         return self._session.run(None, feed)
 
     def outputs(self, call: Call) -> list[Tensor]:
-        return [torch.as_tensor(array) for array in self.opened(call)()]
+        """Return the file's outputs, on the CPU."""
+        return [torch.as_tensor(array) for array in self.run(self.feed(call))]
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """Convert an input for a file. NumPy has no bfloat16, so files take float32 in its place."""
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return tensor.detach().cpu().contiguous().numpy()
+
+
+def open_on_target(
+    file: Path | bytes, target: Target, profile_in: Path | None = None
+) -> onnxruntime.InferenceSession:
+    """Open a file, and refuse the runtime's silent fallback from a GPU to the CPU."""
+    session = open_session(file, target.threads, profile_in, providers(target))
+    if torch.device(target.device).type == "cuda":
+        if _CUDA not in session.get_providers():
+            raise SecateursError(
+                f"onnxruntime lists CUDA but could not load it for '{target.device}', and would "
+                "run on the CPU. Install the CUDA and cuDNN versions that onnxruntime-gpu needs, "
+                "or use device='cpu'."
+            )
+        session.disable_fallback()
+    return session
 
 
 def providers(target: Target) -> list[Any]:
     if (device := torch.device(target.device)).type != "cuda":
         return ["CPUExecutionProvider"]
     require_gpu_provider()
-    return [("CUDAExecutionProvider", {"device_id": device.index or 0}), "CPUExecutionProvider"]
+    return [(_CUDA, {"device_id": device.index or 0}), "CPUExecutionProvider"]
 
 
 def require_gpu_provider() -> None:
-    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+    if _CUDA not in onnxruntime.get_available_providers():
         raise SecateursError(
-            "onnxruntime has no GPU on this machine. Install onnxruntime-gpu, or use "
-            f"{option('device', 'cpu')}."
+            "onnxruntime has no GPU on this machine. Install onnxruntime-gpu, or use device='cpu'."
         )

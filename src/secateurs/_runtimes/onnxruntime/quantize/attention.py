@@ -131,8 +131,8 @@ def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodePr
         nodes.append(helper.make_node(op_type, inputs, [name], name, **settings))
         return name
 
-    joined = add_constant(graph, f"{output}_joined", np.array([0, 0, -1]))
-    split = add_constant(graph, f"{output}_split", np.array([0, 0, attention.heads, -1]))
+    joined = add_constant(graph, f"{output}_joined", np.array([0, 0, -1], np.int64))
+    split = add_constant(graph, f"{output}_split", np.array([0, 0, attention.heads, -1], np.int64))
     inputs = [
         add("Reshape", [add("Transpose", [name], perm=_SWAP_HEADS), joined])
         for name in attention.inputs

@@ -1,6 +1,7 @@
 """An ONNX file with its constants folded, and its weights seen as matrices."""
 
 import copy
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -43,6 +44,33 @@ class Weight:
     def shaped(self, matrix: Tensor) -> np.ndarray:
         permuted = matrix.reshape(self.values.permute(self.axes).shape)
         return permuted.permute(*np.argsort(self.axes)).contiguous().numpy()
+
+
+class ConstantWriter:
+    """Adds nodes that compute tensors from constants. Calling it adds one, and names its output."""
+
+    def __init__(self, graph: GraphProto, prefix: str) -> None:
+        self._graph, self._nodes = graph, list[NodeProto]()
+        self._names = (f"{prefix}{number}" for number in itertools.count())
+
+    def constant(self, values: np.ndarray | np.generic | list[int]) -> str:
+        # Shapes must be int64, which NumPy 1 on Windows does not choose by itself.
+        array = np.asarray(values, np.int64 if isinstance(values, list) else None)
+        return add_constant(self._graph, next(self._names), array)
+
+    def __call__(self, operator: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        output = output or next(self._names)
+        self._nodes.append(helper.make_node(operator, names, [output], **attributes))
+        return output
+
+    def finish(self) -> None:
+        """Put the nodes before all others, and drop the initializers that they replace."""
+        computed = {node.output[0] for node in self._nodes}
+        for number in reversed(range(len(self._graph.initializer))):
+            if self._graph.initializer[number].name in computed:
+                del self._graph.initializer[number]
+        replace_all(self._graph.node, [*self._nodes, *self._graph.node])
 
 
 def folded(file: Path) -> ModelProto:

@@ -10,7 +10,7 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType,
 from onnxruntime.quantization.calibrate import TensorsData
 from torch import Tensor
 
-from secateurs._calibrate.rounding import channel_grid
+from secateurs._calibrate.rounding import channel_grid, nearest
 from secateurs._data.scratch import Scratch
 from secateurs._runtimes.onnxruntime.on_device import overflows
 from secateurs._runtimes.onnxruntime.quantize.graph import shift_outputs
@@ -42,13 +42,15 @@ def overflow_probe() -> bytes:
     return model.SerializeToString()
 
 
-def rounded_weights(layer: Layer, bits: int) -> Tensor:
+def rounded_weights(layer: Layer, bits: int, is_tied: bool) -> Tensor:
     """Values that the quantizer will keep as they are."""
     matrix = layer.weight.matrix
     grid = channel_grid(matrix, bits)
+    # Errors that cancel in a product would not cancel in a row that is looked up.
+    codes = nearest(matrix, grid) if is_tied else layer.rounded(grid)
     # It finds the step from each output's largest weight, so that one must not move.
     largest = matrix.abs().argmax(2, keepdim=True)
-    return grid.values(layer.rounded(grid)).scatter_(2, largest, matrix.gather(2, largest))
+    return grid.values(codes).scatter_(2, largest, matrix.gather(2, largest))
 
 
 def set_weights(graph: GraphProto, layer: Layer, matrix: Tensor) -> None:
@@ -98,6 +100,7 @@ def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: 
 
 def dynamically(model: ModelProto, layers: set[str], bits: int) -> ModelProto:
     scratch = Scratch()
+    taken = {name for node in model.graph.node for name in (node.name, *node.output)}
     quantize_dynamic(
         model,
         file := scratch.path / "dynamic.onnx",
@@ -107,7 +110,23 @@ def dynamically(model: ModelProto, layers: set[str], bits: int) -> ModelProto:
         nodes_to_quantize=sorted(layers),
         extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
     )
-    return onnx.load(file)
+    model = onnx.load(file)
+    _rename_new(model.graph, taken)
+    return model
+
+
+def _rename_new(graph: GraphProto, old_names: set[str]) -> None:
+    """Rename the dynamic quantizer's nodes and their outputs.
+
+    The static quantizer gives a tensor's scale the same name, which would make a cycle in a graph
+    where both read that tensor.
+    """
+    new = {name for node in graph.node for name in (node.name, *node.output)} - old_names - {""}
+    renamed = {name: f"{name}_dynamic" for name in new}
+    for node in graph.node:
+        node.name = renamed.get(node.name, node.name)
+        for names in (node.input, node.output):
+            names[:] = [renamed.get(name, name) for name in names]
 
 
 def damage(layer: Layer, ranges: Ranges, bits: int, with_output: bool) -> float:

@@ -3,6 +3,7 @@
 Names do not survive the export. The shape of each output's weights does, at any scale.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +17,8 @@ from secateurs._graph.surgery.apply import plain
 from secateurs._graph.surgery.factored import Factored
 from secateurs._graph.trace.replay import Programs
 from secateurs._runtimes.onnxruntime.quantize.graph import Weight
+
+_SAME_SIGNATURE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,36 +68,64 @@ class Layer:
         return (change @ means[:, :, None]).flatten()
 
 
+@dataclass(frozen=True)
+class _ModuleMatrix:
+    """A weight of the module, as (groups, outputs, columns), reduced to what identifies it."""
+
+    key: str
+    shape: torch.Size
+    macs: int
+    signature: Tensor  # for each output, a number that its scale does not change
+    norms: Tensor
+
+    @staticmethod
+    def of(key: str, matrix: Tensor, macs: int = 0) -> "_ModuleMatrix":
+        matrix = matrix.detach().float().cpu()
+        norms = torch.linalg.vector_norm(matrix, dim=2)
+        signature = torch.linalg.vector_norm(matrix, 1, dim=2) / norms
+        return _ModuleMatrix(key, matrix.shape, macs, signature, norms)
+
+    def closest(self, candidates: Sequence["_ModuleMatrix"]) -> "_ModuleMatrix | None":
+        """Return the candidate that is the same matrix up to each output's scale, if any."""
+
+        def distance(other: _ModuleMatrix) -> float:
+            return (other.signature / self.signature - 1).abs().nanmedian().nan_to_num(1).item()
+
+        best = min((x for x in candidates if x.shape == self.shape), key=distance, default=None)
+        return best if best and distance(best) < _SAME_SIGNATURE else None
+
+
 def match_layers(
     weights: list[Weight], model: nn.Module, call: Call, statistics: dict[str, LayerStatistics]
 ) -> list[Layer]:
-    """A matrix product whose weight is none of the module's is left out."""
-    program, known = Programs(plain(model))(call), []
+    """Pair the file's weights with the module's. A product with any other constant is left out."""
+    program, matrices, rows = Programs(plain(model))(call), [], []
     for key, sites in program.layers.items():
         live = program.peek([sites[0].weight], program.trace.constants)
-        matrix = sites[0].weight_matrix(program.tensor(sites[0].weight, live)).float().cpu()
-        macs = sum(site.rows for site in sites) * matrix.numel()
-        known.append((key, matrix.shape, macs, *_marks(matrix)))
+        matrix = sites[0].weight_matrix(program.tensor(sites[0].weight, live))
+        rows.append(sum(site.rows for site in sites))
+        matrices.append(_ModuleMatrix.of(key, matrix, rows[-1] * matrix.numel()))
+    experts = list(_expert_matrices(model, max(rows, default=1)))
     pairs = [path for path, module in model.named_modules() if isinstance(module, Factored)]
     origins = {f"{p}.{part}.weight": f"{p}.weight" for p in pairs for part in ("first", "second")}
 
     layers = [Layer(each.name.removeprefix("model."), each) for each in weights if not each.nodes]
     for weight in (each for each in weights if each.nodes):
-        matrix = weight.matrix
-        own_marks, own_norms = _marks(matrix)
-        options = [
-            ((marks / own_marks - 1).abs().nanmedian().nan_to_num(1).item(), key, macs, norms)
-            for key, shape, macs, marks, norms in known
-            if shape == matrix.shape
-        ]
-        if options and (best := min(options, key=lambda option: option[0]))[0] < 1e-3:
-            _, key, macs, norms = best
+        own = _ModuleMatrix.of(weight.name, weight.matrix)
+        if match := own.closest(matrices):
+            key, gains = match.key, own.norms / match.norms
             seen = statistics[key] if key in statistics and statistics[key].weight else None
-            layers.append(Layer(origins.get(key, key), weight, macs, seen, own_norms / norms))
+            layers.append(Layer(origins.get(key, key), weight, match.macs, seen, gains))
+        elif match := own.closest(experts):
+            layers.append(Layer(match.key, weight, match.macs))
     return layers
 
 
-def _marks(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """For each output: a number that its scale does not change, and that scale."""
-    norms = torch.linalg.vector_norm(matrix, dim=2)
-    return torch.linalg.vector_norm(matrix, 1, dim=2) / norms, norms
+def _expert_matrices(model: nn.Module, rows: int) -> Iterator[_ModuleMatrix]:
+    """Yield the matrices of stacked weights, both ways round. Each row is taken to use one."""
+    for path, module in model.named_modules():
+        for name, stack in module.named_parameters(path, recurse=False):
+            if stack.ndim == 3 and not isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
+                macs = rows * stack[0].numel() // len(stack)
+                for matrix in (*stack, *stack.mT):
+                    yield _ModuleMatrix.of(name, matrix[None], macs)

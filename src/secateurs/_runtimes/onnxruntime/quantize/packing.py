@@ -11,60 +11,26 @@ import numpy as np
 import onnx
 import torch
 import torch.nn.functional as F
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, helper
 from torch import Tensor
 
 from secateurs._calibrate.rounding import nearest
 from secateurs._runtimes.onnxruntime.quantize.formats import Format
 from secateurs._runtimes.onnxruntime.quantize.graph import (
+    ConstantWriter,
     Weight,
-    add_constant,
-    replace_all,
     shift_outputs,
 )
 from secateurs._runtimes.onnxruntime.quantize.layers import Layer
+from secateurs._runtimes.onnxruntime.quantize.ties import Ties
 
 
-class _Writer:
-    """Nodes that depend on constants alone, and so can stand before all others."""
-
-    def __init__(self, graph: GraphProto) -> None:
-        self.graph, self.nodes = graph, list[NodeProto]()
-        self._count = 0
-
-    def constant(self, values: np.ndarray) -> str:
-        return add_constant(self.graph, self._name(), values)
-
-    def __call__(self, operator: str, *inputs: Any, output: str = "", **settings: Any) -> str:
-        names = [x if isinstance(x, str) else self.constant(np.asarray(x)) for x in inputs]
-        self.nodes.append(helper.make_node(operator, names, [output or self._name()], **settings))
-        return self.nodes[-1].output[0]
-
-    def _name(self) -> str:
-        self._count += 1
-        return f"packed{self._count}"
-
-
-def without_ties(layers: list[Layer]) -> dict[Layer, list[Weight]]:
-    """Each with the tables that hold the same matrix, as a language model's head has one."""
-    tied: dict[Layer, list[Weight]] = {}
-    for layer in sorted(layers, key=lambda each: not each.weight.nodes):
-        own = layer.weight
-        like = (each for each in tied if not own.nodes and each.weight.rows == own.rows)
-        if twin := next((x for x in like if torch.equal(x.weight.matrix, own.matrix)), None):
-            tied[twin].append(own)
-        else:
-            tied[layer] = []
-    return tied
-
-
-def pack(
-    graph: GraphProto, formats: dict[Layer, Format], tied: dict[Layer, list[Weight]], fast: bool
-) -> None:
+def pack(graph: GraphProto, formats: dict[Layer, Format], ties: Ties, fast: bool) -> None:
     """With `fast`, the 4-bit products round their inputs to 8 bits."""
-    write, gone = _Writer(graph), set()
+    write = ConstantWriter(graph, "packed")
     for layer, form in formats.items():
-        weight, tables, grid = layer.weight, tied.get(layer, []), form.grid(layer)
+        weight, grid = layer.weight, form.grid(layer)
+        tables = [each.weight for each in ties.get(layer, [])]
         # Errors that cancel in a product would not cancel in a row that is looked up.
         codes = nearest(weight.matrix, grid) if tables or form.bits > 4 else layer.rounded(grid)
         for node in weight.nodes if layer.seen else ():
@@ -81,11 +47,7 @@ def pack(
             tables = [weight, *tables]
         for each in tables:
             _unpack(write, each, stored, form)
-            gone.add(each.name)
-    for number in reversed(range(len(graph.initializer))):
-        if graph.initializer[number].name in gone:
-            del graph.initializer[number]
-    replace_all(graph.node, [*write.nodes, *graph.node])
+    write.finish()
 
 
 def _bytes(codes: Tensor, bits: int) -> np.ndarray:
@@ -111,7 +73,9 @@ def _multiply_packed(
             )
 
 
-def _unpack(write: _Writer, weight: Weight, stored: tuple[str, str, str], form: Format) -> None:
+def _unpack(
+    write: ConstantWriter, weight: Weight, stored: tuple[str, str, str], form: Format
+) -> None:
     rows = math.prod(weight.rows)
     columns = weight.values.numel() // rows
     blocks = math.ceil(columns / form.block)

@@ -21,8 +21,9 @@ from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, 
 from secateurs._runtimes.onnxruntime.quantize.formats import TABLES_IN_INT8, choose_formats, size_in
 from secateurs._runtimes.onnxruntime.quantize.graph import drop_unused, find_weights, folded
 from secateurs._runtimes.onnxruntime.quantize.layers import Layer, match_layers
-from secateurs._runtimes.onnxruntime.quantize.packing import pack, without_ties
+from secateurs._runtimes.onnxruntime.quantize.packing import pack
 from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
+from secateurs._runtimes.onnxruntime.quantize.ties import Ties, find_ties, store_once
 from secateurs._runtimes.onnxruntime.sessions import Session
 
 STATIC, DYNAMIC, PACKED = "static int8", "dynamic int8", "int4"
@@ -94,7 +95,18 @@ class Quantizer:
         }
 
     def _allowed(self, recipe: Quantization) -> list[Layer]:
-        return [layer for layer in self.layers if recipe.floats.isdisjoint(_names(layer.key))]
+        """Return the layers that may be quantized. Tied layers stay in float together."""
+        in_float = {
+            layer
+            for first, tables in self._ties.items()
+            if any(recipe.floats.intersection(_names(each.key)) for each in (first, *tables))
+            for layer in (first, *tables)
+        }
+        return [layer for layer in self.layers if layer not in in_float]
+
+    @cached_property
+    def _ties(self) -> Ties:
+        return find_ties(self.layers)
 
     @cached_property
     def _extremes(self) -> dict[str, np.ndarray]:
@@ -111,7 +123,9 @@ class Quantizer:
         for layer in layers:
             if layer.seen:
                 if layer not in self._rounded:
-                    self._rounded[layer] = int8.rounded_weights(layer, bits)
+                    self._rounded[layer] = int8.rounded_weights(
+                        layer, bits, bool(self._ties[layer])
+                    )
                 int8.set_weights(model.graph, layer, self._rounded[layer])
         nodes = [node for layer in layers for node in layer.weight.nodes]
         convolutions = {node.name for node in nodes if node.op_type == "Conv"}
@@ -125,6 +139,7 @@ class Quantizer:
         if convolutions:
             linked = int8.static_nodes(model.graph, convolutions)
             model = int8.statically(model, linked, clipped(self._extremes, recipe.clip), bits)
+        store_once(model.graph, self._ties)
         if recipe.most_bytes is not None:
             drop_unused(model.graph)
             left = {each.name for each in model.graph.initializer}
@@ -135,11 +150,14 @@ class Quantizer:
 
     def _packed(self, model: ModelProto, recipe: Quantization) -> ModelProto:
         allowed = self._allowed(recipe)
-        tied, room = without_ties(allowed), recipe.most_bytes
+        stored, room = [layer for layer in allowed if layer in self._ties], recipe.most_bytes
         if room is not None:
-            room -= model.ByteSize() - sum(size_in(layer, None) for layer in allowed)
-        chosen = zip(tied, choose_formats(list(tied), room), strict=True)
-        pack(model.graph, {layer: form for layer, form in chosen if form}, tied, recipe.is_timed)
+            tied = [table for tables in self._ties.values() for table in tables]
+            room -= model.ByteSize() - sum(size_in(layer, None) for layer in (*stored, *tied))
+        chosen = zip(stored, choose_formats(stored, room), strict=True)
+        formats = {layer: form for layer, form in chosen if form}
+        pack(model.graph, formats, self._ties, recipe.is_timed)
+        store_once(model.graph, self._ties)
         return model
 
 

@@ -30,7 +30,7 @@ def observe_extremes(
     session = Session(file, Target())
     found: dict[str, list[np.ndarray]] = {}
     for call in calls:
-        for name, values in zip(wanted, session.opened(call)(), strict=True):
+        for name, values in zip(wanted, session.run(session.feed(call)), strict=True):
             if values.dtype == np.float32 and values.size:
                 run = min(_RUN, values.size)
                 runs = values.ravel()[values.size % run :].reshape(-1, run)

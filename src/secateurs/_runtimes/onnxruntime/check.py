@@ -1,0 +1,165 @@
+"""Comparing an exported file with its model, at the sizes in the data and beyond them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from secateurs._data import trees
+from secateurs._data.calls import Call
+from secateurs._data.closeness import close
+from secateurs._data.isolation import seeded
+from secateurs._runtimes.onnxruntime.assumptions import SizeAssumptions
+from secateurs._runtimes.onnxruntime.axes import (
+    Axis,
+    is_batch,
+    length,
+    outputs_if_accepted,
+    resized,
+)
+from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.onnxruntime.source import ExportSource
+
+# Limits on the size of a check beyond the data. An integer input counts as an embedding's row.
+_MOST_INPUT_VALUES, _MOST_OUTPUT_VALUES, _VALUES_PER_INTEGER = 2**22, 2**26, 256
+_ALWAYS_AFFORDABLE = 3  # times the example's size
+
+
+class _Comparison(Enum):
+    SAME = auto()  # also where the model itself rejects the call
+    DIFFERENT = auto()
+    FILE_FAILS = auto()
+
+
+@dataclass(frozen=True)
+class AxisCheck:
+    """What running the file at other lengths of one axis showed."""
+
+    wrong_at: int | None = None
+    refused_at: int | None = None  # a length outside the data, at which the file raises an error
+    unchecked_at: int | None = None  # a length that may be wrong, and is too large to run
+
+
+def matches_example(source: ExportSource, session: Session) -> bool:
+    """Check the example, and other values, which an exporter may have taken for constants."""
+    if not session.takes(source.call):
+        return False
+    rolled = trees.mapped(lambda t: t.roll(1) if t.is_floating_point() else t, source.call)
+    return _same_outputs(source, source.call, session.outputs(source.call)) and (
+        _compare(source, session, rolled) is _Comparison.SAME
+    )
+
+
+def matches_nearby(source: ExportSource, session: Session, axes: Sequence[Axis]) -> bool:
+    """Check one call in which every axis has another length."""
+    lengths = {axis: max(length(source.call, axis) // 2, 3) for axis in axes}
+    return _compare(source, session, _sample(source.call, lengths)) is _Comparison.SAME
+
+
+def check_axes(
+    source: ExportSource,
+    session: Session,
+    axes: Sequence[Axis],
+    assumptions: Sequence[SizeAssumptions],
+) -> dict[Axis, AxisCheck]:
+    """Vary each axis alone, and then run the calls from the data, which vary several at once."""
+    growth = _affordable_growth(source)
+    checks = {axis: _check_axis(source, session, axis, assumptions, growth) for axis in axes}
+    if any(check.wrong_at for check in checks.values()):
+        return checks
+    for call in filter(session.takes, source.others):
+        if _compare(source, session, call) is not _Comparison.SAME:
+            changed = [axis for axis in axes if length(call, axis) != length(source.call, axis)]
+            if not changed:
+                raise ValueError("the file's outputs differ from PyTorch's on some of the data")
+            # The batch is the last to be blamed. It is checked again once the others are fixed.
+            blamed = [axis for axis in changed if not is_batch(axis)] or changed
+            return checks | {axis: AxisCheck(wrong_at=length(call, axis)) for axis in blamed}
+    return checks
+
+
+def _check_axis(
+    source: ExportSource,
+    session: Session,
+    axis: Axis,
+    assumptions: Sequence[SizeAssumptions],
+    growth: float,
+) -> AxisCheck:
+    now = length(source.call, axis)
+    in_data = {length(call, axis) for call in (source.call, *source.others)}
+    required = {n for n in (now // 2, now - 1) if n > 1} or {now + 1, now + 2}
+    required |= {n for n in in_data if n <= growth * now}
+    suspects = set[int]().union(*(each.breaking_lengths(axis) for each in assumptions))
+    # Odd lengths and powers of two often take different paths through a model.
+    beyond = {1, 2 * now, 2 * max(in_data) + 1, 2 ** max(in_data).bit_length()}
+    refused_at = None
+    for n in sorted((required | beyond | suspects) - {now}):
+        if n > growth * now:
+            break
+        result = _compare(source, session, _sample(source.call, {axis: n}))
+        if result is _Comparison.DIFFERENT or (result is _Comparison.FILE_FAILS and n in required):
+            return AxisCheck(wrong_at=n)
+        if result is _Comparison.FILE_FAILS:
+            refused_at = refused_at or n
+    too_large = (n for n in suspects if n > max(growth * now, *in_data))
+    return AxisCheck(refused_at=refused_at, unchecked_at=min(too_large, default=None))
+
+
+def _affordable_growth(source: ExportSource) -> float:
+    """Return how many times larger than the example a check may be."""
+    inputs = sum(
+        tensor.numel() * (1 if tensor.is_floating_point() else _VALUES_PER_INTEGER)
+        for tensor in trees.tensors(source.call)
+    )
+    outputs = sum(tensor.numel() for tensor in outputs_if_accepted(source.model, source.call))
+    room = min(_MOST_INPUT_VALUES / max(inputs, 1), _MOST_OUTPUT_VALUES / max(outputs, 1))
+    return max(room, _ALWAYS_AFFORDABLE)
+
+
+def _sample(call: Call, lengths: dict[Axis, int]) -> Call:
+    """Resize the call, with noise, since repeated entries would hide errors and cause ties."""
+    return _with_noise(resized(call, lengths), 0.05)
+
+
+def _with_noise(call: Call, scale: float) -> Call:
+    def noisy(tensor: Tensor) -> Tensor:
+        # Whole numbers may be masks or counts.
+        if not tensor.is_floating_point() or torch.equal(tensor, tensor.round()):
+            return tensor
+        return tensor * (1 - scale * torch.rand_like(tensor))
+
+    with seeded(0):
+        return trees.mapped(noisy, call)
+
+
+def _compare(source: ExportSource, session: Session, call: Call) -> _Comparison:
+    if not (expected := outputs_if_accepted(source.model, call)):
+        return _Comparison.SAME
+    try:
+        actual = session.outputs(call)
+    except Exception:  # the runtime's errors have no common base
+        return _Comparison.FILE_FAILS
+    is_same = _same_outputs(source, call, actual, expected)
+    return _Comparison.SAME if is_same else _Comparison.DIFFERENT
+
+
+def _same_outputs(
+    source: ExportSource, call: Call, actual: list[Tensor], expected: list[Tensor] | None = None
+) -> bool:
+    """Of an output that is random, or that rounding errors decide, only the shape is compared."""
+    expected = expected or outputs_if_accepted(source.model, call)
+    if len(actual) != len(expected):
+        return False
+    for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        # `squeeze()` in a model drops a batch of one, which a file with a dynamic batch keeps.
+        if call is not source.call and got.ndim != wanted.ndim:
+            got, wanted = got.squeeze(), wanted.squeeze()
+        slack = 0.5 if wanted.dtype == torch.float16 else 3
+        if close(got, wanted, slack):
+            continue
+        again = outputs_if_accepted(source.model, _with_noise(call, 1e-6), seed=1) or expected
+        if got.shape != wanted.shape or close(again[number], expected[number], slack / 3):
+            return False
+    return True

@@ -19,12 +19,14 @@ _NEVER_COPIED = (type(None), int, float, str, bytes, type, ModuleType, Enum)
 
 def parts_of(root: Any) -> dict[int, Any]:
     """Return everything that an object holds, by id, without looking inside functions."""
-    return _reachable(root, lambda each: [*_items(each), *_attributes(each)])
+    return _reachable(root, lambda each: _items(each) or _attributes(each))
 
 
 def rebound_copy(root: Any, memo: dict[int, Any]) -> Any:
     """Deep-copy an object, along with those of its functions that refer to any part of it."""
     parts = parts_of(root)
+    if not any(type(part) in (FunctionType, BuiltinMethodType) for part in parts.values()):
+        return copy.deepcopy(root, memo)
     state = {key for key, part in parts.items() if not isinstance(part, FunctionType | tuple)}
 
     def referents(each: Any) -> list[Any]:
@@ -119,7 +121,7 @@ def _items(holder: Any) -> list[Any]:
 
 def _attributes(holder: Any) -> list[Any]:
     """Objects that copy themselves in their own way, as loggers do by name, are not entered."""
-    if isinstance(holder, Tensor | FunctionType | MethodType | dict):
+    if isinstance(holder, dict | FunctionType | Tensor):
         return []
     is_plain = type(holder).__reduce__ is object.__reduce__
     return [vars(holder)] if is_plain and hasattr(holder, "__dict__") else []

@@ -3,7 +3,7 @@
 import bisect
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,12 +14,15 @@ from secateurs._data.models import named_tensors, throwaway
 from secateurs._errors import SecateursError, summarise
 from secateurs._graph.branches import Branch, find_branches
 from secateurs._graph.protection import Protect, protected_names
+from secateurs._graph.rules.experts import idle_experts, with_idle_weights
 from secateurs._graph.rules.flow import Flow, follow_labels
 from secateurs._graph.rules.groups import Constraint, Coupling, couple
-from secateurs._graph.rules.labels import Pin
+from secateurs._graph.rules.labels import Labels, Pin
 from secateurs._graph.surgery.apply import apply_cut, plain
 from secateurs._graph.surgery.configs import Knob
+from secateurs._graph.surgery.placeholders import REMOVED
 from secateurs._graph.surgery.plan import Cut, Placeholders
+from secateurs._graph.trace.mixtures import Mixture, find_mixtures
 from secateurs._graph.trace.nodes import Node, Trace, Value
 from secateurs._graph.trace.record import record
 from secateurs._graph.trace.sites import Site, find_layers
@@ -27,11 +30,15 @@ from secateurs._graph.verify.bindings import Binding, edits, find_bindings, norm
 from secateurs._graph.verify.check import Fault, Verdict, check
 from secateurs._graph.verify.constraints import narrowest_pin, ties
 from secateurs._graph.verify.copies import require_faithful_copy
+from secateurs._graph.verify.experts import equals_masked
 from secateurs._graph.verify.generation import with_padding
 from secateurs._graph.verify.smoke_test import smoke_test_failure
 
 # The density of a layer that is not factored. It is large, so that any rank's is a whole number.
 DENSE = 2**40
+
+
+_NEEDS_ALL_EXPERTS = Pin("without some experts the model fails, or its outputs change their form")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +55,9 @@ class Analysis:
     ties: tuple[tuple[Node, list[Constraint]], ...] = ()  # the first of each list is in force
     knobs: tuple[Knob, ...] = ()
     uniform: bool = False
+    mixtures: tuple[Mixture, ...] = ()
+    idle: dict[str, str] = field(default_factory=dict)  # experts that did not run, and one that did
+    experts: tuple[tuple[Mixture, Labels], ...] = ()  # the labels of whole experts that may go
     factorable: tuple[str, ...] = ()  # the keys of the layers whose rank may be lowered
 
     @property
@@ -60,14 +70,40 @@ class Analysis:
 
     @cached_property
     def coupling(self) -> Coupling:
-        in_force = [options[0] for _, options in self.ties if options]
-        return couple(self.flow, self.layers, [*in_force, *self.pins])
+        return couple(self.flow, self.layers, self._constraints)
+
+    @property
+    def _constraints(self) -> list[Constraint]:
+        return [*(options[0] for _, options in self.ties if options), *self.pins]
+
+    @cached_property
+    def _unaligned(self) -> Coupling:
+        return couple(self.flow, self.layers, self._constraints, align=False)
+
+    def channels_in(self, group: int) -> np.ndarray:
+        """Number a group's channels, by label, without the runs that a kernel's alignment adds."""
+        inside = self.coupling.group_of_label == group
+        groups = np.unique(self._unaligned.group_of_label[inside])
+        coupling = self._unaligned if len(groups) == 1 and groups[0] >= 0 else self.coupling
+        channels = np.full(len(inside), -1)
+        channels[inside] = np.unique(coupling.unit_of[inside], return_inverse=True)[1]
+        return channels
+
+    @cached_property
+    def routed(self) -> set[str]:
+        """The keys of the layers that run after a router, in its block."""
+        return {
+            key
+            for key, sites in self.layers.items()
+            if any(each.follows_router(site.node) for each in self.mixtures for site in sites)
+        }
 
     @cached_property
     def branches(self) -> list[Branch]:
         if self.uniform:
             return []
-        return find_branches(self.plain_model, self.trace, self.layers, self.protected)
+        found = find_branches(self.plain_model, self.trace, self.layers, self.protected)
+        return [branch for branch in found if branch.last_layer not in self.routed]
 
     @cached_property
     def branch_of(self) -> dict[Node, int]:
@@ -100,7 +136,17 @@ class Analysis:
             masks = {dim: kept[a] for dim, a in enumerate(self.flow.axes[value]) if a is not None}
             if axes := {d: np.flatnonzero(m).tolist() for d, m in masks.items() if not m.all()}:
                 indices[name] = axes
-        return Cut(indices, edits(self.bindings, kept), placeholders or {})
+        integers = edits(self.bindings, kept)
+        for path, sibling in self.idle.items():
+            own = [address for address in integers if address.startswith(f"{sibling}.")]
+            integers |= {path + each.removeprefix(sibling): integers[each] for each in own}
+        removed = {
+            path: (REMOVED, 0)
+            for mixture, labels in self.experts
+            for path, stays in zip(mixture.members, kept[labels], strict=False)
+            if not stays
+        }
+        return Cut(indices, integers, removed | (placeholders or {}))
 
     def unrepaired(self, kept: np.ndarray, placeholders: Placeholders | None = None) -> nn.Module:
         """The cut model, unchecked, and sharing the uncut tensors with the original."""
@@ -127,9 +173,14 @@ def analyse(
             f"The model runs, but not while it is recorded ({summarise(error)}). A forward pass "
             "that needs gradients cannot be recorded: choose a part of it with forward=."
         ) from error
-    flow = follow_labels(trace, dict(plain_model.named_parameters()), protected)
-    analysis = Analysis(model, plain_model, example, call, protected, flow, find_layers(trace))
-    analysis = replace(analysis, bindings=norm_bindings(plain_model, flow))
+    layers = find_layers(trace)
+    mixtures = find_mixtures(trace, layers)
+    idle = idle_experts(plain_model, trace, mixtures)
+    trace, twins = with_idle_weights(trace, idle)
+    flow = follow_labels(trace, dict(plain_model.named_parameters()), protected, twins)
+    analysis = Analysis(model, plain_model, example, call, protected, flow, layers)
+    bindings = norm_bindings(plain_model, flow)
+    analysis = replace(analysis, bindings=bindings, mixtures=tuple(mixtures), idle=idle)
     while analysis.coupling.groups:
         kept = _trial(analysis.coupling)
         analysis, faults = _bind(analysis, kept)
@@ -143,9 +194,27 @@ def verify(
     analysis: Analysis, kept: np.ndarray, calls: Sequence[Call] = ()
 ) -> tuple[Analysis, bool]:
     """Whether a cut is sound. If not, the new analysis has other groups, which avoid the fault."""
+    calls = [*calls, *([analysis.example] if analysis.example is not analysis.call else [])]
+    with_all_experts = kept.copy()
+    for _, labels in analysis.experts:
+        with_all_experts[labels] = True
+    analysis, sound = _verify_channels(analysis, with_all_experts, calls)
+    if not sound or (kept == with_all_experts).all():
+        return analysis, sound
+    narrowed, small = analysis.unrepaired(with_all_experts), analysis.unrepaired(kept)
+    masks = [(mixture, kept[labels]) for mixture, labels in analysis.experts]
+    runs = smoke_test_failure(narrowed, small, analysis.call, calls, None) is None
+    if runs and equals_masked(plain(small), plain(narrowed), analysis.call, masks):
+        return analysis, True
+    groups = analysis.coupling.group_of_label[kept != with_all_experts]
+    return analysis.pinning(groups, _NEEDS_ALL_EXPERTS), False
+
+
+def _verify_channels(
+    analysis: Analysis, kept: np.ndarray, calls: Sequence[Call]
+) -> tuple[Analysis, bool]:
     if kept.all():
         return analysis, True
-    calls = [*calls, *([analysis.example] if analysis.example is not analysis.call else [])]
     verdict = _check(analysis, plain(analysis.unrepaired(kept)), kept, thorough=True)
     if verdict.faults:
         analysis, faults = _bind(analysis, kept)

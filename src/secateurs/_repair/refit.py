@@ -26,6 +26,7 @@ from secateurs._graph.trace.tails import offset_of
 from secateurs._progress import Progress
 from secateurs._repair.activation import through_activation
 from secateurs._repair.cursor import Cursor
+from secateurs._repair.experts import refit_experts
 from secateurs._repair.ridge import Fold, best_fit
 from secateurs._repair.samples import LayerSamples, RowSample
 from secateurs._repair.truncation import truncation
@@ -47,6 +48,7 @@ def refittable(analysis: Analysis) -> set[str]:
         for key in analysis.layers
         if owns_weight(analysis.trace, analysis.layers, key)
         and key.partition("#")[0] not in analysis.protected
+        and key not in analysis.routed  # `refit_experts` repairs these
     }
 
 
@@ -66,7 +68,8 @@ def refit(
     """
     rank_of = {f"{path}.weight": rank for path, rank in (ranks or {}).items()}
     keys = _layers_to_refit(small, analysis, kept, removed, rank_of.keys())
-    programs = Programs(plain(small))
+    refit_experts(small, analysis, kept, statistics.layers)
+    programs = Programs(plain(small), live_routing=True)
     own = [programs(batch.call) for batch in batches]
     sizes = [batch.size for batch in batches]
     with closing(Cursor(own, batches)) as student:

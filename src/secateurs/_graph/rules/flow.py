@@ -1,7 +1,7 @@
 """Following labels from the weights through every operator of a recording."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -17,6 +17,10 @@ class Flow:
     links: Links
     axes: dict[Value, Axes]
     facts: dict[Node, Facts]
+    # For each mixture whose experts may go: one label an expert, and how many must stay.
+    experts: tuple[tuple[Labels, int], ...] = ()
+    # For the tensors of expert modules: those labels. They shrink in number, and not in size.
+    shares: dict[Value, Labels] = field(default_factory=dict)
 
     def labels_of(self, values: Iterable[Value]) -> list[Labels]:
         return [labels for value in values for labels in self.axes[value] if labels is not None]
@@ -39,7 +43,13 @@ class Flow:
         return values
 
 
-def follow_labels(trace: Trace, parameters: Mapping[str, Tensor], protected: set[str]) -> Flow:
+def follow_labels(
+    trace: Trace,
+    parameters: Mapping[str, Tensor],
+    protected: set[str],
+    twins: Sequence[Sequence[Value]] = (),
+) -> Flow:
+    """Label every axis of the recording. `twins` are pairs of weights that must be cut alike."""
     flow = Flow(trace, Links(), {}, {})
     # A set reports its earliest pin, and these two say the most.
     flow.links.pins += [
@@ -52,6 +62,9 @@ def follow_labels(trace: Trace, parameters: Mapping[str, Tensor], protected: set
         flow.axes[value] = [flow.links.fresh(n) if n > 1 else None for n in value.shape]
         if name in protected:
             _pin(flow, [value], 0)
+    for first, second in twins:
+        for pair in zip(flow.labels_of([first]), flow.labels_of([second]), strict=True):
+            flow.links.join(*pair)
     for node in trace.nodes:
         _apply_rule(flow, node)
     _pin(flow, trace.outputs, 1)

@@ -4,6 +4,7 @@ A unit is a set of joined labels: the least that can be removed. A group is all 
 lie on the same axes in the same numbers, so that any of them saves as much as any other.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +25,7 @@ class Group:
     makers: tuple[str, ...]  # the layers that write the channels
     readers: tuple[str, ...]  # the other modules whose tensors have them
     pin: Pin | None
+    min_width: int = 1  # a router needs at least as many experts as it chooses
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,19 @@ class Coupling:
         """Which labels stay, if each group keeps so many units from the front of its order."""
         kept = np.zeros(self.widths.sum() + 1, bool)
         kept[-1] = True
-        for start, order, width in zip(self.starts, orders, widths, strict=True):
-            kept[start + order[:width]] = True
+        for group, start, order, width in zip(
+            self.groups, self.starts, orders, widths, strict=True
+        ):
+            kept[start + order[: max(width, group.min_width)]] = True
         return kept[self.unit_of]
 
 
 def couple(
-    flow: Flow, layers: dict[str, list[Site]], concessions: Iterable[Constraint]
+    flow: Flow, layers: dict[str, list[Site]], concessions: Iterable[Constraint], align: bool = True
 ) -> Coupling:
     links = flow.links.copy()
+    if align:
+        _align_grouped_inputs(flow, links)
     for concession in concessions:
         for first, second in concession.joins:
             links.join(first, second)
@@ -120,7 +126,8 @@ def couple(
             pin = Pin(pin.reason, pin.source or sources[kind])
         name, channels = next(iter(makers[kind].items()))
         readers = tuple(holder for holder in holders[kind] if holder not in makers[kind])
-        group = Group(name, len(members), channels, tuple(makers[kind]), readers, pin)
+        least = max([k for each, k in flow.experts if roots[each[0]] in members], default=1)
+        group = Group(name, len(members), channels, tuple(makers[kind]), readers, pin, least)
         if pin is None:
             unit_of[list(members)] = count + np.arange(group.width)
             count += group.width
@@ -128,6 +135,15 @@ def couple(
         else:
             pinned.append(group)
     return Coupling(groups, pinned, unit_of[roots], chosen)
+
+
+def _align_grouped_inputs(flow: Flow, links: Links) -> None:
+    """Join channels in runs, because the grouped kernel needs rows of a multiple of 16 bytes."""
+    for value in flow.trace.grouped_inputs:
+        if (labels := flow.axes[value][-1]) is not None:
+            # Runs of 8 keep a float32 model usable in half precision too.
+            runs = labels.reshape(-1, math.gcd(len(labels), 8))
+            links.join(runs[:, :1], runs[:, 1:])
 
 
 def _module_name(tensor_name: str) -> str:
@@ -165,6 +181,8 @@ def _pin_unread(
         for value, dim in facts.sums:
             if (labels := flow.axes[value][dim]) is not None:
                 read[roots[labels]] = True
+    for labels, _ in flow.experts:
+        read[roots[labels]] = True
     for _, labels, source in made:
         if not read[roots[labels]].all():
             links.pin(labels[~read[roots[labels]]], Pin("no layer reads them", source))

@@ -11,6 +11,9 @@ from secateurs._graph.surgery.placeholders import swap_in
 from secateurs._graph.surgery.plan import Cut, Kept
 from secateurs._graph.surgery.torch_layers import describe, describe_composite
 
+# transformers can copy an expert's weights for every token, and a recording then shows no layer.
+_EXPERT_KERNELS = {"batched_mm": "eager", "auto": "grouped_mm"}
+
 
 def plain(model: nn.Module) -> nn.Module:
     """A throwaway copy in which every weight is a plain parameter, and attention can narrow."""
@@ -19,6 +22,9 @@ def plain(model: nn.Module) -> nn.Module:
         reparametrized.bake(module)
         if attention.can_be_narrowed(module):
             attention.narrow(module)
+        config = vars(module).get("config")
+        if (kernel := getattr(config, "_experts_implementation", None)) in _EXPERT_KERNELS:
+            config._experts_implementation = _EXPERT_KERNELS[kernel]  # type: ignore[union-attr]
     attention.keep_off_fused_path(duplicate)
     return duplicate
 

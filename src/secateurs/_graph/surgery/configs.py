@@ -149,6 +149,7 @@ def _build(model: Any, edits: Mapping[str, int]) -> nn.Module:
     with quiet():
         config = type(edited).from_dict(edited.to_dict())
         config._attn_implementation = edited._attn_implementation
+        config._experts_implementation = getattr(edited, "_experts_implementation", None)
         return type(model)(config)
 
 

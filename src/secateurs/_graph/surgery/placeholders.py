@@ -9,6 +9,7 @@ from secateurs._data import trees
 
 # A plan names one of these, and never a class.
 KINDS = ("input", "zeros", "zero")
+REMOVED = "removed"  # an expert leaves its list, and nothing takes its place
 
 
 class Placeholder(nn.Module):
@@ -31,10 +32,21 @@ class Placeholder(nn.Module):
         return (x, *[None] * (self.tuple_length - 1)) if self.tuple_length else x
 
 
+class KeptModules(nn.ModuleList):
+    """A `ModuleList` that has lost members. The others keep their keys in the state dict."""
+
+    def _get_abs_string_index(self, idx: int) -> str:
+        return list(self._modules)[idx]
+
+
 def swap_in(model: nn.Module, path: str, kind: str, tuple_length: int) -> None:
     parent, _, name = path.rpartition(".")
-    children = model.get_submodule(parent)._modules
-    old = children[name]
+    holder = model.get_submodule(parent)
+    children, old = holder._modules, holder._modules[name]
+    if kind == REMOVED and type(holder) in (nn.ModuleList, KeptModules):
+        holder.__class__ = KeptModules
+        del children[name]
+        return
     if old is None or kind not in KINDS:
         raise KeyError(path)
     children[name] = new = Placeholder(kind, tuple_length).train(model.training)

@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,6 +17,7 @@ from secateurs._graph.rules.operators import IDENTITIES, rule_for
 from secateurs._graph.trace.nodes import operator_name
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_GROUPED_PRODUCTS = {"_grouped_mm", "transformers::grouped_mm_fallback"}
 
 
 class Interceptor(TorchDispatchMode):
@@ -23,6 +26,9 @@ class Interceptor(TorchDispatchMode):
     def handle(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def note_grouped_input(self, tensor: Tensor) -> None:
+        """Called with the input of each grouped matrix product, before it is decomposed."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Guarding the mode against torch.compile imports all of it, which takes seconds.
@@ -30,6 +36,10 @@ class Interceptor(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if operator_name(op) in _GROUPED_PRODUCTS and _is_by_rows(*args, **kwargs):
+            self.note_grouped_input(args[0])
+            with self:
+                return _product_by_group(*args[:3], **kwargs)
         if not _comes_apart(op):
             return self.handle(op, args, kwargs)
         with self, _without_fused_kernels(operator_name(op) in _RECURRENT):
@@ -45,6 +55,18 @@ class Interceptor(TorchDispatchMode):
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _is_by_rows(x: Tensor, weights: Tensor, offs: Any = None, *options: Any, **named: Any) -> bool:
+    """Whether a grouped product only gives each run of the input's rows its own matrix."""
+    is_plain = all(each is None for each in (*options, *named.values()))
+    return is_plain and (x.ndim, weights.ndim) == (2, 3) and int(offs[-1]) == len(x)
+
+
+def _product_by_group(x: Tensor, weights: Tensor, offs: Tensor, **_: Any) -> Tensor:
+    """Compute a grouped product as one product for each group, which makes each a layer."""
+    sizes = [end - start for start, end in pairwise([0, *map(int, offs.unbind())])]
+    return torch.cat([rows @ weights[n] for n, rows in enumerate(x.split(sizes))])
 
 
 @cache

@@ -40,6 +40,7 @@ class Scope:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     tuple_length: int | None = None  # 0 if it returned a tensor, None if it did not lead with one
+    arguments: tuple[Any, Any] | None = None  # positional and keyword, if all are values or numbers
 
     def outwards(self) -> Iterator["Scope"]:
         scope: Scope | None = self
@@ -94,6 +95,8 @@ class Trace:
     escapes: list[tuple[Value, str]]  # tensors that Python code read, with the file and line
     retained: set[Value]  # what outlived the pass: outputs, caches and other state
     decisions: dict[Node, Any]  # indices, masks and numbers computed from floating values
+    module_lists: list[tuple[str, ...]]  # the paths of each ModuleList's or ModuleDict's members
+    grouped_inputs: list[Value]  # the inputs of grouped matrix products
 
     @cached_property
     def users(self) -> dict[Value, list[Node]]:

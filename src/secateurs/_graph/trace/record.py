@@ -21,6 +21,7 @@ _NOT_THE_USERS = tuple(
     str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
 )
 HOLLOW = ("linear", "addmm")
+_PLAIN = (type(None), int, float, str)
 _LEAVE_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
 
 
@@ -48,6 +49,12 @@ def record(model: nn.Module, call: Call, hollow: bool = False) -> Trace:
         escapes=recorder.escapes,
         retained=recorder.survivors(),
         decisions=recorder.decisions,
+        module_lists=[
+            tuple(f"{path}.{name}".lstrip(".") for name in module._modules)
+            for path, module in model.named_modules()
+            if isinstance(module, nn.ModuleList | nn.ModuleDict)
+        ],
+        grouped_inputs=recorder.grouped_inputs,
     )
 
 
@@ -66,6 +73,10 @@ class _Recorder(Interceptor):
         self.constants: dict[Value, Tensor] = {}
         self.escapes: list[tuple[Value, str]] = []
         self.decisions: dict[Node, Any] = {}
+        self.grouped_inputs: list[Value] = []
+
+    def note_grouped_input(self, tensor: Tensor) -> None:
+        self.grouped_inputs.append(self.value_of(tensor))
 
     def bind(self, tensor: Tensor) -> Value:
         place = (
@@ -114,6 +125,9 @@ class _Recorder(Interceptor):
     def enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.scope = Scope(path, self.scope, len(self.nodes), inputs=self.seen((args, kwargs)))
         self.scopes.append(self.scope)
+        given = found((args, tuple(kwargs.values())), object)
+        if all(id(each) in self._known or isinstance(each, _PLAIN) for each in given):
+            self.scope.arguments = replaced((args, kwargs), Tensor, self.value_of)
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         assert self.scope.parent is not None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import Call, rejection
 from secateurs._data.models import named_tensors
+from secateurs._graph.trace.mixtures import find_mixtures, with_live_routing
 from secateurs._graph.trace.nodes import Node, Trace, Value, execute
 from secateurs._graph.trace.record import HOLLOW, record
 from secateurs._graph.trace.sites import Site, find_layers
@@ -123,8 +124,9 @@ class Program:
 class Programs:
     """A model's program for any batch. Batches that take the same path share one."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, live_routing: bool = False) -> None:
+        """Use `live_routing` if weights will change. It hides the layers after each router."""
+        self._model, self._live_routing = model, live_routing
         self.weights = {name: tensor.detach() for name, tensor in named_tensors(model).items()}
         self._by_shapes: dict[str, Program] = {}
         self._by_path: dict[int, Program] = {}
@@ -138,6 +140,8 @@ class Programs:
             trace = self._record(call)
         except Exception as error:
             raise rejection(call, error) from error
+        if self._live_routing and (mixtures := find_mixtures(trace, find_layers(trace))):
+            trace = with_live_routing(trace, mixtures, self._model)
         program = Program(trace, self.weights)
         program = self._by_path.setdefault(trace.fingerprint(), program)
         if not _depends_on(trace, trace.inputs):

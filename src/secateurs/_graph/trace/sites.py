@@ -5,6 +5,7 @@ Whatever the operator, a site has inputs (groups, rows, columns), a weight matri
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -122,14 +123,37 @@ def find_layers(trace: Trace) -> dict[str, list[Site]]:
     for node in trace.nodes:
         if (site := _as_site(trace, node)) is None:
             continue
-        name = trace.learned[site.weight]
+        name, separator = trace.learned[site.weight], "#"
+        if (index := stack_index(trace, site.weight)) is not None:
+            name, separator = stacked_key(name, index), "."
         roles = site.form.weight if isinstance(site.form, Dense) else site.form.transposed
         part = site.weight.shape, site.weight.place, roles
         if part not in parts.setdefault(name, []):
             parts[name].append(part)
         number = parts[name].index(part)
-        layers.setdefault(f"{name}#{number}" if number else name, []).append(site)
+        layers.setdefault(f"{name}{separator}{number}" if number else name, []).append(site)
     return layers
+
+
+def stack_index(trace: Trace, weight: Value) -> int | None:
+    """Return which matrix of a stack a weight is, as an expert's is, or None if it is in none."""
+    while weight in trace.weight_views and (node := trace.makers.get(weight)):
+        weight = node.inputs[0]
+        if node.name == "select" and weight.ndim == 3 and node.named["dim"] % 3 == 0:
+            stack = next(v for v in (weight, *_sources(trace, weight)) if v in trace.weights)
+            is_first_axis = stack.ndim == 3 and stack.place[:2] == weight.place[:2]
+            return node.named["index"] % weight.shape[0] if is_first_axis else None
+    return None
+
+
+def _sources(trace: Trace, view: Value) -> Iterator[Value]:
+    while node := trace.makers.get(view):
+        yield (view := node.inputs[0])
+
+
+def stacked_key(name: str, index: int) -> str:
+    """Return the key of one matrix of a stack. It does not depend on which others are used."""
+    return f"{name}#[{index}]"
 
 
 def owns_weight(trace: Trace, layers: dict[str, list[Site]], key: str) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from secateurs._calibrate.experts import expert_rankings
 from secateurs._calibrate.moments import damped_cholesky
 from secateurs._calibrate.readers import (
     ObsMatrices,
@@ -49,8 +50,9 @@ def rank_units(
     rankings: list[UnitRanking | None] = [None] * len(analysis.coupling.groups)
     for key, columns_of in columns_by_layer.items():
         if columns_of and key in statistics:
+            is_refitted = key in refitted or key in analysis.routed
             for group, reader in obs_matrices(
-                analysis, key, statistics[key], key in refitted, columns_of
+                analysis, key, statistics[key], is_refitted, columns_of
             ):
                 readers[group].append(reader)
         for group in columns_of:
@@ -58,6 +60,9 @@ def rank_units(
                 rankings[group] = eliminate(
                     readers.pop(group), analysis.coupling.groups[group].width
                 )
+    for group, order, losses in expert_rankings(analysis, statistics):
+        shared = ranked.order if (ranked := rankings[group]) else np.arange(len(losses) - 1)
+        rankings[group] = UnitRanking(shared if order is None else order, losses)
     return rankings
 
 

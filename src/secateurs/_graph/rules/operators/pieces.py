@@ -58,6 +58,10 @@ def take_slice(step: Step) -> Axes:
             return step.pinned(axes, [dim])
         step.join_rows(labels.reshape(-1, stride).T)
     axes[dim] = labels[start:stop:stride]
+    if start < stride and stop == len(labels) and stride > 1:
+        # As in `x[1::2]`, the start picks a place in each run, and counts no channels.
+        step.facts.sizes.append(labels)
+        return axes
     counted = labels[start:stop], labels[:start], labels[:stop], labels[start:], labels[stop:]
     step.facts.sizes += [each for each in counted if len(each)]
     step.may_keep_proportions(labels, (start, stop))

@@ -26,7 +26,7 @@ class Facts:
     sizes: list[Labels] = field(default_factory=list)  # an integer argument counts these
     products: list[Product] = field(default_factory=list)
     in_step: Labels | None = None  # rows to join if the sizes turn out to be in proportion
-    macs: list[tuple[int, list[Labels]]] = field(default_factory=list)  # factor, and axes
+    macs: list[tuple[float, list[Labels]]] = field(default_factory=list)  # factor, and axes
     random: bool = False
 
 

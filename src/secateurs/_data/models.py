@@ -1,4 +1,4 @@
-"""Private copies of the user's model."""
+"""Making private copies of the user's model, and listing its tensors."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from secateurs._errors import SecateursError, summarise
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside `torch.compile`, `DataParallel` and DDP."""
+    """Return the model inside `torch.compile`, `DataParallel` and DDP."""
     while True:
         if isinstance(model, nn.DataParallel | DistributedDataParallel):
             model = model.module
@@ -25,7 +25,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def own_copy(model: Any) -> nn.Module:
-    """An independent copy in eval mode, without wrappers."""
+    """Return an independent copy in eval mode, without wrappers."""
     if not isinstance(model, nn.Module):
         raise SecateursError(f"model must be a torch.nn.Module, but got {type(model).__name__}.")
     for name, module in model.named_modules():
@@ -54,7 +54,7 @@ def own_copy(model: Any) -> nn.Module:
 
 
 def throwaway(model: nn.Module) -> nn.Module:
-    """A cheap copy to run or to slice. Its parameters share the model's memory."""
+    """Return a cheap copy to run or to slice. Its parameters share the model's memory."""
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
         if isinstance(parameter, nn.Parameter):  # TorchScript's are plain tensors
@@ -74,12 +74,12 @@ def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers. A tied tensor appears once, under its first name."""
+    """Return the parameters and buffers. A tied tensor appears once, under its first name."""
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 def all_names(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers under every name that they have."""
+    """Return the parameters and buffers under every name that they have."""
     return {
         **dict(model.named_parameters(remove_duplicate=False)),
         **dict(model.named_buffers(remove_duplicate=False)),
@@ -91,7 +91,7 @@ def count_parameters(model: nn.Module) -> int:
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict as it is saved: a tied tensor once, under its first key."""
+    """Return the state dict as it is saved: a tied tensor once, under its first key."""
     first: dict[int, tuple[str, Tensor]] = {}
     for key, entry in model.state_dict(keep_vars=True).items():
         if isinstance(entry, Tensor):
@@ -114,5 +114,5 @@ def require_finite_weights(model: nn.Module) -> None:
         # Buffers hold infinities on purpose, in attention masks.
         if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
             raise SecateursError(
-                f"The weight '{name}' holds NaN or infinite values. Load a sound checkpoint."
+                f"The weight '{name}' holds NaN or infinite values. Load an undamaged checkpoint."
             )

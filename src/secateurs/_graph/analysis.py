@@ -1,4 +1,4 @@
-"""From a model and one call to its groups, and from a choice of units to a checked model."""
+"""Analysing a model into groups of channels, and verifying a choice of channels to keep."""
 
 import bisect
 from collections import Counter
@@ -19,7 +19,7 @@ from secateurs._graph.rules.flow import Flow, follow_labels
 from secateurs._graph.rules.groups import Constraint, Coupling, couple
 from secateurs._graph.rules.labels import Labels, Pin
 from secateurs._graph.surgery.apply import apply_cut, plain
-from secateurs._graph.surgery.configs import Knob
+from secateurs._graph.surgery.configs import SizeField
 from secateurs._graph.surgery.placeholders import REMOVED
 from secateurs._graph.surgery.plan import Cut, Placeholders
 from secateurs._graph.trace.mixtures import Mixture, find_mixtures
@@ -27,7 +27,7 @@ from secateurs._graph.trace.nodes import Node, Trace, Value
 from secateurs._graph.trace.record import record
 from secateurs._graph.trace.sites import Site, find_layers
 from secateurs._graph.verify.bindings import Binding, edits, find_bindings, norm_bindings
-from secateurs._graph.verify.check import Fault, Verdict, check
+from secateurs._graph.verify.check import CheckResult, Mismatch, check
 from secateurs._graph.verify.constraints import narrowest_pin, ties
 from secateurs._graph.verify.copies import require_faithful_copy
 from secateurs._graph.verify.experts import equals_masked
@@ -43,6 +43,8 @@ _NEEDS_ALL_EXPERTS = Pin("without some experts the model fails, or its outputs c
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
+    """All that one recorded call shows about how a model can be cut."""
+
     model: nn.Module  # our own copy of the user's
     plain_model: nn.Module  # the form that is recorded
     example: Call  # as the user gave it
@@ -52,8 +54,8 @@ class Analysis:
     layers: dict[str, list[Site]]
     bindings: tuple[Binding, ...] = ()
     pins: tuple[Constraint, ...] = ()
-    ties: tuple[tuple[Node, list[Constraint]], ...] = ()  # the first of each list is in force
-    knobs: tuple[Knob, ...] = ()
+    ties: tuple[tuple[Node, list[Constraint]], ...] = ()  # the first of each list applies
+    knobs: tuple[SizeField, ...] = ()  # the fields of a Hugging Face config that set sizes
     uniform: bool = False
     mixtures: tuple[Mixture, ...] = ()
     idle: dict[str, str] = field(default_factory=dict)  # experts that did not run, and one that did
@@ -91,7 +93,7 @@ class Analysis:
 
     @cached_property
     def routed(self) -> set[str]:
-        """The keys of the layers that run after a router, in its block."""
+        """Return the keys of the layers that run after a router, in its block."""
         return {
             key
             for key, sites in self.layers.items()
@@ -127,10 +129,12 @@ class Analysis:
         return places
 
     def pinning(self, groups: Iterable[int], pin: Pin) -> "Analysis":
+        """Return an analysis in which these groups stay whole, for the given reason."""
         labels = np.flatnonzero(np.isin(self.coupling.group_of_label, list(groups)))
         return replace(self, pins=(*self.pins, Constraint(pins=[(labels, pin)])))
 
     def cut(self, kept: np.ndarray, placeholders: Placeholders | None = None) -> Cut:
+        """Return the edits that leave only the labels that are true in `kept`."""
         indices = {}
         for value, name in self.trace.weights.items():
             masks = {dim: kept[a] for dim, a in enumerate(self.flow.axes[value]) if a is not None}
@@ -149,7 +153,7 @@ class Analysis:
         return Cut(indices, integers, removed | (placeholders or {}))
 
     def unrepaired(self, kept: np.ndarray, placeholders: Placeholders | None = None) -> nn.Module:
-        """The cut model, unchecked, and sharing the uncut tensors with the original."""
+        """Return the cut model without any check. Its uncut tensors are the original's."""
         small = throwaway(self.model)
         apply_cut(small, self.cut(kept, placeholders))
         return small
@@ -158,7 +162,7 @@ class Analysis:
 def analyse(
     model: nn.Module, example: Call, protect: Protect = None, given: nn.Module | None = None
 ) -> Analysis:
-    """Find the groups, and try a cut of all of them to see what the model's code can follow.
+    """Find the model's groups, and cut all of them once to see what its code can follow.
 
     `model` is our own copy of `given`, to whose modules `protect` may refer.
     """
@@ -183,24 +187,27 @@ def analyse(
     analysis = replace(analysis, bindings=bindings, mixtures=tuple(mixtures), idle=idle)
     while analysis.coupling.groups:
         kept = _trial(analysis.coupling)
-        analysis, faults = _bind(analysis, kept)
-        if not faults:
+        analysis, mismatches = _bind(analysis, kept)
+        if not mismatches:
             break
-        analysis = _concede(analysis, kept, faults)
+        analysis = _constrain(analysis, kept, mismatches)
     return analysis
 
 
 def verify(
     analysis: Analysis, kept: np.ndarray, calls: Sequence[Call] = ()
 ) -> tuple[Analysis, bool]:
-    """Whether a cut is sound. If not, the new analysis has other groups, which avoid the fault."""
+    """Check a cut, and return an analysis and whether the cut is valid.
+
+    If it is not, the returned analysis has other groups, and the cut must be chosen again.
+    """
     calls = [*calls, *([analysis.example] if analysis.example is not analysis.call else [])]
     with_all_experts = kept.copy()
     for _, labels in analysis.experts:
         with_all_experts[labels] = True
-    analysis, sound = _verify_channels(analysis, with_all_experts, calls)
-    if not sound or (kept == with_all_experts).all():
-        return analysis, sound
+    analysis, valid = _verify_channels(analysis, with_all_experts, calls)
+    if not valid or (kept == with_all_experts).all():
+        return analysis, valid
     narrowed, small = analysis.unrepaired(with_all_experts), analysis.unrepaired(kept)
     masks = [(mixture, kept[labels]) for mixture, labels in analysis.experts]
     runs = smoke_test_failure(narrowed, small, analysis.call, calls, None) is None
@@ -213,21 +220,22 @@ def verify(
 def _verify_channels(
     analysis: Analysis, kept: np.ndarray, calls: Sequence[Call]
 ) -> tuple[Analysis, bool]:
+    """Verify a cut that removes no whole expert."""
     if kept.all():
         return analysis, True
-    verdict = _check(analysis, plain(analysis.unrepaired(kept)), kept, thorough=True)
-    if verdict.faults:
-        analysis, faults = _bind(analysis, kept)
-        verdict = _check(analysis, plain(analysis.unrepaired(kept)), kept, thorough=True)
-        if faults := faults or verdict.faults[:1]:
-            return _concede(analysis, kept, faults), False
+    result = _check(analysis, plain(analysis.unrepaired(kept)), kept, thorough=True)
+    if result.mismatches:
+        analysis, mismatches = _bind(analysis, kept)
+        result = _check(analysis, plain(analysis.unrepaired(kept)), kept, thorough=True)
+        if mismatches := mismatches or result.mismatches[:1]:
+            return _constrain(analysis, kept, mismatches), False
 
     def failure(kept: np.ndarray, expected: list[Tensor] | None = None) -> str | None:
         return smoke_test_failure(
             analysis.model, analysis.unrepaired(kept), analysis.call, calls, expected
         )
 
-    if (reason := failure(kept, verdict.outputs)) is None:
+    if (reason := failure(kept, result.outputs)) is None:
         return analysis, True
     group_of = analysis.coupling.group_of_label
     cut_groups = np.unique(group_of[~kept])
@@ -240,12 +248,12 @@ def _verify_channels(
             )
         )
 
-    guilty = cut_groups[bisect.bisect_left(cut_groups[:-1], True, key=fails_up_to)]
-    return analysis.pinning([guilty], Pin(reason)), False
+    failing = cut_groups[bisect.bisect_left(cut_groups[:-1], True, key=fails_up_to)]
+    return analysis.pinning([failing], Pin(reason)), False
 
 
 def _trial(coupling: Coupling) -> np.ndarray:
-    """A small cut in which groups of equal width differ, to show up code that equates them."""
+    """Choose a small cut that makes equal widths differ, to expose code that equates them."""
     seen: Counter[int] = Counter()
     widths = []
     for width in coupling.widths.tolist():
@@ -255,35 +263,36 @@ def _trial(coupling: Coupling) -> np.ndarray:
     return coupling.keeping([random.permutation(width) for width in coupling.widths], widths)
 
 
-def _check(analysis: Analysis, small: nn.Module, kept: np.ndarray, thorough: bool) -> Verdict:
+def _check(analysis: Analysis, small: nn.Module, kept: np.ndarray, thorough: bool) -> CheckResult:
     return check(small, analysis.call, analysis.flow, kept, analysis.tensors, thorough)
 
 
-def _bind(analysis: Analysis, kept: np.ndarray) -> tuple[Analysis, list[Fault]]:
+def _bind(analysis: Analysis, kept: np.ndarray) -> tuple[Analysis, list[Mismatch]]:
+    """Find the integers that must follow a cut, and return the mismatches that remain."""
     sliced = throwaway(analysis.plain_model)
     apply_cut(sliced, Cut(kept=analysis.cut(kept).kept))
 
-    def try_out(bindings: tuple[Binding, ...]) -> Verdict:
+    def run_check(bindings: tuple[Binding, ...]) -> CheckResult:
         small = throwaway(sliced)
         apply_cut(small, Cut(integers=edits(bindings, kept)))
         return _check(analysis, small, kept, thorough=False)
 
-    bindings, faults = find_bindings(
-        analysis.plain_model, analysis.flow, kept, analysis.bindings, try_out
+    bindings, mismatches = find_bindings(
+        analysis.plain_model, analysis.flow, kept, analysis.bindings, run_check
     )
-    return replace(analysis, bindings=bindings), faults
+    return replace(analysis, bindings=bindings), mismatches
 
 
-def _concede(analysis: Analysis, kept: np.ndarray, faults: list[Fault]) -> Analysis:
-    """Try each fault's next tie. When none is left, pin."""
+def _constrain(analysis: Analysis, kept: np.ndarray, mismatches: list[Mismatch]) -> Analysis:
+    """Try the next way to tie channels at each mismatch, and pin them when none is left."""
     options, pins = dict(analysis.ties), list(analysis.pins)
     context = analysis.flow, analysis.coupling, kept, analysis.bindings
-    for fault in faults:
-        had_tie = bool(options.get(fault.node))
-        options[fault.node] = (
-            options[fault.node][1:] if fault.node in options else ties(fault, *context)
+    for mismatch in mismatches:
+        had_tie = bool(options.get(mismatch.node))
+        options[mismatch.node] = (
+            options[mismatch.node][1:] if mismatch.node in options else ties(mismatch, *context)
         )
-        # Pin only under the plain coupling, or the pin would take in the tied channels too.
-        if not options[fault.node] and not had_tie:
-            pins.append(narrowest_pin(fault, *context))
+        # Pin only when no tie applies, or the pin would spread to the tied channels.
+        if not options[mismatch.node] and not had_tie:
+            pins.append(narrowest_pin(mismatch, *context))
     return replace(analysis, ties=tuple(options.items()), pins=tuple(pins))

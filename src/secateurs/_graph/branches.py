@@ -1,4 +1,4 @@
-"""Residual branches that can go as a whole, which often saves more time than narrowing them."""
+"""Finding residual branches to remove whole, which often saves more time than narrowing them."""
 
 import heapq
 import inspect
@@ -16,6 +16,8 @@ from secateurs._graph.trace.tails import tail_of
 
 @dataclass(frozen=True, eq=False)
 class Branch:
+    """The side of a residual sum that holds layers, such as a feed-forward sublayer."""
+
     nodes: frozenset[Node]
     last_layer: str  # the key of the layer that feeds the sum
     modules: tuple[str, ...]  # the paths of those that hold its weights, in order
@@ -55,7 +57,7 @@ def find_branches(
 
 
 def _only_feeding(trace: Trace, total: Node, value: Value) -> set[Node]:
-    """The nodes that serve nothing but this operand of the sum."""
+    """Return the nodes whose results reach nothing but this operand of the sum."""
     nodes: set[Node] = set()
     waiting = [-trace.makers[value].index] if value in trace.makers else []
     while waiting:
@@ -75,7 +77,7 @@ def _only_feeding(trace: Trace, total: Node, value: Value) -> set[Node]:
 
 
 def _weighted_modules(model: nn.Module, trace: Trace, nodes: set[Node]) -> list[Scope]:
-    """The outermost modules with parameters that lie wholly inside the branch."""
+    """Return the outermost modules with parameters that lie wholly inside the branch."""
     inside: dict[Scope, bool] = {}
 
     def is_inside(scope: Scope) -> bool:
@@ -98,8 +100,9 @@ def _weighted_modules(model: nn.Module, trace: Trace, nodes: set[Node]) -> list[
 def _replacements(
     trace: Trace, total: Node, nodes: set[Node], scopes: list[Scope]
 ) -> Iterator[Placeholders]:
+    """Yield the ways to put placeholders in the branch's place, the cheapest to run first."""
     block = total.scope
-    # A block that only adds the branch, and clips what the block before it has clipped already.
+    # The whole block can go if it only adds the branch, perhaps with a ReLU that has no effect.
     rest = {node.name for node in trace.nodes[block.start : block.end] if node not in nodes}
     before = trace.makers.get(block.inputs[0]) if block.inputs else None
     idle = rest == {"add"} or (rest == {"add", "relu"} and before and before.name == "relu")
@@ -112,7 +115,7 @@ def _replacements(
 
 
 def _is_self_contained(trace: Trace, branch: Branch, last: Site, protected: set[str]) -> bool:
-    """Its modules hold its last layer, and no weight that is protected or used elsewhere."""
+    """Whether the branch holds its last layer, and no protected or shared weight."""
     held = [value for value, name in trace.weights.items() if branch.holds(name)]
     return (
         branch.holds(trace.learned[last.weight])
@@ -126,7 +129,7 @@ def _is_self_contained(trace: Trace, branch: Branch, last: Site, protected: set[
 
 
 def _may_cache(model: nn.Module, branch: Branch) -> bool:
-    """A decoder's attention fills a cache when it generates, though this call gave it none."""
+    """Whether the branch may fill a KV cache in generation, even if the example had none."""
     modules = [inner for path in branch.modules for inner in model.get_submodule(path).modules()]
     arguments = {name for each in modules for name in inspect.signature(each.forward).parameters}
     causal = hasattr(model, "generate") or any(

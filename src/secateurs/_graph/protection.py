@@ -1,4 +1,4 @@
-"""Which tensors `protect=` names."""
+"""Resolving `protect=` to the names of tensors."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -14,7 +14,7 @@ Protect = nn.Module | str | Iterable[nn.Module | str] | None
 
 
 def protected_names(protect: Protect, given: nn.Module, plain_model: nn.Module) -> set[str]:
-    """`given` is the user's own model, which the modules in `protect` belong to."""
+    """Return the names of the protected tensors. Modules in `protect` belong to `given`."""
     if protect is None:
         return set()
     single = isinstance(protect, nn.Module | str) or not isinstance(protect, Iterable)

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from secateurs._errors import option
 from secateurs._graph.rules.labels import Labels, Links, Pin
-from secateurs._graph.rules.operators import Axes, Facts, Step, rule_for
+from secateurs._graph.rules.operators import Axes, Facts, RuleStep, rule_for
 from secateurs._graph.trace.nodes import Node, Scope, Trace, Value
 
 
 @dataclass(frozen=True, eq=False)
 class Flow:
+    """The labels on every axis of a recording, and which of them are joined or pinned."""
+
     trace: Trace
     links: Links
     axes: dict[Value, Axes]
@@ -26,14 +28,14 @@ class Flow:
         return [labels for value in values for labels in self.axes[value] if labels is not None]
 
     def labels_at(self, node: Node) -> list[Labels]:
-        """Everything that a node's shapes and integer arguments might count."""
+        """Return all the labels that a node's shapes and integer arguments might count."""
         facts = self.facts[node]
         factors = [factor for product in facts.products for factor in product.factors]
         everything = [*facts.sizes, *self.labels_of([*node.outputs, *node.inputs]), *factors]
         return list({id(labels): labels for labels in everything}.values())
 
     def visible_in(self, scope: Scope) -> list[Value]:
-        """The tensors that a module's own code has in its hands."""
+        """Return the tensors that a module's own code handles, leaving out its children's."""
         values = [*scope.inputs, *scope.outputs]
         for node in self.trace.nodes[scope.start : scope.end]:
             if node.scope is scope:
@@ -51,7 +53,7 @@ def follow_labels(
 ) -> Flow:
     """Label every axis of the recording. `twins` are pairs of weights that must be cut alike."""
     flow = Flow(trace, Links(), {}, {})
-    # A set reports its earliest pin, and these two say the most.
+    # A set reports its earliest pin, and these two are the most informative.
     flow.links.pins += [
         Pin(f"protected by {option('protect')}"),
         Pin("they are an output of the model"),
@@ -89,7 +91,7 @@ def _apply_rule(flow: Flow, node: Node) -> None:
         )
         results = tuple([None] * value.ndim for value in node.outputs)
     else:
-        results = rule(Step(node, flow.trace, flow.links, flow.axes, flow.facts[node]))
+        results = rule(RuleStep(node, flow.trace, flow.links, flow.axes, flow.facts[node]))
     for number, value in enumerate(node.outputs):
         axes = results[number] if isinstance(results, tuple) else results
         lengths = zip(axes, value.shape, strict=True)
@@ -97,7 +99,7 @@ def _apply_rule(flow: Flow, node: Node) -> None:
 
 
 def _pin_for_idle_modules(flow: Flow, parameters: Mapping[str, Tensor]) -> None:
-    """A recording sees only the branches taken. Pin what a layer that did not run might share."""
+    """Pin the channels that a layer which did not run on the example might share."""
     used = set(flow.trace.weights.values())
     calls: dict[str, list[Scope]] = {}
     for scope in flow.trace.scopes:

@@ -1,7 +1,7 @@
-"""Units and groups.
+"""Gathering joined labels into units, and units into groups.
 
-A unit is a set of joined labels: the least that can be removed. A group is all the units that
-lie on the same axes in the same numbers, so that any of them saves as much as any other.
+A unit is a set of joined labels: the least that can be removed. A group is all the units that lie
+on the same axes in the same numbers, so that any of them saves as much as any other.
 """
 
 import math
@@ -19,6 +19,8 @@ from secateurs._graph.trace.sites import Site
 
 @dataclass(frozen=True)
 class Group:
+    """Units that are interchangeable in cost, such as one layer's channels or heads."""
+
     name: str
     width: int  # in units
     channels: int  # that the first layer makes
@@ -30,7 +32,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Constraint:
-    """Labels to join or to pin, beyond what the operators ask, so that the model's code copes."""
+    """Labels to join or to pin because of the model's Python code, beyond what operators need."""
 
     joins: Sequence[tuple[Labels, Labels]] = ()
     pins: Sequence[tuple[Labels, Pin]] = ()
@@ -38,7 +40,7 @@ class Constraint:
 
 @dataclass(frozen=True, eq=False)
 class Coupling:
-    """Units are numbered through the groups that can be cut. Other labels have the unit -1."""
+    """A model's groups. Units are numbered through those that can be cut; others are -1."""
 
     groups: list[Group]
     pinned: list[Group]
@@ -51,12 +53,12 @@ class Coupling:
 
     @cached_property
     def starts(self) -> np.ndarray:
-        """The number of each group's first unit."""
+        """Return the number of each group's first unit."""
         return np.cumsum(self.widths) - self.widths
 
     @cached_property
     def group_of(self) -> np.ndarray:
-        """By unit, with a last entry for the unit -1."""
+        """Return each unit's group, with a last entry of -1 for the unit -1."""
         return np.append(np.repeat(np.arange(len(self.groups)), self.widths), -1)
 
     @cached_property
@@ -71,7 +73,7 @@ class Coupling:
         return labels is not None and bool((self.unit_of[labels] >= 0).any())
 
     def keeping(self, orders: Sequence[np.ndarray], widths: Iterable[int]) -> np.ndarray:
-        """Which labels stay, if each group keeps so many units from the front of its order."""
+        """Return a mask of the labels that stay if each group keeps the start of its order."""
         kept = np.zeros(self.widths.sum() + 1, bool)
         kept[-1] = True
         for group, start, order, width in zip(
@@ -82,15 +84,16 @@ class Coupling:
 
 
 def couple(
-    flow: Flow, layers: dict[str, list[Site]], concessions: Iterable[Constraint], align: bool = True
+    flow: Flow, layers: dict[str, list[Site]], constraints: Iterable[Constraint], align: bool = True
 ) -> Coupling:
+    """Find the groups. Without `align`, the needs of grouped matrix products are ignored."""
     links = flow.links.copy()
     if align:
         _align_grouped_inputs(flow, links)
-    for concession in concessions:
-        for first, second in concession.joins:
+    for constraint in constraints:
+        for first, second in constraint.joins:
             links.join(first, second)
-        for labels, reason in concession.pins:
+        for labels, reason in constraint.pins:
             links.pin(labels, reason)
     chosen = resolve(links, [p for facts in flow.facts.values() for p in facts.products])
     roots = links.roots(np.arange(links.count))
@@ -153,7 +156,7 @@ def _module_name(tensor_name: str) -> str:
 
 
 def _made_channels(flow: Flow, layers: dict[str, list[Site]]) -> list[tuple[str, Labels, str]]:
-    """The outputs of layers and embeddings. Other free axes, such as learned tokens, stay."""
+    """Return the output channels of layers and embeddings. Only these form groups."""
     made = [
         (site.node, key.partition("#")[0], flow.axes[site.output][dim])
         for key, (site, *_) in layers.items()
@@ -175,7 +178,7 @@ def _made_channels(flow: Flow, layers: dict[str, list[Site]]) -> list[tuple[str,
 def _pin_unread(
     flow: Flow, links: Links, roots: Labels, made: list[tuple[str, Labels, str]]
 ) -> None:
-    """Channels that nothing sums over are a result in their own right, such as unused logits."""
+    """Pin the channels that no layer reads, since they are a result, such as unused logits."""
     read = np.zeros(links.count, bool)
     for facts in flow.facts.values():
         for value, dim in facts.sums:
@@ -189,7 +192,7 @@ def _pin_unread(
 
 
 def _signatures(flow: Flow, roots: Labels) -> np.ndarray:
-    """By root, a hash of the axes on which it lies and how often."""
+    """Return for each root a hash of the axes on which it lies, and how often."""
     axes = flow.labels_of(flow.axes) + [s for facts in flow.facts.values() for s in facts.sizes]
     distinct = list({id(labels): labels for labels in axes}.values())
     salts = np.random.default_rng(0).integers(2**63, size=len(distinct), dtype=np.uint64)

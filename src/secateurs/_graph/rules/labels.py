@@ -21,7 +21,7 @@ class Pin:
 
 
 class Links:
-    """Sets of joined labels. A set knows its earliest pin, and how much it is preferred."""
+    """A union-find of labels. Each set has its earliest pin, and a preference for being cut."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -80,7 +80,7 @@ class Links:
         self._pin[roots] = np.minimum(self._pin[roots], number)
 
     def pin_numbers(self, labels: Labels) -> np.ndarray:
-        """Each label's place in `pins`, or `FREE`."""
+        """Return each label's index in `pins`, or `FREE`."""
         return self._pin[self.roots(labels)]
 
     def prefer(self, labels: Labels) -> None:

@@ -15,15 +15,17 @@ from secateurs._graph.rules.labels import FREE, Labels, Links, Pin
 
 @dataclass(frozen=True, eq=False)
 class Product:
+    """An axis that runs over all combinations of its factors' indices, the last fastest."""
+
     whole: Labels
     factors: tuple[Labels, ...]
     unchosen: Pin
 
     def spread(self, position: int) -> Labels:
-        """The factor's label at every index of the whole."""
+        """Return the factor's label at every index of the whole axis."""
         shape = [len(factor) for factor in self.factors]
-        lonely = [length if axis == position else 1 for axis, length in enumerate(shape)]
-        return np.broadcast_to(self.factors[position].reshape(lonely), shape).ravel()
+        column = [length if axis == position else 1 for axis, length in enumerate(shape)]
+        return np.broadcast_to(self.factors[position].reshape(column), shape).ravel()
 
 
 def resolve(links: Links, products: list[Product]) -> dict[Product, Labels]:
@@ -40,14 +42,14 @@ def resolve(links: Links, products: list[Product]) -> dict[Product, Labels]:
 def _settle(
     links: Links, products: list[Product], chosen: dict[Product, Labels], decide_from: int | None
 ) -> list[Product]:
-    """Settle the products with no choice left, or with a factor preferred at least so much."""
+    """Resolve the products that have no choice left, or a factor with this much preference."""
     undecided = []
     for product in products:
         pins = [int(links.pin_numbers(each).max()) for each in (product.whole, *product.factors)]
         free = [position for position, pin in enumerate(pins[1:]) if pin == FREE]
         if pins[0] != FREE or not free:
             for labels in (product.whole, *product.factors):
-                links.pin(labels, pins[0] if pins[0] != FREE else _most_telling(pins[1:]))
+                links.pin(labels, pins[0] if pins[0] != FREE else _last_pin(pins[1:]))
             continue
         if len(free) > 1:
             if decide_from is None:
@@ -66,13 +68,13 @@ def _settle(
     return undecided
 
 
-def _most_telling(pins: list[int]) -> int:
-    """The latest pin took away the last choice."""
+def _last_pin(pins: list[int]) -> int:
+    """Return the latest pin, which is the one that took away the last choice."""
     return max(pins)
 
 
 def _merit(links: Links, product: Product, position: int) -> tuple[bool, int, int]:
-    """A factor must leave something to choose from. Then preference counts, then fineness."""
+    """Rank a factor by whether it has several units, then by preference, then by how many."""
     ends = links.roots(np.concatenate([product.whole, product.spread(position)]))
     roots, numbers = np.unique(ends, return_inverse=True)
     edges = numbers.reshape(2, -1)

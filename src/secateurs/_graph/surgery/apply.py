@@ -9,14 +9,14 @@ from secateurs._graph.surgery.factored import swap_in_factors
 from secateurs._graph.surgery.integers import set_integer
 from secateurs._graph.surgery.placeholders import swap_in
 from secateurs._graph.surgery.plan import Cut, Kept
-from secateurs._graph.surgery.torch_layers import describe, describe_composite
+from secateurs._graph.surgery.torch_layers import update_composite_sizes, update_sizes
 
 # transformers can copy an expert's weights for every token, and a recording then shows no layer.
 _EXPERT_KERNELS = {"batched_mm": "eager", "auto": "grouped_mm"}
 
 
 def plain(model: nn.Module) -> nn.Module:
-    """A throwaway copy in which every weight is a plain parameter, and attention can narrow."""
+    """Return a cheap copy to record, with plain parameters and attention that can be narrowed."""
     duplicate = throwaway(model)
     for module in list(duplicate.modules()):
         reparametrized.bake(module)
@@ -47,9 +47,9 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
         if isinstance(module, nn.MultiheadAttention):
             own.append(module.out_proj.weight)
         if any(id(tensor) in kept for tensor in own):
-            describe(module, kept.get(id(module._parameters.get("weight")), {}).get(0))
+            update_sizes(module, kept.get(id(module._parameters.get("weight")), {}).get(0))
     for module in model.modules():
-        describe_composite(module)
+        update_composite_sizes(module)
     for address, value in cut.integers.items():
         set_integer(model, address, value)
 

@@ -1,4 +1,4 @@
-"""A stand-in for `nn.MultiheadAttention`, whose heads must add up to the model's width."""
+"""A subclass of `nn.MultiheadAttention` whose heads need not add up to the model's width."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from secateurs._graph.surgery.placeholders import Placeholder
 
 
 class NarrowAttention(nn.MultiheadAttention):
-    """The same arguments, results and state dict, with any number of heads at any width."""
+    """Attention with the built-in class's arguments and state dict, at any inner width."""
 
     def forward(
         self,
@@ -85,7 +85,7 @@ def narrow(module: nn.Module) -> None:
     module._qkv_same_embed_dim = False  # type: ignore[assignment]
 
 
-def describe_attention(module: nn.MultiheadAttention) -> None:
+def update_attention_sizes(module: nn.MultiheadAttention) -> None:
     """Correct the sizes after a cut, and change the class if the built-in one cannot hold them."""
     packed = module.in_proj_weight
     weights = [module.q_proj_weight, module.k_proj_weight, module.v_proj_weight]
@@ -99,7 +99,7 @@ def describe_attention(module: nn.MultiheadAttention) -> None:
 
 
 def keep_off_fused_path(model: nn.Module) -> None:
-    """The fused kernels of torch's encoders need the layers as they were."""
+    """Turn off the fused kernels of torch's encoders where their layers have changed."""
 
     def holds(module: nn.Module, *kinds: type) -> bool:
         return any(isinstance(inner, kinds) for inner in module.modules())

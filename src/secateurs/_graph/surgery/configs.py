@@ -1,7 +1,7 @@
 """Describing a cut Hugging Face model in its config, so that `from_pretrained` can open it.
 
-Nothing is known about any config. What a field does is found by doubling it and building the model
-without memory, and an edit counts only if the model built from it runs the very same operators.
+No config class is known in advance. What a field does is found by doubling it and building the
+model on the meta device. An edit is accepted only if the rebuilt model runs the same operators.
 """
 
 import copy
@@ -22,7 +22,7 @@ from secateurs._graph.surgery.integers import entries_within, set_integer
 from secateurs._graph.surgery.plan import Shapes, state_shapes
 from secateurs._graph.trace.record import record
 
-_MOST_KNOBS = 12
+_MOST_FIELDS = 12
 _MOST_BUILDS = 24
 _PROBE = 840  # for a field that is None; many head counts divide it
 
@@ -30,13 +30,13 @@ Edits = dict[str, int]
 
 
 @dataclass(frozen=True)
-class Knob:
+class SizeField:
     """An integer of the config, and the (key, axis) pairs of the state dict that grow with it."""
 
     address: str
     value: int
     axes: frozenset[tuple[str, int]]
-    unset: bool = False  # None in the config, which stands for this value
+    unset: bool = False  # the config has None, which means this value
 
 
 def saves_config(model: nn.Module) -> bool:
@@ -54,8 +54,8 @@ def has_config(model: nn.Module) -> bool:
     return hasattr(model, "from_pretrained") and hasattr(vars(model).get("config"), "to_dict")
 
 
-def find_knobs(model: nn.Module, lengths: set[int]) -> list[Knob]:
-    """`lengths` are those of the axes that might be cut."""
+def find_size_fields(model: nn.Module, lengths: set[int]) -> list[SizeField]:
+    """Find the config's fields that set sizes. `lengths` are those of the axes that can be cut."""
     shapes = state_shapes(model)
     if _shapes_from(model, {}) != shapes:
         return []
@@ -74,26 +74,29 @@ def find_knobs(model: nn.Module, lengths: set[int]) -> list[Knob]:
             value = min(shapes[key][dim] for key, dim in axes)
             if moved({address: value}) == frozenset():
                 filled[address] = value
-    knobs = []
+    size_fields = []
     for address, value in (fields | filled).items():
         if type(value) is int and value > 1 and any(length % value == 0 for length in lengths):
             axes = moved(filled | {address: 2 * value})
             if axes or (axes is not None and "head" in address):
-                knobs.append(Knob(address, value, axes, address in filled))
-    return knobs
+                size_fields.append(SizeField(address, value, axes, address in filled))
+    return size_fields
 
 
 def describing_edits(
     original: nn.Module,
     small: nn.Module,
-    knobs: list[Knob],
+    size_fields: list[SizeField],
     counts: set[tuple[int, int]],
     call: Call,
 ) -> Edits | None:
-    """`counts` holds each group's units before and after the cut: some of them are heads."""
+    """Return config edits from which the cut model can be rebuilt, or None if there are none.
+
+    `counts` holds each group's width before and after the cut. Some of those count heads.
+    """
     wanted = state_shapes(small)
     for edits in itertools.islice(
-        _proposals(state_shapes(original), wanted, knobs, counts), _MOST_BUILDS
+        _proposals(state_shapes(original), wanted, size_fields, counts), _MOST_BUILDS
     ):
         if _shapes_from(original, edits) == wanted and _runs_alike(small, edits, call):
             return edits
@@ -101,8 +104,9 @@ def describing_edits(
 
 
 def _proposals(
-    before: Shapes, after: Shapes, knobs: list[Knob], counts: set[tuple[int, int]]
+    before: Shapes, after: Shapes, size_fields: list[SizeField], counts: set[tuple[int, int]]
 ) -> Iterator[Edits]:
+    """Yield sets of edits that would account for every changed shape, the likeliest first."""
     if before.keys() != after.keys():
         return
     ratios = {
@@ -112,35 +116,41 @@ def _proposals(
         if new != old
     }
     scaled = {}
-    for knob in knobs:
-        (ratio, *others) = {ratios.get(axis, Fraction(1)) for axis in knob.axes} or {Fraction(1)}
-        if not others and ratio < 1 and (knob.value * ratio).denominator == 1:
-            scaled[knob] = int(knob.value * ratio)
+    for size_field in size_fields:
+        (ratio, *others) = {ratios.get(axis, Fraction(1)) for axis in size_field.axes} or {
+            Fraction(1)
+        }
+        if not others and ratio < 1 and (size_field.value * ratio).denominator == 1:
+            scaled[size_field] = int(size_field.value * ratio)
     covers = [
         subset
-        for size in range(1, min(len(scaled), _MOST_KNOBS) + 1)
-        for subset in itertools.combinations(list(scaled)[:_MOST_KNOBS], size)
-        if set().union(*(knob.axes for knob in subset)) == ratios.keys()
+        for size in range(1, min(len(scaled), _MOST_FIELDS) + 1)
+        for subset in itertools.combinations(list(scaled)[:_MOST_FIELDS], size)
+        if set().union(*(size_field.axes for size_field in subset)) == ratios.keys()
     ]
-    # Heads go whole, so a head's size is the last thing to try.
+    # Heads are removed whole, so an edit to the head size is tried last.
     covers.sort(
         key=lambda subset: sum(
             not each.address.endswith("heads") and "head" in each.address for each in subset
         )
     )
     head_counts = [
-        [(knob.address, new) for old, new in sorted(counts) if old == knob.value]
-        for knob in knobs
-        if not knob.axes
+        [(size_field.address, new) for old, new in sorted(counts) if old == size_field.value]
+        for size_field in size_fields
+        if not size_field.axes
     ]
-    unset = {knob.address: knob.value for knob in knobs if knob.unset}
+    unset = {size_field.address: size_field.value for size_field in size_fields if size_field.unset}
     for subset in covers:
         for heads in itertools.product(*filter(None, head_counts)):
-            yield unset | {knob.address: scaled[knob] for knob in subset} | dict(heads)
+            yield (
+                unset
+                | {size_field.address: scaled[size_field] for size_field in subset}
+                | dict(heads)
+            )
 
 
 def _build(model: Any, edits: Mapping[str, int]) -> nn.Module:
-    """As `from_pretrained` would, from the config as it would be saved."""
+    """Build a model from the edited config, as `from_pretrained` would after a save."""
     holder = nn.Module()
     holder.config = copy.deepcopy(model.config)
     for address, value in edits.items():
@@ -162,6 +172,7 @@ def _shapes_from(model: nn.Module, edits: Edits) -> Shapes | None:
 
 
 def _runs_alike(small: nn.Module, edits: Edits, call: Call) -> bool:
+    """Whether a model built from the edited config runs the same operators as the cut one."""
     edited, example = throwaway(small), next(small.parameters())
     for address, value in edits.items():
         set_integer(edited, address, value)

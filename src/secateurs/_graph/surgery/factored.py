@@ -1,4 +1,4 @@
-"""A linear layer or a convolution as two thinner ones."""
+"""Replacing a linear layer or a convolution by two thinner ones."""
 
 import copy
 import math
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from secateurs._graph.surgery.torch_layers import describe
+from secateurs._graph.surgery.torch_layers import update_sizes
 
 Ranks = dict[str, int]  # by module
 
@@ -15,7 +15,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Factored(nn.Module):
-    """Takes the place of one layer. Its parent can still read that layer's settings and weight."""
+    """Two layers in place of one. The parent can still read the old layer's settings and weight."""
 
     def __init__(self, layer: Any, rank: int) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class Factored(nn.Module):
         if type(layer) in _CONVOLUTIONS:
             self.first = copy.deepcopy(layer)
             self.first.weight.data, self.first.bias = layer.weight.data[:rank].clone(), None
-            describe(self.first, None)
+            update_sizes(self.first, None)
             self.second = type(layer)(rank, len(weight), 1, bias=False).to(weight)
         else:
             self.first = nn.Linear(weight.shape[1], rank, bias=False).to(weight)
@@ -54,7 +54,7 @@ class Factored(nn.Module):
 
 
 def can_factor(layer: nn.Module) -> bool:
-    """Whether calling it does nothing but apply its weight and its bias."""
+    """Whether calling the layer does nothing but apply its weight and its bias."""
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
         return False
     if type(layer) in (nn.Linear, *_CONVOLUTIONS):
@@ -72,19 +72,19 @@ def can_factor(layer: nn.Module) -> bool:
 
 
 def layer_matrix(model: nn.Module, path: str = "") -> Tensor:
-    """(outputs, columns), of the layer at that path."""
+    """Return the weight of the layer at that path, as (outputs, columns)."""
     layer: Any = model.get_submodule(path)
     weight = layer.weight.detach()
     return weight.T if _has_inputs_first(layer) else weight.flatten(1)
 
 
 def break_even(shape: tuple[int, ...]) -> float:
-    """The rank at which two factors hold as many weights as the matrix."""
+    """Return the rank at which two factors hold as many weights as the matrix."""
     return math.prod(shape) / sum(shape)
 
 
 def swap_in_factors(model: nn.Module, ranks: Ranks, keep_values: bool) -> None:
-    """With `keep_values`, the factors are those of the nearest matrix of that rank."""
+    """Factor the layers in place. With `keep_values`, the factors come from a truncated SVD."""
     for path, rank in ranks.items():
         layer = model.get_submodule(path)
         pair = Factored(layer, rank)
@@ -101,5 +101,5 @@ def swap_in_factors(model: nn.Module, ranks: Ranks, keep_values: bool) -> None:
 
 
 def _has_inputs_first(layer: nn.Module) -> bool:
-    """As in Hugging Face's Conv1D, and other layers that compute `x @ weight + bias`."""
+    """Whether the weight is (inputs, outputs), as in Hugging Face's `Conv1D`."""
     return not isinstance(layer, (nn.Linear, *_CONVOLUTIONS))

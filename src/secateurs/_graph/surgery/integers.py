@@ -1,7 +1,7 @@
-"""The integers that a module keeps about itself: in attributes, sequences and configs.
+"""Finding and setting the integers that a module stores in attributes, sequences and configs.
 
-An address is a dotted path from the model, as in `blocks.0.attn.num_heads` or `head.splits.1`.
-It is followed through instance dictionaries only, so that it cannot leave the model or run code.
+An address is a dotted path from the model, as in `blocks.0.attn.num_heads` or `head.splits.1`. It
+is followed through instance dictionaries only, so that it cannot leave the model or run code.
 """
 
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 @dataclass(frozen=True)
 class Integer:
+    """One integer that a module stores, and where it is."""
+
     address: str
     value: int
     name: str  # as the module's code spells it
@@ -38,7 +40,7 @@ class Integers:
         return self._found[path]
 
     def is_shared(self, address: str) -> bool:
-        """Among the modules that have been looked at so far."""
+        """Whether several of the modules that were searched so far reach this address."""
         return any(address.startswith(f"{holder}.") for holder in self._shared)
 
     def _within(self, holder: Any, address: str, name: str, depth: int) -> Iterator[Integer]:
@@ -48,11 +50,11 @@ class Integers:
             if own != address:
                 self._shared.add(address)
         for key, entry in _entries(holder).items():
-            inner, spelling = f"{address}.{key}".lstrip("."), name if in_sequence else key
+            inner, written = f"{address}.{key}".lstrip("."), name if in_sequence else key
             if type(entry) is int:
-                yield Integer(inner, entry, spelling, address if in_sequence else None)
+                yield Integer(inner, entry, written, address if in_sequence else None)
             elif depth and not isinstance(entry, nn.Module):
-                yield from self._within(entry, inner, spelling, depth - 1)
+                yield from self._within(entry, inner, written, depth - 1)
 
 
 def _entries(holder: Any) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def _entries(holder: Any) -> dict[str, Any]:
 
 
 def entries_within(holder: Any, address: str, depth: int = 2) -> Iterator[tuple[str, Any]]:
-    """Everything in a config, by address."""
+    """Yield every entry of a config, with its address."""
     for key, entry in _entries(holder).items():
         yield f"{address}.{key}", entry
         if depth:
@@ -78,7 +80,7 @@ def entries_within(holder: Any, address: str, depth: int = 2) -> Iterator[tuple[
 
 
 def set_integer(model: nn.Module, address: str, value: int) -> None:
-    """Raises KeyError unless the address leads to an integer, or to None in the place of one."""
+    """Set the integer at an address. Raises KeyError unless an integer or None is there."""
     _replace(model, address.split("."), value)
 
 

@@ -1,4 +1,4 @@
-"""The modules without weights that take the place of a residual branch."""
+"""Modules without weights that take the place of a removed residual branch."""
 
 from typing import Any
 
@@ -40,6 +40,7 @@ class KeptModules(nn.ModuleList):
 
 
 def swap_in(model: nn.Module, path: str, kind: str, tuple_length: int) -> None:
+    """Replace the module at a path by a placeholder, or remove an expert from its list."""
     parent, _, name = path.rpartition(".")
     holder = model.get_submodule(parent)
     children, old = holder._modules, holder._modules[name]

@@ -1,4 +1,4 @@
-"""What was cut: enough to cut a fresh instance of the original in the same way."""
+"""The record of what was cut, from which a fresh instance of the original can be cut alike."""
 
 from dataclasses import dataclass, field
 
@@ -6,14 +6,13 @@ from torch import nn
 
 Kept = dict[str, dict[int, list[int]]]
 Shapes = dict[str, list[int]]
-Placeholders = dict[
-    str, tuple[str, int]
-]  # by module: a kind, and the length of a returned tuple or 0
+# By module: a kind of placeholder, and the length of the tuple that it returns, or 0.
+Placeholders = dict[str, tuple[str, int]]
 
 
 @dataclass(frozen=True)
 class Cut:
-    """One round of surgery."""
+    """The edits of one round of cutting."""
 
     kept: Kept = field(default_factory=dict)  # by the name under which a module reads the tensor
     integers: dict[str, int] = field(default_factory=dict)  # new values, by address
@@ -48,7 +47,7 @@ def state_shapes(model: nn.Module) -> Shapes:
 def extended(
     earlier: Plan | None, before: nn.Module, after: nn.Module, cut: Cut, kept: Kept
 ) -> Plan:
-    """The plan of a model that has been cut once more. `kept` is by state-dict key."""
+    """Return the plan of a model that has been cut once more. `kept` is by state-dict key."""
     plan = earlier or Plan({}, [], state_shapes(before), ())
     composed = {key: dict(axes) for key, axes in plan.kept.items()}
     for key in filter(plan._original_shapes.__contains__, kept):

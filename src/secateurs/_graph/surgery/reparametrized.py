@@ -17,12 +17,12 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 
 @dataclass(frozen=True)
-class Normed:
-    """A weight norm, with the names of its two parameters within the module."""
+class WeightNormSpec:
+    """One weight norm of a module, with the names of its two parameters."""
 
     name: str
     dim: int
-    hooked: bool  # the older kind
+    hooked: bool  # made by the older `nn.utils.weight_norm`, which uses a hook
 
     @property
     def length(self) -> str:
@@ -47,12 +47,14 @@ def computed_names(module: nn.Module) -> list[str]:
     return names
 
 
-def weight_norms(module: nn.Module) -> list[Normed]:
+def weight_norms(module: nn.Module) -> list[WeightNormSpec]:
     hooks = module._forward_pre_hooks.values()
-    norms = [Normed(hook.name, hook.dim, True) for hook in hooks if isinstance(hook, WeightNorm)]
+    norms = [
+        WeightNormSpec(hook.name, hook.dim, True) for hook in hooks if isinstance(hook, WeightNorm)
+    ]
     for name, steps in _parametrizations(module).items():
         if len(steps) == 1 and isinstance(steps[0], parametrizations._WeightNorm):
-            norms.append(Normed(name, steps[0].dim, False))
+            norms.append(WeightNormSpec(name, steps[0].dim, False))
     return norms
 
 
@@ -85,7 +87,8 @@ def bake(module: nn.Module) -> None:
             del module._load_state_dict_pre_hooks[key]
 
 
-def restore(module: nn.Module, norm: Normed) -> None:
+def restore(module: nn.Module, norm: WeightNormSpec) -> None:
+    """Apply a weight norm again, so that it gives the weight's present value."""
     value = getattr(module, norm.name)
     with warnings.catch_warnings(action="ignore"):
         apply = nn.utils.weight_norm if norm.hooked else parametrizations.weight_norm
@@ -112,7 +115,7 @@ def assign(model: nn.Module, name: str, value: Tensor) -> None:
         getattr(module, attribute).data.copy_(value)
 
 
-def _set_normed(module: nn.Module, norm: Normed, value: Tensor) -> None:
+def _set_normed(module: nn.Module, norm: WeightNormSpec, value: Tensor) -> None:
     length = torch.norm_except_dim(value, 2, norm.dim)
     module.get_parameter(norm.length).data = length
     module.get_parameter(norm.direction).data = torch.where(length == 0, 1, value)

@@ -1,21 +1,21 @@
-"""The integers in which torch's own layers describe their tensors."""
+"""Updating the size attributes of torch's own layers after a cut."""
 
 from torch import nn
 
-from secateurs._graph.surgery.attention import describe_attention
+from secateurs._graph.surgery.attention import update_attention_sizes
 
 _GATES = {"LSTM": 4, "GRU": 3}
 
 
-def describe(module: nn.Module, first_axis_kept: list[int] | None) -> None:
-    """Read a layer's sizes off its tensors. `first_axis_kept` is what its weight has kept."""
+def update_sizes(module: nn.Module, first_axis_kept: list[int] | None) -> None:
+    """Set a layer's sizes from its tensors. `first_axis_kept` is what its weight has kept."""
     weight = getattr(module, "weight", None)
     if isinstance(module, nn.Linear):
         module.out_features, module.in_features = module.weight.shape
     elif isinstance(module, nn.Bilinear):
         module.out_features, module.in1_features, module.in2_features = module.weight.shape
     elif isinstance(module, nn.modules.conv._ConvNd):
-        _describe_convolution(module, first_axis_kept)
+        _update_convolution_sizes(module, first_axis_kept)
     elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
         module.num_embeddings, module.embedding_dim = module.weight.shape
     elif isinstance(module, nn.modules.batchnorm._NormBase):
@@ -36,10 +36,10 @@ def describe(module: nn.Module, first_axis_kept: list[int] | None) -> None:
     elif isinstance(module, nn.RNNCellBase):
         module.input_size, module.hidden_size = module.weight_ih.shape[1], module.weight_hh.shape[1]
     elif isinstance(module, nn.MultiheadAttention):
-        describe_attention(module)
+        update_attention_sizes(module)
 
 
-def describe_composite(module: nn.Module) -> None:
+def update_composite_sizes(module: nn.Module) -> None:
     """Update the sizes that a module of torch repeats from the layers inside it."""
     if isinstance(module, nn.AdaptiveLogSoftmaxWithLoss):
         module.in_features = module.head.in_features
@@ -48,7 +48,7 @@ def describe_composite(module: nn.Module) -> None:
         module.nhead = next((each.num_heads for each in attentions), module.nhead)
 
 
-def _describe_convolution(conv: nn.modules.conv._ConvNd, kept: list[int] | None) -> None:
+def _update_convolution_sizes(conv: nn.modules.conv._ConvNd, kept: list[int] | None) -> None:
     if kept is not None:
         per_group = (conv.in_channels if conv.transposed else conv.out_channels) // conv.groups
         conv.groups = len({index // per_group for index in kept})

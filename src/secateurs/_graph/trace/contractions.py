@@ -1,4 +1,4 @@
-"""Matrix products of every spelling as one form, and convolutions as another."""
+"""Describing every kind of matrix product in one form, and every convolution in another."""
 
 from dataclasses import dataclass
 
@@ -45,25 +45,29 @@ def as_contraction(node: Node) -> Contraction:
 
 
 def _leading(count: int) -> Letters:
-    """Letters for axes that broadcast, and so are counted from the right."""
+    """Return letters for the axes that broadcast, which are counted from the right."""
     return tuple(str(number) for number in range(count, 0, -1))
 
 
 def _einsum(equation: str, values: list[Value]) -> Contraction:
-    def spelled(term: str, ndim: int) -> Letters:
+    def letters_of(term: str, ndim: int) -> Letters:
         before, dots, after = term.partition("...")
         return (*before, *_leading(ndim - len(before + after) if dots else 0), *after)
 
     left, arrow, right = equation.replace(" ", "").partition("->")
-    operands = [(v, spelled(term, v.ndim)) for v, term in zip(values, left.split(","), strict=True)]
+    operands = [
+        (v, letters_of(term, v.ndim)) for v, term in zip(values, left.split(","), strict=True)
+    ]
     if not arrow:
         right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
     broadcast = max(sum(letter.isdigit() for letter in letters) for _, letters in operands)
-    return Contraction(operands, spelled(right, len(right.replace("...", "")) + broadcast))
+    return Contraction(operands, letters_of(right, len(right.replace("...", "")) + broadcast))
 
 
 @dataclass(frozen=True)
 class Convolution:
+    """The settings of a convolution, with one entry for each spatial axis."""
+
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]  # before the first position

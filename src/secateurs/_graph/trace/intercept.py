@@ -1,4 +1,4 @@
-"""Running a model so that each of its operators passes through our hands, whole."""
+"""Running a model so that we see each of its operators before torch decomposes it."""
 
 import warnings
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _GROUPED_PRODUCTS = {"_grouped_mm", "transformers::grouped_mm_fallback"}
 
 
 class Interceptor(TorchDispatchMode):
-    """Hands operators to `handle`. One that has no rule is first taken apart, if it can be."""
+    """Passes operators to `handle`. One that has no rule is first decomposed, if possible."""
 
     def handle(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -40,7 +40,7 @@ class Interceptor(TorchDispatchMode):
             self.note_grouped_input(args[0])
             with self:
                 return _product_by_group(*args[:3], **kwargs)
-        if not _comes_apart(op):
+        if not _is_decomposed(op):
             return self.handle(op, args, kwargs)
         with self, _without_fused_kernels(operator_name(op) in _RECURRENT):
             return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -50,7 +50,7 @@ class Interceptor(TorchDispatchMode):
         fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            # Without autograd, operators such as `linear` arrive before torch takes them apart.
+            # Without autograd, operators such as `linear` arrive before torch decomposes them.
             with seeded(0), warnings.catch_warnings(action="ignore"), torch.inference_mode(), self:
                 yield
         finally:
@@ -76,7 +76,7 @@ def is_identity(op: OpOverload) -> bool:
 
 
 @cache
-def _comes_apart(op: OpOverload) -> bool:
+def _is_decomposed(op: OpOverload) -> bool:
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return (
         rule_for(op) is None
@@ -87,7 +87,7 @@ def _comes_apart(op: OpOverload) -> bool:
 
 @contextmanager
 def _without_fused_kernels(needed: bool) -> Iterator[None]:
-    """A recurrent layer then comes apart into linear layers and gates, which have rules."""
+    """Make a recurrent layer decompose into linear layers and gates, which have rules."""
     mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
     torch._C._set_mkldnn_enabled(mkldnn and not needed)
     torch._C._set_cudnn_enabled(cudnn and not needed)

@@ -51,6 +51,8 @@ class Scope:
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One call of an operator, with `Value`s in place of its tensors."""
+
     index: int
     op: OpOverload
     args: tuple[Any, ...]
@@ -73,7 +75,7 @@ class Node:
 
     @cached_property
     def named(self) -> dict[str, Any]:
-        """The arguments under their names in the operator's schema, defaults included."""
+        """Return the arguments under their names in the operator's schema, with the defaults."""
         schema = self.op._schema.arguments
         defaults = {argument.name: argument.default_value for argument in schema}
         return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
@@ -85,6 +87,8 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
+    """The recording of one forward pass."""
+
     nodes: list[Node]
     scopes: list[Scope]
     inputs: list[Value]
@@ -112,7 +116,7 @@ class Trace:
 
     @cached_property
     def varying(self) -> set[Value]:
-        """Values that depend on the model's inputs."""
+        """Return the values that depend on the model's inputs."""
         varying = set(self.inputs)
         for node in self.nodes:
             if not varying.isdisjoint(node.inputs):
@@ -121,7 +125,7 @@ class Trace:
 
     @cached_property
     def needed(self) -> set[Node]:
-        """The nodes that have any effect."""
+        """Return the nodes that have any effect."""
         needed, wanted = set(), self.retained | {value for value, _ in self.escapes}
         for node in reversed(self.nodes):
             if node.mutates or not node.outputs or not wanted.isdisjoint(node.outputs):
@@ -131,7 +135,7 @@ class Trace:
 
     @cached_property
     def learned(self) -> dict[Value, str]:
-        """Values computed from parameters and not from inputs, with the first one's name."""
+        """Map each value that depends on parameters but not on inputs to a parameter's name."""
         learned = {value: name for value, name in self.weights.items() if value in self.parameters}
         for node in self.nodes:
             name = next((learned[value] for value in node.inputs if value in learned), None)
@@ -141,7 +145,7 @@ class Trace:
 
     @cached_property
     def weight_views(self) -> dict[Value, str]:
-        """Weights and views of them, with the weight's name."""
+        """Map each weight, and each view of a weight, to the weight's name."""
         views = dict(self.weights)
         for node in self.nodes:
             if node.op.is_view and len(node.inputs) == 1 and node.inputs[0] in views:
@@ -150,7 +154,7 @@ class Trace:
 
     @cached_property
     def writes_through_views(self) -> bool:
-        """As `out[:, 0] = x` does. The nodes' inputs then do not show all that they depend on."""
+        """Whether a view is written to, as in `out[:, 0] = x`. That hides dependencies."""
         makers = (self.makers.get(node.inputs[0]) for node in self.nodes if node.mutates)
         return any(
             maker.op.is_view and len(self.users[maker.inputs[0]]) > 1 for maker in makers if maker
@@ -158,7 +162,7 @@ class Trace:
 
     @cached_property
     def overwritten(self) -> set[Value]:
-        """Values whose memory an operator may change, directly or through a view."""
+        """Return the values whose memory an operator may change, directly or through a view."""
         changed = {node.inputs[0] for node in self.nodes if node.mutates and node.inputs}
         aliases = [node for node in self.nodes if node.op.is_view or node.name == "dropout"]
         for node in (*reversed(aliases), *aliases):
@@ -167,30 +171,33 @@ class Trace:
         return changed
 
     def fingerprint(self) -> int:
-        """Equal for recordings that do the same with tensors of the same shapes."""
+        """Return a hash that is equal for recordings of the same operators on the same shapes."""
 
-        def spelled(value: Value) -> object:
+        def described(value: Value) -> object:
             return value.shape, value.dtype, self.weights.get(value)
 
-        nodes = [(n.op, replaced((n.args, n.kwargs, n.result), Value, spelled)) for n in self.nodes]
+        nodes = [
+            (n.op, replaced((n.args, n.kwargs, n.result), Value, described)) for n in self.nodes
+        ]
         constants = [each.tolist() for each in self.constants.values()]
-        return hash(repr((nodes, constants, [*map(spelled, self.inputs)])))
+        return hash(repr((nodes, constants, [*map(described, self.inputs)])))
 
 
 def operator_name(op: OpOverload) -> str:
-    """One name for all overloads, in place or not."""
+    """Return a name that all of an operator's overloads share, in place or not."""
     name = op._schema.name.removeprefix("aten::")
     return name if name.endswith("__") else name.removesuffix("_")
 
 
 def found(nested: Any, kind: type) -> list[Any]:
-    """The instances of `kind` among an operator's arguments or results."""
+    """Return the instances of `kind` among an operator's arguments or results."""
     if isinstance(nested, tuple | list):
         return [each for item in nested for each in found(item, kind)]
     return [nested] if isinstance(nested, kind) else []
 
 
 def replaced(nested: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Return nested arguments with `function` applied to every instance of `kind`."""
     if isinstance(nested, tuple | list):
         items = [replaced(item, kind, function) for item in nested]
         return items if isinstance(nested, list) else tuple(items)

@@ -17,19 +17,19 @@ from secateurs._data.models import named_tensors, throwaway
 from secateurs._graph.trace.intercept import Interceptor, is_identity
 from secateurs._graph.trace.nodes import Node, Scope, Trace, Value, found, operator_name, replaced
 
-_NOT_THE_USERS = tuple(
+_LIBRARY_FOLDERS = tuple(
     str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
 )
-HOLLOW = ("linear", "addmm")
+LINEAR_OPERATORS = ("linear", "addmm")
 _PLAIN = (type(None), int, float, str)
 _LEAVE_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
 
 
-def record(model: nn.Module, call: Call, hollow: bool = False) -> Trace:
-    """If `hollow`, linear layers give ones instead of their results, which is much quicker."""
+def record(model: nn.Module, call: Call, skip_linear: bool = False) -> Trace:
+    """Record one call. With `skip_linear`, linear layers return ones, which is much quicker."""
     # Models cache tensors while they run, and those made in inference mode would break training.
     model, call = throwaway(model), call.fresh()
-    recorder = _Recorder(model, hollow)
+    recorder = _Recorder(model, skip_linear)
     inputs = [recorder.bind(tensor) for tensor in trees.tensors(call)]
     for path, module in model.named_modules():
         module.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True)
@@ -59,11 +59,11 @@ def record(model: nn.Module, call: Call, hollow: bool = False) -> Trace:
 
 
 class _Recorder(Interceptor):
-    def __init__(self, model: nn.Module, hollow: bool) -> None:
+    def __init__(self, model: nn.Module, skip_linear: bool) -> None:
         super().__init__()
-        self._hollow = hollow
+        self._skip_linear = skip_linear
         self._names = {id(tensor): name for name, tensor in named_tensors(model).items()}
-        # The tensor is held, so that its id stays its own.
+        # The tensor is held, so that no other object can reuse its id.
         self._known: dict[int, tuple[Value, Tensor]] = {}
         self.scope = Scope("", None, 0)
         self.scopes = [self.scope]
@@ -102,14 +102,14 @@ class _Recorder(Interceptor):
         return [self._known[id(each)][0] for each in trees.tensors(tree) if id(each) in self._known]
 
     def survivors(self) -> set[Value]:
-        """Let go of the tensors, and see which ones something else still holds."""
+        """Release the tensors, and return the values that something else still holds."""
         references = [(value, weakref.ref(tensor)) for value, tensor in self._known.values()]
         self._known.clear()
         return {value for value, reference in references if reference() is not None}
 
     def handle(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorded_args, recorded_kwargs = replaced((args, kwargs), Tensor, self.value_of)
-        result = _hollow_result(op, args) if self._hollow else None
+        result = _ones_for_linear(op, args) if self._skip_linear else None
         result = op(*args, **kwargs) if result is None else result
         if is_identity(op) and result is args[0]:
             return result
@@ -152,8 +152,8 @@ class _EscapeWatcher(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _hollow_result(op: OpOverload, args: tuple[Any, ...]) -> Tensor | None:
-    if operator_name(op) not in HOLLOW or op._schema.is_mutable:
+def _ones_for_linear(op: OpOverload, args: tuple[Any, ...]) -> Tensor | None:
+    if operator_name(op) not in LINEAR_OPERATORS or op._schema.is_mutable:
         return None
     x, weight = args[:2] if operator_name(op) == "linear" else (args[1], args[2].mT)
     fits = weight.ndim == 2 and x.shape[-1] == weight.shape[1] and x.dtype == weight.dtype
@@ -177,6 +177,6 @@ def _unless_floating(tensor: Tensor) -> Tensor | None:
 
 def _source() -> str:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

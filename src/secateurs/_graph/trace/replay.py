@@ -1,4 +1,4 @@
-"""Running a recording again, a piece at a time, on other inputs and with the weights of today."""
+"""Replaying a recording, a few nodes at a time, on other inputs and with the current weights."""
 
 import copy
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from secateurs._data.calls import Call, rejection
 from secateurs._data.models import named_tensors
 from secateurs._graph.trace.mixtures import find_mixtures, with_live_routing
 from secateurs._graph.trace.nodes import Node, Trace, Value, execute
-from secateurs._graph.trace.record import HOLLOW, record
+from secateurs._graph.trace.record import LINEAR_OPERATORS, record
 from secateurs._graph.trace.sites import Site, find_layers
 from secateurs._graph.trace.tails import Tail, tail_of
 
@@ -22,6 +22,8 @@ Live = dict[Value, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A recording with the weights to replay it on. Its state is a `Live` dictionary of tensors."""
+
     trace: Trace
     weights: dict[str, Tensor]
 
@@ -31,7 +33,7 @@ class Program:
 
     @cached_property
     def tails(self) -> dict[Site, Tail]:
-        """Without the sums whose other side has still to pass through layers that may change."""
+        """Return each site's tail, except where the sum's other side has layers still to run."""
         sites = {site.node: site for each in self.layers.values() for site in each}
         tails = {site: tail_of(self.trace, site.output) for site in sites.values()}
 
@@ -48,7 +50,7 @@ class Program:
         if value in self.trace.weights:
             return self.weights[self.trace.weights[value]]
         if value in self.trace.weight_views:
-            # Made anew each time, so that a view never outlives a change of its weight.
+            # The view is made anew each time, so that it follows changes of its weight.
             node = self.trace.makers[value]
             return execute(node, lambda each: self.tensor(each, live))[node.outputs.index(value)]
         return live[value]
@@ -66,7 +68,7 @@ class Program:
             and tensor.ndim == 4
             and self._any_layout
         ):
-            # A third faster on a CPU, and a position's channels can be read in one piece.
+            # This layout is a third faster on a CPU, and keeps a position's channels together.
             return tensor.contiguous(memory_format=torch.channels_last)
         return tensor
 
@@ -88,7 +90,7 @@ class Program:
             self.forget(node, live)
 
     def missing(self, wanted: Iterable[Value], live: Iterable[Value]) -> list[Node]:
-        """The nodes that must run to get from the live values to the wanted ones."""
+        """Return the nodes that must run to get from the live values to the wanted ones."""
         known, nodes, waiting = {*live, *self.trace.weight_views}, set(), list(wanted)
         while waiting:
             if (value := waiting.pop()) not in known:
@@ -98,7 +100,7 @@ class Program:
         return sorted(nodes, key=lambda node: node.index)
 
     def peek(self, wanted: Iterable[Value], live: Live) -> Live:
-        """The live values and the wanted ones, without changing anything that is live."""
+        """Return the live values and the wanted ones, without changing anything that is live."""
         needed = self.missing(wanted, live)
         if needed and self.trace.writes_through_views:
             # A deep copy keeps the views of one tensor as views.
@@ -122,7 +124,7 @@ class Program:
 
 
 class Programs:
-    """A model's program for any batch. Batches that take the same path share one."""
+    """Records a model's program for any batch. Batches that take the same path share one."""
 
     def __init__(self, model: nn.Module, live_routing: bool = False) -> None:
         """Use `live_routing` if weights will change. It hides the layers after each router."""
@@ -130,7 +132,7 @@ class Programs:
         self.weights = {name: tensor.detach() for name, tensor in named_tensors(model).items()}
         self._by_shapes: dict[str, Program] = {}
         self._by_path: dict[int, Program] = {}
-        self._hollow = False
+        self._skip_linear = False
 
     def __call__(self, call: Call) -> Program:
         shapes = call.outline()
@@ -149,11 +151,13 @@ class Programs:
         return program
 
     def _record(self, call: Call) -> Trace:
-        """Text comes in many lengths. Its layers need not run, unless their results steer."""
-        trace = record(self._model, call, hollow=self._hollow)
-        linear = [value for node in trace.nodes if node.name in HOLLOW for value in node.outputs]
-        was_hollow, self._hollow = self._hollow, not _depends_on(trace, linear)
-        return record(self._model, call) if was_hollow and not self._hollow else trace
+        """Record a call. Linear layers are skipped for speed, unless they decide the path."""
+        trace = record(self._model, call, skip_linear=self._skip_linear)
+        linear = [
+            value for node in trace.nodes if node.name in LINEAR_OPERATORS for value in node.outputs
+        ]
+        was_skipped, self._skip_linear = self._skip_linear, not _depends_on(trace, linear)
+        return record(self._model, call) if was_skipped and not self._skip_linear else trace
 
 
 def _needs_layout(node: Node) -> bool:
@@ -168,10 +172,10 @@ def _depends_on(trace: Trace, sources: Iterable[Value]) -> bool:
         if not reached.isdisjoint(node.inputs):
             reached.update(node.outputs)
 
-    def steers(node: Node) -> bool:
+    def decides_path(node: Node) -> bool:
         data_shaped = torch.Tag.dynamic_output_shape in node.op.tags or "pack" in node.name
         return data_shaped or not node.outputs or node.op.namespace != "aten"
 
-    read = [value for node in trace.nodes if steers(node) for value in node.inputs]
+    read = [value for node in trace.nodes if decides_path(node) for value in node.inputs]
     read += [value for value, _ in trace.escapes]
     return bool(read) and (trace.writes_through_views or not reached.isdisjoint(read))

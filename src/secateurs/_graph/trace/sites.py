@@ -25,7 +25,7 @@ Dims = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Dense:
-    """Each tensor's axes in three lots, in the order of its matrix form."""
+    """The axes of a product's three tensors, each sorted into the three axes of its matrix form."""
 
     input: tuple[Dims, Dims, Dims]
     weight: tuple[Dims, Dims, Dims]
@@ -34,6 +34,8 @@ class Dense:
 
 @dataclass(frozen=True, eq=False)
 class Site:
+    """One use of a layer's weight on an activation."""
+
     node: Node
     input: Value
     weight: Value
@@ -46,7 +48,7 @@ class Site:
 
     @property
     def output_dims(self) -> Dims:
-        """The axes of the output that hold the layer's own channels."""
+        """Return the axes of the output that hold the layer's own channels."""
         if isinstance(self.form, Dense):
             return self.form.output[2]
         return (self.output.ndim + self.form.channel_axis,)
@@ -69,13 +71,13 @@ class Site:
 
     @property
     def column_dims(self) -> Dims:
-        """The axes of the weight that hold the channels which it reads."""
+        """Return the axes of the weight that hold the channels which it reads."""
         if isinstance(self.form, Dense):
             return self.form.weight[2]
         return (0,) if self.form.transposed else (1,)
 
     def weight_view(self, weight: Tensor) -> Tensor:
-        """The weight's own memory, with its axes in the order of the matrix form."""
+        """Return a view of the weight with its axes in the order of the matrix form."""
         if isinstance(self.form, Dense):
             return weight.permute(*sum(self.form.weight, ()))
         grouped = weight.unflatten(0, (self.form.groups, -1))
@@ -92,7 +94,7 @@ class Site:
         return bias.expand(self.output.shape)
 
     def row_energy(self, output: Tensor) -> Tensor:
-        """Each row's sum of squares."""
+        """Return each row's sum of squares."""
         if isinstance(self.form, Dense):
             return _as_matrices(output, self.form.output).square().sum((0, 2))
         planes = _as_planes(output, self.form)
@@ -113,9 +115,9 @@ class Site:
 
 
 def find_layers(trace: Trace) -> dict[str, list[Site]]:
-    """Sites by layer, in order of first use. A layer that is called twice has two sites.
+    """Return the sites by layer, in order of first use. A layer called twice has two sites.
 
-    A layer's key is its weight's name, with a number if the weight holds several layers.
+    A layer's key is its weight's name, with a suffix after `#` if the weight holds several layers.
     It is the same in every recording of a model, before and after a cut.
     """
     layers: dict[str, list[Site]] = {}
@@ -168,7 +170,7 @@ def owns_weight(trace: Trace, layers: dict[str, list[Site]], key: str) -> bool:
 
 
 def final_users(trace: Trace, weight: Value) -> set[Node]:
-    """The nodes that compute with a weight, directly or through views of it."""
+    """Return the nodes that compute with a weight, directly or through views of it."""
     users: set[Node] = set()
     for node in trace.users.get(weight, ()):
         if node.outputs and node.outputs[0] in trace.weight_views:
@@ -204,9 +206,9 @@ def _as_site(trace: Trace, node: Node) -> Site | None:
     outputs = [c for c in weight_letters if c not in shared and lengths.get(c, 1) == 1]
     rows = [letter for letter in x_letters if letter not in shared and letter not in outputs]
 
-    def lots(letters: tuple[str, ...], *wanted: list[str]) -> tuple[Dims, Dims, Dims]:
+    def axis_sets(letters: tuple[str, ...], *wanted: list[str]) -> tuple[Dims, Dims, Dims]:
         first, second, third = (
-            tuple(letters.index(c) for c in lot if c in letters) for lot in wanted
+            tuple(letters.index(c) for c in axis_set if c in letters) for axis_set in wanted
         )
         broadcast = tuple(d for d in range(len(letters)) if d not in (*first, *second, *third))
         return first, (*broadcast, *second), third
@@ -214,33 +216,33 @@ def _as_site(trace: Trace, node: Node) -> Site | None:
     if not columns or not set(rows + outputs) <= set(form.output):
         return None
     dense = Dense(
-        lots(x_letters, groups, rows, columns),
-        lots(weight_letters, groups, outputs, columns),
-        lots(form.output, groups, rows, outputs),
+        axis_sets(x_letters, groups, rows, columns),
+        axis_sets(weight_letters, groups, outputs, columns),
+        axis_sets(form.output, groups, rows, outputs),
     )
     return Site(node, x, weight, form.bias, dense)
 
 
-def _as_matrices(tensor: Tensor, lots: tuple[Dims, Dims, Dims]) -> Tensor:
-    shape = [math.prod(tensor.shape[dim] for dim in lot) for lot in lots]
-    return tensor.permute(*sum(lots, ())).reshape(shape)
+def _as_matrices(tensor: Tensor, axis_sets: tuple[Dims, Dims, Dims]) -> Tensor:
+    shape = [math.prod(tensor.shape[dim] for dim in axis_set) for axis_set in axis_sets]
+    return tensor.permute(*sum(axis_sets, ())).reshape(shape)
 
 
 def _as_planes(tensor: Tensor, form: Convolution) -> Tensor:
-    """(examples, channels, positions), also for an input without a batch axis."""
+    """Reshape to (examples, channels, positions), also for an input without a batch axis."""
     planes = tensor.flatten(form.channel_axis + 1)
     return planes if planes.ndim == 3 else planes[None]
 
 
 def _positions(planes: Tensor, index: Tensor) -> Tensor:
-    """The channels at some positions, which are numbered through all the examples."""
+    """Return the channels at some positions, which are numbered through all the examples."""
     if planes.mT.is_contiguous():
         return planes.mT.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
     return planes[index // planes.shape[2], :, index % planes.shape[2]]
 
 
 def _patches(x: Tensor, rows: Tensor, form: Convolution, output_size: Dims) -> Tensor:
-    """What the kernel sees at each of the given output positions."""
+    """Return the input patch that the kernel covers at each of the given output positions."""
     if form.is_pointwise:
         return _positions(_as_planes(x, form), rows).unflatten(1, (form.groups, -1)).transpose(0, 1)
     example, position = rows // math.prod(output_size), rows % math.prod(output_size)

@@ -1,4 +1,4 @@
-"""What follows a layer up to where its output is bent: a norm, a residual sum, an activation."""
+"""The operators between a layer and the next nonlinearity: norms, a residual sum, an activation."""
 
 from dataclasses import dataclass
 
@@ -10,12 +10,14 @@ from secateurs._graph.rules.operators.reshapes import PERMUTATIONS, RESHAPES, ax
 from secateurs._graph.trace.nodes import Node, Trace, Value
 from secateurs._graph.trace.sites import Site, final_users
 
-# These hide some of what comes in, so a layer need not be right there.
+# These flatten part of their input range, where an error of the layer does no harm.
 _ACTIVATIONS = {"relu", "relu6", "hardtanh", "leaky_relu", "gelu", "silu", "hardswish", "mish"}
 
 
 @dataclass(frozen=True)
 class Tail:
+    """The affine operators that follow a layer, and the residual sum and activation after them."""
+
     chain: list[Node]  # each only moves, scales or shifts the result of the one before
     end: Value  # of the chain
     total: Node | None  # the residual sum that follows, if one does
@@ -48,7 +50,7 @@ def tail_of(trace: Trace, value: Value) -> Tail:
 
 
 def tail_rows(site: Site, tail: Tail, tensor: Tensor, rows: Tensor) -> Tensor:
-    """Rows of a tensor that has the shape of the tail's end."""
+    """Return some rows of a tensor that has the shape of the tail's end, in the layer's layout."""
     for node in reversed(tail.chain):
         if node.name in PERMUTATIONS:
             tensor = tensor.permute(*np.argsort(axis_order(node)).tolist())
@@ -71,7 +73,10 @@ def _is_affine(node: Node, value: Value) -> bool:
 
 
 def offset_of(trace: Trace, sites: list[Site]) -> tuple[Value, int] | None:
-    """A vector, the layer's alone, through which a constant can be added to it, and its sign."""
+    """Return the vector that adds a constant to this layer alone, and the sign it is added with.
+
+    That is the layer's bias, or else the running mean of the batch norm that follows it.
+    """
     site, nodes = sites[0], {site.node for site in sites}
     vector, sign = site.bias, 1
     if vector is None:

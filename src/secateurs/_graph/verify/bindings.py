@@ -1,7 +1,7 @@
 """Finding the integers that must follow a cut, such as `num_heads`, by trying them.
 
 A recording holds only values, and `num_heads` often equals `head_dim`. So candidates are proposed
-by value, and one is accepted when the check's fault goes away. All modules try at the same time,
+by value, and one is accepted when it removes a mismatch. All modules are tried in the same pass,
 which keeps the number of passes independent of the model's depth.
 """
 
@@ -16,7 +16,7 @@ from secateurs._graph.rules.flow import Flow
 from secateurs._graph.rules.labels import Labels
 from secateurs._graph.surgery.integers import Integer, Integers
 from secateurs._graph.trace.nodes import Node
-from secateurs._graph.verify.check import Fault, Verdict
+from secateurs._graph.verify.check import CheckResult, Mismatch
 
 _MOST_GUESSES = 16
 
@@ -36,6 +36,7 @@ Guess = tuple[Binding, ...]
 
 
 def edits(bindings: Iterable[Binding], kept: np.ndarray) -> dict[str, int]:
+    """Return the new value of each integer that the cut changes, by address."""
     return {b.integer.address: b.value(kept) for b in bindings if b.value(kept) != b.integer.value}
 
 
@@ -61,9 +62,9 @@ def find_bindings(
     flow: Flow,
     kept: np.ndarray,
     known: tuple[Binding, ...],
-    try_out: Callable[[tuple[Binding, ...]], Verdict],
-) -> tuple[tuple[Binding, ...], list[Fault]]:
-    """The bindings that mend faults, and each module's first fault that none mends."""
+    run_check: Callable[[tuple[Binding, ...]], CheckResult],
+) -> tuple[tuple[Binding, ...], list[Mismatch]]:
+    """Return the bindings that fix mismatches, and each module's first mismatch that remains."""
     integers = Integers(model)
     guesses: dict[Node, list[Guess]] = {}
     proven: set[str] = set()
@@ -72,54 +73,56 @@ def find_bindings(
     def is_shared(guess: Guess) -> bool:
         return any(map(integers.is_shared, _addresses(guess)))
 
-    baseline = try_out(known)
+    baseline = run_check(known)
     while True:
-        faults = _first_of_each_module(baseline.faults)
+        mismatches = _first_of_each_module(baseline.mismatches)
         taken = {binding.integer.address for binding in known}
-        for fault in faults:
-            if fault.node not in guesses:
-                proposed = _guesses(fault, model, flow, kept, integers)
+        for mismatch in mismatches:
+            if mismatch.node not in guesses:
+                proposed = _guesses(mismatch, model, flow, kept, integers)
                 fresh = (guess for guess in proposed if taken.isdisjoint(_addresses(guess)))
-                guesses[fault.node] = list(itertools.islice(fresh, _MOST_GUESSES))
-        for queue in (guesses[fault.node] for fault in faults):
+                guesses[mismatch.node] = list(itertools.islice(fresh, _MOST_GUESSES))
+        for queue in (guesses[mismatch.node] for mismatch in mismatches):
             queue[:] = [
-                g for g in queue if taken.isdisjoint(_addresses(g)) and _gist(g) not in refuted
+                g for g in queue if taken.isdisjoint(_addresses(g)) and _guess_key(g) not in refuted
             ]
             queue.sort(key=lambda g: (is_shared(g), not all(b.integer.name in proven for b in g)))
-        firsts = {fault: guesses[fault.node][0] for fault in faults if guesses[fault.node]}
+        firsts = {
+            mismatch: guesses[mismatch.node][0] for mismatch in mismatches if guesses[mismatch.node]
+        }
         if not (trials := _compatible(firsts, is_shared)):
-            return known, faults
+            return known, mismatches
 
-        verdict = try_out((*known, *itertools.chain(*trials.values())))
+        result = run_check((*known, *itertools.chain(*trials.values())))
         accepted = []
-        for number, (fault, guess) in enumerate(trials.items()):
-            if _mended(fault, guess, baseline, verdict):
+        for number, (mismatch, guess) in enumerate(trials.items()):
+            if _is_fixed(mismatch, guess, baseline, result):
                 accepted.append(guess)
-            elif number and verdict.reached < fault.node.scope.start:
+            elif number and result.reached < mismatch.node.scope.start:
                 continue  # another module's guess ended the run before this one was tried
             elif is_shared(guess):
-                refuted.add(_gist(guess))
-            guesses[fault.node].pop(0)
+                refuted.add(_guess_key(guess))
+            guesses[mismatch.node].pop(0)
         known = (*known, *itertools.chain(*accepted))
         proven.update(binding.integer.name for guess in accepted for binding in guess)
         if accepted:
-            baseline = verdict if len(accepted) == len(trials) else try_out(known)
+            baseline = result if len(accepted) == len(trials) else run_check(known)
 
 
 def _compatible(
-    guesses: dict[Fault, Guess], is_shared: Callable[[Guess], bool]
-) -> dict[Fault, Guess]:
-    """Those to try in one pass. An integer that modules share would spoil the others' tries."""
-    trials: dict[Fault, Guess] = {}
+    guesses: dict[Mismatch, Guess], is_shared: Callable[[Guess], bool]
+) -> dict[Mismatch, Guess]:
+    """Choose the guesses for one pass. An integer that modules share must be tried alone."""
+    trials: dict[Mismatch, Guess] = {}
     busy: set[str] = set()
-    for fault, guess in guesses.items():
+    for mismatch, guess in guesses.items():
         if not is_shared(guess) and busy.isdisjoint(_addresses(guess)):
-            trials[fault] = guess
+            trials[mismatch] = guess
             busy.update(_addresses(guess))
     return trials or dict(itertools.islice(guesses.items(), 1))
 
 
-def _gist(guess: Guess) -> frozenset[tuple[str, int]]:
+def _guess_key(guess: Guess) -> frozenset[tuple[str, int]]:
     return frozenset((binding.integer.address, len(binding.labels)) for binding in guess)
 
 
@@ -127,16 +130,16 @@ def _addresses(guess: Guess) -> list[str]:
     return [binding.integer.address for binding in guess]
 
 
-def _first_of_each_module(faults: list[Fault]) -> list[Fault]:
-    first: dict[str, Fault] = {}
-    for fault in faults:
-        first.setdefault(fault.node.scope.path, fault)
+def _first_of_each_module(mismatches: list[Mismatch]) -> list[Mismatch]:
+    first: dict[str, Mismatch] = {}
+    for mismatch in mismatches:
+        first.setdefault(mismatch.node.scope.path, mismatch)
     return list(first.values())
 
 
-def _mended(fault: Fault, guess: Guess, before: Verdict, after: Verdict) -> bool:
-    """The fault is gone, and nothing new went wrong before it where the integers are read."""
-    node, old = fault.node, {each.node for each in before.faults}
+def _is_fixed(mismatch: Mismatch, guess: Guess, before: CheckResult, after: CheckResult) -> bool:
+    """Whether the mismatch is gone, with no new one before it where the integers are read."""
+    node, old = mismatch.node, {each.node for each in before.mismatches}
     owners = [
         scope
         for scope in node.scope.outwards()
@@ -145,27 +148,27 @@ def _mended(fault: Fault, guess: Guess, before: Verdict, after: Verdict) -> bool
     start = min(scope.start for scope in (node.scope, *owners))
     return after.reached > node.index and not any(
         each.node is node or (start <= each.node.index < node.index and each.node not in old)
-        for each in after.faults
+        for each in after.mismatches
     )
 
 
 def _guesses(
-    fault: Fault, model: nn.Module, flow: Flow, kept: np.ndarray, integers: Integers
+    mismatch: Mismatch, model: nn.Module, flow: Flow, kept: np.ndarray, integers: Integers
 ) -> Iterator[Guess]:
-    """The likeliest first: integers that the running code names, with exactly the old size."""
-    node = fault.node
+    """Yield bindings to try, first integers that the running code names, with the old size."""
+    node = mismatch.node
     paths = list(dict.fromkeys(scope.path for scope in node.scope.outwards()))
     children = [
         f"{path}.{name}".lstrip(".")
         for path in paths
-        for name in model.get_submodule(path)._modules.keys() & fault.names
+        for name in model.get_submodule(path)._modules.keys() & mismatch.names
         if model.get_submodule(path)._modules[name] is not None
     ]
     nearby = list(
         dict.fromkeys(each for path in paths + sorted(children) for each in integers.of(path))
     )
-    named = [each for each in nearby if each.name in fault.names]
-    unnamed = [each for each in integers.of(node.scope.path) if each.name not in fault.names]
+    named = [each for each in nearby if each.name in mismatch.names]
+    unnamed = [each for each in integers.of(node.scope.path) if each.name not in mismatch.names]
     counts = {
         (len(labels), int(kept[labels].sum())): labels for labels in reversed(flow.labels_at(node))
     }

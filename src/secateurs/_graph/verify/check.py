@@ -5,7 +5,7 @@ also give the kept part of what the original operator gives with the original we
 removed channels are zeroed wherever they are summed over. Together that makes the cut model
 equal to the masked original, whatever the example held and however deep the model is.
 
-After a fault the run goes on with a tensor of the right shape, so one pass finds most faults.
+After a mismatch the run goes on with zeros of the right shape, so one pass finds most of them.
 """
 
 import sys
@@ -30,17 +30,21 @@ from secateurs._graph.verify.precision import without_tf32
 
 
 @dataclass(frozen=True)
-class Fault:
+class Mismatch:
+    """A node at which the cut model does not do what the recording predicts."""
+
     node: Node
-    names: frozenset[str]  # that occur in the code which was running
-    integers: tuple[int, ...]  # that the operator was given
+    names: frozenset[str]  # the names in the code that was running
+    integers: tuple[int, ...]  # the integers that the operator was given
 
 
 @dataclass(frozen=True)
-class Verdict:
-    faults: list[Fault]
+class CheckResult:
+    """What one run of a cut model against the recording found."""
+
+    mismatches: list[Mismatch]
     reached: int  # the first node that the run did not get to
-    outputs: list[Tensor] | None  # if they are the model's own, and nothing was replaced
+    outputs: list[Tensor] | None  # None if the run failed, or if any value was substituted
 
 
 def check(
@@ -50,27 +54,30 @@ def check(
     kept: np.ndarray,
     originals: Mapping[str, Tensor],
     thorough: bool,
-) -> Verdict:
-    """Unless `thorough`, values are compared only where integer arguments could miswire them."""
-    follower = _Follower(flow, kept, originals, thorough)
+) -> CheckResult:
+    """Run a cut model against the recording, and return the mismatches.
+
+    Unless `thorough`, values are compared only where an integer argument could mix up channels.
+    """
+    checker = _Checker(flow, kept, originals, thorough)
     call, outputs = call.fresh(), None
     try:
-        with without_tf32(), follower.running():
+        with without_tf32(), checker.running():
             outputs = trees.tensors(call.apply(small))
-        follower.finish()
-    except _Lost:
+        checker.finish()
+    except _Diverged:
         pass
     except Exception as error:
-        follower.give_up(frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    complete = outputs is not None and follower.untouched and not follower.faults
-    return Verdict(follower.faults, follower.position, outputs if complete else None)
+        checker.note_divergence(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    complete = outputs is not None and checker.untouched and not checker.mismatches
+    return CheckResult(checker.mismatches, checker.position, outputs if complete else None)
 
 
-class _Lost(BaseException):
+class _Diverged(BaseException):
     """Ends a run that has left the recording. The model's own `except` must not catch it."""
 
 
-class _Follower(Interceptor):
+class _Checker(Interceptor):
     def __init__(
         self, flow: Flow, kept: np.ndarray, originals: Mapping[str, Tensor], thorough: bool
     ) -> None:
@@ -83,10 +90,10 @@ class _Follower(Interceptor):
         self._generator = torch.Generator().manual_seed(0)
         self._device = next(iter(originals.values())).device
         cut = [n.index for n in self._trace.nodes if self._is_cut(n)]
-        # Post-processing that reads values in Python may take another path, and may.
+        # Post-processing that reads values in Python is allowed to take another path.
         self._strict_until = max(cut, default=-1) if self._trace.escapes else len(self._trace.nodes)
         self.position = 0
-        self.faults: list[Fault] = []
+        self.mismatches: list[Mismatch] = []
         self.untouched = thorough
 
     def handle(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -95,25 +102,25 @@ class _Follower(Interceptor):
         node = self._expected()
         tensors = found((args, tuple(kwargs.values())), Tensor)
         if node is None or node.op is not op or len(tensors) != len(node.inputs):
-            self.give_up(_running_frames())
-            raise _Lost
+            self.note_divergence(_running_frames())
+            raise _Diverged
         self.position += 1
         try:
             return self._decided(node, self._run(node, args, kwargs, tensors))
         except Exception:
-            self._blame(node, _running_frames(), found((args, tuple(kwargs.values())), int))
-            return replaced(node.result, Value, self._blank)
+            self._note_mismatch(node, _running_frames(), found((args, tuple(kwargs.values())), int))
+            return replaced(node.result, Value, self._zeros)
 
     def finish(self) -> None:
         if self.position <= self._strict_until and self._expected() is not None:
-            self.give_up([])
+            self.note_divergence([])
 
-    def give_up(self, frames: Iterable[FrameType]) -> None:
-        self._blame(self._expected() or self._trace.nodes[-1], frames, [])
+    def note_divergence(self, frames: Iterable[FrameType]) -> None:
+        self._note_mismatch(self._expected() or self._trace.nodes[-1], frames, [])
 
-    def _blame(self, node: Node, frames: Iterable[FrameType], integers: list[int]) -> None:
+    def _note_mismatch(self, node: Node, frames: Iterable[FrameType], integers: list[int]) -> None:
         names = frozenset(name for frame in frames for name in frame.f_code.co_names)
-        self.faults.append(Fault(node, names, tuple(integers)))
+        self.mismatches.append(Mismatch(node, names, tuple(integers)))
 
     def _expected(self) -> Node | None:
         nodes = self._trace.nodes
@@ -128,11 +135,11 @@ class _Follower(Interceptor):
         kept = self._kept[value]
         return tuple(len(kept[dim]) if dim in kept else n for dim, n in enumerate(value.shape))
 
-    def _blank(self, value: Value) -> Tensor:
+    def _zeros(self, value: Value) -> Tensor:
         return torch.zeros(self._shape(value), dtype=value.dtype, device=self._device)
 
     def _run(self, node: Node, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        """The operator's result. Any exception is a fault."""
+        """Run and check one operator. Any exception counts as a mismatch."""
         _require([t.shape for t in tensors] == [self._shape(value) for value in node.inputs])
         for value, tensor in zip(node.inputs, tensors, strict=True):
             if (constant := self._unseen_constants.pop(value, None)) is not None:
@@ -141,7 +148,7 @@ class _Follower(Interceptor):
         before, now = _plain_arguments(node.args, node.kwargs), _plain_arguments(args, kwargs)
         same_arguments = before == now
         if not self._thorough and same_arguments and self._can_skip(node):
-            return replaced(node.result, Value, self._blank)
+            return replaced(node.result, Value, self._zeros)
 
         if not self._is_cut(node):
             _require(same_arguments)
@@ -160,12 +167,12 @@ class _Follower(Interceptor):
         return any(self._kept[value] for value in node.outputs)
 
     def _can_skip(self, node: Node) -> bool:
-        """A heavy operator that takes no sizes, when no Python code will read its values."""
+        """Whether the operator is costly, takes no sizes, and Python never reads its values."""
         heavy = bool(self._flow.facts[node].macs)
         return heavy and node.named.get("groups", 1) == 1 and not self._trace.escapes
 
     def _decided(self, node: Node, result: Any) -> Any:
-        """Keep the original's top-k, masks and branches, so that the run stays comparable."""
+        """Substitute the original's top-k, masks and branches, so that the runs stay comparable."""
         if node not in self._trace.decisions or self._has_cut_output(node):
             return result
 
@@ -208,7 +215,7 @@ class _Follower(Interceptor):
             _require(close(got, self._kept_part(value, wanted)))
 
     def _is_activation(self, value: Value) -> bool:
-        """Weights, masks and grids keep their values, since an operator may take no others."""
+        """Whether noise may replace the value. Weights, masks and grids must keep theirs."""
         return bool(self._flow.labels_of([value])) and value not in self._trace.weights
 
     def _noise(self, value: Value, like: Tensor) -> Tensor:
@@ -223,7 +230,7 @@ class _Follower(Interceptor):
 
 
 def _kept_indices(axes: Iterable[np.ndarray | None], kept: np.ndarray) -> dict[int, np.ndarray]:
-    """For the axes that are cut."""
+    """Return the kept indices of each axis that is cut."""
     masks = {dim: kept[labels] for dim, labels in enumerate(axes) if labels is not None}
     return {dim: np.flatnonzero(mask) for dim, mask in masks.items() if not mask.all()}
 
@@ -238,7 +245,7 @@ def _plain_arguments(args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _running_frames() -> Iterable[FrameType]:
-    """Those of the model, up to where the check called it."""
+    """Yield the model's stack frames, up to where the check called it."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not check.__code__:
         if frame.f_code.co_filename != __file__:

@@ -1,4 +1,4 @@
-"""What to give up when the model's code cannot follow a cut, from the least to the most."""
+"""Choosing the weakest constraint that lets the model's code follow a cut."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,22 +8,26 @@ from secateurs._graph.rules.flow import Flow
 from secateurs._graph.rules.groups import Constraint, Coupling
 from secateurs._graph.rules.labels import Labels, Pin
 from secateurs._graph.verify.bindings import Binding
-from secateurs._graph.verify.check import Fault
+from secateurs._graph.verify.check import Mismatch
 
 _MOST_TIES = 2
 _RECENT_NODES = 8
 
 
 def ties(
-    fault: Fault, flow: Flow, coupling: Coupling, kept: np.ndarray, bindings: Sequence[Binding]
+    mismatch: Mismatch,
+    flow: Flow,
+    coupling: Coupling,
+    kept: np.ndarray,
+    bindings: Sequence[Binding],
 ) -> list[Constraint]:
-    """Joins that would make the code right, as when it reshapes heads to its input's width."""
-    node = fault.node
+    """Return joins that may fix a mismatch, as when code reshapes heads to its input's width."""
+    node = mismatch.node
     own = sorted(filter(coupling.can_cut, flow.labels_at(node)), key=len)
-    bound = [binding.labels for binding in bindings if binding.integer.name in fault.names]
+    bound = [binding.labels for binding in bindings if binding.integer.name in mismatch.names]
     earlier = flow.visible_in(node.scope)
     hinted = [
-        each for each in flow.labels_of(earlier) + bound if kept[each].sum() in fault.integers
+        each for each in flow.labels_of(earlier) + bound if kept[each].sum() in mismatch.integers
     ]
     others = [*hinted, *flow.labels_of(node.scope.inputs)]
 
@@ -39,24 +43,30 @@ def ties(
 
 
 def narrowest_pin(
-    fault: Fault, flow: Flow, coupling: Coupling, kept: np.ndarray, bindings: Sequence[Binding]
+    mismatch: Mismatch,
+    flow: Flow,
+    coupling: Coupling,
+    kept: np.ndarray,
+    bindings: Sequence[Binding],
 ) -> Constraint:
-    node = fault.node
+    """Pin the fewest channels that could have caused the mismatch."""
+    node = mismatch.node
     pin = Pin(
         f"`{node.name}` cannot follow a cut: it relies on a number that is written into the code, "
         "or that has another use too",
         node.source,
     )
-    for suspects in _widening(fault, flow, coupling, bindings):
+    for suspects in _widening(mismatch, flow, coupling, bindings):
         if cut := [labels for labels in suspects if not kept[labels].all()]:
             break
     return Constraint(pins=[(labels, pin) for labels in cut])
 
 
 def _widening(
-    fault: Fault, flow: Flow, coupling: Coupling, bindings: Sequence[Binding]
+    mismatch: Mismatch, flow: Flow, coupling: Coupling, bindings: Sequence[Binding]
 ) -> Iterator[list[Labels]]:
-    node = fault.node
+    """Yield the labels that may have caused a mismatch, from the nearest to the farthest."""
+    node = mismatch.node
     # With the chosen factor of a product pinned, another factor gets its turn.
     yield [coupling.chosen[each] for each in flow.facts[node].products if each in coupling.chosen]
     yield flow.labels_at(node)

@@ -11,7 +11,7 @@ from secateurs._data.calls import Call, positional_parameters
 
 
 def with_padding(model: nn.Module, call: Call) -> Call:
-    """The call with a padded token. Without one, attention takes a shortcut that hides integers."""
+    """Return the call with one padded token. Without any, attention skips code that reads sizes."""
     arguments = _by_name(model, call)
     tokens, mask = arguments.get("input_ids"), call.kwargs.get("attention_mask")
     if (
@@ -27,7 +27,7 @@ def with_padding(model: nn.Module, call: Call) -> Call:
 
 
 def generating(model: nn.Module, call: Call) -> list[Call]:
-    """Two tokens with the cache, if the model generates."""
+    """Return a call that generates two tokens with the KV cache, if the model generates."""
     name = getattr(model, "main_input_name", "")
     prompt = _by_name(model, call).get(name)
     if not hasattr(model, "generate") or not isinstance(prompt, Tensor):

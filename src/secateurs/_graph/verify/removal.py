@@ -1,4 +1,4 @@
-"""Checking that stand-ins do what removing their branches means: that these add nothing."""
+"""Checking that placeholders have the effect of removing their branches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +23,7 @@ def can_remove(
     call: Call,
     others: Sequence[Call] = (),
 ) -> bool:
+    """Whether the model with placeholders equals the one whose branches output zeros."""
     silenced, swapped = throwaway(model), throwaway(model)
     for branch in branches:
         silenced.get_submodule(branch.modules[-1]).register_forward_hook(_silence)

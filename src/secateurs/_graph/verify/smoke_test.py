@@ -1,4 +1,4 @@
-"""Running a cut model as its user will: unobserved, with fused kernels, and in training mode."""
+"""Running a cut model as its user will: unrecorded, with fused kernels, and in training mode."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ def smoke_test_failure(
     other_calls: Sequence[Call],
     expected: list[Tensor] | None,
 ) -> str | None:
-    """Why the cut model fails where the original does not, if it does."""
+    """Return why the cut model fails where the original does not, or None."""
     others = [*other_calls, *generating(original, call)]
     runs = [(call, False), (call, True), *((other, False) for other in others)]
     for each, training in runs:

@@ -14,12 +14,19 @@ from secateurs._data.models import all_names
 from secateurs._errors import SecateursError, option
 from secateurs._graph.analysis import Analysis, verify
 from secateurs._graph.rules.labels import Pin
-from secateurs._graph.surgery.configs import Edits, Knob, describing_edits, find_knobs, has_config
+from secateurs._graph.surgery.configs import (
+    Edits,
+    SizeField,
+    describing_edits,
+    find_size_fields,
+    has_config,
+)
 
 _UNDESCRIBED = Pin("uniform=True, and the config cannot describe another size for them")
 
 
 def with_knobs(analysis: Analysis, uniform: bool) -> Analysis:
+    """Add to the analysis the fields of the model's config that set its sizes."""
     if not has_config(analysis.model):
         if uniform:
             raise SecateursError(
@@ -31,19 +38,21 @@ def with_knobs(analysis: Analysis, uniform: bool) -> Analysis:
     lengths = {
         len(a) for a in analysis.flow.labels_of(analysis.trace.weights) if coupling.can_cut(a)
     }
-    return replace(analysis, knobs=tuple(find_knobs(analysis.model, lengths)), uniform=uniform)
+    return replace(
+        analysis, knobs=tuple(find_size_fields(analysis.model, lengths)), uniform=uniform
+    )
 
 
 def linked_groups(analysis: Analysis) -> tuple[Analysis, list[list[int]]]:
-    """The sets of groups that must keep the same share. What cannot be described gets pinned."""
+    """Return the sets of groups that must keep the same share, and pin what no field describes."""
     while analysis.uniform:
         groups_on = _groups_by_axis(analysis)
         usable = [
-            knob
-            for knob in analysis.knobs
-            if all(-1 not in groups_on.get(a, {-1}) for a in knob.axes)
+            size_field
+            for size_field in analysis.knobs
+            if all(-1 not in groups_on.get(a, {-1}) for a in size_field.axes)
         ]
-        covered = set().union(*(knob.axes for knob in usable))
+        covered = set().union(*(size_field.axes for size_field in usable))
         links = _merged(len(analysis.coupling.groups), usable, groups_on)
         stuck = {group for axis in groups_on.keys() - covered for group in groups_on[axis]} - {-1}
         stuck.update(*(link for link in links if math.gcd(*analysis.coupling.widths[link]) == 1))
@@ -54,6 +63,7 @@ def linked_groups(analysis: Analysis) -> tuple[Analysis, list[list[int]]]:
 
 
 def config_edits(analysis: Analysis, kept: np.ndarray) -> Edits | None:
+    """Return the config edits that describe a cut, or None if the config cannot."""
     if kept.all():
         return {}
     counts = zip(
@@ -67,20 +77,20 @@ def config_edits(analysis: Analysis, kept: np.ndarray) -> Edits | None:
 def verify_linked(
     analysis: Analysis, kept: np.ndarray, links: list[list[int]], calls: Sequence[Call] = ()
 ) -> tuple[Analysis, bool]:
-    """As `verify`, and by a config's own rules too, such as a width that the heads must divide."""
-    analysis, sound = verify(analysis, kept, calls)
-    if not sound or not analysis.uniform or config_edits(analysis, kept) is not None:
-        return analysis, sound
+    """Verify a cut, and with `uniform` also by the config's rules, such as divisibility."""
+    analysis, valid = verify(analysis, kept, calls)
+    if not valid or not analysis.uniform or config_edits(analysis, kept) is not None:
+        return analysis, valid
     group_of = analysis.coupling.group_of_label
     cut = [link for link in links if np.isin(group_of[~kept], link).any()]
-    mending = (
+    fixing = (
         link for link in cut if config_edits(analysis, kept | np.isin(group_of, link)) is not None
     )
-    return analysis.pinning(next(mending, cut[0]), _UNDESCRIBED), False
+    return analysis.pinning(next(fixing, cut[0]), _UNDESCRIBED), False
 
 
 def _groups_by_axis(analysis: Analysis) -> dict[tuple[str, int], set[int]]:
-    """The groups on each axis of the state dict, with -1 for channels that stay."""
+    """Return the groups on each axis of the state dict, with -1 for channels that stay."""
     values = {id(analysis.tensors[name]): value for value, name in analysis.trace.weights.items()}
     keys = analysis.plain_model.state_dict().keys()
     return {
@@ -93,11 +103,11 @@ def _groups_by_axis(analysis: Analysis) -> dict[tuple[str, int], set[int]]:
 
 
 def _merged(
-    count: int, knobs: list[Knob], groups_on: dict[tuple[str, int], set[int]]
+    count: int, size_fields: list[SizeField], groups_on: dict[tuple[str, int], set[int]]
 ) -> list[list[int]]:
     links = [{group} for group in range(count)]
-    for knob in knobs:
-        if together := set().union(*(groups_on[axis] for axis in knob.axes)):
+    for size_field in size_fields:
+        if together := set().union(*(groups_on[axis] for axis in size_field.axes)):
             touched = [link for link in links if link & together]
             links = [link for link in links if not link & together] + [set().union(*touched)]
     return sorted(map(sorted, links))

@@ -10,6 +10,6 @@ from secateurs._graph.rules.operators import (  # noqa: F401  (importing them re
     spatial,
 )
 from secateurs._graph.rules.operators.elementwise import IDENTITIES
-from secateurs._graph.rules.operators.step import Axes, Facts, Step, rule_for
+from secateurs._graph.rules.operators.step import Axes, Facts, RuleStep, rule_for
 
-__all__ = ["IDENTITIES", "Axes", "Facts", "Step", "rule_for"]
+__all__ = ["IDENTITIES", "Axes", "Facts", "RuleStep", "rule_for"]

@@ -2,11 +2,11 @@
 
 import torch
 
-from secateurs._graph.rules.operators.step import Axes, Step, rule
+from secateurs._graph.rules.operators.step import Axes, RuleStep, rule
 
 
-def _picked(step: Step) -> Axes:
-    """The axes of `x[indices]`. Those that the indices make are fixed."""
+def _picked(step: RuleStep) -> Axes:
+    """Return the axes of `x[indices]`. Those that come from the indices are fixed."""
     indexed: list[int] = []
     shapes, dim = [], 0
     for index in step["indices"]:
@@ -26,12 +26,12 @@ def _picked(step: Step) -> Axes:
 
 
 @rule("index", "_unsafe_index")
-def index(step: Step) -> Axes:
+def index(step: RuleStep) -> Axes:
     return _picked(step)
 
 
 @rule("index_put", "_index_put_impl")
-def index_put(step: Step) -> Axes:
+def index_put(step: RuleStep) -> Axes:
     axes = _picked(step)
     written = zip(step["values"].shape[::-1], step.axes(step["values"])[::-1], strict=True)
     for (length, labels), target in zip(written, axes[::-1], strict=False):
@@ -41,7 +41,7 @@ def index_put(step: Step) -> Axes:
 
 
 @rule("index_select", "index_add", "index_copy", "index_fill")
-def index_one_axis(step: Step) -> Axes:
+def index_one_axis(step: RuleStep) -> Axes:
     step.pin(step.axes(step["index"]))
     tensors = [step.input, *filter(None, [step.node.named.get("source")])]
     columns = zip(*(step.pinned(step.axes(each), [step["dim"]]) for each in tensors), strict=True)
@@ -49,7 +49,7 @@ def index_one_axis(step: Step) -> Axes:
 
 
 @rule("gather", "scatter", "scatter_add", "scatter_reduce")
-def gather(step: Step) -> Axes:
+def gather(step: RuleStep) -> Axes:
     tensors = step.node.inputs
     uneven = [dim for dim in range(step.input.ndim) if len({t.shape[dim] for t in tensors}) > 1]
     fixed = [step["dim"], *uneven]
@@ -58,10 +58,10 @@ def gather(step: Step) -> Axes:
 
 
 @rule("_pack_padded_sequence")
-def pack(step: Step) -> tuple[Axes, ...]:
+def pack(step: RuleStep) -> tuple[Axes, ...]:
     return step.pinned(step.axes(), [0, 1])[1:], [None]
 
 
 @rule("_pad_packed_sequence")
-def unpack(step: Step) -> tuple[Axes, ...]:
+def unpack(step: RuleStep) -> tuple[Axes, ...]:
     return [None, *step.pinned(step.axes(), [0])], [None]

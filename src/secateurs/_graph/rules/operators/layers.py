@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from secateurs._graph.rules.labels import Axis
-from secateurs._graph.rules.operators.step import Axes, Step, rule
+from secateurs._graph.rules.operators.step import Axes, RuleStep, rule
 from secateurs._graph.trace.contractions import (
     CONTRACTIONS,
     CONVOLUTIONS,
@@ -13,28 +13,28 @@ from secateurs._graph.trace.contractions import (
 
 
 @rule(*CONTRACTIONS)
-def contraction(step: Step) -> Axes:
+def contraction(step: RuleStep) -> Axes:
     form = as_contraction(step.node)
     lengths: dict[str, int] = defaultdict(lambda: 1)
-    meeting: dict[str, Axes] = defaultdict(list)
+    aligned: dict[str, Axes] = defaultdict(list)
     for value, letters in form.operands:
         for dim, (letter, labels) in enumerate(zip(letters, step.axes(value), strict=True)):
             if value.shape[dim] != 1:
                 lengths[letter] = value.shape[dim]
-                meeting[letter].append(labels)
+                aligned[letter].append(labels)
             if letter not in form.output:
                 step.facts.sums.append((value, dim))
-    joined = {letter: step.join(*axes) for letter, axes in meeting.items()}
+    joined = {letter: step.join(*axes) for letter, axes in aligned.items()}
     for letter, labels in joined.items():
-        if labels is not None and letter in form.output and len(meeting[letter]) > 1:
-            step.links.prefer(labels)  # independent products side by side: heads
+        if labels is not None and letter in form.output and len(aligned[letter]) > 1:
+            step.links.prefer(labels)  # a batch axis of a product usually counts heads
     step.count_macs((lengths[letter], labels) for letter, labels in joined.items())
     axes = [joined.get(letter) for letter in form.output]
     return step.broadcast(step.output.shape, [(step.output.shape, axes), *step.shaped(form.bias)])
 
 
 @rule(*CONVOLUTIONS)
-def convolution(step: Step) -> Axes:
+def convolution(step: RuleStep) -> Axes:
     form, weight = as_convolution(step.node), step["weight"]
     channel, groups = form.channel_axis, form.groups
     axes = step.pinned(step.axes(), range(channel + 1, 0))
@@ -64,13 +64,13 @@ def convolution(step: Step) -> Axes:
 
 
 @rule("embedding")
-def embedding(step: Step) -> Axes:
+def embedding(step: RuleStep) -> Axes:
     _, width = step.pinned(step.axes(step["weight"]), [0], reason="`{op}` looks rows up by number")
     return [*step.axes(step["indices"]), width]
 
 
 @rule("embedding_bag")
-def embedding_bag(step: Step) -> tuple[Axes, ...]:
+def embedding_bag(step: RuleStep) -> tuple[Axes, ...]:
     _, width = step.pinned(step.axes(step["weight"]), [0], reason="`{op}` looks rows up by number")
     for value in step.node.inputs[1:]:
         step.pin(step.axes(value))
@@ -79,7 +79,7 @@ def embedding_bag(step: Step) -> tuple[Axes, ...]:
 
 
 @rule("scaled_dot_product_attention")
-def attention(step: Step) -> Axes:
+def attention(step: RuleStep) -> Axes:
     query, key, value, mask = (step[name] for name in ("query", "key", "value", "attn_mask"))
     head_size = "`{op}` would scale its softmax differently with another head size"
     for each in (query, key):
@@ -104,7 +104,7 @@ def attention(step: Step) -> Axes:
     return [*axes, None, step.axes(value)[-1]]
 
 
-def _share_heads(step: Step, query_heads: Axis) -> None:
+def _share_heads(step: RuleStep, query_heads: Axis) -> None:
     shared = step.join(step.axes(step["key"])[-3], step.axes(step["value"])[-3])
     count = step["key"].shape[-3]
     each = step["query"].shape[-3] // count

@@ -1,15 +1,15 @@
-"""Operators that put tensors side by side or take them apart."""
+"""Operators that concatenate, split, slice or pad tensors."""
 
 from collections import defaultdict
 
 import numpy as np
 
 from secateurs._graph.rules.labels import Labels
-from secateurs._graph.rules.operators.step import Axes, Step, rule
+from secateurs._graph.rules.operators.step import Axes, RuleStep, rule
 
 
 @rule("cat")
-def concatenate(step: Step) -> Axes:
+def concatenate(step: RuleStep) -> Axes:
     # An empty vector is accepted beside tensors of any shape.
     pieces = [value for value in step.node.inputs if value.ndim == step.output.ndim]
     dim = step["dim"] % step.output.ndim
@@ -22,7 +22,7 @@ def concatenate(step: Step) -> Axes:
 
 
 @rule("stack")
-def stack(step: Step) -> Axes:
+def stack(step: RuleStep) -> Axes:
     axes = step.broadcast(step.input.shape, step.shaped(*step.node.inputs))
     axes.insert(step["dim"] % step.output.ndim, None)
     return axes
@@ -30,7 +30,7 @@ def stack(step: Step) -> Axes:
 
 @rule("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 @rule("chunk", "unsafe_chunk")
-def split(step: Step) -> Axes | tuple[Axes, ...]:
+def split(step: RuleStep) -> Axes | tuple[Axes, ...]:
     axes, dim = step.axes(), step["dim"] % step.input.ndim
     if (labels := axes[dim]) is None:
         return axes
@@ -48,7 +48,7 @@ def split(step: Step) -> Axes | tuple[Axes, ...]:
 
 
 @rule("slice")
-def take_slice(step: Step) -> Axes:
+def take_slice(step: RuleStep) -> Axes:
     axes, dim = step.axes(), step["dim"]
     if (labels := axes[dim]) is None:
         return axes
@@ -69,7 +69,7 @@ def take_slice(step: Step) -> Axes:
 
 
 @rule("select")
-def select(step: Step) -> Axes:
+def select(step: RuleStep) -> Axes:
     axes, index = step.axes(), step["index"]
     if (labels := axes.pop(step["dim"])) is not None:
         step.pin([labels[index:] if index < 0 else labels[: index + 1]])
@@ -77,14 +77,14 @@ def select(step: Step) -> Axes:
 
 
 @rule("unbind")
-def unbind(step: Step) -> Axes:
+def unbind(step: RuleStep) -> Axes:
     axes = step.axes()
     step.pin([axes.pop(step["dim"])])
     return axes
 
 
 @rule("pad", "constant_pad_nd")
-def pad(step: Step) -> Axes:
+def pad(step: RuleStep) -> Axes:
     axes, amounts = step.axes(), step["pad"]
     constant = step.node.named.get("mode", "constant") == "constant"
     for number, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from secateurs._graph.rules.labels import Axis
-from secateurs._graph.rules.operators.step import Axes, Step, rule
+from secateurs._graph.rules.operators.step import Axes, RuleStep, rule
 from secateurs._graph.trace.nodes import Node
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -14,7 +14,7 @@ PERMUTATIONS = ("permute", "transpose", "t")
 
 
 @rule(*RESHAPES)
-def reshape(step: Step) -> Axes:
+def reshape(step: RuleStep) -> Axes:
     before, after = step.input.shape, step.output.shape
     axes: Axes = [None] * len(after)
     if math.prod(before) != math.prod(after) or 0 in before:
@@ -33,7 +33,7 @@ def reshape(step: Step) -> Axes:
 
 
 def _runs(before: Sequence[int], after: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold equally many elements. Axes of length 1 are in none."""
+    """Yield the shortest runs of axes that hold equally many elements, without axes of length 1."""
     sources, targets = ([d for d, n in enumerate(shape) if n > 1] for shape in (before, after))
     while sources:
         taken, given = [sources.pop(0)], [targets.pop(0)]
@@ -45,7 +45,7 @@ def _runs(before: Sequence[int], after: Sequence[int]) -> Iterator[tuple[list[in
         yield taken, given
 
 
-def _merged(step: Step, factors: Axes, lengths: list[int]) -> Axis:
+def _merged(step: RuleStep, factors: Axes, lengths: list[int]) -> Axis:
     labelled = [(dim, labels) for dim, labels in enumerate(factors) if labels is not None]
     if len(factors) == 1 or not labelled:
         return factors[0]
@@ -58,7 +58,7 @@ def _merged(step: Step, factors: Axes, lengths: list[int]) -> Axis:
 
 
 def axis_order(node: Node) -> list[int]:
-    """For each axis of a permutation's output, the input's axis."""
+    """Return the input's axis for each axis of a permutation's output."""
     ndim = node.inputs[0].ndim
     if node.name == "permute":
         return [dim % ndim for dim in node.named["dims"]]
@@ -70,12 +70,12 @@ def axis_order(node: Node) -> list[int]:
 
 
 @rule(*PERMUTATIONS)
-def permute(step: Step) -> Axes:
+def permute(step: RuleStep) -> Axes:
     return [step.axes()[dim] for dim in axis_order(step.node)]
 
 
 @rule("expand", "repeat")
-def repeat(step: Step) -> Axes:
+def repeat(step: RuleStep) -> Axes:
     added = step.output.ndim - step.input.ndim
     sources = zip([1] * added + [*step.input.shape], [None] * added + step.axes(), strict=True)
     axes: Axes = []
@@ -89,7 +89,7 @@ def repeat(step: Step) -> Axes:
 
 
 @rule("channel_shuffle")
-def channel_shuffle(step: Step) -> Axes:
+def channel_shuffle(step: RuleStep) -> Axes:
     axes = step.axes()
     if axes[1] is not None:
         axes[1] = np.repeat(step.join_rows(axes[1].reshape(step["groups"], -1)), step["groups"])
@@ -97,10 +97,10 @@ def channel_shuffle(step: Step) -> Axes:
 
 
 @rule("view_as_complex")
-def as_complex(step: Step) -> Axes:
+def as_complex(step: RuleStep) -> Axes:
     return step.pinned(step.axes(), [-1])[:-1]
 
 
 @rule("view_as_real")
-def as_real(step: Step) -> Axes:
+def as_real(step: RuleStep) -> Axes:
     return [*step.axes(), None]

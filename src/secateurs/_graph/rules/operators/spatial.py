@@ -1,10 +1,10 @@
-"""Operators that work on positions and leave the channels to themselves."""
+"""Operators that work on positions and treat each channel separately."""
 
 import math
 
 import numpy as np
 
-from secateurs._graph.rules.operators.step import Axes, Step, rule
+from secateurs._graph.rules.operators.step import Axes, RuleStep, rule
 
 _OVER_POSITIONS = [
     f"{kind}{rank}d{suffix}"
@@ -27,29 +27,29 @@ _INTERPOLATIONS += ["upsample_trilinear3d", "_upsample_bilinear2d_aa", "_upsampl
 
 
 @rule(*_OVER_POSITIONS, *_INTERPOLATIONS)
-def over_positions(step: Step) -> Axes:
+def over_positions(step: RuleStep) -> Axes:
     rank = int(next(character for character in step.node.name if character.isdigit()))
     return step.pinned(step.axes(), range(-rank, 0))
 
 
 @rule("max_unpool2d", "max_unpool3d")
-def unpool(step: Step) -> Axes:
+def unpool(step: RuleStep) -> Axes:
     step.broadcast(step.input.shape, step.shaped(*step.node.inputs))
     return over_positions(step)
 
 
 @rule("tril", "triu")
-def triangle(step: Step) -> Axes:
+def triangle(step: RuleStep) -> Axes:
     return step.pinned(step.axes(), [-2, -1])
 
 
 @rule("unfold")
-def windows(step: Step) -> Axes:
+def windows(step: RuleStep) -> Axes:
     return [*step.pinned(step.axes(), [step["dimension"]]), None]
 
 
 @rule("grid_sampler", "torchvision::roi_align", "torchvision::roi_pool")
-def sample_positions(step: Step) -> Axes:
+def sample_positions(step: RuleStep) -> Axes:
     axes = step.axes()
     batch = None
     if step.node.name == "grid_sampler":
@@ -60,8 +60,8 @@ def sample_positions(step: Step) -> Axes:
 
 
 @rule("pixel_shuffle", "pixel_unshuffle", "im2col", "col2im")
-def between_channels_and_positions(step: Step) -> Axes:
-    """Each channel becomes a run of channels, or each run becomes one."""
+def between_channels_and_positions(step: RuleStep) -> Axes:
+    """Map each channel to a run of channels, or each run to one channel."""
     positions = 1 if step.node.name == "col2im" else 2
     channel = step.input.ndim - positions - 1
     axes = step.pinned(step.axes(), range(-positions, 0))[: channel + 1]

@@ -1,4 +1,4 @@
-"""What a rule is given, what it may say, and where it is registered."""
+"""The interface of an operator's rule, and the registry of rules."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -21,8 +21,8 @@ Axes = list[Axis]
 class Facts:
     """What a rule found out about one node, beyond the labels of its outputs."""
 
-    sums: list[tuple[Value, int]] = field(default_factory=list)  # removing equals zeroing here
-    reduces: list[Labels] = field(default_factory=list)  # statistics over the kept channels
+    sums: list[tuple[Value, int]] = field(default_factory=list)  # axes that are summed over
+    reduces: list[Labels] = field(default_factory=list)  # axes that a mean or norm is taken over
     sizes: list[Labels] = field(default_factory=list)  # an integer argument counts these
     products: list[Product] = field(default_factory=list)
     in_step: Labels | None = None  # rows to join if the sizes turn out to be in proportion
@@ -31,8 +31,8 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One node, as its rule sees it."""
+class RuleStep:
+    """One node as its rule sees it, with the means to join and pin its labels."""
 
     node: Node
     trace: Trace
@@ -52,7 +52,7 @@ class Step:
         return self.node.outputs[0]
 
     def axes(self, value: Value | None = None) -> Axes:
-        """The labels of a tensor's axes; by default those of the first input."""
+        """Return the labels of a tensor's axes, by default those of the first input."""
         return list(self.known[value or self.input])
 
     def fresh(self, length: int, preference: int = 0) -> Axis:
@@ -91,12 +91,12 @@ class Step:
         self, shape: Sequence[int], operands: Iterable[tuple[Sequence[int], Axes]]
     ) -> Axes:
         """Join the operands' axes as broadcasting to `shape` aligns them."""
-        meeting: list[Axes] = [[] for _ in shape]
+        aligned: list[Axes] = [[] for _ in shape]
         for lengths, axes in operands:
             for dim in range(-min(len(lengths), len(shape)), 0):
                 if lengths[dim] == shape[dim]:
-                    meeting[dim].append(axes[dim])
-        return [self.join(*axes) for axes in meeting]
+                    aligned[dim].append(axes[dim])
+        return [self.join(*axes) for axes in aligned]
 
     def shaped(self, *values: Value | None) -> list[tuple[Sequence[int], Axes]]:
         return [(value.shape, self.axes(value)) for value in values if value is not None]
@@ -113,7 +113,7 @@ class Step:
         self.facts.products.append(Product(whole, tuple(filled), unchosen))
 
     def labelled(self, axis: Axis, length: int) -> Labels:
-        """Pinned labels in place of a fixed axis, for where it has to lie among others."""
+        """Return an axis's labels, or new pinned ones if its size is fixed."""
         if axis is not None:
             return axis
         labels = self.links.fresh(length)
@@ -121,20 +121,20 @@ class Step:
         return labels
 
     def count_macs(self, axes: Iterable[tuple[int, Axis]]) -> None:
-        """One multiply-add for every combination of indices of these (length, labels) axes."""
+        """Count one multiply-add for every combination of these (length, labels) axes."""
         axes = list(axes)
         fixed = math.prod(length for length, labels in axes if labels is None)
         self.facts.macs.append((fixed, [labels for _, labels in axes if labels is not None]))
 
     def may_keep_proportions(self, labels: Labels, bounds: Iterable[int]) -> None:
-        """Offer a way out for bounds that the model computes as shares of the width."""
+        """Note a join that would keep bounds right if they are shares of the width."""
         run = math.gcd(len(labels), *bounds)
         if 1 < run < len(labels):
             self.facts.in_step = np.reshape(labels, (-1, run))
 
 
 # A rule returns the axes that all outputs share, or a tuple with the axes of each.
-Rule = Callable[[Step], Axes | tuple[Axes, ...]]
+Rule = Callable[[RuleStep], Axes | tuple[Axes, ...]]
 
 _AnyRule = TypeVar("_AnyRule", bound=Rule)
 _RULES: dict[str, Rule] = {}

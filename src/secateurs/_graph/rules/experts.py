@@ -28,12 +28,12 @@ def are_alike(model: nn.Module, paths: tuple[str, ...]) -> bool:
 
 def idle_experts(model: nn.Module, trace: Trace, mixtures: list[Mixture]) -> dict[str, str]:
     """Map each expert module that the example did not reach to one like it that ran."""
-    ran, models = {scope.path for scope in trace.scopes}, {}
+    ran, siblings = {scope.path for scope in trace.scopes}, dict[str, str]()
     for mixture in mixtures:
         idle = [path for path in mixture.members if path not in ran]
         if idle and are_alike(model, mixture.members):
-            models |= dict.fromkeys(idle, next(filter(ran.__contains__, mixture.members)))
-    return models
+            siblings |= dict.fromkeys(idle, next(filter(ran.__contains__, mixture.members)))
+    return siblings
 
 
 def with_idle_weights(trace: Trace, idle: dict[str, str]) -> tuple[Trace, list[list[Value]]]:

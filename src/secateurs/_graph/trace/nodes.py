@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -99,8 +99,8 @@ class Trace:
     escapes: list[tuple[Value, str]]  # tensors that Python code read, with the file and line
     retained: set[Value]  # what outlived the pass: outputs, caches and other state
     decisions: dict[Node, Any]  # indices, masks and numbers computed from floating values
-    module_lists: list[tuple[str, ...]]  # the paths of each ModuleList's or ModuleDict's members
-    grouped_inputs: list[Value]  # the inputs of grouped matrix products
+    module_lists: Sequence[tuple[str, ...]] = ()  # the members of each ModuleList or ModuleDict
+    grouped_inputs: Sequence[Value] = ()  # the inputs of grouped matrix products
 
     @cached_property
     def users(self) -> dict[Value, list[Node]]:

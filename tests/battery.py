@@ -94,7 +94,7 @@ def check_repair(model, inputs, params=0.6):
     """On inputs that it has not seen, the refit must beat the same cut without it."""
     data = [(like(inputs), None) for _ in range(150)]
     repaired = shrink(model, data, params=params)
-    with mock.patch("secateurs._pipeline.repair.refit"):
+    with mock.patch("secateurs._methods.repair.refit"):
         unrepaired = shrink(model, data, params=params)
     assert repaired.plan.kept == unrepaired.plan.kept
     errors = [each.report.to_dict()["output_error"] for each in (repaired, unrepaired)]

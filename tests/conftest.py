@@ -32,7 +32,7 @@ def quick_timing(monkeypatch):
     monkeypatch.setattr("secateurs._runtimes.timing._LEAST_INSTANCES", 2)
     monkeypatch.setattr("secateurs._runtimes.timing._PATIENCE_SECONDS", 0)
     monkeypatch.setattr("secateurs._runtimes.timing._LEAST_ROUNDS", 1)
-    monkeypatch.setattr("secateurs._runtimes.kernels._SECONDS", 0)
+    monkeypatch.setattr("secateurs._runtimes.timing._SECONDS_FOR_LAYERS", 0)
 
 
 @pytest.fixture(scope="session")

@@ -53,7 +53,7 @@ def test_no_group_is_narrowed_below_the_width_at_which_it_stops_saving():
     widths = np.array([2, 4, 8, 16, 24])
     menus = [LossCurve(widths, scale * (24.0 - widths)) for scale in (0.1, 1)]
     charged = {group: np.maximum(np.arange(25), 8) for group in (0, 1)}
-    cost = Cost([(1, [width(0)]), (1, [width(1)])], 2).in_terms_of(np.eye(2), charged)
+    cost = Cost([(1, [width(0)]), (1, [width(1)])], 2).with_charges(charged)
     assert cost(np.array([2, 4])) == 16
     assert choose_widths(menus, [(cost, 24)]).tolist() == [8, 16]
 

@@ -2,12 +2,11 @@ import json
 
 import pytest
 import torch
+from machines import Machine
 from nets import Net, mlp, same_weights, shrink, size
 from torch.utils.flop_counter import FlopCounterMode
 
 import secateurs as sec
-from secateurs._runtimes.deployment import Deployment
-from secateurs._runtimes.timing import Timing
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
@@ -60,25 +59,7 @@ def test_a_budget_that_already_holds_changes_nothing(trained):
 @pytest.fixture
 def machine(monkeypatch):
     """A machine that takes 3 ms a call, and 7 more for the original's weights."""
-
-    def against(self, original):
-        ms = 3 + 7 * size(self.model) / size(original.model) + next(delays, 0)
-        timed.append(self.model)
-        return [whole, Timing(ms, ms, 10 / ms, (9.9 / ms, 10.1 / ms))]
-
-    def start(*extra_ms):
-        nonlocal delays
-        delays = iter(extra_ms)
-        return timed
-
-    timed, delays, whole = [], iter(()), Timing(10, 10, 1, (1, 1))
-    monkeypatch.setattr(Deployment, "alone", lambda self: whole)
-    monkeypatch.setattr(
-        "secateurs._runtimes.latency_table.time_kernels",
-        lambda kernels, target: [0.5 + 3e-5 * each.inputs * each.outputs for each in kernels],
-    )
-    monkeypatch.setattr(Deployment, "against", against)
-    return start
+    return Machine(monkeypatch, fixed_ms=3)
 
 
 WIDE = mlp(8, 512, 512, 3), torch.randn(60, 8)
@@ -86,17 +67,15 @@ WIDE = mlp(8, 512, 512, 3), torch.randn(60, 8)
 
 @pytest.mark.parametrize("budget", [{"speedup": 2}, {"latency_ms": 5}])
 def test_the_cut_is_corrected_until_the_measurement_holds(machine, budget):
-    timed = machine()
     result = shrink(*WIDE, **budget)
     assert 2 <= result.report.to_dict()["speedup"] <= 2.2
-    assert timed[-1] is result.model
+    assert machine.timed[-1].model is result.model
     assert all(layer.out_features % 4 == 0 for layer in result.model[:-1:2])
 
 
 def test_a_final_measurement_that_misses_is_not_reported_as_met(machine):
-    timed = machine()
     first = shrink(*WIDE, speedup=2)
-    machine(*[0] * (len(timed) - 1), 1)
+    machine.errors = {2 * len(machine.timed) - 1: 1.1}
     second = shrink(*WIDE, speedup=2)
     assert second.report.to_dict()["speedup"] >= 2
     assert size(second.model) < size(first.model)
@@ -106,17 +85,25 @@ def test_a_final_measurement_that_misses_is_not_reported_as_met(machine):
     "budget", [{"speedup": 5}, {"latency_ms": 1}, {"macs": 1e-6}, {"size_mb": 1e-6}]
 )
 def test_an_unreachable_budget_carries_the_closest_result(machine, budget):
-    timed = machine()
     with pytest.raises(sec.BudgetError, match=f"{next(iter(budget))}=.* was asked") as caught:
         shrink(*WIDE, **budget)
     best = caught.value.best
     assert best.model[0].out_features <= 4
     assert best.report.to_dict()["budget_met"] is False
-    assert len(timed) <= 6
+    assert len({id(each.model) for each in machine.timed}) <= 6
+
+
+@pytest.mark.parametrize("error", [0.35, 2.5])
+@pytest.mark.parametrize("number", [0, 1])
+def test_one_stray_timing_does_not_change_the_cut(machine, number, error):
+    steady = shrink(*WIDE, speedup=2)
+    machine.errors = {len(machine.timed) + number: error}
+    disturbed = shrink(*WIDE, speedup=2)
+    assert disturbed.plan.kept == steady.plan.kept
+    assert disturbed.report.to_dict()["speedup"] == steady.report.to_dict()["speedup"]
 
 
 def test_a_budget_beyond_the_layers_share_of_the_time_is_foreseen(machine, capsys):
-    machine()
     with pytest.raises(sec.BudgetError):
         shrink(*WIDE, speedup=20, progress=True)
     said = capsys.readouterr().err

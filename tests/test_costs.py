@@ -8,14 +8,19 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import secateurs as sec
+from secateurs._api.analysed import analyse_inputs
 from secateurs._costs import counts
-from secateurs._pipeline.common import analyse_inputs
+from secateurs._costs.terms import CostTerms, group_effects
+
+
+def by_width(analysis):
+    return CostTerms(analysis, group_effects(analysis))
 
 
 def test_macs_and_their_slopes_in_two_convolutions():
     layers = nn.Conv2d(3, 4, 3, 1, 1), nn.Conv2d(4, 8, 3, 2, 1), nn.AdaptiveAvgPool2d(1)
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 10))
-    macs = counts.macs(analyse_inputs(model, torch.randn(2, 3, 8, 8), None, None))
+    macs = counts.macs(by_width(analyse_inputs(model, torch.randn(2, 3, 8, 8), None, None)))
     assert macs(np.array([4, 8])) == 11_600
     assert macs.slopes(np.array([4, 8])).tolist() == [2880, 586]
     assert macs(np.array([2, 4])) == 4648
@@ -37,8 +42,7 @@ def test_the_predicted_parameters_are_those_of_the_cut_model(name):
     analysis = analyse_inputs(*SHAPES[name](), None, None)
     widths = (analysis.coupling.widths + 1) // 2
     kept = analysis.coupling.keeping([np.arange(n) for n in analysis.coupling.widths], widths)
-    sizes = np.append(widths, analysis.sizes[len(widths) :])
-    assert counts.parameters(analysis)(sizes) == size(analysis.unrepaired(kept))
+    assert counts.parameters(by_width(analysis))(widths) == size(analysis.unrepaired(kept))
 
 
 def test_macs_are_for_one_example():

@@ -11,7 +11,9 @@ X = torch.randn(40, 8)
 
 @pytest.fixture
 def no_long_work(monkeypatch):
-    monkeypatch.setattr("secateurs._pipeline.gathering.collect", lambda *_: pytest.fail("too late"))
+    monkeypatch.setattr(
+        "secateurs._train.shared_statistics.collect", lambda *_: pytest.fail("too late")
+    )
 
 
 @pytest.mark.usefixtures("no_long_work")

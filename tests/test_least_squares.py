@@ -178,6 +178,6 @@ def test_few_examples_do_no_harm(trained, count, monkeypatch):
     model, images, _ = trained
     options = {"macs": 0.3, "eval_data": images[300:]}
     repaired = shrink(model, images[:count], **options).report.to_dict()
-    monkeypatch.setattr("secateurs._pipeline.repair.refit", lambda *_: None)
+    monkeypatch.setattr("secateurs._methods.repair.refit", lambda *_: None)
     unrepaired = shrink(model, images[:count], **options).report.to_dict()
     assert repaired["output_error"] <= unrepaired["output_error"]

@@ -12,10 +12,10 @@ import torch
 from nets import Net, mlp
 
 import secateurs as sec
+from secateurs._api import memory
+from secateurs._api.analysed import analyse_inputs
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._pipeline import memory
-from secateurs._pipeline.common import analyse_inputs
 from secateurs._store.workdir import open_workdir
 
 

@@ -142,7 +142,7 @@ def test_a_schedule_meets_the_budget_and_keeps_the_accuracy(schedule, trained):
 
 def test_the_knapsack_keeps_the_most_saliency():
     cost = Cost([(3, [Length(0, ((0, 1),))]), (2, [Length(0, ((1, 1),))])], 2)
-    cost = cost.in_terms_of(np.eye(2), {0: np.array([0, 1, 2, 2])})
+    cost = cost.with_charges({0: np.array([0, 1, 2, 2])})
     menus, scores = [LossCurve(np.arange(1, 4), np.zeros(3))] * 2, np.array([9.0, 5, 4, 8, 7, 1])
     for budget, value in ((8, 26), (7, 24), (10, 33)):
         goal = CostTargets(menus, np.eye(2, dtype=int), [(cost, budget)], scores > 0)

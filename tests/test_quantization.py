@@ -6,38 +6,18 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from machines import Machine
 from nets import Net, mlp, same_weights, size
 from torch import nn
 
 import secateurs as sec
 from secateurs._data.calls import Call
-from secateurs._pipeline.trial_data import _remembering
-from secateurs._runtimes.deployment import Deployment
-from secateurs._runtimes.timing import Timing
+from secateurs._search.validation import remembering
 
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
-    """Time follows the weights, and a quantized file takes this share of it."""
-
-    def ms(deployment):
-        return size(deployment.model) * (settings["share"] if deployment.is_quantized else 1)
-
-    def against(self, other):
-        ratio = ms(other) / ms(self)
-        return [alone(other), Timing(ms(self), ms(self), ratio, (ratio, ratio))]
-
-    def alone(self):
-        return Timing(ms(self), ms(self), 1, (1, 1))
-
-    settings = {"share": 0.4}
-    monkeypatch.setattr(Deployment, "alone", alone)
-    monkeypatch.setattr(Deployment, "against", against)
-    monkeypatch.setattr(
-        "secateurs._runtimes.latency_table.time_kernels",
-        lambda kernels, target: [each.inputs * each.outputs for each in kernels],
-    )
-    return settings
+    return Machine(monkeypatch)
 
 
 class Saved:
@@ -99,7 +79,7 @@ def test_an_lstm_is_quantized(tmp_path):
 
 
 def test_int8_that_is_slower_is_used_only_for_size(machine, tmp_path):
-    machine["share"] = 1.2
+    machine.quantized_share = 1.2
     model, x = mlp(32, 256, 256, 4), torch.randn(100, 32)
     report = sec.shrink(model, x, speedup=2, methods=("prune", "int8"), progress=False).report
     assert report.to_dict()["compression"]["methods"] == ["prune"]
@@ -148,7 +128,7 @@ def test_max_drop_takes_the_fastest_that_passes_and_reports_on_other_examples(tr
 
 
 def test_the_search_tells_calls_apart_that_differ_only_in_a_plain_argument():
-    outputs = _remembering(lambda call: [call.args[0] * call.kwargs["gain"]])
+    outputs = remembering(lambda call: [call.args[0] * call.kwargs["gain"]])
     calls = [Call((torch.ones(1),), {"gain": gain}) for gain in (1, 2, 1)]
     assert [outputs(call)[0].item() for call in calls] == [1, 2, 1]
 

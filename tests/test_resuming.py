@@ -13,10 +13,10 @@ def test_a_stopped_job_ends_as_one_that_never_stopped(trained, tmp_path, monkeyp
     model, images, _ = trained
     expected = shrink(model, images[:100], macs=0.5).model
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("secateurs._pipeline.repair.refit", refuse)
+        patch.setattr("secateurs._methods.repair.refit", refuse)
         shrink(model, images[:100], macs=0.5, workdir=tmp_path)
-    for done in ("gathering.collect", "repair.refit"):
-        monkeypatch.setattr(f"secateurs._pipeline.{done}", refuse)
+    for done in ("_train.shared_statistics.collect", "_methods.repair.refit"):
+        monkeypatch.setattr(f"secateurs.{done}", refuse)
         assert same_weights(shrink(model, images[:100], macs=0.5, workdir=tmp_path).model, expected)
     with pytest.raises(KeyboardInterrupt):
         shrink(model, torch.flip(images[:100], [2]), macs=0.5, workdir=tmp_path)

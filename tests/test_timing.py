@@ -7,17 +7,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from nets import ResidualNet, mlp
+from machines import time_layers_by
+from nets import ON_TORCH, ResidualNet, mlp
 from torch import nn
 
 import secateurs as sec
+from secateurs._api.analysed import analyse_inputs
+from secateurs._costs.budget import Budget
 from secateurs._costs.latency import measure_latency
+from secateurs._costs.terms import CostTerms, branch_effect, group_effects
 from secateurs._graph.trace.contractions import Convolution
-from secateurs._pipeline.budget import Budget
-from secateurs._pipeline.common import analyse_inputs
 from secateurs._runtimes import latency_table as tables
-from secateurs._runtimes.deployment import deploy
-from secateurs._runtimes.kernels import Kernel, time_kernels
+from secateurs._runtimes.kernels import Kernel
+from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.timing import time_side_by_side
 
 
@@ -54,8 +56,8 @@ def test_noise_widens_the_interval_and_withholds_the_verdict(taking):
     _, timing = time_side_by_side([taking(lambda: 2e-3), taking(lambda: draw(7e-4, 13e-4))])
     assert timing.noisy
     assert timing.speedup_interval[0] < 2 < timing.speedup_interval[1]
-    assert Budget(2, None, None, None, None).doubts(timing)
-    assert not Budget(1.2, None, None, None, None).doubts(timing)
+    assert Budget(speedup=2).is_within_noise(timing)
+    assert not Budget(speedup=1.2).is_within_noise(timing)
 
 
 def test_calls_of_seconds_are_timed_fewer_times(monkeypatch):
@@ -69,6 +71,19 @@ def test_calls_of_seconds_are_timed_fewer_times(monkeypatch):
     assert calls_to_time(4) < calls_to_time(0.25) / 2
 
 
+def test_a_brief_timing_opens_each_model_once_and_keeps_to_its_time(monkeypatch):
+    calls, opened = [], []
+    monkeypatch.setattr("time.perf_counter", lambda: math.fsum(calls))
+
+    def opener(seconds):
+        return lambda: opened.append(seconds) or (lambda: calls.append(seconds))
+
+    _, timing = time_side_by_side([opener(0.02), opener(0.005)], seconds=1)
+    assert (timing.speedup, timing.latency_ms) == pytest.approx((4, 5))
+    assert opened == [0.02, 0.005]
+    assert 1 <= sum(calls) < 1.05
+
+
 def form(groups=1, transposed=False, rank=2):
     return Convolution((3,) * rank, (2,) * rank, (1,) * rank, (1,) * rank, groups, transposed)
 
@@ -80,55 +95,63 @@ def test_every_kind_of_layer_gets_a_time(runtime, quick_timing):
     kernels += [Kernel(1, 3, 8, (5, 5), form()), Kernel(1, 5, 7), Kernel(1, 5, 7)]
     if runtime == "onnxruntime":
         kernels += [replace(k, int8=True) for k in kernels if not (k.form and k.form.transposed)]
-    times = time_kernels(kernels, sec.Target(runtime=runtime))
+    times = open_runtime(sec.Target(runtime=runtime)).layer_times(kernels)
     assert len(times) == len(kernels)
     assert all(0 < each < math.inf for each in times)
 
 
-@pytest.fixture
-def machine(monkeypatch):
-    def with_step(step):
-        def times(kernels, target):
-            asked.append(kernels)
-            padded = [(-(-k.inputs // step) * step, -(-k.outputs // step) * step) for k in kernels]
-            return [0.01 + 1e-3 * outputs + 1e-4 * inputs * outputs for inputs, outputs in padded]
+def in_steps_of(step):
+    def milliseconds(kernel):
+        inputs, outputs = (-(-width // step) * step for width in (kernel.inputs, kernel.outputs))
+        return 0.01 + 1e-3 * outputs + 1e-4 * inputs * outputs
 
-        monkeypatch.setattr(tables, "time_kernels", times)
-        return asked
+    return milliseconds
 
-    asked = []
-    return with_step
+
+def table_of(kernels, milliseconds):
+    return tables.latency_table(kernels, lambda timed: [*map(milliseconds, timed)])
+
+
+def latency_in_torch(model, example, total_ms):
+    analysis, runtime = analyse_inputs(model, example, None, None), open_runtime(ON_TORCH)
+    return analysis, measure_latency(
+        runtime, runtime.build(analysis.model, analysis.call), total_ms
+    )
 
 
 @pytest.mark.parametrize("step", [4, 8, 16])
-def test_the_table_finds_the_step_and_the_fixed_cost(machine, step):
-    machine(step)
-    table = tables.latency_table([kernel := Kernel(1, 96, 48, (8, 8), form())], sec.Target())
+def test_the_table_finds_the_step_and_the_fixed_cost(step):
+    table = table_of([kernel := Kernel(1, 96, 48, (8, 8), form())], in_steps_of(step))
     assert table.step == step
     parts = [*vars(table.layers[kernel]).values()]
     assert parts == pytest.approx([0.01, 0, 0.048, 0.4608], abs=1e-9)
 
 
-def test_tables_are_cached_by_their_settings_and_survive_damage(machine):
-    asked, kernels = machine(8), [Kernel(1, 96, 48)]
-    first = tables.latency_table(kernels, sec.Target())
-    assert tables.latency_table(kernels, sec.Target()) == first
-    assert len(asked) == 1
-    tables.latency_table(kernels, sec.Target(threads=1))
-    assert len(asked) == 2
+def test_layer_times_are_cached_by_their_settings_and_survive_damage():
+    asked = []
+
+    def times(**target):
+        def measure(kernels):
+            asked.append(kernels)
+            return [[9, 2, 2]]
+
+        return tables.cached_times([Kernel(1, 96, 48)], sec.Target(**target), "1.0", measure)
+
+    assert (times(), times(), len(asked)) == ([2], [2], 1)
+    assert (times(threads=1), len(asked)) == ([2], 2)
     for file in tables.platformdirs.user_cache_dir("secateurs").rglob("*.json"):
         file.write_text("[1, 2")
-    assert tables.latency_table(kernels, sec.Target()) == first
+    assert (times(), len(asked)) == ([2], 3)
 
 
-def test_the_predicted_time_follows_widths_and_branches(machine, quick_timing):
-    machine(16)
-    analysis = analyse_inputs(ResidualNet(64), torch.randn(1, 3, 6, 6), None, None)
-    original = deploy(analysis.model, analysis.call, sec.Target(runtime="torch"))
+def test_the_predicted_time_follows_widths_and_branches(monkeypatch):
+    time_layers_by(monkeypatch, in_steps_of(16))
     block = 2 * (0.01 + 0.064 + 0.4096)
     total = 2 * block + 1
-    cost = measure_latency(analysis, original, total).cost(analysis)
-    assert cost(analysis.sizes) == pytest.approx(total)
+    analysis, latency = latency_in_torch(ResidualNet(64), torch.randn(1, 3, 6, 6), total)
+    branches = [branch_effect(analysis, each) for each in analysis.branches]
+    cost = latency.cost(terms := CostTerms(analysis, group_effects(analysis) + branches))
+    assert cost(terms.whole) == pytest.approx(total)
     assert block < total - cost(np.array([64, 64, 64, 0, 1])) < block + 0.5
     assert 0.44 < total - cost(np.array([64, 32, 64, 1, 1])) < 0.5
 
@@ -136,9 +159,8 @@ def test_the_predicted_time_follows_widths_and_branches(machine, quick_timing):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_layers_on_a_single_position_can_be_timed(quick_timing):
     layers = nn.Conv1d(2, 8, 2, padding="same"), nn.ConvTranspose1d(8, 2, 2, 2, 1, 1)
-    analysis = analyse_inputs(nn.Sequential(*layers), torch.randn(1, 2, 1), None, None)
-    original = deploy(analysis.model, analysis.call, sec.Target(runtime="torch"))
-    assert len(measure_latency(analysis, original, 1).table.layers) == 2
+    _, latency = latency_in_torch(nn.Sequential(*layers), torch.randn(1, 2, 1), 1)
+    assert len(latency.table.layers) == 2
 
 
 def test_measure_takes_modules_and_files_in_lists_and_mappings(tmp_path, quick_timing):
@@ -172,11 +194,8 @@ def test_measure_names_the_cause(models, cause):
         sec.measure(models, torch.randn(1, 4))
 
 
-def test_outputs_that_fill_no_whole_block_are_charged_for_it(monkeypatch):
-    def times(kernels, target):
-        return [1e-4 * each.inputs * math.ceil(each.outputs / 32) * 32 for each in kernels]
-
-    monkeypatch.setattr(tables, "time_kernels", times)
-    charged = tables.latency_table([], sec.Target()).charged(np.array([32, 48, 64, 240, 256]))
+def test_outputs_that_fill_no_whole_block_are_charged_for_it():
+    table = table_of([], lambda each: 1e-4 * each.inputs * math.ceil(each.outputs / 32) * 32)
+    charged = table.charged(np.array([32, 48, 64, 240, 256]))
     # A width is that of one layer's outputs and of the next one's inputs, which waste nothing.
     assert charged.tolist() == pytest.approx([32, 56, 64, 248, 256])

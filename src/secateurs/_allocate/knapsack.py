@@ -28,7 +28,7 @@ def _printing_to_stderr() -> Iterator[None]:
 def knapsack(
     losses: Sequence[np.ndarray], costs: Sequence[np.ndarray], limits: np.ndarray
 ) -> list[int] | None:
-    """Each group's option, or None if nothing fits. A group's costs are (limits, options)."""
+    """Return each group's option, or None if none fit. A group's costs are (limits, options)."""
     loss, cost = np.concatenate(losses), np.concatenate(costs, axis=1)
     # The solver's tolerances are absolute, so both sides are brought to a moderate size.
     scale = np.maximum(np.abs(cost).max(1), 1e-30)

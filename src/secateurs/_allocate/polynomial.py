@@ -1,4 +1,4 @@
-"""A cost as a function of the groups' widths."""
+"""A cost as a polynomial in whole numbers, such as the widths of groups of channels."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -41,7 +41,7 @@ class Cost:
         return float(self._factors @ self._lengths(widths).prod(1))
 
     def slopes(self, widths: np.ndarray) -> np.ndarray:
-        """What one more unit of each group would add, as charged."""
+        """Return the derivative of the cost with respect to each charged width."""
         lengths = self._lengths(widths)
         by_axis = np.zeros(len(self._fixed))
         for column in range(lengths.shape[1]):
@@ -49,14 +49,10 @@ class Cost:
             by_axis += np.bincount(self._axes[:, column], others, len(by_axis))
         return by_axis @ self._per_unit
 
-    def in_terms_of(self, spread: np.ndarray, charged: dict[int, np.ndarray]) -> "Cost":
-        """Of other variables, which `spread` maps to the widths.
-
-        Some cost as much as another value would, which `charged` gives for each of theirs.
-        """
+    def with_charges(self, charged: dict[int, np.ndarray]) -> "Cost":
+        """Return the cost in which these variables count as `charged[variable][value]`."""
         changed = copy.copy(self)
         changed._charged = charged
-        changed._per_unit = self._per_unit @ csr_array(spread)
         return changed
 
     def charged(self, group: int, widths: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Choosing every group's width.
+"""Choosing every width, for the least predicted loss within limits on the costs.
 
 A layer costs the product of two widths, so the costs of the groups do not add up. A greedy descent
 that follows the true cost gets within the limits. Knapsacks on the cost as linearised around that
@@ -24,13 +24,13 @@ class LossCurve:
 
     widths: np.ndarray
     losses: np.ndarray
-    inner: tuple[int, ...] = ()  # a branch's own curves, whose loss it takes over when it goes
+    inner: tuple[int, ...] = ()  # the curves inside a branch, whose losses vanish with it
 
     def fixed_at(self, pick: int) -> "LossCurve":
         return LossCurve(self.widths[[pick]], np.zeros(1))
 
     def in_steps(self, step: int) -> "LossCurve":
-        """With only the multiples of the step, and the whole width."""
+        """Keep only the multiples of the step, and the whole width."""
         wanted = (self.widths % step == 0) | (self.widths == self.widths[-1])
         return LossCurve(self.widths[wanted], self.losses[wanted], self.inner)
 
@@ -39,16 +39,16 @@ Limits = Sequence[tuple[Cost, float]]
 
 
 def choose_widths(curves: Sequence[LossCurve], limits: Limits) -> np.ndarray:
-    """The widths that lose least within the limits, or if there are none the cheapest."""
+    """Return the widths that lose least within the limits, or the cheapest if none fit."""
     picks, last = _descend(curves, limits)
     if last is None or not _fits(_widths(curves, picks), limits):
         return _widths(curves, picks)
-    best, least = _settled(curves, limits, picks)
+    best, least = _improved(curves, limits, picks)
     if curves[last].widths[0] == 0:
         # The last step took a whole branch, which may be far more than was needed.
         curves = [curve.fixed_at(-1) if n == last else curve for n, curve in enumerate(curves)]
         picks, _ = _descend(curves, limits)
-        other, loss = _settled(curves, limits, picks)
+        other, loss = _improved(curves, limits, picks)
         if loss < least and _fits(other, limits):
             return other
     return best
@@ -57,29 +57,29 @@ def choose_widths(curves: Sequence[LossCurve], limits: Limits) -> np.ndarray:
 def choose_in_steps(
     curves: Sequence[LossCurve], limits: Limits, steps: Mapping[int, int]
 ) -> np.ndarray:
-    """The same, but with these curves' widths in their steps if that loses little more."""
+    """Choose widths that are multiples of `steps`, unless that loses much more than any widths."""
     free = choose_widths(curves, limits)
     if not steps:
         return free
     rounded = choose_widths(
         [each.in_steps(steps.get(n, 1)) for n, each in enumerate(curves)], limits
     )
-    is_cheap = loss_at(curves, rounded) <= _PRICE_OF_STEPS * loss_at(curves, free)
+    is_cheap = losses_at(curves, rounded).sum() <= _PRICE_OF_STEPS * losses_at(curves, free).sum()
     return rounded if is_cheap and _fits(rounded, limits) else free
 
 
-def loss_at(curves: Sequence[LossCurve], widths: np.ndarray) -> float:
-    gone = {
-        inner for curve, n in zip(curves, widths, strict=True) if not n for inner in curve.inner
-    }
-    picks = (np.searchsorted(curve.widths, n) for curve, n in zip(curves, widths, strict=True))
-    return sum(curves[n].losses[pick] for n, pick in enumerate(picks) if n not in gone)
+def losses_at(curves: Sequence[LossCurve], widths: np.ndarray) -> np.ndarray:
+    """Return each curve's loss, which is 0 for those inside a branch that is gone."""
+    pairs = list(zip(curves, widths.tolist(), strict=True))
+    losses = np.array([curve.losses[np.searchsorted(curve.widths, n)] for curve, n in pairs], float)
+    losses[[inner for curve, width in pairs if not width for inner in curve.inner]] = 0
+    return losses
 
 
-def _settled(
+def _improved(
     curves: Sequence[LossCurve], limits: Limits, picks: list[int]
 ) -> tuple[np.ndarray, float]:
-    """The polished widths, and their loss."""
+    """Improve the picks by knapsacks, and return the widths with their loss."""
     # Whole branches are too coarse for a linearised cost, and stay as the descent left them.
     settled = {number for number, curve in enumerate(curves) if curve.widths[0] == 0}
     settled.update(*(curves[number].inner for number in settled if picks[number] == 0))
@@ -87,7 +87,9 @@ def _settled(
         curves[number].losses[picks[number]] for number in settled if curves[number].widths[0] == 0
     )
     curves = [curve.fixed_at(picks[n]) if n in settled else curve for n, curve in enumerate(curves)]
-    picks = _polish(curves, limits, [0 if n in settled else pick for n, pick in enumerate(picks)])
+    picks = _by_knapsacks(
+        curves, limits, [0 if n in settled else pick for n, pick in enumerate(picks)]
+    )
     return _widths(curves, picks), lost + _loss(curves, picks)
 
 
@@ -104,7 +106,7 @@ def _fits(widths: np.ndarray, limits: Limits) -> bool:
 
 
 def _descend(curves: Sequence[LossCurve], limits: Limits) -> tuple[list[int], int | None]:
-    """Always take the step that loses least for what it saves. Also says who took the last."""
+    """Narrow greedily by loss for each saving. Return the picks, and the last curve narrowed."""
     last = None
     picks = [len(curve.widths) - 1 for curve in curves]
     widths = _widths(curves, picks)
@@ -132,14 +134,14 @@ def _descend(curves: Sequence[LossCurve], limits: Limits) -> tuple[list[int], in
 def _best_rate(
     curves: Sequence[LossCurve], picks: list[int], number: int, sizes: np.ndarray
 ) -> float:
-    """The least loss for each unit removed, over all narrower options."""
+    """Return the least loss for each unit removed, over all narrower options."""
     curve, pick = curves[number], picks[number]
     lost = curve.losses[pick] + sum(curves[each].losses[picks[each]] for each in curve.inner)
     saved = sizes[pick] - sizes[:pick]
     return ((curve.losses[:pick] - lost)[saved > 0] / saved[saved > 0]).min(initial=np.inf)
 
 
-def _polish(curves: Sequence[LossCurve], limits: Limits, picks: list[int]) -> list[int]:
+def _by_knapsacks(curves: Sequence[LossCurve], limits: Limits, picks: list[int]) -> list[int]:
     allowance = np.array([limit for _, limit in limits], float)
     for _ in range(_ROUNDS):
         widths = _widths(curves, picks)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from secateurs._api.analysed import checked_copy
 from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
@@ -15,15 +16,14 @@ from secateurs._data.spool import Spool
 from secateurs._errors import require_integer
 from secateurs._graph.protection import Protect, protected_names
 from secateurs._graph.surgery.plan import state_shapes
-from secateurs._pipeline.approach import read_approach
-from secateurs._pipeline.common import sound_copy
-from secateurs._pipeline.visits import Visits, as_collector, collected, teach_where_it_goes
+from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
 from secateurs._store.plan_file import attached
 from secateurs._store.workdir import writable_folder
 from secateurs._train.feed import BATCH_SIZE, Pool
 from secateurs._train.phase import Phase, train_phase
 from secateurs._train.rendezvous import join_processes
+from secateurs._train.rollouts import Rollouts, as_collector, collected, train_on_rollouts
 from secateurs._train.state import Augment
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -66,12 +66,12 @@ def distill(
     Returns:
         The trained copy, in eval mode. On the held-out data it is never worse than the student.
     """
-    approach = read_approach(steps, augment, recipes)
+    options = read_train_options(steps, augment, recipes)
     require_integer("seed", seed, 0)
     with isolated(seed):
-        trained, read = sound_copy(student), Reader(sound_copy(teacher), forward, unpack)
+        trained, read = checked_copy(student), Reader(checked_copy(teacher), forward, unpack)
         processes = join_processes(
-            trained, [read.model, state_shapes(trained), steps, approach.recipes]
+            trained, [read.model, state_shapes(trained), steps, options.recipes]
         )
         folder = writable_folder(workdir if processes.is_leader else None)
         protected = protected_names(protect, student, trained)
@@ -84,12 +84,12 @@ def distill(
             source = open_source(eval_data, read, "eval_data")
             feed = replace(feed, held_out=Spool.of(source.regrouped(source.stream, BATCH_SIZE)))
         if steps:
-            config = approach.config(feed, seed, processes)
+            config = options.config(feed, seed, processes)
             phase = Phase(range(steps), attached(trained), protected)
             rest = config, phase, Progress(progress and processes.is_leader), folder
             if collect:
                 held_out = None if eval_data is None else feed.held_out
-                teach_where_it_goes(trained, Visits(collect, read, seed, (data,)), *rest, held_out)
+                train_on_rollouts(trained, Rollouts(collect, read, seed, (data,)), *rest, held_out)
             else:
                 train_phase(trained, read.model, *rest)
     return cast(Model, trained)

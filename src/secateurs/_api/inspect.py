@@ -4,14 +4,15 @@ from typing import Any
 
 from torch import nn
 
+from secateurs._api.analysed import analyse_inputs
 from secateurs._costs import counts
+from secateurs._costs.terms import CostTerms, group_effects
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
 from secateurs._evaluate.render.groups import groups_table, pinned_table
 from secateurs._evaluate.render.tables import count
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.protection import Protect
-from secateurs._pipeline.common import analyse_inputs
 
 
 class Structure:
@@ -19,15 +20,16 @@ class Structure:
 
     def __init__(self, analysis: Analysis) -> None:
         coupling = analysis.coupling
-        macs, params = counts.macs(analysis), counts.parameters(analysis)
+        terms = CostTerms(analysis, group_effects(analysis))
+        macs, params = counts.macs(terms), counts.parameters(terms)
         parts = [
-            f"{type(analysis.model).__name__}: {count(params(analysis.sizes))} parameters, "
-            f"{count(macs(analysis.sizes))} MACs an example. "
+            f"{type(analysis.model).__name__}: {count(params(terms.whole))} parameters, "
+            f"{count(macs(terms.whole))} MACs an example. "
             f"Groups that can be cut: {len(coupling.groups)}. Pinned: {len(coupling.pinned)}."
         ]
         if coupling.groups:
-            savings = zip(macs.slopes(analysis.sizes), params.slopes(analysis.sizes), strict=True)
-            parts.append(groups_table(coupling.groups, list(savings)[: len(coupling.groups)]))
+            savings = zip(macs.slopes(terms.whole), params.slopes(terms.whole), strict=True)
+            parts.append(groups_table(coupling.groups, list(savings)))
         if analysis.branches:
             names = "\n".join(f"  {', '.join(branch.modules)}" for branch in analysis.branches)
             parts.append(f"Residual branches that shrink may try to remove whole:\n{names}")

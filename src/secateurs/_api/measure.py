@@ -12,8 +12,8 @@ from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, throwaway
 from secateurs._errors import SecateursError, option, summarise
-from secateurs._runtimes.deployment import deploy
 from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target, as_own_target, torch_threads
 from secateurs._runtimes.timing import Opener, Timing, time_side_by_side
 
@@ -78,7 +78,7 @@ def _opener(model: Timed, inputs: Any, target: Target, forward: Forward | None) 
         return _file_opener(Path(model), call, target)
     if target.function is None:
         checked_outputs(call, throwaway(module))
-    return deploy(module, call, target).open
+    return open_runtime(target).build(module, call).open
 
 
 def _file_opener(file: Path, call: Call, target: Target) -> Opener:

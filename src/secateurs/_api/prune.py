@@ -1,36 +1,38 @@
 """Surgery alone, without data."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from secateurs._api.analysed import analyse_inputs
+from secateurs._costs.budget import Budget
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
 from secateurs._errors import SecateursError, require_number
-from secateurs._evaluate.figures import Figures, ModelFigures
+from secateurs._evaluate.costs import counted
+from secateurs._evaluate.figures import Figures
 from secateurs._evaluate.report import Report
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.protection import Protect
-from secateurs._graph.verify.uniform import linked_groups, verify_linked
+from secateurs._graph.verify.uniform import linked_groups, verify_linked, with_knobs
 from secateurs._methods.channels.magnitude import magnitude_orders
+from secateurs._methods.channels.method import Channels
+from secateurs._methods.edit import STALE_CONFIG, Edit
+from secateurs._methods.lowrank import LowRank, ranks_without_data
+from secateurs._methods.protocol import Method
+from secateurs._methods.registry import applicable, read_methods, select_methods
 from secateurs._papers.criteria.weights import BY_WEIGHTS
+from secateurs._papers.masked import masked
+from secateurs._papers.options import read_criterion
 from secateurs._papers.units import find_units
 from secateurs._papers.weight_masks import MASKS
-from secateurs._pipeline.approach import read_criterion
-from secateurs._pipeline.common import (
-    analyse_inputs,
-    counted,
-    final_cut,
-    operate,
-    require_groups,
-    warn_about_config,
-)
-from secateurs._pipeline.factoring import factor, open_to, ranks_without_data
-from secateurs._pipeline.masking import masked
-from secateurs._pipeline.methods import read_methods
+from secateurs._runtimes.registry import open_runtime
+from secateurs._runtimes.target import Target
 from secateurs._store.result import Result
 
 
@@ -63,9 +65,9 @@ def prune(
             `save_pretrained` and `from_pretrained` work.
     """
     require_number("remove", remove, lambda share: 0 <= share < 1, "a share from 0 to below 1")
-    allowed = read_methods(methods, ("prune", "lowrank"))
+    names = read_methods(methods, ("prune", "lowrank"))
     name, options = read_criterion(criterion)
-    if name and (not allowed.prune or (name in MASKS and allowed.lowrank)):
+    if name and ("prune" not in names or (name in MASKS and "lowrank" in names)):
         raise SecateursError(f"The criterion '{name}' does not go with methods={methods!r}.")
     if name and name not in (*BY_WEIGHTS, *MASKS):
         raise SecateursError(f"The criterion '{name}' needs data. Use it in shrink.")
@@ -73,28 +75,37 @@ def prune(
         analysis = analyse_inputs(model, inputs, forward, protect)
         if name in MASKS:
             return masked(analysis, remove, name, options)
-        analysis, allowed = open_to(analysis, allowed, uniform)
-        sound = False
-        while not sound:
-            analysis, links = linked_groups(analysis)
-            if not allowed.lowrank:
-                require_groups(analysis)
-            sizes = _reduced(analysis.sizes, links, remove if allowed.prune else 0)
-            orders = _orders(analysis, name)
-            kept = analysis.coupling.keeping(orders, sizes[: len(orders)])
-            analysis, sound = verify_linked(analysis, kept, links)
-        ranks, densities = ranks_without_data(analysis, kept, remove)
-        sizes[len(sizes) - len(densities) :] = densities
-        cut, notes = final_cut(analysis, kept, {}, bool(ranks))
-        small, plan = operate(analysis, cut)
-        plan = factor(small, plan, ranks)
-    figures = Figures(
-        original=ModelFigures(**counted(analysis, analysis.sizes, analysis.model)),
-        candidate=ModelFigures(**counted(analysis, sizes, small)),
-        notes=tuple(notes),
-    )
-    warn_about_config(notes)
-    return Result(small, plan, Report(figures), analysis.example, None)
+        analysis = with_knobs(analysis, uniform)
+        named = select_methods(names, Budget(params=1), open_runtime(Target()), uniform)
+        usable = applicable([each for each in named if each in (Channels, LowRank)], analysis)
+        edit = (
+            _narrowed(analysis, remove, name, usable)
+            if Channels in usable
+            else Edit.nothing(analysis)
+        )
+        if LowRank in usable and remove:
+            edit = replace(edit, ranks=ranks_without_data(edit, remove))
+        small, plan = edit.applied()
+        before, after = (counted(each, analysis.call) for each in (analysis.model, small))
+        notes = (STALE_CONFIG,) * edit.stale_config
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    report = Report(Figures(original=before, candidate=after, notes=notes))
+    return Result(small, plan, report, analysis.example, None)
+
+
+def _narrowed(
+    analysis: Analysis, remove: float, criterion: str, methods: list[type[Method]]
+) -> Edit:
+    """Cut every group, again with fewer groups for as long as the model's code cannot follow."""
+    while True:
+        analysis, links = linked_groups(analysis)
+        applicable(methods, analysis)
+        widths = _reduced(analysis.coupling.widths, links, remove)
+        kept = analysis.coupling.keeping(_orders(analysis, criterion), widths)
+        analysis, is_sound = verify_linked(analysis, kept, links)
+        if is_sound:
+            return Edit(analysis, kept)
 
 
 def _orders(analysis: Analysis, criterion: str) -> list[np.ndarray]:
@@ -104,10 +115,10 @@ def _orders(analysis: Analysis, criterion: str) -> list[np.ndarray]:
     return units.orders(*(BY_WEIGHTS[name](units, analysis.tensors) for name in (criterion, "l2")))
 
 
-def _reduced(sizes: np.ndarray, links: list[list[int]], remove: float) -> np.ndarray:
-    reduced = sizes.copy()
+def _reduced(widths: np.ndarray, links: list[list[int]], remove: float) -> np.ndarray:
+    reduced = widths.copy()
     for link in links:
-        steps = math.gcd(*sizes[link])
+        steps = math.gcd(*widths[link])
         # Rounded first, or 0.3 of 10 would be a little over 3.
-        reduced[link] = sizes[link] // steps * max(1, steps - math.ceil(round(remove * steps, 9)))
+        reduced[link] = widths[link] // steps * max(1, steps - math.ceil(round(remove * steps, 9)))
     return reduced

@@ -1,46 +1,59 @@
-"""The main job: choose, cut, repair, measure and report."""
+"""`shrink`: from a model, data and a budget to a measured result."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 from os import PathLike
 from typing import Any
 
+import torch
 from torch import nn
 
+from secateurs._api.analysed import checked_copy
+from secateurs._api.extensions import Extensions
+from secateurs._api.shrink_inputs import (
+    UserData,
+    build_original,
+    open_sources,
+    sample_examples,
+    split_for_max_drop,
+    split_for_metric,
+)
+from secateurs._api.shrink_report import Reporter, require_measurable_drop
+from secateurs._costs.budget import Budget
+from secateurs._costs.latency_floor import warn_of_latency_floor
 from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
-from secateurs._data.split import split
-from secateurs._errors import BudgetError, require_integer
+from secateurs._errors import require_integer
 from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.own_metric import MetricFunction
-from secateurs._evaluate.report import figures_of
+from secateurs._graph.analysis import analyse
 from secateurs._graph.protection import Protect
-from secateurs._pipeline.approach import read_approach, require_compatible
-from secateurs._pipeline.budget import Budget
-from secateurs._pipeline.common import sound_copy, warn_about_config
-from secateurs._pipeline.crew import Crew
-from secateurs._pipeline.factoring import open_to
-from secateurs._pipeline.following import follow
-from secateurs._pipeline.job import Job, deploy_original, read_examples
-from secateurs._pipeline.methods import read_methods, require_runnable
-from secateurs._pipeline.outcome import best_result
-from secateurs._pipeline.stand_in import open_profile
-from secateurs._pipeline.trial_data import (
-    HELD_OUT,
-    UserData,
-    split_for_function,
-    with_examples_known,
-)
-from secateurs._pipeline.visits import Visits, as_collector, collected
+from secateurs._graph.verify.uniform import linked_groups, with_knobs
+from secateurs._methods.baseline import Baseline, rounding_statistics
+from secateurs._methods.registry import AUTO, applicable, read_methods, select_methods
+from secateurs._papers.options import read_train_options, require_compatible
 from secateurs._progress import Progress
+from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target, as_target
+from secateurs._search.allocator import Allocator
+from secateurs._search.evaluator import Evaluator
+from secateurs._search.search import search
+from secateurs._search.timings import Timer
+from secateurs._search.validation import Validation
 from secateurs._store.result import Result
+from secateurs._store.stages import cached_statistics
 from secateurs._store.workdir import open_workdir
-from secateurs._train.phase import require_trainable
-from secateurs._train.rendezvous import join_processes, process_count
 from secateurs._train.state import Augment
+
+
+class _Unnamed(tuple):
+    """The default of `methods`, which can be told from the same names given by the user."""
+
+
+_ONLY_PRUNING = _Unnamed(["prune"])
+_CUTTING = {AUTO, "prune", "lowrank"}
 
 
 def shrink(
@@ -53,7 +66,7 @@ def shrink(
     params: float | None = None,
     size_mb: float | None = None,
     max_drop: float | None = None,
-    methods: Sequence[str] = ("prune",),
+    methods: Sequence[str] = _ONLY_PRUNING,
     metric: str | MetricFunction | None = None,
     steps: int = 0,
     augment: Augment | None = None,
@@ -71,7 +84,7 @@ def shrink(
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
-    """Cut a trained model to a budget, repair it and, on request, train it.
+    """Return the model that meets a budget, as measured, with the least loss.
 
     Give at least one budget. All that are given must hold.
 
@@ -87,7 +100,8 @@ def shrink(
         size_mb: The most that the deployed file may take, in 10^6 bytes.
         max_drop: The most that the metric may fall, in its own units. Alone, it asks for the
             fastest model within that. Without labels, the metric is agreement with the original.
-        methods: What may be used, out of "prune", "lowrank", "int8" and "int4".
+        methods: "auto" for every method that suits the model, the budget and the target, which
+            usually loses least. Or any of "prune", "lowrank", "int8" and "int4".
         metric: A name such as "accuracy", or a function of a model and the held-out data that
             returns a number, or one for each example. For a function, higher is better.
         steps: How many batches of distillation follow the repair, as in `distill`.
@@ -108,69 +122,85 @@ def shrink(
         progress: Whether to show progress on standard error.
 
     Raises:
-        BudgetError: No cut meets the budget. Its `best` is the closest result.
+        BudgetError: No candidate meets the budget. Its `best` is the closest result.
     """
-    budget = Budget(speedup, latency_ms, macs, params, size_mb, max_drop)
-    allowed, shown = read_methods(methods), Progress(progress)
-    approach = read_approach(steps, augment, recipes, criterion, schedule)
-    require_compatible(approach, allowed, budget)
-    require_runnable(allowed, as_target(target), budget.is_counted)
-    profile = open_profile(as_target(target), allowed)
+    budget, names = (
+        Budget(speedup, latency_ms, macs, params, size_mb, max_drop),
+        read_methods(methods),
+    )
+    training, shown = (
+        read_train_options(steps, augment, recipes, criterion, schedule),
+        Progress(progress),
+    )
+    require_compatible(training, names, budget)
+    wanted_runtime = open_runtime(as_target(target))
+    select_methods(names, budget, wanted_runtime, uniform)
     require_integer("max_examples", max_examples, 1)
     require_integer("seed", seed, 0)
     check_metric(metric)
+    extensions = Extensions(training, data, max_examples, seed, shown)
+
     with isolated(seed):
-        own = UserData()
-        if collect := as_collector(data):
-            data = collected(collect, model, seed)
+        # 1. Open the data, find the coupled channels, and sample the examples.
+        read = Reader(checked_copy(model), forward, unpack)
+        given = UserData(extensions.examples_in(data, model), eval_data)
         if callable(metric):
-            data, own = split_for_function(data, eval_data, budget.is_open, seed)
-            own = with_examples_known(own, metric, Reader(sound_copy(model), forward, unpack), seed)
-            eval_data = own.report if own.are_examples else None
-        if collect and eval_data is None:
-            eval_data, data = split(data, HELD_OUT, seed)
-        analysis, examples = read_examples(
-            model,
-            data,
-            eval_data,
-            forward,
-            unpack,
-            protect,
-            max_examples,
-            steps * process_count(),
-            seed,
-            shown,
+            given = split_for_metric(given, metric, read, budget, seed)
+        given = extensions.start_rollouts(given, read)
+        source, evaluation = open_sources(given, read)
+        shown.say("Finding the coupled channels")
+        analysis = analyse(read.model, source.example.call.fresh(), protect, model)
+        analysis, _ = linked_groups(with_knobs(analysis, uniform))
+        shown.say("Sampling the examples")
+        source = extensions.keep_for_training(source)
+        calibration, held_out = sample_examples(
+            analysis, source, evaluation, given, max_examples, seed
         )
-    # Seeded anew, because a loader draws random numbers as it likes.
+        held_out = split_for_max_drop(held_out, budget, calibration.divisible)
+    settings = {"budget": budget.given, "methods": names, "uniform": uniform}
+    settings |= {"protect": analysis.protected, "seed": seed}
+
+    def search_and_report() -> Result:
+        # 2. Build the original on the runtime, and refuse what would fail later.
+        applicable(select_methods(names, budget, wanted_runtime, uniform), analysis)
+        may_fall_back = target is None and budget.costs == {*budget.counted} and names <= _CUTTING
+        runtime, original, notes = build_original(
+            wanted_runtime, analysis, calibration, may_fall_back, shown
+        )
+        selected = select_methods(names, budget, runtime, uniform, original)
+        usable = applicable(extensions.allowed(selected), analysis)
+        validation = Validation(original, calibration, metric, held_out.for_search, max_drop)
+        if max_drop is not None:
+            require_measurable_drop(original, validation, held_out, metric)
+        timed = {"timed": original.call, "target": vars(replace(runtime.target, inputs=None))}
+        stages = open_workdir(workdir, analysis.model, calibration.batches, settings | timed, shown)
+        timer = Timer(runtime, original, stages, shown)
+        if budget.is_timed and {each.name for each in usable} == {"prune"}:
+            notes += warn_of_latency_floor(analysis, timer.latency(timer.original), budget, shown)
+
+        # 3. Collect the statistics from which the methods predict their losses.
+        if any(each.cuts for each in usable):
+            statistics = cached_statistics(
+                stages, partial(extensions.collect_statistics, int(torch.randint(2**31, ())))
+            )
+        else:
+            statistics = cached_statistics(
+                stages, partial(rounding_statistics, original, analysis, calibration)
+            )
+        baseline = Baseline(analysis, calibration, statistics, runtime, original)
+
+        # 4. Search. The allocator proposes from predictions, and the evaluator measures.
+        shown.say("Predicting the losses")
+        allocator = Allocator(
+            [each(baseline, budget) for each in usable], analysis, calibration.count
+        )
+        hooks = extensions.hooks(baseline, stages)
+        evaluator = Evaluator(baseline, budget, timer, validation, hooks, shown)
+        found = search(allocator, evaluator, budget)
+
+        # 5. Audit the best candidate on the held-out examples.
+        return Reporter(evaluator, held_out, metric, methods is _ONLY_PRUNING).result(found, notes)
+
+    # Seeded anew, because a data loader draws as many random numbers as it likes.
     with isolated(seed):
-        analysis, allowed = open_to(analysis, allowed, uniform)
-        settings = {"budget": budget.given, "methods": vars(allowed), "uniform": uniform}
-        settings |= {"protect": sorted(analysis.protected), "seed": seed}
-        shared = analysis.model, settings, replace(approach, augment=None)
-        crew = Crew(join_processes(analysis.model, chain(shared, examples.calibration)))
-        config = approach.config(examples.feed, seed, crew.processes) if examples.feed else None
-        if config:
-            require_trainable(analysis.model, config, analysis.protected)
-        read = Reader(analysis.model, forward, unpack)
-        visits = Visits(collect, read, seed, (data,)) if collect else None
-
-        def lead() -> tuple[Result, dict[str, float]]:
-            original, notes = deploy_original(
-                analysis, examples, target, profile, budget, allowed, shown
-            )
-            timed = {"timed": original.call, "target": vars(replace(original.target, inputs=None))}
-            stages = open_workdir(
-                workdir, analysis.model, examples.calibration, settings | timed, shown
-            )
-            parts = analysis, examples, original, budget, allowed, metric, shown, stages
-            return best_result(Job(*parts, approach, config, crew, profile, visits), own, notes)
-
-        result, misses = (
-            crew.lead(lead)
-            if crew.processes.is_leader
-            else follow(crew.processes, analysis, examples, config)
-        )
-    if misses:
-        raise BudgetError(budget.explain(misses), result)
-    warn_about_config(list(figures_of(result.report).notes))
-    return result
+        return extensions.run(search_and_report, analysis, calibration, held_out, settings)

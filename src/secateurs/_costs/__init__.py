@@ -1,1 +1,1 @@
-"""Widths to multiply-adds, parameters, bytes and predicted time."""
+"""What a model costs at any choice of widths, and the budget that limits those costs."""

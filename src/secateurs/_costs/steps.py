@@ -12,12 +12,12 @@ _MOST_CHOICES = 64
 
 
 def in_units(group: Group, channels: int) -> int:
-    """The fewest units whose channels are a multiple of so many."""
+    """Return the fewest units whose channels are a multiple of so many."""
     return channels // math.gcd(channels, max(1, group.channels // group.width))
 
 
 def width_choices(group: Group, channel_step: int | None) -> np.ndarray:
-    """Ascending, up to the whole width. The step is the target's, if time is to be saved."""
+    """List widths up to the whole one. Pass the target's step if time is to be saved."""
     step = least = 1
     if channel_step:
         step, least = in_units(group, channel_step), in_units(group, LEAST_STEP)

@@ -1,53 +1,110 @@
-"""The terms that costs are made of.
+"""Costs as polynomials in the options that the search chooses."""
 
-A cost is a function of `Analysis.sizes`: the groups' widths, 1 or 0 for each branch, then the
-density of each layer that may be factored.
-"""
-
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from secateurs._allocate.polynomial import Cost, Length, Term
-from secateurs._graph.analysis import DENSE, Analysis
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.branches import Branch
 from secateurs._graph.rules.labels import Axis
 from secateurs._graph.trace.nodes import Node, Value
 
 
-def as_cost(analysis: Analysis, terms: Iterable[Term]) -> Cost:
-    return Cost(terms, len(analysis.sizes))
+@dataclass(frozen=True, eq=False)
+class Effect:
+    """The parts of a graph whose costs are proportional to one decision's option."""
+
+    whole: int  # the option at which the model is unchanged
+    groups: Mapping[int, int] = field(default_factory=dict)  # their units for each step
+    nodes: frozenset[Node] = frozenset()  # with all that they cost
+    products: frozenset[Node] = frozenset()  # with only their multiply-adds
+    tensors: frozenset[Value] = frozenset()
+    inner_groups: frozenset[int] = frozenset()  # those that exist only inside `nodes`
+
+    def encloses(self, other: "Effect") -> bool:
+        """Whether the other decision no longer matters once this one's option is 0."""
+        is_inside = self.inner_groups >= other.groups.keys() and self.nodes >= other.products
+        return is_inside and bool(other.groups or other.products)
 
 
-def mac_terms(analysis: Analysis, node: Node, each: float) -> Iterator[Term]:
-    """So much for each of a node's multiply-adds."""
-    for factor, axes in analysis.flow.facts[node].macs:
-        lengths = [_length(analysis, len(labels), labels) for labels in axes]
-        yield each * factor, lengths + presence(analysis, node) + _density(analysis, node)
+def group_effects(analysis: Analysis) -> list[Effect]:
+    """Return one effect for each group of channels, whose option is its width."""
+    return [Effect(width, {n: 1}) for n, width in enumerate(analysis.coupling.widths.tolist())]
 
 
-def size_term(analysis: Analysis, node: Node | None, value: Value, each: float) -> Term:
-    """So much for each element of a tensor, for as long as the node is there."""
-    axes = zip(value.shape, analysis.flow.axes[value], strict=True)
-    lengths = [_length(analysis, *axis) for axis in axes] + presence(analysis, node)
-    return each, lengths + _density(analysis, value)
+def branch_effect(analysis: Analysis, branch: Branch) -> Effect:
+    """Return the effect of keeping (1) or removing (0) a residual branch."""
+    trace = analysis.trace
+    weights = [
+        value
+        for value, name in trace.weights.items()
+        if branch.holds(name) and not branch.nodes.isdisjoint(trace.users.get(value, ()))
+    ]
+    inside = [value for node in branch.nodes for value in node.outputs]
+    border = [each for each in inside if not branch.nodes.issuperset(trace.users.get(each, ()))]
+    inputs = [value for node in branch.nodes for value in node.inputs if value in trace.makers]
+    border += [each for each in inputs if trace.makers[each] not in branch.nodes]
+    inner = groups_on(analysis, inside) - groups_on(analysis, border)
+    return Effect(1, nodes=branch.nodes, tensors=frozenset(weights), inner_groups=inner)
 
 
-def presence(analysis: Analysis, node: Node | None) -> list[Length]:
-    """A factor that is 0 once the node's branch is gone."""
-    if node not in analysis.branch_of:
-        return []
-    return [Length(0, ((len(analysis.coupling.groups) + analysis.branch_of[node], 1),))]
+def groups_on(analysis: Analysis, values: list[Value]) -> frozenset[int]:
+    """Return the groups that have channels on any axis of these tensors."""
+    labels = [np.empty(0, np.int64), *analysis.flow.labels_of(values)]
+    return frozenset(analysis.coupling.group_of_label[np.concatenate(labels)].tolist())
 
 
-def _density(analysis: Analysis, part: Node | Value) -> list[Length]:
-    if part not in analysis.density_of:
-        return []
-    return [Length(0, ((analysis.density_of[part], 1 / DENSE),))]
+class CostTerms:
+    """Builds the terms of costs that are functions of one option for each effect."""
 
+    def __init__(self, analysis: Analysis, effects: Sequence[Effect]) -> None:
+        self.analysis = analysis
+        self.whole = np.array([each.whole for each in effects], np.int64)
+        self._groups = {
+            g: (n, units) for n, e in enumerate(effects) for g, units in e.groups.items()
+        }
+        self._scaled: dict[Node | Value | None, set[int]] = defaultdict(set)
+        self._products: dict[Node, set[int]] = defaultdict(set)
+        for number, effect in enumerate(effects):
+            for node in effect.nodes:
+                self._scaled[node].add(number)
+            for value in effect.tensors:
+                self._scaled[value].add(number)
+            for node in effect.products:
+                self._products[node].add(number)
 
-def _length(analysis: Analysis, length: int, labels: Axis) -> Length:
-    if labels is None:
-        return Length(length)
-    groups, counts = np.unique(analysis.coupling.group_of_label[labels], return_counts=True)
-    per_unit = counts[groups >= 0] // analysis.coupling.widths[groups[groups >= 0]]
-    return Length(counts[groups < 0].sum(), tuple(zip(groups[groups >= 0], per_unit, strict=True)))
+    def cost(self, terms: Iterable[Term]) -> Cost:
+        return Cost(terms, len(self.whole))
+
+    def once(self, node: Node, amount: float) -> Term:
+        """Return the term for a cost that a node has whatever its widths are."""
+        return amount, self._shares(self._scaled[node])
+
+    def per_mac(self, node: Node, amount: float) -> Iterator[Term]:
+        shares = self._shares(self._scaled[node] | self._products[node])
+        for factor, axes in self.analysis.flow.facts[node].macs:
+            yield amount * factor, [self._length(len(labels), labels) for labels in axes] + shares
+
+    def per_element(self, value: Value, amount: float, node: Node | None = None) -> Term:
+        """Return the term for each element of a tensor, paid by a node or else for its storage."""
+        axes = zip(value.shape, self.analysis.flow.axes[value], strict=True)
+        shares = self._shares(self._scaled[node] | self._scaled[value])
+        return amount, [self._length(*axis) for axis in axes] + shares
+
+    def _shares(self, numbers: set[int]) -> list[Length]:
+        return [Length(0, ((n, 1 / int(self.whole[n])),)) for n in sorted(numbers)]
+
+    def _length(self, length: int, labels: Axis) -> Length:
+        if labels is None:
+            return Length(length)
+        coupling, per_step = self.analysis.coupling, Counter[int]()
+        groups, counts = np.unique(coupling.group_of_label[labels], return_counts=True)
+        for group, count in zip(groups.tolist(), counts.tolist(), strict=True):
+            if group in self._groups:
+                number, units = self._groups[group]
+                per_step[number] += count // int(coupling.widths[group]) * units
+                length -= count
+        return Length(length, tuple(per_step.items()))

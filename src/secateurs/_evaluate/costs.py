@@ -9,39 +9,56 @@ import torch
 from torch import nn
 
 from secateurs._data.calls import Call
+from secateurs._data.models import count_parameters
 from secateurs._evaluate.counts import module_counts
 from secateurs._evaluate.figures import Figures, ModelFigures, TargetFigures, merged
 from secateurs._evaluate.layers import layer_figures
 from secateurs._evaluate.own_metric import function_name
 from secateurs._evaluate.subjects import Subject
-from secateurs._runtimes.brief_timing import time_briefly
-from secateurs._runtimes.deployment import deploy
-from secateurs._runtimes.machine import processor
+from secateurs._graph.surgery.apply import plain
 from secateurs._runtimes.onnxruntime.counts import onnx_counts
 from secateurs._runtimes.onnxruntime.export import ExportError
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.protocol import Runtime
+from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target, torch_threads
-from secateurs._runtimes.timing import Opener, Timing, time_side_by_side
+from secateurs._runtimes.timing import Opener, Run, TimingPair, time_side_by_side
 
 
-def timing_figures(timings: list[Timing], target: Target, call: Call) -> Figures:
-    before, after = (ModelFigures(latency_ms=t.latency_ms, p95_ms=t.p95_ms) for t in timings)
-    cpu, features = processor()
+def counted(model: nn.Module, call: Call) -> ModelFigures:
+    """Count the parameters, and the multiply-adds for one example of the call."""
+    return ModelFigures(params=count_parameters(model), macs=count_macs(model, call))
+
+
+def count_macs(model: nn.Module, call: Call) -> int:
+    macs = module_counts(plain(model), call).macs
+    assert macs is not None, "a model that has been recorded can be counted"
+    return round(macs / call.size)
+
+
+def timing_figures(timing: TimingPair, runtime: Runtime, call: Call) -> Figures:
+    target, machine = runtime.target, runtime.machine
+    before, after = (
+        ModelFigures(latency_ms=each.latency_ms, p95_ms=each.p95_ms)
+        for each in (timing.original, timing.candidate)
+    )
     return Figures(
         original=before,
         candidate=after,
-        speedup=timings[1].speedup,
-        speedup_interval=timings[1].speedup_interval,
+        speedup=timing.speedup,
+        speedup_interval=timing.candidate.speedup_interval,
         target=TargetFigures(
             runtime=target.runtime,
             device=str(target.device),
             batch_size=call.size,
-            threads=target.threads and int(target.threads),
+            threads=machine.threads,
             inputs=call.describe(),
             function=function_name(target.function, "function") if target.function else None,
-            cpu=cpu,
-            cpu_features=tuple(features),
+            cpu=machine.cpu,
+            cpu_features=machine.cpu_features,
+            gpu=machine.gpu,
+            predicted=machine.is_remote or None,
         ),
     )
 
@@ -49,7 +66,7 @@ def timing_figures(timings: list[Timing], target: Target, call: Call) -> Figures
 def audit_costs(
     subjects: Sequence[Subject], call: Call, target: Target | None, seconds: float
 ) -> Figures:
-    """Without a target, timing takes about `seconds`, in torch unless one model is a file."""
+    """Count and time both. Without a target, timing takes about `seconds`, in torch if possible."""
     original, candidate = subjects
     figures = Figures(original=_counts(original, call), candidate=_counts(candidate, call))
     are_modules = not (original.is_file or candidate.is_file)
@@ -58,26 +75,24 @@ def audit_costs(
             layers = layer_figures(original.module, candidate.module, original.adapted(call))
             figures = replace(figures, layers=layers)
         if are_modules and target is None:
-            first, second = (partial(_run, each.module, each.adapted(call)) for each in subjects)
-            device = str(original.placement[0])
-            used = Target(runtime="torch", device=device, threads=torch.get_num_threads())
-            return merged(figures, timing_figures(time_briefly(first, second, seconds), used, call))
+            device, threads = str(original.placement[0]), torch.get_num_threads()
+            runtime = open_runtime(Target(runtime="torch", device=device, threads=threads))
+            openers = [partial(_in_place, each.module, each.adapted(call)) for each in subjects]
+            timing = TimingPair(*time_side_by_side(openers, seconds))
+            return merged(figures, timing_figures(timing, runtime, call))
+        runtime = open_runtime(target or Target())
         try:
-            openers, sizes = zip(
-                *(_opener(each, call, target or Target()) for each in subjects), strict=True
-            )
+            (first, before), (second, after) = (_opener(each, call, runtime) for each in subjects)
         except ExportError as error:
             if target is not None:
                 raise
             return merged(
                 figures, Figures(notes=(f"{error} So it was not timed beside the file.",))
             )
-        figures = merged(figures, Figures(original=sizes[0], candidate=sizes[1]))
-        if target is None:
-            timings = time_briefly(openers[0](), openers[1](), seconds)
-        else:
-            timings = time_side_by_side(openers)
-    return merged(figures, timing_figures(timings, target or Target(), call))
+        timing = TimingPair(*time_side_by_side([first, second], None if target else seconds))
+    return merged(
+        figures, Figures(original=before, candidate=after), timing_figures(timing, runtime, call)
+    )
 
 
 def _counts(subject: Subject, call: Call) -> ModelFigures:
@@ -93,17 +108,23 @@ def _counts(subject: Subject, call: Call) -> ModelFigures:
     return replace(counts, macs=counts.macs and round(counts.macs / examples))
 
 
-def _opener(subject: Subject, call: Call, target: Target) -> tuple[Opener, ModelFigures]:
-    """A module is deployed on the target, and comes with the size that it has there."""
+def _opener(subject: Subject, call: Call, runtime: Runtime) -> tuple[Opener, ModelFigures]:
+    """A module is built on the runtime, and comes with the size that it has there."""
     model, call = subject.module, subject.adapted(call)
     if isinstance(model, OnnxModule):
         feed = model.fitted(model.feed(call.args, call.kwargs))
-        return (lambda: partial(Session(model.file, target).run, feed)), ModelFigures()
-    deployment = deploy(model, call, target)
-    return deployment.open, ModelFigures(size_mb=deployment.size / 1e6)
+        arrays = Call(tuple(map(torch.from_numpy, feed.values())), {})
+        return (lambda: Session(model.file, runtime.target).opened(arrays)), ModelFigures()
+    artifact = runtime.build(model, call)
+    return artifact.open, ModelFigures(size_mb=artifact.size / 1e6)
 
 
-def _run(model: nn.Module, call: Call) -> None:
-    call.fresh().apply(model)
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+def _in_place(model: nn.Module, call: Call) -> Run:
+    """Run the module where it is, without the copy that a runtime would make."""
+
+    def run() -> None:
+        call.fresh().apply(model)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    return run

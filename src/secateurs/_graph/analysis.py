@@ -23,7 +23,7 @@ from secateurs._graph.surgery.configs import SizeField
 from secateurs._graph.surgery.placeholders import REMOVED
 from secateurs._graph.surgery.plan import Cut, Placeholders
 from secateurs._graph.trace.mixtures import Mixture, find_mixtures
-from secateurs._graph.trace.nodes import Node, Trace, Value
+from secateurs._graph.trace.nodes import Node, Trace
 from secateurs._graph.trace.record import record
 from secateurs._graph.trace.sites import Site, find_layers
 from secateurs._graph.verify.bindings import Binding, edits, find_bindings, norm_bindings
@@ -33,10 +33,6 @@ from secateurs._graph.verify.copies import require_faithful_copy
 from secateurs._graph.verify.experts import equals_masked
 from secateurs._graph.verify.generation import with_padding
 from secateurs._graph.verify.smoke_test import smoke_test_failure
-
-# The density of a layer that is not factored. It is large, so that any rank's is a whole number.
-DENSE = 2**40
-
 
 _NEEDS_ALL_EXPERTS = Pin("without some experts the model fails, or its outputs change their form")
 
@@ -60,7 +56,6 @@ class Analysis:
     mixtures: tuple[Mixture, ...] = ()
     idle: dict[str, str] = field(default_factory=dict)  # experts that did not run, and one that did
     experts: tuple[tuple[Mixture, Labels], ...] = ()  # the labels of whole experts that may go
-    factorable: tuple[str, ...] = ()  # the keys of the layers whose rank may be lowered
 
     @property
     def trace(self) -> Trace:
@@ -106,27 +101,6 @@ class Analysis:
             return []
         found = find_branches(self.plain_model, self.trace, self.layers, self.protected)
         return [branch for branch in found if branch.last_layer not in self.routed]
-
-    @cached_property
-    def branch_of(self) -> dict[Node, int]:
-        return {node: n for n, branch in enumerate(self.branches) for node in branch.nodes}
-
-    @property
-    def sizes(self) -> np.ndarray:
-        """Of the uncut model: each group's width, 1 for each branch, then each density."""
-        others = [1] * len(self.branches) + [DENSE] * len(self.factorable)
-        return np.append(self.coupling.widths, np.array(others, np.int64))
-
-    @cached_property
-    def density_of(self) -> dict[Node | Value, int]:
-        """Where in `sizes` it stands, for the nodes and the weight of a factorable layer."""
-        first = len(self.sizes) - len(self.factorable)
-        weights = {name: value for value, name in self.trace.weights.items()}
-        places: dict[Node | Value, int] = {}
-        for place, key in enumerate(self.factorable, first):
-            places[weights[key]] = place
-            places.update({site.node: place for site in self.layers[key]})
-        return places
 
     def pinning(self, groups: Iterable[int], pin: Pin) -> "Analysis":
         """Return an analysis in which these groups stay whole, for the given reason."""

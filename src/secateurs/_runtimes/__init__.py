@@ -1,1 +1,1 @@
-"""A model as something that runs and can be timed: in torch, or exported to ONNX Runtime."""
+"""The runtimes that build, run and time models, behind the interface in `protocol.py`."""

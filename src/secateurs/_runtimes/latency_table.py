@@ -7,18 +7,18 @@ import math
 import os
 import platform
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import platformdirs
 import torch
 from scipy.optimize import nnls
 
 from secateurs._graph.trace.contractions import Convolution
-from secateurs._runtimes.kernels import Kernel, time_kernels
+from secateurs._runtimes.kernels import Kernel
+from secateurs._runtimes.machine import local_machine
 from secateurs._runtimes.target import Target
 
 _MOST_COPIES = 3  # of one kind of layer; with more, the weights would overflow no further cache
@@ -39,25 +39,36 @@ class LayerTime:
     with_outputs: float
     with_macs: float
 
+    def at(self, kernel: Kernel, whole: Kernel) -> float:
+        """Return the time of a narrower form of the layer `whole`."""
+        inputs, outputs = kernel.inputs / whole.inputs, kernel.outputs / whole.outputs
+        macs = math.prod(kernel.weight_shape) / math.prod(whole.weight_shape)
+        growing = self.with_inputs * inputs + self.with_outputs * outputs + self.with_macs * macs
+        return self.fixed + growing
+
 
 @dataclass(frozen=True)
-class Table:
+class LatencyTable:
     layers: dict[Kernel, LayerTime]
     step: int  # a convolution costs as much as one whose widths are rounded up to this
     waste: tuple[float, ...]  # how many more outputs a convolution pays for, at `_OUTPUT_WIDTHS`
 
     def charged(self, channels: np.ndarray) -> np.ndarray:
-        """The widths that would take as long if time grew evenly, in and out together."""
+        """Return the widths that would take as long as these, if time grew evenly with width."""
         like = np.where(channels > _BLOCK, (channels - 1) % _BLOCK + 1 + _BLOCK, channels)
         return np.maximum(channels, self.step) + np.interp(like, _OUTPUT_WIDTHS, self.waste) / 2
 
 
-def latency_table(kernels: Sequence[Kernel], target: Target) -> Table:
+def latency_table(
+    kernels: Sequence[Kernel], layer_times: Callable[[Sequence[Kernel]], list[float]]
+) -> LatencyTable:
+    """Fit each kind of layer's time to its widths, from a runtime's `layer_times`."""
     timed = kernels_to_time(kernels)
     times = defaultdict(list)
-    for kernel, ms in zip(timed, _cached_times(timed, target), strict=True):
-        times[kernel.name].append(ms)
-    return table_from(kernels, {name: float(np.median(each)) for name, each in times.items()})
+    for kernel, ms in zip(timed, layer_times(timed), strict=True):
+        if not math.isnan(ms):
+            times[kernel.name].append(ms)
+    return _fitted_table(kernels, {name: float(np.median(each)) for name, each in times.items()})
 
 
 def kernels_to_time(kernels: Sequence[Kernel]) -> list[Kernel]:
@@ -73,13 +84,13 @@ def kernels_to_time(kernels: Sequence[Kernel]) -> list[Kernel]:
 
 
 def _probes(kernels: Sequence[Kernel]) -> tuple[dict[int, Kernel], list[Kernel]]:
-    """Convolutions that are narrower by a step, and ones with more and more outputs."""
+    """Return convolutions that reveal the CPU's step in widths, and its blocks of outputs."""
     probe = replace(_PROBE, int8=any(each.int8 and each.form for each in kernels))
     narrower = {step: replace(probe, inputs=32 - step, outputs=32 - step) for step in (0, 4, 8)}
     return narrower, [replace(probe, outputs=width) for width in _OUTPUT_WIDTHS]
 
 
-def table_from(kernels: Sequence[Kernel], times: Mapping[str, float]) -> Table:
+def _fitted_table(kernels: Sequence[Kernel], times: Mapping[str, float]) -> LatencyTable:
     probes, widening = _probes(kernels)
 
     def time_of(kernel: Kernel) -> float:
@@ -97,11 +108,11 @@ def table_from(kernels: Sequence[Kernel], times: Mapping[str, float]) -> Table:
         if all(corner.name in times for corner in _corners(kernel))
     }
     step = min(steps) if 8 in steps else _WIDEST_STEP
-    return Table(layers, step, _waste(np.array([*map(time_of, widening)])))
+    return LatencyTable(layers, step, _waste(np.array([*map(time_of, widening)])))
 
 
 def _waste(times: np.ndarray) -> tuple[float, ...]:
-    """In channels, above the line through the times of one block and of two."""
+    """Return the extra time, in channels, above the line through one block and two blocks."""
     widths = np.array(_OUTPUT_WIDTHS)
     one, two = times[widths % _BLOCK == 0]
     as_wide_as = _BLOCK * (1 + (times - one) / max(two - one, two / 4))
@@ -109,7 +120,7 @@ def _waste(times: np.ndarray) -> tuple[float, ...]:
 
 
 def _corners(kernel: Kernel) -> list[Kernel]:
-    """The layer whole, and narrow on either side and on both. Groups go whole."""
+    """List the layer at full width, and with fewer inputs, outputs or both; or fewer groups."""
     if kernel.form and (groups := kernel.form.groups) > 1:
         fewer = _narrow(groups)
         inputs, outputs = (width // groups * fewer for width in (kernel.inputs, kernel.outputs))
@@ -123,7 +134,7 @@ def _corners(kernel: Kernel) -> list[Kernel]:
 
 
 def _narrow(width: int) -> int:
-    """About a third, and a width that every CPU is good at."""
+    """Return about a third of the width, rounded to one that every CPU runs efficiently."""
     return 16 * max(1, round(width / 48)) if width > 16 else 8 if width > 8 else width
 
 
@@ -142,18 +153,24 @@ def _fitted(kernel: Kernel, times: list[float]) -> LayerTime:
     return LayerTime(*(parts * times[0] / parts.sum()).tolist())
 
 
-def _cached_times(kernels: list[Kernel], target: Target) -> list[float]:
-    runtime = torch if target.runtime == "torch" else onnxruntime
+def cached_times(
+    kernels: Sequence[Kernel],
+    target: Target,
+    version: str,
+    measure: Callable[[Sequence[Kernel]], list[list[float]]],
+) -> list[float]:
+    """Return the kernels' times from the disk cache, or else from the runs that `measure` times."""
     threads = target.threads or (os.cpu_count(), torch.get_num_threads())
-    machine = platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability()
-    key = repr((machine, runtime.__name__, runtime.__version__, target.device, threads, kernels))
+    machine = platform.node(), local_machine(target)
+    key = repr((machine, target.runtime, version, target.device, threads, kernels))
     folder = Path(platformdirs.user_cache_dir("secateurs"), "latency")
     file = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
         times = [float(each) for each in json.loads(file.read_bytes())]
         if len(times) == len(kernels) and all(0 < each < math.inf for each in times):
             return times
-    times = time_kernels(kernels, target)
+    # The first run warms up. A busy machine only ever adds time, so a low quantile is taken.
+    times = [float(np.quantile(runs[1:], 0.25)) for runs in measure(kernels)]
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(times))

@@ -1,11 +1,14 @@
-"""The processor on which times were taken."""
+"""The hardware that times hold for."""
 
 import platform
 import re
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import torch
+
+from secateurs._runtimes.target import Target
 
 # Those that decide how fast float and int8 kernels run, by their names in Linux.
 _FEATURES = {
@@ -21,9 +24,25 @@ _FEATURES = {
 }
 
 
+@dataclass(frozen=True)
+class Machine:
+    cpu: str
+    cpu_features: tuple[str, ...]
+    threads: int | None
+    gpu: str | None = None
+    is_remote: bool = False  # Its times are predicted from a profile.
+
+
+def local_machine(target: Target) -> Machine:
+    device = torch.device(target.device)
+    on_gpu = device.type == "cuda" and torch.cuda.is_available()
+    gpu = torch.cuda.get_device_name(device) if on_gpu else None
+    return Machine(*_processor(), target.threads and int(target.threads), gpu)
+
+
 @cache
-def processor() -> tuple[str, tuple[str, ...]]:
-    """Its name and its features."""
+def _processor() -> tuple[str, tuple[str, ...]]:
+    """Return the CPU's name and features."""
     file = Path("/proc/cpuinfo")
     text = file.read_text() if file.is_file() else ""
     named = re.search(r"^model name\s*: (.+)", text, re.MULTILINE)

@@ -10,7 +10,11 @@ import torch
 
 from secateurs._errors import SecateursError, require_integer
 
-_RUNTIMES = ("onnxruntime", "torch")
+# Each is imported when it is first used, so that a runtime's library can be an optional extra.
+RUNTIMES = {
+    "onnxruntime": "secateurs._runtimes.onnxruntime.runtime:OnnxRuntime",
+    "torch": "secateurs._runtimes.pytorch:TorchRuntime",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,8 +45,10 @@ class Target:
     profile: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.runtime not in _RUNTIMES:
-            raise SecateursError(f"runtime must be one of {_RUNTIMES}, but got {self.runtime!r}.")
+        if self.runtime not in tuple(RUNTIMES):
+            raise SecateursError(
+                f"runtime must be one of {tuple(RUNTIMES)}, but got {self.runtime!r}."
+            )
         try:
             kind = torch.device(self.device).type
         except (RuntimeError, TypeError):
@@ -74,7 +80,7 @@ def as_target(given: Any) -> Target:
 
 
 def as_own_target(given: Any) -> Target:
-    """For the calls that only measure."""
+    """Refuse a profile, for the calls that measure on this machine."""
     if (target := as_target(given)).profile is not None:
         raise SecateursError(
             "A profile serves only shrink. To measure on that machine, run `on_device.py check`."

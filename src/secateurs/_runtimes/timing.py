@@ -23,6 +23,8 @@ _SLOW_CALL_SECONDS = 0.02
 # Half the width of the speed-up's interval, as a share of the speed-up.
 _PRECISE = 0.015
 _NOISY = 0.05
+_BRIEF_ROUNDS, _BRIEF_BLOCKS = (3, 300), 6
+_LEAST_LAYER_RUNS, _MOST_LAYER_RUNS, _SECONDS_FOR_LAYERS = 6, 60, 1.5
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,56 @@ class Timing:
         return self.speedup_interval[1] > self.speedup * (1 + _NOISY)
 
 
-def time_side_by_side(openers: Sequence[Opener]) -> list[Timing]:
-    instances: list[np.ndarray] = []  # each (rounds, models)
+@dataclass(frozen=True)
+class TimingPair:
+    """The original's timing and a candidate's, taken in turns."""
+
+    original: Timing
+    candidate: Timing
+
+    @property
+    def speedup(self) -> float:
+        return self.candidate.speedup
+
+
+def time_side_by_side(openers: Sequence[Opener], seconds: float | None = None) -> list[Timing]:
+    """Time until the speed-ups are precise, or for about `seconds` with each model opened once."""
     calls: list[list[float]] = [[] for _ in openers]
+    if seconds is None:
+        instances = _until_precise(openers, calls)
+    else:
+        instances = _for_a_while([each() for each in openers], seconds, calls)
+    speedups = _speedups(np.concatenate(instances)).tolist()
+    margins = np.exp(_uncertainty(instances)).tolist()
+    return [
+        Timing(
+            latency_ms=1e3 * float(np.median(times)),
+            p95_ms=1e3 * float(np.quantile(times, 0.95)),
+            speedup=speedup,
+            speedup_interval=(speedup / margin, speedup * margin),
+        )
+        for times, speedup, margin in zip(calls, speedups, margins, strict=True)
+    ]
+
+
+def time_in_sequence(runs: Sequence[Run]) -> list[list[float]]:
+    """Return the milliseconds of several calls of each run. They follow each other, so that
+    their weights compete for the caches as the layers of a model do."""
+    rounds: list[list[float]] = []
+    repeat_briefly(lambda: rounds.append([1e3 * _seconds(run) for run in runs]))
+    return np.array(rounds).T.tolist()
+
+
+def repeat_briefly(run: Run) -> None:
+    end = time.perf_counter() + _SECONDS_FOR_LAYERS
+    for count in range(_MOST_LAYER_RUNS):
+        if count < _LEAST_LAYER_RUNS or time.perf_counter() < end:
+            run()
+
+
+def _until_precise(openers: Sequence[Opener], calls: list[list[float]]) -> list[np.ndarray]:
+    """Return an array of (rounds, models) for each time that the models were opened."""
+    instances: list[np.ndarray] = []
     give_up = time.perf_counter() + _PATIENCE_SECONDS
     while len(instances) < _LEAST_INSTANCES or (
         len(instances) < _MOST_INSTANCES
@@ -57,17 +106,19 @@ def time_side_by_side(openers: Sequence[Opener]) -> list[Timing]:
         and _uncertainty(instances).max() > _PRECISE
     ):
         instances.append(_rounds([each() for each in openers], calls))
-    speedups = _speedups(np.concatenate(instances)).tolist()
-    margins = np.exp(_uncertainty(instances)).tolist()
-    return [
-        Timing(
-            latency_ms=1e3 * float(np.median(seconds)),
-            p95_ms=1e3 * float(np.quantile(seconds, 0.95)),
-            speedup=speedup,
-            speedup_interval=(speedup / margin, speedup * margin),
-        )
-        for seconds, speedup, margin in zip(calls, speedups, margins, strict=True)
-    ]
+    return instances
+
+
+def _for_a_while(runs: list[Run], seconds: float, calls: list[list[float]]) -> list[np.ndarray]:
+    """Return the rounds in blocks, because neighbouring rounds share their noise."""
+    end = time.perf_counter() + seconds
+    for run in runs:
+        run()
+    least, most = _BRIEF_ROUNDS
+    while (count := len(calls[0])) < least or (count < most and time.perf_counter() < end):
+        for run, times in zip(runs, calls, strict=True):
+            times.append(_seconds(run))
+    return np.array_split(np.array(calls).T, min(_BRIEF_BLOCKS, count))
 
 
 def _speedups(rounds: np.ndarray) -> np.ndarray:
@@ -75,7 +126,7 @@ def _speedups(rounds: np.ndarray) -> np.ndarray:
 
 
 def _uncertainty(instances: list[np.ndarray]) -> np.ndarray:
-    """Of the logarithms of the speed-ups. The rounds of one instance are not independent."""
+    """Return half the interval of each log speed-up. An instance's rounds count as one sample."""
     logs, count = np.log([_speedups(rounds) for rounds in instances]), len(instances)
     return student.ppf(0.975, count - 1) * logs.std(0, ddof=1) / count**0.5
 
@@ -96,10 +147,14 @@ def _rounds(runs: list[Run], calls: list[list[float]]) -> np.ndarray:
 
 
 def _turn(run: Run) -> list[float]:
-    """A few calls. The first only refills the caches that the other models emptied."""
+    """Time a few calls. The first only refills the caches that the other models emptied."""
     times: list[float] = []
     while sum(times[1:]) < _SECONDS_EACH_TURN and sum(times[:1]) < _SLOW_CALL_SECONDS:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        times.append(_seconds(run))
     return times[1:] or times
+
+
+def _seconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start

@@ -1,11 +1,9 @@
 """What `shrink` keeps in its workdir: the statistics, every timing, and the repaired weights."""
 
-import hashlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 
-import numpy as np
 from torch import nn
 
 from secateurs._calibrate.moments import Gram
@@ -13,16 +11,11 @@ from secateurs._calibrate.statistics import LayerStatistics, Rows, Statistics
 from secateurs._data.models import stored_tensors
 from secateurs._data.spool import Spool
 from secateurs._progress import Progress
-from secateurs._runtimes.timing import Timing
+from secateurs._runtimes.timing import Timing, TimingPair
 from secateurs._store.workdir import Workdir
 
 
-def digest(*parts: object) -> str:
-    text = repr([each.tolist() if isinstance(each, np.ndarray) else each for each in parts])
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-def kept_statistics(workdir: Workdir, collect: Callable[[], Statistics]) -> Statistics:
+def cached_statistics(workdir: Workdir, collect: Callable[[], Statistics]) -> Statistics:
     """`collect` must give the same each time. Rows are kept by layer, as not all fit in memory."""
     if workdir.folder is None:
         return collect()
@@ -48,17 +41,19 @@ def kept_statistics(workdir: Workdir, collect: Callable[[], Statistics]) -> Stat
     return fresh() if fresh.cache_info().currsize else Statistics(layers, rows)
 
 
-def kept_timings(workdir: Workdir, name: str, measure: Callable[[], list[Timing]]) -> list[Timing]:
+def cached_timing(workdir: Workdir, name: str, measure: Callable[[], TimingPair]) -> TimingPair:
     """With the same timings, a resumed search makes the same choices."""
     return _silent(workdir).remember(
         f"timing-{name}",
         measure,
-        lambda timings: dict(enumerate(map(vars, timings))),
-        lambda stored: [Timing(**each) for each in stored.values()],
+        asdict,
+        lambda stored: TimingPair(**{side: Timing(**each) for side, each in stored.items()}),
     )
 
 
-def keep_weights(workdir: Workdir, name: str, model: nn.Module, repair: Callable[[], None]) -> None:
+def cached_repair(
+    workdir: Workdir, name: str, model: nn.Module, repair: Callable[[], None]
+) -> None:
     """`repair` changes the model in place, and so does resuming."""
 
     def restore(stored: dict) -> None:

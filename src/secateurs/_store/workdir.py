@@ -39,7 +39,7 @@ class Workdir:
         pack: Callable[[T], dict],
         unpack: Callable[[dict], T],
     ) -> T:
-        """What `compute` gives, or gave in an earlier run of the same job.
+        """Return what `compute` gives, or what it gave in an earlier run of the same job.
 
         `pack` returns tensors, numbers, strings and None, nested in dicts, lists and tuples.
         """

@@ -2,14 +2,15 @@
 
 from typing import Any
 
+from secateurs._api.analysed import analyse_inputs
 from secateurs._api.inspect import Structure
 from secateurs._cli.arguments import InspectArguments
 from secateurs._cli.commands.common import example_inputs, read_options
 from secateurs._cli.console import CommandOutput
 from secateurs._data.isolation import isolated
+from secateurs._evaluate.costs import counted
 from secateurs._graph.rules.groups import Group
 from secateurs._inputs.models import open_module
-from secateurs._pipeline.common import analyse_inputs, counted
 
 
 def run(given: InspectArguments) -> CommandOutput:
@@ -17,7 +18,10 @@ def run(given: InspectArguments) -> CommandOutput:
     inputs = example_inputs(models, given, 1)
     with isolated():
         analysis = analyse_inputs(model, inputs, None, given.protect or None)
-        figures = counted(analysis, analysis.sizes, analysis.model) | {
+        counts = counted(analysis.model, analysis.call)
+        figures = {
+            "macs": counts.macs,
+            "params": counts.params,
             "inputs": analysis.example.describe(),
             "groups": [*map(_described, analysis.coupling.groups)],
             "pinned": [*map(_described, analysis.coupling.pinned)],

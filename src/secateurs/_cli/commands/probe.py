@@ -12,7 +12,7 @@ from secateurs._cli.console import CommandOutput
 from secateurs._data.calls import as_call
 from secateurs._errors import SecateursError
 from secateurs._inputs.models import Models, open_module
-from secateurs._pipeline.methods import read_methods
+from secateurs._methods.registry import read_methods
 from secateurs._progress import Progress
 from secateurs._store import folder
 from secateurs._store.replace import replacing

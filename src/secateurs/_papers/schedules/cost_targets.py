@@ -1,4 +1,4 @@
-"""A budget as a schedule sees it: a matter of which units are alive."""
+"""The budget as a function of which units are kept, for the schedules that prune in training."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class CostTargets:
     suggested: np.ndarray  # the units that would stay without a schedule
 
     def progress(self, alive: np.ndarray) -> float:
-        """0 for the whole model and 1 at the budget, on a logarithmic scale."""
+        """Return 0 for the whole model and 1 at the budget, on a logarithmic scale."""
         widths, whole = self._widths(alive), self._whole
         return min(
             np.log(cost(widths) / cost(whole)) / np.log(limit / cost(whole))
@@ -23,7 +23,7 @@ class CostTargets:
         )
 
     def prices(self, alive: np.ndarray) -> np.ndarray:
-        """What each unit costs, as a share of the whole model's cost."""
+        """Return what each unit costs, as a share of the whole model's cost."""
         slopes = sum(
             cost.slopes(self._widths(alive)) / cost(self._whole) for cost, _ in self.limits
         )
@@ -31,7 +31,7 @@ class CostTargets:
         return np.repeat(by_group, self.spread @ self._whole)
 
     def best(self, scores: np.ndarray, progress: float) -> np.ndarray:
-        """The units with the highest sum of scores, that far on the way to the budget."""
+        """Return the units with the highest sum of scores, at that progress towards the budget."""
         groups = self._by_group(scores)
         lost = [losses_by_width(each) for each in groups]
         curves = []
@@ -57,5 +57,5 @@ class CostTargets:
 
 
 def losses_by_width(scores: np.ndarray) -> np.ndarray:
-    """From 0 to all: the sum of the scores that are left out."""
+    """Return the sum of the scores that are left out, for each width from 0 to all."""
     return np.append(np.sort(scores).cumsum()[::-1], 0)

@@ -1,8 +1,8 @@
-"""One float deployment, quantized by any recipe."""
+"""Quantizing one float ONNX file, in any precision and with any layers left in float."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,12 +10,14 @@ import onnx
 from onnx import ModelProto
 from torch import Tensor
 
+from secateurs._calibrate.divergence import divergence
 from secateurs._calibrate.statistics import LayerStatistics
 from secateurs._data.calls import Call
 from secateurs._data.isolation import quiet
 from secateurs._data.scratch import Scratch
-from secateurs._errors import SecateursError, summarise
-from secateurs._runtimes.deployment import Deployment
+from secateurs._data.spool import Spool
+from secateurs._errors import summarise
+from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention
 from secateurs._runtimes.onnxruntime.quantize.formats import TABLES_IN_INT8, choose_formats, size_in
@@ -25,47 +27,79 @@ from secateurs._runtimes.onnxruntime.quantize.packing import pack
 from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
 from secateurs._runtimes.onnxruntime.quantize.ties import Ties, find_ties, store_once
 from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.protocol import (
+    DYNAMIC_INT8,
+    INT4,
+    STATIC_INT8,
+    LayerLoss,
+    Quantization,
+    QuantizationError,
+)
 
-STATIC, DYNAMIC, PACKED = "static int8", "dynamic int8", "int4"
-
-
-class QuantizationError(SecateursError):
-    """The runtime's quantizer or its kernels do not take this graph."""
-
-
-@dataclass(frozen=True)
-class Quantization:
-    kind: str
-    floats: frozenset[str] = frozenset()  # the keys of the layers that stay as they are
-    weight_bits: int = 8
-    clip: float = 0.0  # of static ranges
-    most_bytes: float | None = None  # tables are packed too, if there is such a limit
-    is_timed: bool = False
+_CLIPS = (0.003, 0.02, 0.08)
+_LEAST_MACS = 0.1  # the share that one kind of layer must have to be worth quantizing
 
 
-class Quantizer:
+class OnnxQuantizer:
     def __init__(
-        self, source: Deployment, calls: Sequence[Call], statistics: dict[str, LayerStatistics]
+        self, source: OnnxArtifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
     ) -> None:
-        """Without statistics, the result has the right size and speed but is rounded roughly."""
-        assert source.exported is not None
-        self._source, self._exported, self._calls = source, source.exported, calls
+        self._source, self._calls = source, _accepted(source, calls)
         self._model = folded(source.exported.file)
         self._shapes = declared_shapes(source.exported.file)
         weights = find_weights(self._model.graph)
-        self.layers = match_layers(weights, source.model, calls[0], statistics)
+        self.layers = match_layers(weights, source.model, self._calls[0], dict(statistics))
+        self._built: dict[Quantization, OnnxArtifact] = {}
         self._rounded: dict[Layer, Tensor] = {}
 
     @property
     def recurrent(self) -> set[str]:
         return {node.name for node in self._model.graph.node if node.op_type == "LSTM"}
 
-    def __call__(self, recipe: Quantization) -> Deployment:
-        exported = replace(self._exported, folder=Scratch())
+    def calibrate(self, wanted: Quantization) -> Quantization | None:
+        if not self.suits(wanted.precision):
+            return None
+        overflows = self._source.target.portable or int8.products_overflow()
+        best = replace(wanted, weight_bits=7 if overflows else 8)
+        if wanted.precision != STATIC_INT8:
+            return best
+        # Ranges are clipped for as long as that brings the outputs closer to the float file's.
+        expected = Spool.of(map(self._source.session().outputs, self._calls))
+
+        def error(quantization: Quantization) -> float:
+            outputs = map(self(quantization).session().outputs, self._calls)
+            return sum(map(divergence, expected, outputs, self._calls))
+
+        least = error(best)
+        for clip in _CLIPS:
+            if (found := error(replace(best, clip=clip))) >= least:
+                break
+            best, least = replace(best, clip=clip), found
+        return best
+
+    def suits(self, precision: str) -> bool:
+        """Whether enough of the model's work is in the layers that this precision quantizes."""
+        total = sum(layer.macs for layer in self.layers)
+        convolved = sum(layer.macs for layer in self.layers if layer.weight.is_convolution)
+        if precision == STATIC_INT8:
+            return convolved > _LEAST_MACS * total
+        if precision == DYNAMIC_INT8:
+            return total - convolved > _LEAST_MACS * total or bool(self.recurrent)
+        return bool(self.layers)
+
+    def __call__(self, quantization: Quantization) -> OnnxArtifact:
+        if quantization not in self._built:
+            self._built[quantization] = self._build(quantization)
+        return self._built[quantization]
+
+    def _build(self, quantization: Quantization) -> OnnxArtifact:
+        exported = replace(self._source.exported, folder=Scratch())
         model = copy.deepcopy(self._model)
         try:
             with quiet():
-                model = (self._packed if recipe.kind == PACKED else self._in_int8)(model, recipe)
+                model = (self._packed if quantization.precision == INT4 else self._in_int8)(
+                    model, quantization
+                )
                 fuse_attention(model.graph, self._shapes)
                 drop_unused(model.graph)
                 onnx.save(model, exported.file)
@@ -74,32 +108,41 @@ class Quantizer:
             raise
         except Exception as error:
             raise QuantizationError(
-                f"The model cannot be quantized to {recipe.kind} ({summarise(error)})."
+                f"The model cannot be quantized to {quantization.precision} ({summarise(error)})."
             ) from error
-        return replace(self._source, exported=exported, is_quantized=True)
+        keys = frozenset(
+            layer.key for layer in self.products(quantization) if quantization.precision != INT4
+        )
+        return replace(self._source, exported=exported, quantization=quantization, int8_layers=keys)
 
-    def products(self, recipe: Quantization) -> list[Layer]:
-        """The layers that an int8 recipe multiplies in 8 bits."""
+    def products(self, quantization: Quantization) -> list[Layer]:
+        """The layers that an int8 quantization multiplies in 8 bits."""
         return [
             layer
-            for layer in self._allowed(recipe)
-            if layer.weight.nodes and (recipe.kind == STATIC or not layer.weight.is_convolution)
+            for layer in self._allowed(quantization)
+            if layer.weight.nodes
+            and (quantization.precision == STATIC_INT8 or not layer.weight.is_convolution)
         ]
 
-    def damages(self, recipe: Quantization) -> dict[Layer, float]:
-        ranges, bits = clipped(self._extremes, recipe.clip), recipe.weight_bits
-        return {
-            layer: int8.damage(layer, ranges, bits, layer.weight.is_convolution)
-            for layer in self.products(recipe)
-            if layer.seen
-        }
+    def layer_losses(self, quantization: Quantization) -> list[LayerLoss]:
+        if quantization.precision == INT4:  # Each weight's format is already chosen by its loss.
+            return []
+        ranges, bits = clipped(self._extremes, quantization.clip), quantization.weight_bits
+        return [
+            LayerLoss(x.key, int8.damage(x, ranges, bits, x.weight.is_convolution), x.macs)
+            for x in self.products(quantization)
+            if x.seen
+        ]
 
-    def _allowed(self, recipe: Quantization) -> list[Layer]:
+    def _allowed(self, quantization: Quantization) -> list[Layer]:
         """Return the layers that may be quantized. Tied layers stay in float together."""
         in_float = {
             layer
             for first, tables in self._ties.items()
-            if any(recipe.floats.intersection(_names(each.key)) for each in (first, *tables))
+            if any(
+                quantization.float_layers.intersection(_names(each.key))
+                for each in (first, *tables)
+            )
             for layer in (first, *tables)
         }
         return [layer for layer in self.layers if layer not in in_float]
@@ -118,8 +161,8 @@ class Quantizer:
         names -= {"", *(each.name for each in graph.initializer)}
         return observe_extremes(self._model, names, self._calls)
 
-    def _in_int8(self, model: ModelProto, recipe: Quantization) -> ModelProto:
-        layers, bits = self.products(recipe), recipe.weight_bits
+    def _in_int8(self, model: ModelProto, quantization: Quantization) -> ModelProto:
+        layers, bits = self.products(quantization), quantization.weight_bits
         for layer in layers:
             if layer.seen:
                 if layer not in self._rounded:
@@ -131,34 +174,50 @@ class Quantizer:
         convolutions = {node.name for node in nodes if node.op_type == "Conv"}
         # Always dynamic: with a bias, a static product has its weights unpacked in every call.
         products = {node.name for node in nodes} - convolutions
-        if recipe.kind == DYNAMIC and not any("weight_ih" in key for key in recipe.floats):
+        if quantization.precision == DYNAMIC_INT8 and not any(
+            "weight_ih" in key for key in quantization.float_layers
+        ):
             products |= self.recurrent
         drop_unused(model.graph)
         if products:
             model = int8.dynamically(model, products, bits)
         if convolutions:
             linked = int8.static_nodes(model.graph, convolutions)
-            model = int8.statically(model, linked, clipped(self._extremes, recipe.clip), bits)
+            model = int8.statically(model, linked, clipped(self._extremes, quantization.clip), bits)
         store_once(model.graph, self._ties)
-        if recipe.most_bytes is not None:
+        if quantization.most_bytes is not None:
             drop_unused(model.graph)
             left = {each.name for each in model.graph.initializer}
-            rest = [x for x in self._allowed(recipe) if x.weight.name in left and x not in layers]
+            rest = [
+                x for x in self._allowed(quantization) if x.weight.name in left and x not in layers
+            ]
             worth = [x for x in rest if size_in(x, TABLES_IN_INT8) < size_in(x, None)]
             pack(model.graph, dict.fromkeys(worth, TABLES_IN_INT8), {}, fast=False)
         return model
 
-    def _packed(self, model: ModelProto, recipe: Quantization) -> ModelProto:
-        allowed = self._allowed(recipe)
-        stored, room = [layer for layer in allowed if layer in self._ties], recipe.most_bytes
+    def _packed(self, model: ModelProto, quantization: Quantization) -> ModelProto:
+        allowed = self._allowed(quantization)
+        stored, room = [layer for layer in allowed if layer in self._ties], quantization.most_bytes
         if room is not None:
             tied = [table for tables in self._ties.values() for table in tables]
             room -= model.ByteSize() - sum(size_in(layer, None) for layer in (*stored, *tied))
         chosen = zip(stored, choose_formats(stored, room), strict=True)
         formats = {layer: form for layer, form in chosen if form}
-        pack(model.graph, formats, self._ties, recipe.is_timed)
+        pack(model.graph, formats, self._ties, quantization.is_timed)
         store_once(model.graph, self._ties)
         return model
+
+
+def _accepted(source: OnnxArtifact, calls: Sequence[Call]) -> list[Call]:
+    """Keep the calls, or else their examples, that the file takes; at worst only the timed one."""
+    session, size, accepted = source.session(), source.call.size, []
+    for call in calls:
+        if session.takes(call):
+            accepted.append(call)
+        else:
+            parts = (call.rows([*range(n, n + size)]) for n in range(0, call.size - size + 1, size))
+            accepted += filter(session.takes, parts)
+    return accepted or [source.call]
 
 
 def _names(key: str) -> tuple[str, str]:

@@ -1,0 +1,125 @@
+"""What `shrink` does only on request: training, published methods, rollouts, several processes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from secateurs._api.memory import batch_size_for
+from secateurs._api.shrink_inputs import HELD_OUT, HeldOut, UserData
+from secateurs._calibrate.calibration import Calibration
+from secateurs._calibrate.statistics import Statistics
+from secateurs._data.batches import Reader
+from secateurs._data.sources import Source
+from secateurs._data.split import split
+from secateurs._graph.analysis import Analysis
+from secateurs._methods.baseline import Baseline
+from secateurs._methods.channels.method import Channels
+from secateurs._methods.protocol import Method
+from secateurs._methods.repair import repair
+from secateurs._papers.by_criterion import repaired_by_criterion
+from secateurs._papers.by_schedule import ScheduledPruning
+from secateurs._papers.options import TrainOptions
+from secateurs._progress import Progress
+from secateurs._search.evaluator import Hooks
+from secateurs._store.result import Result
+from secateurs._store.workdir import Workdir
+from secateurs._train.coordinator import Coordinator
+from secateurs._train.feed import Pool
+from secateurs._train.phase import require_trainable
+from secateurs._train.refinement import Refinement
+from secateurs._train.rendezvous import join_processes, process_count
+from secateurs._train.rollouts import Rollouts, as_collector, collected, repaired_on_rollouts
+
+
+class Extensions:
+    """`shrink` calls these methods in their order. By default each changes nothing."""
+
+    _coordinator: Coordinator
+
+    def __init__(
+        self, options: TrainOptions, data: Any, max_examples: int, seed: int, progress: Progress
+    ) -> None:
+        self._options, self._max_examples = options, max_examples
+        self._seed, self._progress = seed, progress
+        self._collect = as_collector(data)
+        self._rollouts: Rollouts | None = None
+        self._pool: Pool | None = None
+
+    def examples_in(self, data: Any, model: nn.Module) -> Any:
+        """Call `data` with the original if it is a function."""
+        return collected(self._collect, model, self._seed) if self._collect else data
+
+    def start_rollouts(self, given: UserData, read: Reader) -> UserData:
+        """Hold out the report's examples first, since rollouts use all the others again."""
+        if self._collect and given.evaluation is None:
+            held, rest = split(given.calibration, HELD_OUT, self._seed)
+            given = replace(given, calibration=rest, evaluation=held)
+        if self._collect:
+            self._rollouts = Rollouts(self._collect, read, self._seed, (given.calibration,))
+        return given
+
+    def keep_for_training(self, source: Source) -> Source:
+        """Return a source that keeps the examples of a stream as they are read."""
+        if self._options.steps:
+            self._pool = Pool(source, self._options.steps * process_count(), self._seed)
+        return self._pool.source if self._pool else source
+
+    def run(
+        self,
+        work: Callable[[], Result],
+        analysis: Analysis,
+        calibration: Calibration,
+        held_out: HeldOut,
+        settings: dict[str, Any],
+    ) -> Result:
+        """Do the work in the first process. Any others help it, and get its result."""
+        shared = analysis.model, settings, replace(self._options, augment=None)
+        processes, config = join_processes(analysis.model, chain(shared, calibration.batches)), None
+        if self._pool:
+            feed = self._pool.feed(held_out.set_aside, calibration.batches)
+            config = self._options.config(feed, self._seed, processes)
+            require_trainable(analysis.model, config, analysis.protected)
+        self._coordinator = Coordinator(processes, analysis, calibration, config, self._progress)
+        return self._coordinator.run(work)
+
+    def allowed(self, methods: Sequence[type[Method]]) -> list[type[Method]]:
+        """A schedule with gates removes only channels."""
+        return [x for x in methods if x is Channels or not (x.cuts and self._options.has_gates)]
+
+    def collect_statistics(self, seed: int) -> Statistics:
+        return self._coordinator.collect_statistics(seed)
+
+    def hooks(self, baseline: Baseline, workdir: Workdir) -> Hooks:
+        options, calibration, progress = self._options, baseline.calibration, self._progress
+        hooks = Hooks(
+            partial(
+                repair,
+                statistics=baseline.statistics,
+                calibration=calibration,
+                workdir=workdir,
+                progress=progress,
+            )
+        )
+        if options.has_gates:
+            gated = ScheduledPruning(options, self._coordinator, workdir, hooks.repair)
+            hooks = Hooks(gated.cut, reallocate=gated.train_with_gates)
+        elif options.criterion:
+            hooks = Hooks(
+                partial(repaired_by_criterion, options, calibration, progress, hooks.repair)
+            )
+        if options.steps:
+            done = options.gated_steps if options.has_gates else 0
+            training = Refinement(
+                self._coordinator, baseline, workdir, options.schedule, done, self._rollouts
+            )
+            return replace(hooks, refine=training)
+        if self._rollouts:
+            sizes = self._max_examples, batch_size_for(baseline.analysis)
+            return replace(
+                hooks, refine=partial(repaired_on_rollouts, self._rollouts, *sizes, progress)
+            )
+        return hooks

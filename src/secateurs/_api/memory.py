@@ -1,0 +1,99 @@
+"""Sizing batches to fit in memory, and refusing at the start a job that would not fit."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from secateurs._calibrate.moments import TOO_WIDE
+from secateurs._data.spool import MEMORY_BYTES
+from secateurs._errors import SecateursError
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.trace.sites import Site
+
+_OVERRIDE = "SECATEURS_MEMORY_GB"
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_WEIGHT_COPIES = 6  # the cut model, what the exporter holds, and both sides in the runtime
+_GRAM_COPIES = 5  # of the widest layer's, while it is factored
+_WIDEST_GRADIENT_GRAM = 2048
+_SPOOLS = 2
+_ACTIVATION_BYTES = 200e6  # of one batch, in all layers together
+_LARGEST_BATCH = 32
+
+
+def batch_size_for(analysis: Analysis) -> int:
+    return int(
+        min(_LARGEST_BATCH, max(1, _ACTIVATION_BYTES // max(_activation_bytes(analysis), 1)))
+    )
+
+
+def require_memory(analysis: Analysis, batch_size: int) -> None:
+    needs, free = _needs(analysis, batch_size), _available()
+    if (total := sum(needs.values())) > free:
+        parts = ", ".join(f"{size / 1e9:.2g} GB for {use}" for use, size in needs.items())
+        raise SecateursError(
+            f"This job needs about {total / 1e9:.3g} GB more memory ({parts}), but "
+            f"{free / 1e9:.3g} GB are free. Close other programs, use a larger machine or smaller "
+            "inputs, or shrink one part of the model at a time. "
+            f"To try anyway, set the environment variable {_OVERRIDE}={math.ceil(total / 1e9)}."
+        )
+
+
+def _needs(analysis: Analysis, batch_size: int) -> dict[str, float]:
+    """Estimate the bytes of main memory that are needed beyond those in use now."""
+    tensors = analysis.tensors.values()
+    needs = {"copies of the weights": float(_WEIGHT_COPIES * sum(t.nbytes for t in tensors))}
+    if any(tensor.device.type != "cpu" for tensor in tensors):
+        return needs
+    grams = [_gram_bytes(sites[0]) for sites in analysis.layers.values()]
+    batch = _activation_bytes(analysis) * batch_size
+    return needs | {
+        "the layers' statistics": sum(grams) + _GRAM_COPIES * max(grams, default=0),
+        # With their gradients, and the caches until they move to disk.
+        "activations": 2 * batch + _SPOOLS * min(MEMORY_BYTES, 8 * batch),
+    }
+
+
+def _activation_bytes(analysis: Analysis) -> float:
+    """Add up the activations of one example."""
+    trace = analysis.trace
+    made = {v for n in trace.nodes if not n.op.is_view and not n.mutates for v in n.outputs}
+    return sum(value.bytes for value in made if value in trace.varying) / analysis.call.size
+
+
+def _gram_bytes(site: Site) -> float:
+    weights, columns = math.prod(site.weight.shape), max(site.columns, 1)
+    groups = getattr(site.form, "groups", 1)
+    outputs = weights / columns / groups
+    inputs = columns**2 if columns <= TOO_WIDE else TOO_WIDE**2 / 3
+    return 4 * groups * (inputs + (outputs**2 if outputs <= _WIDEST_GRADIENT_GRAM else outputs))
+
+
+def _available() -> float:
+    if given := os.environ.get(_OVERRIDE):
+        try:
+            return float(given) * 1e9
+        except ValueError:
+            raise SecateursError(f"{_OVERRIDE} must be a number, but is {given!r}.") from None
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """Yield the room under each container limit. Cached files count as free."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers:
+            root, limit, used = _CGROUPS, "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            root, limit, used = _CGROUPS / "memory", "memory.limit_in_bytes", "total_rss"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (root / each for each in (own, *own.parents)):
+            # Without a limit, the file is missing or says "max".
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                usage = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                yield int((group / limit).read_text()) - int(usage[used])

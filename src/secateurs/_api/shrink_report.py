@@ -1,0 +1,256 @@
+"""The last stage of `shrink`: auditing the best candidate, and making the result of it."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+
+from secateurs._api.shrink_inputs import HeldOut
+from secateurs._costs.budget import Budget
+from secateurs._errors import BudgetError, SecateursError, option, worded
+from secateurs._evaluate.comparison import compare_leniently, function_figures
+from secateurs._evaluate.costs import timing_figures
+from secateurs._evaluate.drop import measure_drop
+from secateurs._evaluate.expected_drop import steadier_drop
+from secateurs._evaluate.figures import Compression, Figures, FrontierPoint, ModelFigures, merged
+from secateurs._evaluate.findings import MAX_DROP, AuditOptions
+from secateurs._evaluate.layers import layer_figures
+from secateurs._evaluate.own_metric import MetricFunction, compare_by_function
+from secateurs._evaluate.report import Report
+from secateurs._methods.edit import STALE_CONFIG
+from secateurs._runtimes.protocol import INT4, Artifact
+from secateurs._runtimes.target import torch_threads
+from secateurs._search.evaluator import Candidate, Evaluator
+from secateurs._search.search import SearchResult
+from secateurs._search.validation import Validation, remembering
+from secateurs._store.result import Result
+
+_WORSE_IN_BATCHES = 1.5  # the ratio of output errors that is worth a note
+
+
+def require_measurable_drop(
+    original: Artifact,
+    validation: Validation,
+    held_out: HeldOut,
+    metric: str | MetricFunction | None,
+) -> None:
+    """Compare the original with itself, so that what would fail at the end fails at the start."""
+    try:
+        if callable(metric):
+            compare_by_function(metric, [original.as_module] * 2, held_out.for_metric, 0)
+            return
+        outputs = validation.original_outputs
+        drop = measure_drop(outputs, outputs, held_out.batches, metric)
+    except SecateursError as error:
+        raise SecateursError(f"max_drop cannot be measured. {error}") from error
+    if drop.at_chance:
+        raise SecateursError(
+            f"max_drop cannot be measured, because the original's {drop.name} is "
+            f"{drop.original:.3g}, which is no better than guessing. Check the labels and the "
+            "preprocessing, or leave the labels out."
+        )
+
+
+@dataclass(frozen=True)
+class Reporter:
+    evaluator: Evaluator
+    held_out: HeldOut
+    metric: str | MetricFunction | None
+    suggests_auto: bool
+
+    def result(self, found: SearchResult, notes: list[str]) -> Result:
+        """Return the best candidate that the report's examples confirm, or raise `BudgetError`."""
+        budget, notes = self.evaluator.budget, [*notes, *found.notes]
+        for candidate in found.ranked:
+            figures = merged(self._costs(candidate), self._quality(candidate))
+            misses = self.evaluator.misses(candidate) | budget.misses(max_drop=_drop(figures))
+            if not misses or candidate is found.ranked[-1]:
+                break
+            notes.append(
+                f"A candidate at {candidate.timing.speedup:.2f}x passed the search, but had a "
+                f"drop of {misses['max_drop']:.3g} on the report's examples. So those took part "
+                "in the choice."
+            )
+        if budget.wants_fastest:
+            figures = merged(figures, self._frontier(found.measured, candidate, figures))
+        if self.suggests_auto and (misses or figures.verdict != "pass"):
+            notes.append(
+                "No methods were named, so only pruning was used. Try "
+                f"{option('methods', 'auto')}, which also weighs quantization and low rank, and "
+                "often loses far less."
+            )
+        figures = merged(
+            figures, Figures(budget=budget.given, budget_met=not misses, notes=(*notes,))
+        )
+        repaired, artifact = candidate.repaired, candidate.artifact
+        model, plan = (repaired.model, repaired.plan) if repaired else candidate.edit.applied()
+        result = Result(model, plan, Report(figures), artifact.call, artifact.exported)
+        if misses:
+            raise BudgetError(_explanation(budget, misses), result)
+        if candidate.edit.stale_config:
+            warnings.warn(STALE_CONFIG, stacklevel=5)
+        return result
+
+    def _costs(self, candidate: Candidate) -> Figures:
+        evaluator, edit, artifact = self.evaluator, candidate.edit, candidate.artifact
+        original, runtime = evaluator.baseline.artifact, evaluator.baseline.runtime
+        before, after = (
+            ModelFigures(macs=counts["macs"], params=counts["params"], size_mb=each.size / 1e6)
+            for each, counts in (
+                (original, evaluator.original_counts),
+                (artifact, evaluator.counts(artifact.model)),
+            )
+        )
+        compression = Compression(tuple(edit.methods), edit.ranks or None)
+        if used := edit.quantization:
+            compression = replace(
+                compression,
+                quantization=used.precision,
+                float_layers=tuple(sorted(used.float_layers)),
+                weight_bits=None if used.precision == INT4 else used.weight_bits,
+            )
+        with torch_threads(runtime.target.threads):
+            layers = layer_figures(original.model, artifact.model, original.call)
+        notes = [*candidate.notes, *artifact.notes, *[STALE_CONFIG] * edit.stale_config]
+        if evaluator.budget.is_within_noise(candidate.timing.candidate):
+            notes.append(
+                "The budget lies inside the interval of the timing, so noise prevents a firm "
+                "verdict. Time the result again with secateurs.measure when the machine is idle."
+            )
+        return merged(
+            Figures(
+                original=before,
+                candidate=after,
+                compression=compression,
+                layers=layers,
+                notes=(*notes,),
+            ),
+            timing_figures(candidate.timing, runtime, original.call),
+            candidate.repaired.figures if candidate.repaired else Figures(),
+        )
+
+    def _quality(self, candidate: Candidate) -> Figures:
+        """Audit the artifact on the report's examples. What cannot be judged leaves a note."""
+        evaluator, held_out, metric = self.evaluator, self.held_out, self.metric
+        max_drop, calibration = evaluator.budget.max_drop, evaluator.baseline.calibration
+        asked = AuditOptions(
+            metric if isinstance(metric, str) else None, MAX_DROP if max_drop is None else max_drop
+        )
+        original, predictor = (
+            evaluator.validation.original_outputs,
+            candidate.artifact.predictor(calibration.divisible),
+        )
+        batches = evaluator.progress.over(
+            held_out.batches, "Comparing the result with the original"
+        )
+        quality, _ = compare_leniently(original, predictor, batches, asked)
+        notes = (*held_out.notes, *predictor.notes, *self._batch_notes(candidate))
+        origin = Figures(
+            evaluated_on=held_out.origin, calibration_examples=calibration.count, notes=notes
+        )
+        figures = merged(origin, quality)
+        if callable(metric):
+            try:
+                models = [evaluator.baseline.artifact.as_module, candidate.artifact.as_module]
+                return merged(
+                    figures, function_figures(metric, models, held_out.for_metric, asked, max_drop)
+                )
+            except SecateursError as error:
+                if max_drop is not None:
+                    raise SecateursError(f"max_drop cannot be measured. {error}") from error
+                return merged(
+                    figures, Figures(notes=(f"The verdict does not rest on your metric. {error}",))
+                )
+        # A cut is chosen to use up the allowed drop, so it must pass the count on labels as well.
+        if (
+            evaluator.budget.wants_fastest
+            and candidate.edit.quantization
+            and not candidate.edit.is_cut
+        ):
+            outputs = remembering(predictor)
+            counted = measure_drop(original, outputs, held_out.batches, asked.metric)
+            if expected := steadier_drop(counted, original, outputs, held_out.batches):
+                margin = 1.96 * (expected.standard_error or 0)
+                interval = expected.drop - margin, expected.drop + margin
+                return replace(
+                    figures, expected_drop=expected.drop, expected_drop_interval=interval
+                )
+        return figures
+
+    def _batch_notes(self, candidate: Candidate) -> list[str]:
+        """Say so if the artifact, which was judged at the timed batch size, is worse in batches."""
+        if not candidate.artifact.int8_layers:
+            return []
+        validation = self.evaluator.validation
+        alone, together = (
+            validation.divergence(candidate.artifact, x) ** 0.5 for x in (True, False)
+        )
+        if not together > _WORSE_IN_BATCHES * alone:
+            return []
+        return [
+            f"These figures hold for a batch size of {candidate.artifact.call.size}. Dynamic int8 "
+            f"takes one range for a whole batch, and in larger batches the outputs moved by "
+            f"{together:.1%}, not {alone:.1%}. Give the target the batch size that you will use."
+        ]
+
+    def _frontier(self, measured: list[Candidate], chosen: Candidate, figures: Figures) -> Figures:
+        ordered = sorted(measured, key=lambda each: -each.timing.speedup)
+        drops = {each: each.drop for each in ordered if each.drop}
+        points = [
+            FrontierPoint(
+                speedup=each.timing.speedup,
+                size_mb=each.artifact.size / 1e6,
+                metric=drop.candidate,
+                drop=drop.drop,
+                output_error=each.divergence**0.5,
+                methods=tuple(each.edit.methods),
+                chosen=each is chosen,
+            )
+            for each, drop in drops.items()
+        ]
+        max_drop, notes = self.evaluator.budget.max_drop or 0, []
+        closest = min(drops.values(), key=lambda each: abs(each.drop - max_drop))
+        if closest.standard_error is None:
+            notes.append(
+                "The metric gives one number, so the search could not tell noise from harm."
+            )
+        elif 1.96 * closest.standard_error > max_drop or closest.examples * max_drop < 3:
+            notes.append(
+                f"The search had {closest.examples:,} examples, too few to tell a drop of "
+                f"{max_drop:g} from none. With more held-out data, it could be surer."
+            )
+        if callable(self.metric) and figures.drop == drops[chosen].drop != 0:
+            notes.append(
+                "The metric gave the search and the report the very same drop, so it seems to "
+                "ignore its data and the random seed. This figure then steered the search, and is "
+                "likely too good."
+            )
+        return Figures(frontier=tuple(points), notes=tuple(notes))
+
+
+def _drop(figures: Figures) -> float:
+    """Return the drop that decides `max_drop`. It is NaN where no number can be trusted."""
+    if figures.drop is None or (
+        figures.verdict == "fail" and figures.drop <= (figures.max_drop or 0)
+    ):
+        return math.nan
+    if figures.expected_drop is None or figures.verdict == "fail":
+        return figures.drop
+    return min(figures.drop, figures.expected_drop)
+
+
+def _explanation(budget: Budget, misses: dict[str, float]) -> str:
+    gaps = [
+        f"{name}={budget.given[name]:g} was asked, but "
+        + (
+            f"the closest cut has {name.removeprefix('max_')}={reached:.4g}"
+            if math.isfinite(reached)
+            else "the closest cut's outputs are broken or cannot be measured, as its report says"
+        )
+        for name, reached in misses.items()
+    ]
+    best = worded(python=" That result is this error's `best`.", command_line="")
+    inspect = worded(python="secateurs.inspect", command_line="`secateurs inspect`")
+    return (
+        f"The budget is out of reach: {'; '.join(gaps)}.{best} Ask for less, allow more methods "
+        f"with {option('methods', 'auto')}, or see with {inspect} which channels are pinned."
+    )

@@ -1,0 +1,25 @@
+"""The examples that choose and repair a cut."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from secateurs._data.batches import Batch
+from secateurs._data.spool import Spool
+from secateurs._graph.analysis import Analysis
+
+
+@dataclass(frozen=True)
+class Calibration:
+    batches: Spool[Batch]
+    count: int  # of the examples in `batches`
+    validation: Spool[Batch]  # some of those examples, which the repair never fits
+    divisible: bool  # whether a batch can be divided into examples
+
+    def enough_for(self, analysis: Analysis, rows: int, examples: int) -> list[Batch]:
+        """Pick evenly spread batches that give a typical layer so many rows and examples."""
+        typical = np.median([sites[0].rows for sites in analysis.layers.values()] or [1])
+        share = max(examples, rows / typical * analysis.call.size) / self.count
+        total = len(self.batches)
+        count = int(np.clip(np.ceil(share * total), 1, total))
+        return [self.batches[int((n + 0.5) * total / count)] for n in range(count)]

@@ -1,0 +1,105 @@
+"""Factoring a layer into two thinner ones: one decision for each layer's rank.
+
+An option is the size of the factors in 32nds of the layer's own size. It becomes a rank only in the
+edit, when the layer's widths are known.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from secateurs._calibrate.spectra import rank_losses, welore_ranks
+from secateurs._costs.budget import TIME
+from secateurs._costs.latency import LatencyModel
+from secateurs._costs.terms import Effect
+from secateurs._errors import option
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.surgery.factored import Ranks, break_even, can_factor, layer_matrix
+from secateurs._methods.edit import Edit
+from secateurs._methods.protocol import Config, Decision, Method
+from secateurs._repair.refit import refittable
+from secateurs._runtimes.protocol import Artifact, Runtime
+
+_STEPS = 32
+_RANK_STEP = 4  # Higher ranks are multiples of this when time is to be saved.
+
+
+class LowRank(Method):
+    name = "lowrank"
+
+    @classmethod
+    def conflict(cls, runtime: Runtime, uniform: bool, original: Artifact | None) -> str | None:
+        reason = (
+            f"No config describes a factored layer: drop 'lowrank' or {option('uniform', True)}."
+        )
+        return reason if uniform else None
+
+    @classmethod
+    def obstacle(cls, analysis: Analysis) -> str | None:
+        if _factorable(analysis):
+            return None
+        return (
+            "'lowrank' needs a linear layer or an ungrouped convolution that is called as a "
+            "module, and is not protected or tied."
+        )
+
+    def decisions(self, analysis: Analysis) -> list[Decision]:
+        layers, decisions = self.baseline.statistics.layers, []
+        weights = {name: value for value, name in analysis.trace.weights.items()}
+        for path in _factorable(analysis):
+            if (key := f"{path}.weight") not in layers:
+                continue
+            options = np.arange(1, _STEPS + 1)
+            ranks = options * break_even(layer_matrix(analysis.model, path).shape) / _STEPS
+            losses = rank_losses(analysis, key, layers[key])[ranks.astype(int)]
+            losses[-1] = 0
+            nodes = frozenset(site.node for site in analysis.layers[key])
+            effect = Effect(_STEPS, products=nodes, tensors=frozenset([weights[key]]))
+            usable = ranks >= 1
+            decisions.append(
+                Decision(f"rank/{path}", options[usable], losses[usable], effect, path)
+            )
+        return decisions
+
+    def for_target(self, decision: Decision, latency: LatencyModel | None) -> Decision:
+        """Keep the sizes at which two layers run faster than the one."""
+        if latency is None:
+            return decision
+        overhead = _STEPS * latency.factoring_overhead(f"{decision.detail}.weight")
+        charged = np.minimum(np.arange(_STEPS + 1) + overhead, _STEPS)
+        useful = (charged[decision.options] < _STEPS) | (decision.options == _STEPS)
+        options, losses = decision.options[useful], decision.losses[useful]
+        return replace(decision, options=options, losses=losses, charged=charged)
+
+    def edit(self, edit: Edit, decisions: list[Decision], config: Config) -> Edit:
+        narrow, ranks = edit.unrepaired(), {}
+        present = dict(narrow.named_parameters())
+        for decision in decisions:
+            if decision.is_changed(config) and f"{(path := decision.detail)}.weight" in present:
+                even = break_even(layer_matrix(narrow, path).shape)
+                if (rank := max(1, int(even * config[decision.key] / _STEPS))) < even:
+                    is_rounded = TIME in self.budget.costs and rank > _RANK_STEP
+                    ranks[path] = rank - rank % _RANK_STEP * is_rounded
+        return replace(edit, ranks=ranks)
+
+
+def ranks_without_data(edit: Edit, remove: float) -> Ranks:
+    """Remove that share of the factorable layers' weights, by their singular values alone."""
+    narrow, paths = edit.unrepaired(), _factorable(edit.analysis)
+    found = welore_ranks([layer_matrix(narrow, path) for path in paths], remove)
+    return {path: rank for path, rank in zip(paths, found, strict=True) if rank}
+
+
+def _factorable(analysis: Analysis) -> list[str]:
+    """List the paths of the modules whose rank may be lowered."""
+    allowed, paths = refittable(analysis), []
+    for key, sites in analysis.layers.items():
+        path, _, name = key.rpartition(".")
+        if key not in allowed or name != "weight" or not path:
+            continue
+        layer, find = analysis.model.get_submodule(path), analysis.plain_model.get_submodule
+        # A parent that applies the weight itself would have to multiply the factors each time.
+        is_called = all(find(site.node.scope.path) is find(path) for site in sites)
+        if is_called and can_factor(layer) and break_even(layer_matrix(layer).shape) > 1:
+            paths.append(path)
+    return paths

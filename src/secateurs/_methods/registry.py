@@ -1,0 +1,62 @@
+"""The methods that exist, and those that `methods=` selects."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from secateurs._costs.budget import SIZE, Budget
+from secateurs._errors import SecateursError, option_name
+from secateurs._graph.analysis import Analysis
+from secateurs._methods.channels.method import Channels
+from secateurs._methods.depth import Depth
+from secateurs._methods.lowrank import LowRank
+from secateurs._methods.protocol import Method
+from secateurs._methods.quantize import Int4, Int8
+from secateurs._runtimes.protocol import Artifact, Runtime
+
+# Edits are made in this order.
+METHODS: tuple[type[Method], ...] = (Channels, Depth, LowRank, Int8, Int4)
+AUTO = "auto"
+NAMES = (AUTO, *dict.fromkeys(each.name for each in METHODS))
+
+
+def read_methods(given: Any, known: Sequence[str] = NAMES) -> frozenset[str]:
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = list(given) if is_several else [given]
+    if not names or any(name not in known for name in names):
+        raise SecateursError(
+            f"{option_name('methods')} takes one or more of {tuple(known)}, but got {given!r}."
+        )
+    return frozenset(names)
+
+
+def select_methods(
+    names: frozenset[str],
+    budget: Budget,
+    runtime: Runtime,
+    uniform: bool,
+    original: Artifact | None = None,
+) -> list[type[Method]]:
+    """Return the named methods and, for "auto", those that suit the budget and the target."""
+    selected = []
+    for method in METHODS:
+        conflict = method.conflict(runtime, uniform, original)
+        if method.name in names and conflict:
+            raise SecateursError(conflict)
+        if method.name in names or (AUTO in names and not conflict and method.saves & budget.costs):
+            selected.append(method)
+    if budget.counted and not any(each.cuts for each in selected):
+        raise SecateursError(
+            f"{selected[0].name} changes neither MACs nor parameters. Add 'prune' or 'lowrank' to "
+            f"{option_name('methods')}, or ask for speedup, latency_ms, size_mb or max_drop."
+        )
+    # 4-bit kernels are slower than 8-bit ones, so beside those they can only save size.
+    int4_is_idle = Int8 in selected and SIZE not in budget.costs
+    return [each for each in selected if not (each is Int4 and int4_is_idle)]
+
+
+def applicable(methods: Sequence[type[Method]], analysis: Analysis) -> list[type[Method]]:
+    """Keep the methods that have something to work on. It is an error if none has."""
+    obstacles = {each: each.obstacle(analysis) for each in methods}
+    if all(obstacles.values()):
+        raise SecateursError(f"The model has nothing to cut: {obstacles[methods[0]]}")
+    return [each for each in methods if not obstacles[each]]

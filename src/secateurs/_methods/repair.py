@@ -1,0 +1,91 @@
+"""Applying an edit and repairing it by least squares, unless that makes it worse."""
+
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import nn
+
+from secateurs._calibrate.calibration import Calibration
+from secateurs._calibrate.divergence import divergence
+from secateurs._calibrate.statistics import Statistics
+from secateurs._data.batches import Batch
+from secateurs._data.models import named_tensors, throwaway
+from secateurs._data.sources import Source
+from secateurs._data.spool import Spool
+from secateurs._evaluate.figures import Figures
+from secateurs._graph.surgery.plan import Plan
+from secateurs._methods.edit import Edit
+from secateurs._progress import Progress
+from secateurs._repair.refit import only_checks, refit
+from secateurs._store.fingerprint import fingerprint
+from secateurs._store.stages import cached_repair
+from secateurs._store.workdir import Workdir
+
+_MOST_VALIDATION_EXAMPLES, _CHECKED_BATCHES = 128, 32
+# A fit that gives every example the same output passes the check, if so few happen to be alike.
+_TOO_FEW_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Repaired:
+    edit: Edit
+    model: nn.Module
+    plan: Plan
+    figures: Figures = field(default_factory=Figures)  # what the report says about its making
+
+
+def calibration_of(batches: Spool[Batch], source: Source, batch_size: int) -> Calibration:
+    """Set apart, for validation, an even sample of the examples that `refit` never fits."""
+    count = sum(batch.size for batch in batches)
+    unfitted = only_checks(torch.arange(count)).nonzero()[:, 0]
+    chosen, first, parts = (
+        unfitted[:: len(unfitted) // (_MOST_VALIDATION_EXAMPLES + 1) + 1],
+        0,
+        Spool[Batch](),
+    )
+    for batch in batches:
+        if len(rows := chosen[(chosen >= first) & (chosen < first + batch.size)] - first):
+            parts.append(batch.rows(rows) if source.divisible else batch)
+        first += batch.size
+    return Calibration(
+        batches, count, Spool.of(source.regrouped(parts, batch_size)), source.divisible
+    )
+
+
+def repair(
+    edit: Edit,
+    statistics: Statistics,
+    calibration: Calibration,
+    workdir: Workdir,
+    progress: Progress,
+) -> Repaired:
+    if calibration.count <= _TOO_FEW_EXAMPLES:
+        return Repaired(edit, *edit.applied())
+    analysis, (small, plan) = edit.analysis, edit.pruned()
+
+    def refit_in_place() -> None:
+        parts = edit.kept, list(edit.removed), statistics, calibration.batches
+        refit(small, analysis, *parts, progress, edit.ranks)
+
+    # The model may have been trained since the workdir's own key was made.
+    weights = workdir.folder and fingerprint([analysis.model])[:12]
+    cached_repair(
+        workdir, f"{replace(edit, quantization=None).key}-{weights}", small, refit_in_place
+    )
+    if not any(tensor.isnan().any() for tensor in named_tensors(small).values()):
+        small, plan = edit.factored(small, plan)
+        if _is_closer(small, edit, calibration):
+            return Repaired(edit, small, plan)
+    return Repaired(edit, *edit.applied())
+
+
+def _is_closer(repaired: nn.Module, edit: Edit, calibration: Calibration) -> bool:
+    """Whether the repair lowers the divergence. Fewer examples must show a clearer gain."""
+    original, *others = map(throwaway, (edit.analysis.model, repaired, edit.unrepaired()))
+    totals, count = np.zeros(2), 0
+    for call in (batch.call for batch in islice(calibration.validation, _CHECKED_BATCHES)):
+        expected, count = call.outputs(original), count + call.size
+        totals += [divergence(expected, call.outputs(each), call) for each in others]
+    return totals[0] * (count + 1) <= totals[1] * count

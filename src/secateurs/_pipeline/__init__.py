@@ -1,1 +1,0 @@
-"""The public calls, each a short sequence of the stages."""

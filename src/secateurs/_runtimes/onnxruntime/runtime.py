@@ -1,0 +1,80 @@
+"""ONNX Runtime as a runtime."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import nn
+
+from secateurs._calibrate.statistics import LayerStatistics
+from secateurs._data.calls import Call
+from secateurs._data.scratch import Scratch
+from secateurs._runtimes.kernels import Kernel
+from secateurs._runtimes.latency_table import cached_times
+from secateurs._runtimes.onnxruntime import on_device
+from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
+from secateurs._runtimes.onnxruntime.export import export
+from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
+from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
+from secateurs._runtimes.onnxruntime.sessions import Session, providers
+from secateurs._runtimes.protocol import DYNAMIC_INT8, INT4, STATIC_INT8, Artifact, Runtime
+from secateurs._runtimes.target import Target
+from secateurs._runtimes.timing import repeat_briefly, time_in_sequence
+
+
+class OnnxRuntime(Runtime):
+    operator_ns = 1500
+    fuses_convolutions = True
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._on_cpu = torch.device(target.device).type == "cpu"
+        self.precisions = (STATIC_INT8, DYNAMIC_INT8, INT4) if self._on_cpu else ()
+
+    def build(self, model: nn.Module, example: Call, others: Sequence[Call] = ()) -> OnnxArtifact:
+        providers(self.target)  # A missing GPU is an error before the export, not after it.
+        return OnnxArtifact(model, example, self.target, export(model, example, others=others))
+
+    def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
+        measure = self._by_profiler if self._on_cpu else self._by_clock
+        return cached_times(kernels, self.target, onnxruntime.__version__, measure)
+
+    def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:
+        if not self._on_cpu:
+            return (
+                f"{method} is written for ONNX Runtime's CPU kernels, so it cannot be measured on "
+                f"'{self.target.device}'. Keep to the methods 'prune' and 'lowrank'."
+            )
+        if original and original.exported and len(original.exported.files) > 1:
+            return "Quantization takes models of up to 1.5 GB. Prune this one first."
+        return None
+
+    def quantizer(
+        self,
+        artifact: Artifact,
+        calls: Sequence[Call],
+        statistics: Mapping[str, LayerStatistics],
+    ) -> OnnxQuantizer:
+        assert isinstance(artifact, OnnxArtifact)
+        return OnnxQuantizer(artifact, calls, statistics)
+
+    def _by_profiler(self, kernels: Sequence[Kernel]) -> list[list[float]]:
+        graph = kernel_graph(kernels).SerializeToString()
+        open_in = partial(on_device.open_session, graph, self.target.threads)
+        return on_device.layer_times(open_in, repeat_briefly)
+
+    def _by_clock(self, kernels: Sequence[Kernel]) -> list[list[float]]:
+        """On a GPU the profiler sees only the launch of a kernel, so each runs on its own."""
+        scratch, runs = Scratch(), []
+        for number, kernel in enumerate(kernels):
+            onnx.save(
+                kernel_graph([kernel], empty_layers=0), file := scratch.path / f"{number}.onnx"
+            )
+            call = Call((torch.ones(kernel.input_shape),), {})
+            runs.append(Session(file, self.target).opened(call))
+        times = np.array(time_in_sequence(runs))
+        # What even the quickest layer takes is mostly the cost of a call, which a model pays once.
+        return (times - 0.9 * times.min()).tolist()

@@ -1,0 +1,167 @@
+"""Predictions: from limits on the costs to the config that should lose least, and its edit."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from secateurs._allocate.polynomial import Cost
+from secateurs._allocate.widths import Limits, LossCurve, choose_in_steps, losses_at
+from secateurs._costs import counts
+from secateurs._costs.budget import MACS, PARAMS, SIZE, TIME
+from secateurs._costs.latency import LatencyModel
+from secateurs._costs.terms import CostTerms
+from secateurs._graph.analysis import Analysis
+from secateurs._methods.edit import Edit
+from secateurs._methods.protocol import Config, Decision, EditRejected, Method
+from secateurs._methods.registry import applicable
+
+Shares = Mapping[str, float]  # of the uncut model's costs, by the cost's name
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to allocate for."""
+
+    base: Config  # the options of the measured decisions
+    limits: Shares
+    latency: LatencyModel | None  # if time is to be saved
+    # By the method's name, a factor on its predicted losses. Infinity leaves the method out.
+    corrections: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    config: Config
+    losses: Mapping[str, float] = field(default_factory=dict)  # by method, before any correction
+    shares: Shares = field(default_factory=lambda: {TIME: 1.0, SIZE: 1.0})
+    fits: bool = True
+    is_smallest: bool = False  # No other config would lower a measured cost any further.
+
+
+@dataclass(frozen=True)
+class Proposal:
+    allocation: Allocation
+    edit: Edit
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The decisions as the solver sees them: one loss curve each, and costs that depend on all."""
+
+    decisions: list[Decision]
+    names: list[str]  # of each decision's method
+    curves: list[LossCurve]
+    costs: dict[str, Cost]
+    whole: np.ndarray
+
+    def limits(self, shares: Shares) -> Limits:
+        pairs = [(self.costs[name], share) for name, share in shares.items() if share < 1]
+        return [(cost, share * cost(self.whole) * (1 - 1e-12)) for cost, share in pairs]
+
+
+class Allocator:
+    """Holds every method's decisions, and narrows them whenever a method rejects an edit."""
+
+    def __init__(self, methods: Sequence[Method], analysis: Analysis, examples: int) -> None:
+        self.methods, self.analysis, self._examples = methods, analysis, examples
+        self._decisions = {each: each.decisions(analysis) for each in methods}
+        self._locked: set[str] = set()
+        self._problems: dict[LatencyModel | None, Problem] = {}
+
+    @property
+    def measured_decisions(self) -> list[Decision]:
+        return [each for own in self._decisions.values() for each in own if each.effect is None]
+
+    @property
+    def cutting_methods(self) -> list[str]:
+        return [*{each.name: None for each, own in self._decisions.items() if own and each.cuts}]
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for each in self.methods for note in each.notes]
+
+    def uncut(self, config: Config) -> Proposal:
+        return Proposal(Allocation(config), self._edit(config))
+
+    def propose(self, request: Request) -> Proposal:
+        """Allocate until every method has accepted its part of the edit."""
+        while True:
+            allocation = self.allocate(request)
+            try:
+                edit = self._edit(allocation.config)
+            except EditRejected as rejection:
+                self._locked.update(rejection.keys)
+                if rejection.analysis:
+                    self._start_over(rejection.analysis)
+            else:
+                self.analysis = edit.analysis
+                return Proposal(allocation, edit)
+
+    def allocate(self, request: Request) -> Allocation:
+        if not self.cutting_methods:
+            fits = all(share >= 1 for share in request.limits.values())
+            return Allocation(request.base, fits=fits, is_smallest=True)
+        problem = self.problem(request.latency)
+        curves, limits = self._corrected(problem, request), problem.limits(request.limits)
+        steps = {n: each.step for n, each in enumerate(problem.decisions) if each.step > 1}
+        picked, least = choose_in_steps(curves, limits, steps), [x.widths[0] for x in curves]
+        measured = {name: problem.costs[name] for name in (TIME, SIZE) if name in problem.costs}
+        losses = [
+            *zip(problem.names, losses_at(problem.curves, picked) / self._examples, strict=True)
+        ]
+        options = zip(problem.decisions, picked.tolist(), strict=True)
+        return Allocation(
+            {**request.base, **{decision.key: option for decision, option in options}},
+            {name: sum(x for n, x in losses if n == name) for name in self.cutting_methods},
+            {name: cost(picked) / cost(problem.whole) for name, cost in measured.items()},
+            fits=all(cost(picked) <= limit for cost, limit in limits),
+            is_smallest=any(
+                request.limits.get(name, 1) < 1 and cost(picked) <= cost(np.array(least))
+                for name, cost in measured.items()
+            ),
+        )
+
+    def problem(self, latency: LatencyModel | None) -> Problem:
+        if latency not in self._problems:
+            owned = [(m, each) for m, own in self._decisions.items() if m.cuts for each in own]
+            decisions = [method.for_target(each, latency) for method, each in owned]
+            effects = [each.effect for each in decisions if each.effect]
+            terms = CostTerms(self.analysis, effects)
+            costs = {MACS: counts.macs, PARAMS: counts.parameters, SIZE: counts.weight_bytes}
+            found = {name: cost(terms) for name, cost in costs.items()}
+            if latency:
+                charged = {n: d.charged for n, d in enumerate(decisions) if d.charged is not None}
+                found[TIME] = latency.cost(terms).with_charges(charged)
+            inner = [tuple(n for n, x in enumerate(effects) if e.encloses(x)) for e in effects]
+            curves = [
+                LossCurve(d.options, d.losses, n) for d, n in zip(decisions, inner, strict=True)
+            ]
+            names = [method.name for method, _ in owned]
+            self._problems[latency] = Problem(decisions, names, curves, found, terms.whole)
+        return self._problems[latency]
+
+    def _corrected(self, problem: Problem, request: Request) -> list[LossCurve]:
+        curves = []
+        for decision, name, curve in zip(
+            problem.decisions, problem.names, problem.curves, strict=True
+        ):
+            factor = request.corrections.get(name, 1)
+            is_fixed = decision.key in self._locked or math.isinf(factor)
+            curves.append(
+                curve.fixed_at(-1) if is_fixed else replace(curve, losses=curve.losses * factor)
+            )
+        return curves
+
+    def _edit(self, config: Config) -> Edit:
+        edit = Edit.nothing(self.analysis)
+        for method, decisions in self._decisions.items():
+            if any(each.is_changed(config) for each in decisions):
+                edit = method.edit(edit, decisions, config)
+        return edit
+
+    def _start_over(self, analysis: Analysis) -> None:
+        applicable([type(each) for each in self.methods], analysis)
+        self.analysis, self._problems = analysis, {}
+        self._decisions |= {each: each.decisions(analysis) for each in self.methods if each.cuts}

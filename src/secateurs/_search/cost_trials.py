@@ -1,0 +1,174 @@
+"""Correcting the predicted costs until the measured ones hold, without cutting more than needed.
+
+Time and size do not depend on the weights' values, so the trials are drafts without a repair.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from secateurs._costs.budget import SIZE, TIME
+from secateurs._search.allocator import Allocator, Proposal, Request
+from secateurs._search.evaluator import Candidate, Evaluator
+from secateurs._search.timings import Readings
+
+_TRIES = 6  # After so many, the best so far will do.
+_MOST_TRIES = 12
+_MOST_RECOUNTS = 4
+
+
+class Margin(NamedTuple):
+    """How far beyond the budget to land."""
+
+    least: float
+    aim: float
+    most: float
+
+
+# A cut that only just met a timed budget would miss it in every other new timing.
+MARGINS = {TIME: Margin(1.04, 1.06, 1.095), SIZE: Margin(1.0, 1.005, 1.03)}
+
+
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    proposal: Proposal
+    size: int
+    readings: Readings | None
+
+
+class CostTrials:
+    """The trials of cuts that all start from one uncut candidate."""
+
+    def __init__(
+        self, allocator: Allocator, evaluator: Evaluator, request: Request, base: Candidate
+    ) -> None:
+        self._allocator, self._evaluator, self._request = allocator, evaluator, request
+        self._budget = evaluator.budget
+        self._uncut = _Trial(
+            Proposal(base.allocation, base.edit), base.artifact.size, base.readings
+        )
+        self._cuts: list[_Trial] = []
+        self._latest = self._uncut.proposal
+        self.margins = {name: MARGINS[name] for name in self._slack(self._uncut)}
+
+    def best(self) -> Proposal:
+        """Return the largest model that meets the budget with a margin, or else the closest."""
+        self._latest = self._find_best()
+        return self._latest
+
+    def needs_another(self, candidate: Candidate) -> bool:
+        """Take in the candidate of the latest proposal. Tell if it missed and another could fit."""
+        finished = _Trial(self._latest, candidate.artifact.size, candidate.readings)
+        self._retake_strays([self._uncut, *self._cuts, finished])
+        if not self._evaluator.misses(candidate):
+            return False
+        if self._latest.edit.is_cut:
+            self._cuts = [each for each in self._cuts if each.proposal is not self._latest]
+            self._cuts.append(finished)
+        else:
+            self._uncut = finished
+        is_stuck = any(
+            x.proposal.allocation.is_smallest and not self._passes(x) for x in self._cuts
+        )
+        can_go_on = self._latest.allocation.fits and self._allocator.cutting_methods
+        is_recounted = self._tighten_counts(candidate.artifact.model)
+        return bool(can_go_on) and not is_stuck and (is_recounted or not self._passes(finished))
+
+    def _find_best(self) -> Proposal:
+        for _ in range(_MOST_TRIES):
+            proposal = self._propose()
+            if not self.margins or not proposal.edit.is_cut:
+                return proposal
+            config = proposal.allocation.config
+            is_repeated = any(each.proposal.allocation.config == config for each in self._cuts)
+            if is_repeated and self._passing():
+                break
+            trial = self._measure(proposal)
+            if proposal.allocation.is_smallest and not self._passes(trial):
+                break
+            if self._is_snug(trial) or (self._passing() and len(self._cuts) >= _TRIES):
+                break
+        if passing := self._passing():
+            return max(passing, key=lambda x: sum(x.proposal.allocation.shares.values())).proposal
+        return max(self._cuts, key=lambda each: min(self._slack(each).values())).proposal
+
+    def _propose(self) -> Proposal:
+        shares = {name: self._next_share(name) for name in self.margins}
+        for _ in range(_MOST_RECOUNTS):
+            limits = {**self._request.limits, **shares}
+            proposal = self._allocator.propose(replace(self._request, limits=limits))
+            is_counted = self._budget.counted and proposal.allocation.fits
+            if not (is_counted and self._tighten_counts(proposal.edit.unrepaired())):
+                break
+        return proposal
+
+    def _tighten_counts(self, model: nn.Module) -> bool:
+        """Lower each limit on a count that the model exceeds, as one with routing may."""
+        counted, limits = self._evaluator.counted_shares(model), self._request.limits
+        lower = {
+            n: limits[n] * self._budget.counted[n] / counted[n] * 0.995
+            for n in self._budget.misses(**counted)
+        }
+        self._request = replace(self._request, limits={**limits, **lower})
+        return bool(lower)
+
+    def _measure(self, proposal: Proposal) -> _Trial:
+        artifact, readings, speed = self._evaluator.draft(proposal.edit), None, ""
+        if self._budget.is_timed:
+            readings = self._evaluator.timer.time(artifact, proposal.edit.key)
+        self._cuts.append(trial := _Trial(proposal, artifact.size, readings))
+        self._retake_strays([self._uncut, *self._cuts])
+        if readings:
+            timing = readings.timing.candidate
+            speed = f", {timing.latency_ms:.3g} ms, {timing.speedup:.2f}x as fast"
+        self._evaluator.progress.say(f"Measured a cut: {trial.size / 1e6:.3g} MB{speed}")
+        return trial
+
+    def _retake_strays(self, trials: list[_Trial]) -> None:
+        if self._budget.is_timed:
+            timed = [(x.proposal.allocation.shares[TIME], x.readings) for x in trials if x.readings]
+            self._evaluator.timer.retake_strays(timed, lambda x: self._budget.slack(1, x)[TIME])
+
+    def _slack(self, trial: _Trial) -> dict[str, float]:
+        timing = trial.readings.timing.candidate if trial.readings else None
+        return self._budget.slack(trial.size, timing)
+
+    def _passes(self, trial: _Trial) -> bool:
+        return all(slack >= self.margins[name].least for name, slack in self._slack(trial).items())
+
+    def _passing(self) -> list[_Trial]:
+        return [*filter(self._passes, self._cuts)]
+
+    def _is_snug(self, trial: _Trial) -> bool:
+        slacks = self._slack(trial).items()
+        return self._passes(trial) and any(each <= self.margins[n].most for n, each in slacks)
+
+    def _next_share(self, name: str) -> float:
+        trials = [self._uncut, *self._cuts]
+        points = [(x.proposal.allocation.shares[name], self._slack(x)[name]) for x in trials]
+        return next_share(points, self.margins[name])
+
+
+def next_share(points: list[tuple[float, float]], margin: Margin) -> float:
+    """Return the share of a cost at which the slack should reach its aim.
+
+    `points` holds each trial's share and slack, and starts with the uncut model's.
+    """
+    failing = [point for point in points if point[1] < margin.least]
+    if not failing:
+        return 1.0
+    high, high_slack = min(failing)
+    passing = [point for point in points if point[1] >= margin.least and point[0] < high]
+    # The measured cost is the inverse of the slack, and is about linear in the share.
+    if passing:
+        low, low_slack = max(passing)
+        part = (1 / margin.aim - 1 / low_slack) / (1 / high_slack - 1 / low_slack)
+        return low + float(np.clip(part, 0.1, 0.9)) * (high - low)
+    slope = (1 / points[0][1] - 1 / high_slack) / (1 - high) if high < 1 else 1 / high_slack
+    step = (1 / high_slack - 1 / margin.aim) / slope if slope > 0 else high
+    # Steps grow with each failure, so that a budget that is out of reach is soon known to be.
+    failures = len(failing) - 1
+    longest = min(1, 0.6 + 0.2 * failures) if high < 1 else 1
+    return high - float(np.clip(step, high * min(1, 0.01 * 2**failures), high * longest))

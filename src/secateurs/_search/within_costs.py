@@ -1,0 +1,162 @@
+"""The objective of a timed, sized or counted budget: the least divergence within those costs."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import nnls
+
+from secateurs._costs.budget import TIME, Budget
+from secateurs._search.allocator import Allocator, Proposal, Request
+from secateurs._search.cost_trials import MARGINS, CostTrials
+from secateurs._search.evaluator import Candidate, Evaluator
+
+_MOST_APPROACHES = 3
+_MOST_ATTEMPTS = 4  # to meet the budget with one approach
+_FIRST_CORRECTION = 2.0  # Measured divergences are 1.2 to 5 times the predicted ones.
+_SHARED_CORRECTION = 0.2  # how strongly each method's correction is pulled towards the others'
+_WORTH_A_REPAIR = 0.8  # the share of the best divergence so far that a cut must promise
+_CLOSE_CALL = 0.8  # A mix of methods must be predicted to win by this much, or both are measured.
+# Divergences that are not worth lowering: alone, and where a cut is needed anyway.
+_HARMLESS, _HARMLESS_BESIDE_A_CUT = 1e-3, 4e-3
+_TOLERABLE = 0.04  # of a quantization that no budget calls for
+
+
+@dataclass(frozen=True)
+class _Approach:
+    """An uncut candidate to start from, and the cut that it is predicted to need."""
+
+    base: Candidate
+    left_out: str | None  # a method's name
+    losses: Mapping[str, float]  # by method, before any correction
+    expected: float  # the divergence, which is infinite if the budget seems out of reach
+    slack: float
+
+
+class WithinCosts:
+    def __init__(self, allocator: Allocator, evaluator: Evaluator, budget: Budget) -> None:
+        self._allocator, self._evaluator, self._budget = allocator, evaluator, budget
+        self._corrections = dict.fromkeys(allocator.cutting_methods, _FIRST_CORRECTION)
+        self._finished: list[tuple[_Approach, Candidate]] = []
+
+    def needs_gentler(self, tried: Sequence[Candidate]) -> bool:
+        if not self._budget.is_measured:
+            return tried[-1].divergence > _TOLERABLE
+        if self._slack(tried[-1]) >= 1:
+            return tried[-1].divergence > _HARMLESS
+        # From here on, what more layers in float save is paid for with a deeper cut.
+        *earlier, latest = (self._approach(each, None) for each in tried)
+        is_best = all(latest.expected <= each.expected for each in earlier)
+        can_fit = math.isfinite(latest.expected) or math.isinf(latest.base.divergence)
+        return is_best and can_fit and latest.base.divergence > _HARMLESS_BESIDE_A_CUT
+
+    def proposals(self, candidates: list[Candidate]) -> Iterator[Proposal]:
+        bases = [each for each in candidates if math.isfinite(each.divergence)]
+        if not self._budget.is_measured:
+            tolerable = (each for each in bases if each.divergence <= _TOLERABLE)
+            bases = [max(tolerable, key=lambda each: each.timing.speedup)]
+        while approach := self._next_approach(bases):
+            trials = self._trials(approach)
+            for _ in range(_MOST_ATTEMPTS):
+                yield trials.best()
+                if not trials.needs_another(candidates[-1]):
+                    break
+            self._finished.append((approach, candidates[-1]))
+            self._correct_predictions()
+
+    def ranked(self, candidates: list[Candidate]) -> list[Candidate]:
+        closest = max((each for _, each in self._finished), key=self._slack)
+        return [self._evaluator.refined(self._best() or closest)]
+
+    def _best(self) -> Candidate | None:
+        within = (each for _, each in self._finished if not self._evaluator.misses(each))
+        return min(within, key=lambda each: each.divergence, default=None)
+
+    def _next_approach(self, bases: list[Candidate]) -> _Approach | None:
+        """Return the most promising one, if it is the first or may well beat those before it."""
+        if len(self._finished) == (1 if self._evaluator.hooks.reallocate else _MOST_APPROACHES):
+            return None
+        if len(bases) == 1 and len(self._corrections) < 2:
+            return None if self._finished else _Approach(bases[0], None, {}, 0, 0)
+        if (best := self._best()) and best.divergence <= _HARMLESS:
+            return None
+        approaches = [self._approach(each, None) for each in bases]
+        if not self._finished:
+            return min(approaches, key=lambda each: (_promise(each), -each.slack))
+        if best is None:
+            slack = max(each.slack for each, _ in self._finished)
+            faster = [x for x in approaches if x.slack > slack and math.isfinite(x.expected)]
+            return min(faster, key=_promise, default=None)
+        tried = [(each.base, each.left_out) for each, _ in self._finished]
+        base = next(each.base for each, candidate in self._finished if candidate is best)
+        # The predictions of different methods are wrong by different factors.
+        minor = min(best.allocation.losses, key=best.allocation.losses.__getitem__, default=None)
+        if len([*filter(None, best.allocation.losses.values())]) > 1 and (base, minor) not in tried:
+            approaches.append(self._approach(base, minor))
+        return min(
+            (x for x in approaches if _promise(x) < best.divergence), key=_promise, default=None
+        )
+
+    def _approach(self, base: Candidate, left_out: str | None) -> _Approach:
+        """Predict with the float model's layer times, since other precisions' are not yet known."""
+        slack = self._budget.slack(base.artifact.size, base.timing.candidate)
+        limits = {
+            name: each / MARGINS[name].aim
+            for name, each in slack.items()
+            if each < (MARGINS[name].least if self._corrections else 1)
+        }
+        request = self._request(base, left_out, in_float=True)
+        found = self._allocator.allocate(replace(request, limits={**request.limits, **limits}))
+        loss = sum(self._corrections[name] * each for name, each in found.losses.items())
+        expected = base.divergence + loss if found.fits else math.inf
+        return _Approach(base, left_out, found.losses, expected, self._slack(base))
+
+    def _request(self, base: Candidate, left_out: str | None, in_float: bool = False) -> Request:
+        timer, latency = self._evaluator.timer, None
+        if TIME in self._budget.costs and self._corrections:
+            is_fast_enough = self._slack(base) >= MARGINS[TIME].least and not self._budget.counted
+            latency = timer.latency(timer.original if in_float or is_fast_enough else base.readings)
+        corrections = self._corrections | ({left_out: math.inf} if left_out else {})
+        return Request(base.allocation.config, self._budget.counted, latency, corrections)
+
+    def _trials(self, approach: _Approach) -> CostTrials:
+        allocator, request = self._allocator, self._request(approach.base, approach.left_out)
+        trials = CostTrials(allocator, self._evaluator, request, approach.base)
+        if (reallocate := self._evaluator.hooks.reallocate) and (
+            first := trials.best()
+        ).edit.is_cut:
+            shares = {name: first.allocation.shares[name] for name in trials.margins}
+            allocator = reallocate(
+                allocator, replace(request, limits={**request.limits, **shares}), first
+            )
+            trials = CostTrials(allocator, self._evaluator, request, approach.base)
+        return trials
+
+    def _correct_predictions(self) -> None:
+        """Fit each method's factor to the divergences that the finished cuts have added."""
+        rows = [
+            [approach.losses.get(name, 0) / added for name in self._corrections]
+            for approach, candidate in self._finished
+            if 0 < (added := candidate.divergence - approach.base.divergence) < math.inf
+            and any(approach.losses.values())
+        ]
+        if rows:
+            shared, count = 1 / np.sum(rows, 1).mean(), len(self._corrections)
+            matrix = np.vstack([shared * np.array(rows), _SHARED_CORRECTION * np.eye(count)])
+            factors, _ = nnls(matrix, np.append(np.ones(len(rows)), [_SHARED_CORRECTION] * count))
+            factors = shared * factors.clip(0.2, 5)
+            self._corrections = dict(zip(self._corrections, factors.tolist(), strict=True))
+
+    def _slack(self, candidate: Candidate) -> float:
+        slack = self._budget.slack(candidate.artifact.size, candidate.timing.candidate)
+        return min(slack.values(), default=1)
+
+
+def _promise(approach: _Approach) -> float:
+    """Return the divergence by which an approach is compared with others."""
+    if approach.left_out:
+        return approach.expected * _CLOSE_CALL
+    return (
+        approach.expected / _WORTH_A_REPAIR if any(approach.losses.values()) else approach.expected
+    )

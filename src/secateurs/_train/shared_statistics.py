@@ -1,0 +1,45 @@
+"""Collecting statistics, each process from its share of the batches."""
+
+import torch
+
+from secateurs._calibrate.calibration import Calibration
+from secateurs._calibrate.statistics import Statistics, collect
+from secateurs._data import trees
+from secateurs._data.isolation import seeded
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.trace.replay import Programs
+from secateurs._progress import Progress
+from secateurs._repair.refit import refittable
+from secateurs._store.stages import packed_layer, unpacked_layer
+from secateurs._train.process_group import ProcessGroup
+
+_ALONE = ProcessGroup()
+
+
+def shared_statistics(
+    analysis: Analysis,
+    calibration: Calibration,
+    seed: int,
+    progress: Progress,
+    processes: ProcessGroup = _ALONE,
+) -> Statistics:
+    """Only the first process gets the sum over all batches."""
+    numbers = range(processes.rank, len(calibration.batches), processes.size)
+    batches = ((n, calibration.batches[n]) for n in progress.over(numbers, "Collecting statistics"))
+    programs, refitted = Programs(analysis.plain_model), refittable(analysis)
+    with seeded(seed):
+        own = collect(programs, batches, calibration.count, refitted, seed)
+    if processes.size == 1:
+        return own
+    device = next(analysis.model.parameters()).device
+    # Layer by layer, as the rows of all would not fit in memory.
+    for key in dict.fromkeys(key for keys in processes.gathered(list(own.layers)) for key in keys):
+        part = None
+        if not processes.is_leader and (layer := own.layers.get(key)):
+            rows = {number: own.rows[place] for number, place in layer.places.items()}
+            part = trees.mapped(torch.Tensor.cpu, (packed_layer(layer), rows))
+        parts = processes.gathered(part)
+        for each in filter(None, parts) if processes.is_leader else ():
+            packed, rows = trees.mapped(lambda tensor: tensor.to(device), each)
+            own.take_in(key, unpacked_layer(packed), rows)
+    return own

@@ -12,6 +12,7 @@ from secateurs._data.isolation import isolated
 from secateurs._evaluate.render.groups import groups_table, pinned_table
 from secateurs._evaluate.render.tables import count
 from secateurs._graph.analysis import Analysis
+from secateurs._graph.experts import with_experts
 from secateurs._graph.protection import Protect
 
 
@@ -53,4 +54,4 @@ def inspect(
         protect: Modules, or patterns of their names, whose tensors stay whole.
     """
     with isolated():
-        return Structure(analyse_inputs(model, inputs, forward, protect))
+        return Structure(with_experts(analyse_inputs(model, inputs, forward, protect)))

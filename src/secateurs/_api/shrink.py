@@ -29,6 +29,7 @@ from secateurs._errors import require_integer
 from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._graph.analysis import analyse
+from secateurs._graph.experts import with_experts
 from secateurs._graph.protection import Protect
 from secateurs._graph.verify.uniform import linked_groups, with_knobs
 from secateurs._methods.baseline import Baseline, rounding_statistics
@@ -150,6 +151,9 @@ def shrink(
         source, evaluation = open_sources(given, read)
         shown.say("Finding the coupled channels")
         analysis = analyse(read.model, source.example.call.fresh(), protect, model)
+        # The published criteria and schedules rank channels, and not whole experts.
+        if not (training.criterion or training.has_gates):
+            analysis = with_experts(analysis)
         analysis, _ = linked_groups(with_knobs(analysis, uniform))
         shown.say("Sampling the examples")
         source = extensions.keep_for_training(source)

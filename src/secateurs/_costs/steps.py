@@ -24,4 +24,4 @@ def width_choices(group: Group, channel_step: int | None) -> np.ndarray:
     stride = step * math.ceil(group.width / step / _MOST_CHOICES)
     narrow = least * 2 ** np.arange(int(math.log2(stride / least)) + 1)
     choices = np.union1d(narrow, np.arange(stride, group.width, stride))
-    return np.append(choices[choices < group.width], group.width)
+    return np.append(choices[(group.min_width <= choices) & (choices < group.width)], group.width)

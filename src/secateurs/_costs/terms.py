@@ -92,6 +92,9 @@ class CostTerms:
         """Return the term for each element of a tensor, paid by a node or else for its storage."""
         axes = zip(value.shape, self.analysis.flow.axes[value], strict=True)
         shares = self._shares(self._scaled[node] | self._scaled[value])
+        if (experts := self.analysis.flow.shares.get(value)) is not None:
+            # An expert module's tensor is there as often as experts are kept.
+            amount, shares = amount / len(experts), [*shares, self._length(len(experts), experts)]
         return amount, [self._length(*axis) for axis in axes] + shares
 
     def _shares(self, numbers: set[int]) -> list[Length]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, checked_outputs
 from secateurs._data.models import own_copy, throwaway, unwrapped
+from secateurs._data.references import rebound_copy
 from secateurs._errors import SecateursError, option
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.target import Target
@@ -60,7 +61,7 @@ class Subject:
         """
         if isinstance(self.module, OnnxModule):
             return OnnxModule(self.module.file, self.module.target, like)
-        return copy.deepcopy(throwaway(self.module))
+        return rebound_copy(throwaway(self.module), {})
 
 
 def open_subjects(

@@ -14,8 +14,9 @@ from secateurs._graph.rules.groups import Constraint
 from secateurs._graph.rules.labels import Labels, Pin
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.surgery.placeholders import KeptModules
-from secateurs._graph.trace.mixtures import Mixture
-from secateurs._graph.trace.sites import Site, owns_weight, stack_index, stacked_key
+from secateurs._graph.trace.mixtures import Mixture, find_mixtures
+from secateurs._graph.trace.record import record
+from secateurs._graph.trace.sites import Site, find_layers, owns_weight, stack_index, stacked_key
 from secateurs._graph.verify.experts import block_calls, count_guesses, masked_outputs
 
 _FIXED_COUNT = Pin(
@@ -119,6 +120,12 @@ def routed_layers(analysis: Analysis, mixture: Mixture) -> list[RoutedLayer]:
                 expert_number = mixture.member_of(path)
                 layers[twin] = RoutedLayer(twin, site, weight, own_bias, expert_number, offset)
     return list(layers.values())
+
+
+def expert_paths(model: nn.Module, call: Call) -> list[str]:
+    """Return the paths of the modules that are experts of a mixture."""
+    trace = record(model, call)
+    return [path for each in find_mixtures(trace, find_layers(trace)) for path in each.members]
 
 
 def expert_tensors(analysis: Analysis, mixture: Mixture) -> list[str]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
+from secateurs._graph.experts import expert_paths
 from secateurs._graph.surgery.plan import Plan
 
 # For each module's path, the teacher's channels that the student kept on each pruned axis.
@@ -66,7 +67,9 @@ def find_matches(
     if plan is None:
         return {}
     own, original, matches = block_outputs(student, call), block_outputs(teacher, call), {}
-    for path in filter(original.__contains__, own):
+    # The two models may route different rows to an expert, so its features have no counterpart.
+    experts = tuple(f"{path}." for path in expert_paths(teacher, call)) if own else ()
+    for path in (each for each in own if each in original and not f"{each}.".startswith(experts)):
         narrow, wide = own[path].shape, original[path].shape
         if len(narrow) == len(wide):
             axes = {

@@ -6,6 +6,7 @@ import numpy as np
 from torch import nn
 
 from secateurs._graph.analysis import analyse, verify
+from secateurs._graph.experts import with_experts
 from secateurs._graph.verify.uniform import with_knobs
 from secateurs._methods.edit import Edit
 
@@ -23,7 +24,8 @@ def first_round(edit: Edit) -> Edit | None:
 def second_round(middle: nn.Module, first: Edit, whole: Edit) -> Edit | None:
     """Return the edit from the model that `first` made to the units that `whole` keeps."""
     before = whole.analysis
-    analysis = with_knobs(analyse(middle, before.example), before.uniform)
+    analysis = analyse(middle, before.example)
+    analysis = with_knobs(with_experts(analysis) if before.experts else analysis, before.uniform)
     axes = {name: before.flow.axes[value] for value, name in before.trace.weights.items()}
     unit_of, going, staying = analysis.coupling.unit_of, set(), {-1}
     for value, name in analysis.trace.weights.items():

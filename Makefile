@@ -4,7 +4,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 LOWEST ?= build/lowest
 TESTS ?= --numprocesses auto --maxprocesses 4 -m "not slow"
 
-.PHONY: demo test test-all test-lowest lint benchmarks
+.PHONY: demo test test-gpu test-all test-lowest lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/secateurs demo
@@ -19,6 +19,9 @@ test-all: .venv/installed-test
 # LOWEST. TESTS holds pytest's arguments, as in: make test-lowest TESTS="tests/test_cli.py -k help"
 test-lowest: $(LOWEST)/installed
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest $(TESTS)
+
+test-gpu: .venv/installed-test
+	$(BIN)/pytest tests/test_gpu.py
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .

@@ -75,7 +75,7 @@ def test_an_axis_that_only_the_data_can_vary_is_found():
 
 
 def test_a_fixed_batch_is_the_examples_and_is_named_in_the_saved_report(tmp_path):
-    model = Net(lambda net, x: net.layers(x) / len(list(x)), layers=mlp(4, 8, 2))
+    model = Net(lambda net, x: net.layers(x) / len(x), layers=mlp(4, 8, 2))
     sec.prune(model, torch.randn(1, 4)).save(tmp_path)
     assert onnxruntime.InferenceSession(tmp_path / "model.onnx").get_inputs()[0].shape == [1, 4]
     notes = json.loads((tmp_path / "report.json").read_text())["notes"]
@@ -111,7 +111,9 @@ def all_steps(net, packed, total):
     return pad_packed_sequence(net.rnn(packed)[0], total_length=total)[0]
 
 
-@pytest.mark.parametrize("read", [last_state, mean_of_steps, all_steps])
+@pytest.mark.parametrize(
+    "read", [last_state, mean_of_steps, pytest.param(all_steps, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])
 def test_packed_sequences(kind, read):
     def forward(net, x, lengths):

@@ -22,6 +22,7 @@ class SizeAssumptions:
     conditions: frozenset[Any] = frozenset()  # SymPy expressions
     symbols: dict[InputDim, Any] = field(default_factory=dict)
     example: dict[Any, Any] = field(default_factory=dict)  # each symbol's length when captured
+    frozen: frozenset[InputDim] = frozenset()  # those that must keep that length
 
     def breaking_lengths(self, axis: Axis) -> set[int]:
         """Return, for each condition that this axis can break alone, the least length that does."""
@@ -42,25 +43,29 @@ class SizeAssumptions:
 def size_assumptions(program: ExportedProgram) -> SizeAssumptions:
     names = program.graph_signature.user_inputs
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
-    sizes = {
+    sizes: dict[InputDim, Any] = {
         (number, dim): size.node
         for number, tensor in enumerate(inputs)
         for dim, size in enumerate(tensor.shape)
-        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
+        if isinstance(size, torch.SymInt)
     }
     if not sizes:
         return SizeAssumptions()
-    shape_env: Any = next(iter(sizes.values())).shape_env
-    conditions = {guard.expr for guard in shape_env.guards}
-    conditions |= {
-        each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group
-    }
+    shape_env = next(iter(sizes.values())).shape_env
+    asserts = [each for group in shape_env.deferred_runtime_asserts.values() for each in group]
+    conditions = {each.expr for each in (*shape_env.guards, *asserts)}
     for symbol, bounds in program.range_constraints.items():
         conditions |= {symbol >= bounds.lower, symbol <= min(bounds.upper, _LONGEST)}
+    symbolic = {dim: size for dim, size in sizes.items() if size.expr.is_Symbol}
     return SizeAssumptions(
         frozenset(map(sympy.sympify, conditions)),
-        {dim: size.expr for dim, size in sizes.items()},
-        {size.expr: sympy.Integer(size.hint) for size in sizes.values()},
+        {dim: size.expr for dim, size in symbolic.items()},
+        {size.expr: sympy.Integer(size.hint) for size in symbolic.values()},
+        frozenset(
+            dim
+            for dim, size in sizes.items()
+            if size.expr.is_Integer or sympy.Eq(size.expr, size.hint) in conditions
+        ),
     )
 
 

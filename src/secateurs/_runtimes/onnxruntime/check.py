@@ -42,20 +42,24 @@ class AxisCheck:
     unchecked_at: int | None = None  # a length that may be wrong, and is too large to run
 
 
+def matches(source: ExportSource, session: Session, call: Call) -> bool:
+    return _compare(source, session, call) is _Comparison.SAME
+
+
 def matches_example(source: ExportSource, session: Session) -> bool:
     """Check the example, and other values, which an exporter may have taken for constants."""
     if not session.takes(source.call):
         return False
     rolled = trees.mapped(lambda t: t.roll(1) if t.is_floating_point() else t, source.call)
-    return _same_outputs(source, source.call, session.outputs(source.call)) and (
-        _compare(source, session, rolled) is _Comparison.SAME
+    return _same_outputs(source, source.call, session.outputs(source.call)) and matches(
+        source, session, rolled
     )
 
 
 def matches_nearby(source: ExportSource, session: Session, axes: Sequence[Axis]) -> bool:
     """Check one call in which every axis has another length."""
     lengths = {axis: max(length(source.call, axis) // 2, 3) for axis in axes}
-    return _compare(source, session, _sample(source.call, lengths)) is _Comparison.SAME
+    return matches(source, session, _sample(source.call, lengths))
 
 
 def check_axes(
@@ -70,7 +74,7 @@ def check_axes(
     if any(check.wrong_at for check in checks.values()):
         return checks
     for call in filter(session.takes, source.others):
-        if _compare(source, session, call) is not _Comparison.SAME:
+        if not matches(source, session, call):
             changed = [axis for axis in axes if length(call, axis) != length(source.call, axis)]
             if not changed:
                 raise ValueError("the file's outputs differ from PyTorch's on some of the data")

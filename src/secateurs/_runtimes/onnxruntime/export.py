@@ -23,7 +23,12 @@ from secateurs._runtimes.onnxruntime.check import (
     matches_example,
     matches_nearby,
 )
-from secateurs._runtimes.onnxruntime.exporters import opset_of, write_captured, write_traced
+from secateurs._runtimes.onnxruntime.exporters import (
+    opset_of,
+    write_captured,
+    write_traced,
+    write_without_skips,
+)
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.onnxruntime.source import ExportSource, half_types, in_float32, on_cpu
 from secateurs._runtimes.target import Target
@@ -32,6 +37,7 @@ FILE_NAME = "model.onnx"
 
 Axes = tuple[Axis, ...]
 Writer = Callable[[ExportSource, Axes, Path, int | None], SizeAssumptions]
+_WRITERS = (write_captured, write_without_skips, write_traced)
 
 
 class ExportError(SecateursError):
@@ -110,28 +116,29 @@ class _Exporter:
     def run(self, like: Export | None) -> Export | None:
         if like and (exported := self._repeat(like)):
             return exported
-        source, found = self._source, []
+        source = self._source
         variable = variable_axes(source.model, source.call, source.others)
+        exported = self._with_dynamic_axes(variable)
+        for write in _WRITERS:
+            exported = exported or self._narrowed(write, ())
+        if exported is None:
+            return None
+        fixed = self._fixed_notes(exported, variable)
+        return replace(exported, notes=(*source.notes, *fixed, *exported.notes))
+
+    def _with_dynamic_axes(self, variable: Axes) -> Export | None:
+        """Return the first file with a dynamic batch and dynamic data sizes, or else the best."""
+        calls = (self._source.call, *self._source.others)
         batch = tuple(filter(is_batch, variable))
-        needed = {
-            *batch,
-            *(a for a in variable for c in source.others if length(c, a) != length(source.call, a)),
-        }
-        for write in (write_captured, write_traced):
-            attempts = (
-                self._narrowed(write, axes) for axes in dict.fromkeys([variable, batch]) if axes
-            )
-            if exported := next(filter(None, attempts), None):
+        needed = {*batch, *(a for a in variable if len({length(call, a) for call in calls}) > 1)}
+        found = []
+        for write in _WRITERS:
+            choices = filter(None, dict.fromkeys([variable, batch]))
+            if exported := next(filter(None, (self._narrowed(write, a) for a in choices)), None):
                 found.append(exported)
                 if needed <= set(exported.axes):
                     break
-        if not found:
-            static = (self._narrowed(write, ()) for write in (write_captured, write_traced))
-            if not (exported := next(filter(None, static), None)):
-                return None
-            found.append(exported)
-        best = max(found, key=lambda each: len(needed.intersection(each.axes)))
-        return replace(best, notes=(*source.notes, *self._fixed_notes(best, variable), *best.notes))
+        return max(found, key=lambda each: len(needed.intersection(each.axes)), default=None)
 
     def _repeat(self, like: Export) -> Export | None:
         with _collecting(self._failures):

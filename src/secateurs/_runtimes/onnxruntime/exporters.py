@@ -1,6 +1,7 @@
 """Writing an ONNX file with either of torch's two exporters."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import onnx_ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
@@ -17,36 +19,65 @@ from secateurs._graph.trace.nodes import Trace
 from secateurs._graph.trace.record import record
 from secateurs._runtimes.onnxruntime.assumptions import SizeAssumptions, size_assumptions
 from secateurs._runtimes.onnxruntime.axes import Axis, is_batch, length, resized
+from secateurs._runtimes.onnxruntime.check import matches
 from secateurs._runtimes.onnxruntime.grouped_matmul import TRANSLATIONS, GroupedMatmulCapture
 from secateurs._runtimes.onnxruntime.packed_sequences import PackedSequenceTracing
+from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.onnxruntime.skipped_experts import ForcedBranches, harmless_branches
 from secateurs._runtimes.onnxruntime.source import ExportSource
+from secateurs._runtimes.target import Target
 
 
 class _Flat(nn.Module):
     """The model as a function from a list of tensors to a tuple of tensors."""
 
-    def __init__(self, model: nn.Module, call: Call, trace: Trace | None) -> None:
+    def __init__(self, model: nn.Module, call: Call, modes: Sequence[TorchFunctionMode]) -> None:
         super().__init__()
         self.model = model
+        # In closures, so that the exporters do not take their tensors for the module's.
         self._rebuild = lambda tensors: trees.refilled(call, tensors)
-        self._is_packed = trace is not None and _packs_sequences(trace)
+        self._modes = lambda: modes
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-        call = self._rebuild(tensors)
-        if self._is_packed:
-            with PackedSequenceTracing() as tracing:
-                return (*trees.tensors(call.apply(self.model)), *tracing.padded)
-        # A mode turns off torch's fused paths, so only models that could need it get one.
-        if any(weight.ndim == 3 for weight in self.model.parameters()):
-            with GroupedMatmulCapture():
-                return tuple(trees.tensors(call.apply(self.model)))
-        return tuple(trees.tensors(call.apply(self.model)))
+        with ExitStack() as stack:
+            for mode in self._modes():
+                stack.enter_context(mode)
+            outputs = trees.tensors(self._rebuild(tensors).apply(self.model))
+        packed = (mode for mode in self._modes() if isinstance(mode, PackedSequenceTracing))
+        return (*outputs, *(each for mode in packed for each in mode.padded))
 
 
 def write_captured(
     source: ExportSource, axes: Sequence[Axis], file: Path, opset: int | None
 ) -> SizeAssumptions:
     """Export through `torch.export`, which is torch's default."""
+    return _capture(source, axes, file, opset, [])
+
+
+def write_without_skips(
+    source: ExportSource, axes: Sequence[Axis], file: Path, opset: int | None
+) -> SizeAssumptions:
+    """Export through `torch.export` a model that skips the experts to which nothing is routed."""
+    calls = [source.call, resized(source.call, dict.fromkeys(axes, 1))]
+    if (forced := harmless_branches(source.model, calls)) is None:
+        raise ValueError("it branches on the values of its tensors")
+    assumptions = _capture(source, axes, file, opset, [ForcedBranches(forced)])
+    session = Session(file, Target())
+    if not all(matches(source, session, call) for call in calls):
+        raise ValueError("the exported file's outputs differ from PyTorch's")
+    return assumptions
+
+
+def _capture(
+    source: ExportSource,
+    axes: Sequence[Axis],
+    file: Path,
+    opset: int | None,
+    modes: list[TorchFunctionMode],
+) -> SizeAssumptions:
+    # A mode turns off torch's fused paths, so only models that could need this one get it.
+    if any(weight.ndim == 3 for weight in source.model.parameters()):
+        modes = [GroupedMatmulCapture(), *modes]
     shapes = [
         {dim: torch.export.Dim.AUTO for axis in axes for n, dim in axis if n == number}
         for number in range(len(source.input_names))
@@ -55,19 +86,26 @@ def write_captured(
         # What an earlier export left here would freeze the sequence length.
         recurrent._dispatch_cache.clear()
     program = torch.onnx.export(
-        **_arguments(source, _example(source, axes)),
+        **_arguments(source, example := _example(source, axes), modes),
         dynamic_shapes=(shapes,) if axes else None,
         opset_version=opset,
         custom_translation_table=TRANSLATIONS,
         verbose=False,
     )
     assert program is not None and program.exported_program is not None
+    assumptions = size_assumptions(program.exported_program)
+    for number, dim in assumptions.frozen:
+        # The exporter declares an axis dynamic even where `len(x)` has frozen it in the graph.
+        value = program.model.graph.inputs[number]
+        shape = [*(value.shape or ())]
+        shape[dim] = length(example, ((number, dim),))
+        value.shape = onnx_ir.Shape(shape)
     _tidy(program.model)
     if any(node.op_type in ("LSTM", "GRU", "RNN") for node in program.model.graph):
         lengths = {length(source.call, axis) for axis in axes if not is_batch(axis)}
         _free_lengths(program.model.graph, lengths)
     program.save(file, external_data=False)
-    return size_assumptions(program.exported_program)
+    return assumptions
 
 
 def write_traced(
@@ -82,7 +120,7 @@ def write_traced(
         for number, name in enumerate(source.input_names)
     }
     torch.onnx.export(
-        **_arguments(source, example, trace),
+        **_arguments(source, example, [PackedSequenceTracing()] if _packs_sequences(trace) else []),
         f=str(file),
         dynamic_axes=dynamic,
         opset_version=opset,
@@ -122,10 +160,10 @@ def _example(source: ExportSource, axes: Sequence[Axis]) -> Call:
     return resized(source.call, {axis: 2 for axis in axes if length(source.call, axis) == 1})
 
 
-def _arguments(source: ExportSource, call: Call, trace: Trace | None = None) -> dict[str, Any]:
+def _arguments(source: ExportSource, call: Call, modes: list[TorchFunctionMode]) -> dict[str, Any]:
     tensors = [each.clone(memory_format=torch.contiguous_format) for each in trees.tensors(call)]
     return {
-        "model": _Flat(throwaway(source.model), call, trace).eval(),
+        "model": _Flat(throwaway(source.model), call, modes).eval(),
         "args": (tensors,),
         "input_names": source.input_names,
         "output_names": source.output_names,

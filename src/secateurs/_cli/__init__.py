@@ -45,9 +45,9 @@ def main() -> None:
 
     \b
     Examples:
-      secateurs inspect timm:resnet50.a1_in1k
-      secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 -o small/
+      secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 --methods auto -o small/
       secateurs audit timm:resnet18.a1_in1k small/ --data other-photos/
+      secateurs inspect timm:resnet50.a1_in1k
 
     \b
     Exit codes: 0 done, 1 bad input, 2 bad usage, 3 audit failed, 4 audit undecided,

@@ -62,17 +62,19 @@ class InspectArguments(Arguments):
 
 @dataclass(frozen=True)
 class ShrinkArguments(Arguments):
-    """Cut a model to a budget, repair it, and save it with a report.
+    """Shrink a model to a budget, and save it with a report.
 
-    Give one budget or several. If the run is stopped, the same command resumes it.
+    Start with --methods auto, which weighs quantization and low rank against pruning. Give one
+    budget or several. If the run is stopped, the same command resumes it.
 
     \b
     Examples:
       secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 \\
-          --methods prune,int8 -o small/
-      secateurs shrink hf:my-classifier/ --data reviews.csv --max-drop 0.01 -o small/
+          --methods auto -o small/
+      secateurs shrink hf:my-classifier/ --data reviews.csv --max-drop 0.01 \\
+          --methods auto -o small/
       secateurs shrink nets.py:build --weights best.safetensors --data train.npz \\
-          --eval-data test.npz --size-mb 1 -o small/
+          --eval-data test.npz --size-mb 1 --methods prune,int8 -o small/
     """
 
     model: o.Model
@@ -84,9 +86,14 @@ class ShrinkArguments(Arguments):
     params: Annotated[float | None, Option(help="Budget: the fraction of parameters kept.")] = None
     size_mb: Annotated[float | None, Option(help="Budget: the deployed file's size.")] = None
     max_drop: Annotated[float | None, Option(help="Budget: the most the metric may drop.")] = None
-    methods: Annotated[str, Option(metavar="A,B", help="Any of prune, lowrank, int8 and int4.")] = (
-        "prune"
-    )
+    methods: Annotated[
+        str,
+        Option(
+            metavar="auto|A,B",
+            help="auto takes every method that suits the model, the budget and the target, "
+            "and usually loses least. Or name any of prune, lowrank, int8 and int4.",
+        ),
+    ] = "prune"
     steps: Annotated[int, Option(min=0, help="Steps of distillation after the repair.")] = 0
     recipes: Annotated[
         str | None, Option(metavar="A,B", help="Training recipes, such as low_churn.")

@@ -38,7 +38,7 @@ def run(given: ProbeArguments) -> CommandOutput:
 
 
 def _calls(model: nn.Module, models: Models, given: ProbeArguments) -> list[Any]:
-    """The one to time, and then single examples on which outputs are compared."""
+    """Return the batch to time, followed by single examples on which outputs are compared."""
     several = as_call(example_inputs(models, given, _CHECKED_EXAMPLES), model, None)
     timed = as_call(example_inputs(models, given, given.batch_size), model, None)
     calls = [timed.resized(given.batch_size), *(several.rows([n]) for n in range(several.size))]

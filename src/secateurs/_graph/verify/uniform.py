@@ -22,7 +22,9 @@ from secateurs._graph.surgery.configs import (
     has_config,
 )
 
-_UNDESCRIBED = Pin("uniform=True, and the config cannot describe another size for them")
+
+def _undescribed() -> Pin:
+    return Pin(f"{option('uniform', True)}, and the config cannot describe another size for them")
 
 
 def with_knobs(analysis: Analysis, uniform: bool) -> Analysis:
@@ -58,7 +60,7 @@ def linked_groups(analysis: Analysis) -> tuple[Analysis, list[list[int]]]:
         stuck.update(*(link for link in links if math.gcd(*analysis.coupling.widths[link]) == 1))
         if not stuck:
             return analysis, links
-        analysis = analysis.pinning(stuck, _UNDESCRIBED)
+        analysis = analysis.pinning(stuck, _undescribed())
     return analysis, [[group] for group in range(len(analysis.coupling.groups))]
 
 
@@ -86,7 +88,7 @@ def verify_linked(
     fixing = (
         link for link in cut if config_edits(analysis, kept | np.isin(group_of, link)) is not None
     )
-    return analysis.pinning(next(fixing, cut[0]), _UNDESCRIBED), False
+    return analysis.pinning(next(fixing, cut[0]), _undescribed()), False
 
 
 def _groups_by_axis(analysis: Analysis) -> dict[tuple[str, int], set[int]]:

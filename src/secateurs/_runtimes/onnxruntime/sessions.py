@@ -12,7 +12,7 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option
 from secateurs._runtimes.onnxruntime.on_device import open_session
 from secateurs._runtimes.target import Target
 
@@ -86,7 +86,7 @@ def open_on_target(
             raise SecateursError(
                 f"onnxruntime lists CUDA but could not load it for '{target.device}', and would "
                 "run on the CPU. Install the CUDA and cuDNN versions that onnxruntime-gpu needs, "
-                "or use device='cpu'."
+                f"or use {option('device', 'cpu')}."
             )
         session.disable_fallback()
     return session
@@ -102,5 +102,6 @@ def providers(target: Target) -> list[Any]:
 def require_gpu_provider() -> None:
     if _CUDA not in onnxruntime.get_available_providers():
         raise SecateursError(
-            "onnxruntime has no GPU on this machine. Install onnxruntime-gpu, or use device='cpu'."
+            "onnxruntime has no GPU on this machine. Install onnxruntime-gpu, or use "
+            f"{option('device', 'cpu')}."
         )

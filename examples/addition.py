@@ -76,12 +76,12 @@ def main(quick: bool) -> dict:
     print("Paper: no errors, with 2 live recurrent units")
     print(f"Here: {is_exact(model, test).float().mean():.1%} of sums exact, with {live}")
 
-    data, lessons = sums(200 if quick else 8000), 10 if quick else 3000
+    data, distill_steps = sums(200 if quick else 8000), 10 if quick else 3000
     result = sec.shrink(
         model,
         data,
         params=SHARE,
-        steps=lessons,
+        steps=distill_steps,
         forward=unrolled,
         metric=is_exact,
         eval_data=sums(500, 100, ends=0),
@@ -97,7 +97,7 @@ def main(quick: bool) -> dict:
     if not quick:
         cut = models["magnitude"] = by_magnitude(model, data[0][:2], unrolled)
         models["magnitude, distilled"] = sec.distill(
-            cut, model, data, steps=lessons, forward=unrolled
+            cut, model, data, steps=distill_steps, forward=unrolled
         )
         models["from scratch"] = trained(
             widest(lambda n: DualRNN(5 * n // 8 or 1, n), model), steps

@@ -147,12 +147,12 @@ def main(quick: bool) -> dict:
     print("Paper: closed -5.85, open -5.19, not watching -4.82, watching -4.59, oracle -4.47")
     print(f"Here: closed {closed:.2f}, open {opened:.2f}, oracle {test[1].amax(1).mean():.2f}")
 
-    data, lessons = examples(64 if quick else 6000)[0], 5 if quick else 500
+    data, distill_steps = examples(64 if quick else 6000)[0], 5 if quick else 500
     result = sec.shrink(
         model,
         data,
         params=SHARE,
-        steps=lessons,
+        steps=distill_steps,
         metric=episode_return,
         eval_data=examples(64 if quick else 500),
     )
@@ -160,7 +160,7 @@ def main(quick: bool) -> dict:
     models = {"original": model, "secateurs": result.model}
     if not quick:
         cut = models["magnitude"] = by_magnitude(model, examples(2)[0])
-        models["magnitude, distilled"] = sec.distill(cut, model, data, steps=lessons)
+        models["magnitude, distilled"] = sec.distill(cut, model, data, steps=distill_steps)
         models["from scratch"] = trained(widest(Assistant, model), steps)
         models["not watching"] = trained(Assistant(width, watches=False), steps)
     scores = compare(models, lambda each: episode_return(each, test), "Return")

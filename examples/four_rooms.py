@@ -167,16 +167,16 @@ def main(quick: bool) -> dict:
     policy = trained(Policy(8 if quick else 16), quick)
     print("Paper: twice the speed at the same reward, with several actions a pass")
 
-    data, lessons = partial(visited, episodes=10 if quick else 200), 30 if quick else 600
+    data, distill_steps = partial(visited, episodes=10 if quick else 200), 30 if quick else 600
     result = sec.shrink(
-        policy, data, params=SHARE, steps=lessons, metric=episode_return, eval_data=CHECK
+        policy, data, params=SHARE, steps=distill_steps, metric=episode_return, eval_data=CHECK
     )
 
     models = {"original": policy, "secateurs": result.model}
     if not quick:
         print_time_per_action(models)
         cut = models["magnitude"] = by_magnitude(policy, VIEWS[:2])
-        models["magnitude, distilled"] = sec.distill(cut, policy, data, steps=lessons)
+        models["magnitude, distilled"] = sec.distill(cut, policy, data, steps=distill_steps)
         models["from scratch"] = trained(widest(Policy, policy), quick)
     scores = compare(models, lambda each: episode_return(each, TEST), "Return")
     aimless = episode_return(lambda x: Categorical(torch.rand(len(x), HORIZON, 3)), TEST).mean()

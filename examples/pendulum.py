@@ -146,12 +146,12 @@ def main(quick: bool) -> dict:
         print(f"Paper: a return of {TARGET_RETURN} in fewer steps than TD3")
         print(f"Here: {ours} steps, and TD3 {theirs}")
 
-    data, lessons = partial(visited, episodes=2 if quick else 30), 90 if quick else 1000
+    data, distill_steps = partial(visited, episodes=2 if quick else 30), 90 if quick else 1000
     result = sec.shrink(
         actor,
         data,
         params=SHARE,
-        steps=lessons,
+        steps=distill_steps,
         metric=episode_return,
         eval_data=range(101, 111 if quick else 151),
     )
@@ -160,7 +160,7 @@ def main(quick: bool) -> dict:
     models, test = {"original": actor, "secateurs": result.model}, range(10**7, 10**7 + 200)
     if not quick:
         cut = models["magnitude"] = by_magnitude(actor, torch.zeros(2, 3))
-        models["magnitude, distilled"] = sec.distill(cut, actor, data, steps=lessons)
+        models["magnitude, distilled"] = sec.distill(cut, actor, data, steps=distill_steps)
         models["from scratch"] = widest(Actor, actor)
         list(learn(models["from scratch"], steps))
     test = test[:30] if quick else test

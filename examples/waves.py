@@ -2,7 +2,7 @@
 
 One cell runs at every node of a lattice. Each node has a static code, which is fitted by gradient
 and comes to stand for the local speed. So that minutes of training suffice, the cell here also sees
-its neighbours' values, predicts an acceleration, and trains on short stretches. The code scales its
+its neighbours' values, predicts an acceleration, and trains on short windows. The code scales its
 inputs and it has no biases, so calm water stays calm.
 """
 
@@ -19,7 +19,7 @@ import secateurs as sec
 SPEEDS = torch.tensor([0.2, 0.3, 0.5, 0.6, 0.8, 0.9])
 NEW_SPEEDS = torch.cat([SPEEDS, torch.tensor([0.4, 0.7, 1.0])])
 GUIDED, FREE = 30, 90  # steps of a test
-SHORT_GUIDED, SHORT_FREE = 4, 12  # steps of a lesson
+SHORT_GUIDED, SHORT_FREE = 4, 12  # steps of a training window
 
 
 def around(field):
@@ -65,7 +65,7 @@ def rollout(cell: Cell, guide, codes, steps: int = SHORT_FREE):
     return torch.stack(frames[-steps:], 1)
 
 
-def stretches(sequences, count: int):
+def short_windows(sequences, count: int):
     """Guiding frames, and those that follow."""
     windows = sequences.unfold(1, SHORT_GUIDED + SHORT_FREE, 1).movedim(-1, 2)
     picked = windows[tuple(torch.randint(each, (count,)) for each in windows.shape[:2])]
@@ -77,11 +77,11 @@ def fit(cell: Cell, sequences, steps: int, *, weights: bool, codes: bool = True)
     raw = torch.zeros(sequences.shape[2:], requires_grad=True)
     groups = [{"params": [raw] * codes}, {"params": list(cell.parameters()) * weights}]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99))
-    pace = torch.optim.lr_scheduler.OneCycleLR(
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, [0.03 if weights else 0.2, 0.01], steps, pct_start=0.1, cycle_momentum=False
     )
     for step in range(steps):
-        guide, wanted = stretches(sequences, 2)
+        guide, wanted = short_windows(sequences, 2)
         # It feeds itself for longer as it learns.
         free = min(SHORT_FREE, 1 + 2 * SHORT_FREE * step // steps) if weights else SHORT_FREE
         with torch.enable_grad():
@@ -90,7 +90,7 @@ def fit(cell: Cell, sequences, steps: int, *, weights: bool, codes: bool = True)
             F.mse_loss(predicted, wanted[:, :free]).log().backward()
         nn.utils.clip_grad_norm_(cell.parameters(), 1)
         optimizer.step()
-        pace.step()
+        schedule.step()
         if weights:
             raw.data = (raw.data - raw.data.mean()) / raw.data.std().clamp(min=1)
     return raw.detach()
@@ -103,7 +103,7 @@ def rollout_error(cell: Cell, sequences, codes):
 
 def main(quick: bool) -> dict:
     torch.manual_seed(0)
-    side, steps, fitting = (8, 400, 150) if quick else (16, 800, 200)
+    side, steps, code_steps = (8, 400, 80) if quick else (16, 800, 200)
     speeds, new_speeds = (x[torch.randint(len(x), (side, side))] for x in (SPEEDS, NEW_SPEEDS))
     sequences, known, test = (
         waves(speeds, 100),
@@ -114,10 +114,10 @@ def main(quick: bool) -> dict:
     codes = fit(cell, sequences, steps, weights=True)
 
     # A corner of the map is enough to shrink on, since every node runs the same cell.
-    count, lessons = (16, 2) if quick else (8000, 600)
-    guide, wanted = stretches(waves(speeds[:6, :6], 200), count)
+    count, distill_steps = (16, 40) if quick else (8000, 600)
+    guide, wanted = short_windows(waves(speeds[:6, :6], 200), count)
     data = (guide, codes[:6, :6].expand(count, -1, -1)), wanted
-    options = {"steps": lessons, "forward": rollout}
+    options = {"steps": distill_steps, "forward": rollout}
     result = sec.shrink(
         cell,
         data,
@@ -143,7 +143,9 @@ def main(quick: bool) -> dict:
         torch.manual_seed(1)
         found = torch.zeros(side, side)
         if names[model] != "without codes":
-            found = fit(copy.deepcopy(model).requires_grad_(False), known, fitting, weights=False)
+            found = fit(
+                copy.deepcopy(model).requires_grad_(False), known, code_steps, weights=False
+            )
             order = abs(spearmanr(found.flatten(), new_speeds.flatten()).statistic)
             print(f"Rank correlation of codes and speeds, {names[model]}: {order:.2f}")
         return rollout_error(model, test, found)

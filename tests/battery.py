@@ -12,6 +12,7 @@ from nets import same_weights, shrink, size
 from oracle import gap, leaves, run
 
 import secateurs as sec
+from secateurs._data.models import own_copy
 from secateurs._runtimes.onnxruntime.export import ExportError
 
 
@@ -90,13 +91,35 @@ def like(inputs):
     return torch.randint_like(inputs, inputs.min(), inputs.max() + 1)
 
 
-def check_repair(model, inputs, params=0.6):
-    """On inputs that it has not seen, the refit must beat the same cut without it."""
+# The share of a cut's output error that may remain after the repair. Random weights and random
+# inputs leave some models with little that the remaining channels can predict.
+_MOST_REMAINING = 0.6
+_HARDER_TO_REPAIR = {
+    **dict.fromkeys(["cnn_then_lstm", "einsum_attention", "linear_to_map"], 0.75),
+    **dict.fromkeys(["computed_weights", "grouped_query_attention", "layer_scale"], 0.75),
+    **dict.fromkeys(["grouped_transposed_conv", "hardcoded_view", "pixel_shuffle"], 0.85),
+    **dict.fromkeys(["self_concat", "shared_module", "weight_norm_conv"], 0.85),
+    **dict.fromkeys(["3d", "dual_rnn", "group_norm", "padded_shortcut"], 0.9),
+    **dict.fromkeys(["flatten_linear", "fused_swiglu", "written_into_a_buffer"], 0.97),
+}
+
+
+@torch.no_grad()
+def _outputs(model, examples):
+    model = own_copy(model)  # deepcopy refuses some computed weights
+    outputs = (each for inputs, _ in examples for each in run(model, inputs))
+    return torch.cat([each.flatten() for each in outputs if each.is_floating_point()])
+
+
+def check_repair(model, inputs, params=0.6, name=None):
+    """On unseen inputs, the refit must remove much of the error of the same cut without it."""
     data = [(like(inputs), None) for _ in range(150)]
-    repaired = shrink(model, data, params=params)
-    with mock.patch("secateurs._methods.repair.refit"):
-        unrepaired = shrink(model, data, params=params)
+    options, unseen = {"params": params, "eval_data": data[:4]}, data[:24]
+    repaired = shrink(model, data[24:], **options)
+    with mock.patch("secateurs._repair.refit._refit_layer"):
+        unrepaired = shrink(model, data[24:], **options)
     assert repaired.plan.kept == unrepaired.plan.kept
-    errors = [each.report.to_dict()["output_error"] for each in (repaired, unrepaired)]
-    assert errors[0] < 0.97 * errors[1], errors
+    expected = _outputs(model, unseen)
+    errors = [expected.dist(_outputs(each.model, unseen)) for each in (repaired, unrepaired)]
+    assert errors[0] < _HARDER_TO_REPAIR.get(name, _MOST_REMAINING) * errors[1], errors
     return repaired

@@ -1,7 +1,9 @@
 """Labelled ONNX files, timed functions, detectors' outputs and other machines' profiles."""
 
+import itertools
 import json
 import shutil
+from ast import literal_eval
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from nets import ResidualNet, blobs, mlp, shrink
+from nets import mlp, shrink
+from torch import nn
 from users import run
 
 import secateurs as sec
@@ -85,10 +88,22 @@ def test_boxes_in_pixels_and_scores_count_alike():
     assert mean_squares(logits := 30 * torch.randn(64, 10)) == logits.square().mean()
 
 
+class TwoBranches(nn.Module):
+    """The first branch runs on each of three tokens, and the second once on their mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.per_token, self.pooled = mlp(8, 128, 4), mlp(8, 128, 4)
+
+    def forward(self, tokens):
+        return self.per_token(tokens).sum(1) + self.pooled(tokens.mean(1))
+
+
 @pytest.fixture(scope="module")
 def profile(tmp_path_factory):
     folder = tmp_path_factory.mktemp("device") / "probe"
-    outcome = run(f"probe nets:ResidualNet --input-shape 3,6,6 --methods prune -o {folder}")
+    model = "test_deployment:TwoBranches --input-shape 3,8"
+    outcome = run(f"probe {model} --methods prune -o {folder}")
     assert outcome.exit_code == 0, outcome.output
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(on_device, "_SECONDS_EACH_INSTANCE", 0)
@@ -100,12 +115,29 @@ def on(profile, folder):
     return sec.Target(profile=file)
 
 
-def test_times_are_those_of_the_profiled_machine(profile, tmp_path):
-    slow = profile | {"models": {"float": {"latency_ms": 5000, "speedup": 1}}, "machine": "armv7l"}
-    result = shrink(ResidualNet(), blobs(64)[0], macs=0.5, target=on(slow, tmp_path))
-    report = result.report.to_dict()
-    assert report["original"]["latency_ms"] == 5000
-    assert report["candidate"]["latency_ms"] == pytest.approx(5000 / report["speedup"])
+def test_the_cut_falls_on_the_layers_that_are_slow_on_the_profiled_machine(
+    profile, tmp_path, monkeypatch
+):
+    # On this clock every local timing is equal, so that only the profile tells models apart.
+    monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
+
+    def made_up_ms(layer):
+        """The pooled branch has a quarter of the MACs, but takes nearly all the time there."""
+        rows, inputs, outputs, *_ = literal_eval(layer)
+        return inputs * outputs * (1 if rows == 1 else 1e-4)
+
+    other_machine = profile | {
+        "machine": "armv7l",
+        "layers": {layer: made_up_ms(layer) for layer in profile["layers"]},
+        "models": {"float": {"latency_ms": 1536, "speedup": 1}},  # 12 ms for each pooled unit
+    }
+    target = on(other_machine, tmp_path)
+    result = shrink(TwoBranches(), torch.randn(200, 3, 8), latency_ms=800, target=target)
+    report, pooled_units = result.report.to_dict(), result.model.pooled[0].out_features
+    assert 40 <= pooled_units <= 66
+    assert result.model.per_token[0].out_features >= 112
+    assert report["original"]["latency_ms"] == 1536
+    assert report["candidate"]["latency_ms"] == pytest.approx(12 * pooled_units, rel=0.1)
     assert report["target"].items() >= {"predicted": True, "cpu": "armv7l", "threads": 1}.items()
 
 
@@ -122,7 +154,7 @@ def test_times_are_those_of_the_profiled_machine(profile, tmp_path):
 def test_a_profile_that_does_not_fit_is_refused(profile, tmp_path, change, options, message):
     target = on(profile | change, tmp_path)
     with pytest.raises(sec.SecateursError, match=message):
-        shrink(ResidualNet(), blobs(32)[0], speedup=2, target=target, **options)
+        shrink(TwoBranches(), torch.randn(32, 3, 8), speedup=2, target=target, **options)
 
 
 def test_the_check_on_the_device_fails_a_wrong_file_and_a_missed_budget(

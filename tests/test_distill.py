@@ -85,7 +85,11 @@ def _tokens():
 TASKS = {
     "regression": (lambda n: mlp(8, n, 2), _numbers, lambda x, y: y),
     "binary": (lambda n: mlp(8, n, 1), _numbers, lambda x, y: (y[:, 0] > y.median()).long()),
-    "chances": (lambda n: mlp(8, n, 3).append(nn.Softmax(1)), _numbers, lambda x, y: y.argmax(1)),
+    "probabilities": (
+        lambda n: mlp(8, n, 3).append(nn.Softmax(1)),
+        _numbers,
+        lambda x, y: y.argmax(1),
+    ),
     "multilabel": (lambda n: mlp(8, n, 4), _numbers, lambda x, y: (y > 0).float()),
     "tokens": (_tagger, _tokens, lambda x, y: y.argmax(2).where(x > 2, -100)),
     "language": (_language_model, _tokens, lambda x, y: None),

@@ -20,7 +20,7 @@ def scores_of(example):
 def test_addition():
     scores = scores_of("addition")
     assert scores["original"] > 0.8
-    assert scores["secateurs"] > 0.1
+    assert scores["secateurs"] > 0.5  # every digit of a sum must be right
 
 
 @pytest.mark.parametrize(("example", "gain"), [("pendulum", 400), ("four_rooms", 0.2)])
@@ -37,7 +37,8 @@ def test_the_assistant_beats_both_fixed_choices():
 
 def test_waves_are_predicted_better_than_by_calm_water():
     scores = scores_of("waves")
-    assert scores["original"] < scores["zero"] / 2
+    assert scores["original"] < scores["zero"] / 10
+    assert scores["secateurs"] < scores["zero"] / 3
 
 
 def test_stable_baselines_predicts_with_the_shrunk_actor():

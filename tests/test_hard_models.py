@@ -52,4 +52,4 @@ def test_every_depth_of_cut(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_repair(name, quick_timing):
-    check_repair(*CASES[name]())
+    check_repair(*CASES[name](), name=name)

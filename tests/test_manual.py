@@ -10,12 +10,12 @@ from users import photos, reviews, run, text_model, timm_model
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def follow(page, stand_ins):
+def follow(page, replacements):
     """Returns what the commands printed. A block that begins with a file's name is that file."""
     printed = []
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
-        for pattern, stand_in in stand_ins.items():
-            code = re.sub(pattern, stand_in, code)
+        for pattern, replacement in replacements.items():
+            code = re.sub(pattern, replacement, code)
         if language == "sh":
             for command in code.replace("\\\n", "").splitlines():
                 outcome = run(command.removeprefix("secateurs "))
@@ -49,12 +49,12 @@ def test_the_recipes(capsys):
     photos(Path("photos"), each=8)
     reviews(Path("reviews.csv"))
     # What is timed belongs in a benchmark, so here the budgets are counted.
-    stand_ins = {
+    replacements = {
         r"timm:\S+": timm_model(Path("resnet")),
         r"hf:\S+": text_model(Path("bert")),
         r"--(speedup|max-drop) \S+": "--params 0.7",
     }
-    printed = follow("recipes.md", stand_ins)
+    printed = follow("recipes.md", replacements)
     assert "float32[1, 3, 32, 32]" in printed[-1]
     assert re.search(r"\['(NEGA|POSI)TIVE', '(NEGA|POSI)TIVE'\]", capsys.readouterr().out)
     # The saved tokenizer and classes serve the folder alone.

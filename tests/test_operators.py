@@ -191,7 +191,7 @@ def test_slight_and_deep_cuts(name, remove):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_repair(name, quick_timing):
-    check_repair(*build(name))
+    check_repair(*build(name), name=name)
 
 
 @pytest.mark.parametrize("batch_first", [False, True])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from nets import blobs, enlivened, mlp, same_weights, shrink
+from scipy.stats import spearmanr
 from torch import nn
 from torch.nn.utils import prune as torch_prune
 
@@ -118,15 +119,30 @@ def test_agreement_and_blending():
 
 def test_criteria_keep_the_widths_and_change_the_units(trained):
     model, images, _ = trained
-    few = {"blend": {"population": 2, "generations": 2}}
     results = [
         shrink(model, images[:80], macs=0.5, criterion=each)
-        for each in (None, "fpgm", "entropy", "taylor_gamma", few)
+        for each in (None, "fpgm", "entropy", "taylor_gamma")
     ]
     assert len({str([p.shape for p in each.model.parameters()]) for each in results}) == 1
-    assert len({str(each.plan.kept) for each in results[:4]}) == 4
-    report = results[-1].report.to_dict()
-    assert np.diag(report["criteria_agreement"]["spearman"]) == pytest.approx([1] * len(CRITERIA))
+    assert len({str(each.plan.kept) for each in results}) == 4
+
+
+def test_a_blend_keeps_the_widths_and_reports_how_its_criteria_agree():
+    model, x = mlp(5, 24, 3), torch.randn(80, 5)
+    few = {"blend": {"population": 2, "generations": 2}}
+    default, blended = (shrink(model, x, macs=0.5, criterion=each) for each in (None, few))
+    assert blended.model[0].out_features == default.model[0].out_features
+    with torch.no_grad():
+        filters = model[0].weight
+        scores = {
+            "l1": filters.abs().sum(1),
+            "l2": filters.norm(dim=1),
+            "fpgm": torch.cdist(filters, filters).sum(1),
+        }
+    expected = spearmanr(torch.stack([*scores.values()]), axis=1).statistic
+    reported = np.array(blended.report.to_dict()["criteria_agreement"]["spearman"])
+    rows = [CRITERIA.index(name) for name in scores]
+    assert reported[np.ix_(rows, rows)] == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -17,4 +17,4 @@ def test_every_depth_of_cut(name, remove):
 @pytest.mark.parametrize("name", SHAPES)
 def test_repair(name, quick_timing):
     # Untrained, they have many dead units, which go for nothing.
-    check_repair(*SHAPES[name](), params=0.35)
+    check_repair(*SHAPES[name](), params=0.35, name=name)

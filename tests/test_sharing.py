@@ -67,7 +67,7 @@ def test_computed_weights_keep_their_values(kind, tmp_path, no_export):
     assert (small.state_dict().keys() == model.state_dict().keys()) == ("weight_norm" in kind)
     assert set(result.plan.removed) == model.state_dict().keys() - small.state_dict().keys()
 
-    for each in (result, check_repair(model, (x,)), sec.prune(small, x)):
+    for each in (result, check_repair(model, (x,), name="computed_weights"), sec.prune(small, x)):
         each.save(tmp_path)
         loaded = sec.load(tmp_path, build())
         loaded.load_state_dict(each.model.state_dict())

@@ -20,7 +20,7 @@ from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
 from secateurs._store.plan_file import attached
 from secateurs._store.workdir import writable_folder
-from secateurs._train.feed import BATCH_SIZE, Pool
+from secateurs._train.data import BATCH_SIZE, ExamplePool
 from secateurs._train.phase import Phase, train_phase
 from secateurs._train.rendezvous import join_processes
 from secateurs._train.rollouts import Rollouts, as_collector, collected, train_on_rollouts
@@ -77,18 +77,20 @@ def distill(
         protected = protected_names(protect, student, trained)
         if collect := as_collector(data):
             data = collected(collect, read.model, seed)
-        pool = Pool(open_source(data, read, "data"), steps * processes.size, seed)
-        pool.read_through()
-        feed = pool.feed(hold_out=eval_data is None)
+        pool = ExamplePool(open_source(data, read, "data"), steps * processes.size, seed)
+        pool.fill()
+        train_data = pool.split(hold_out=eval_data is None)
         if eval_data is not None:
             source = open_source(eval_data, read, "eval_data")
-            feed = replace(feed, held_out=Spool.of(source.regrouped(source.stream, BATCH_SIZE)))
+            train_data = replace(
+                train_data, held_out=Spool.of(source.regrouped(source.stream, BATCH_SIZE))
+            )
         if steps:
-            config = options.config(feed, seed, processes)
+            config = options.config(train_data, seed, processes)
             phase = Phase(range(steps), attached(trained), protected)
             rest = config, phase, Progress(progress and processes.is_leader), folder
             if collect:
-                held_out = None if eval_data is None else feed.held_out
+                held_out = None if eval_data is None else train_data.held_out
                 train_on_rollouts(trained, Rollouts(collect, read, seed, (data,)), *rest, held_out)
             else:
                 train_phase(trained, read.model, *rest)

@@ -28,7 +28,7 @@ from secateurs._search.evaluator import Hooks
 from secateurs._store.result import Result
 from secateurs._store.workdir import Workdir
 from secateurs._train.coordinator import Coordinator
-from secateurs._train.feed import Pool
+from secateurs._train.data import ExamplePool
 from secateurs._train.phase import require_trainable
 from secateurs._train.refinement import Refinement
 from secateurs._train.rendezvous import join_processes, process_count
@@ -47,7 +47,7 @@ class Extensions:
         self._seed, self._progress = seed, progress
         self._collect = as_collector(data)
         self._rollouts: Rollouts | None = None
-        self._pool: Pool | None = None
+        self._pool: ExamplePool | None = None
 
     def examples_in(self, data: Any, model: nn.Module) -> Any:
         """Call `data` with the original if it is a function."""
@@ -65,7 +65,7 @@ class Extensions:
     def keep_for_training(self, source: Source) -> Source:
         """Return a source that keeps the examples of a stream as they are read."""
         if self._options.steps:
-            self._pool = Pool(source, self._options.steps * process_count(), self._seed)
+            self._pool = ExamplePool(source, self._options.steps * process_count(), self._seed)
         return self._pool.source if self._pool else source
 
     def run(
@@ -80,8 +80,8 @@ class Extensions:
         shared = analysis.model, settings, replace(self._options, augment=None)
         processes, config = join_processes(analysis.model, chain(shared, calibration.batches)), None
         if self._pool:
-            feed = self._pool.feed(held_out.set_aside, calibration.batches)
-            config = self._options.config(feed, self._seed, processes)
+            train_data = self._pool.split(held_out.set_aside, calibration.batches)
+            config = self._options.config(train_data, self._seed, processes)
             require_trainable(analysis.model, config, analysis.protected)
         self._coordinator = Coordinator(processes, analysis, calibration, config, self._progress)
         return self._coordinator.run(work)

@@ -27,7 +27,7 @@ class Gram:
         if count >= enough and columns <= TOO_WIDE:
             self._flush()
 
-    def take_in(self, other: "Gram") -> None:
+    def merge(self, other: "Gram") -> None:
         """Add another Gram matrix to this one."""
         if other._upper is not None:
             self._upper = other._upper if self._upper is None else self._upper + other._upper

@@ -29,12 +29,12 @@ _GOLDEN_RATIO = 0.6180339887  # whose multiples spread evenly, however the data 
 
 
 @dataclass(frozen=True)
-class Rows:
+class OriginalRows:
     """A weighted sample of a layer's rows in one batch, with the original's outputs there."""
 
     index: Tensor
     weight: Tensor
-    among: int  # the number of rows that the sample was drawn from
+    population: int  # the number of rows that the sample was drawn from
     outputs: Tensor
     skip: Tensor | None
 
@@ -55,13 +55,13 @@ class Statistics:
     """Every layer's statistics, and the sampled rows that the repair fits to."""
 
     layers: dict[str, LayerStatistics]
-    rows: Spool[list[Rows]]  # for one layer and batch: a sample for each call of the layer
+    rows: Spool[list[OriginalRows]]  # for one layer and batch: a sample for each call of the layer
 
-    def take_in(self, key: str, other: LayerStatistics, rows: dict[int, list[Rows]]) -> None:
+    def merge(self, key: str, other: LayerStatistics, rows: dict[int, list[OriginalRows]]) -> None:
         """Merge a layer's statistics from other batches, such as another process's."""
         layer = self.layers.setdefault(key, LayerStatistics())
-        layer.inputs.take_in(other.inputs)
-        layer.gradients.take_in(other.gradients)
+        layer.inputs.merge(other.inputs)
+        layer.gradients.merge(other.gradients)
         layer.weight, layer.count = layer.weight + other.weight, layer.count + other.count
         for number, each in rows.items():
             layer.places[number] = len(self.rows)
@@ -81,7 +81,7 @@ def collect(
     Each batch is seeded by its number, so that processes can share the work.
     """
     layers: dict[str, LayerStatistics] = defaultdict(LayerStatistics)
-    spool: Spool[list[Rows]] = Spool()
+    spool: Spool[list[OriginalRows]] = Spool()
     for number, batch in batches:
         program = programs(batch.call)
         coverages = {
@@ -134,7 +134,7 @@ class _Sampler:
             gradients = torch.linalg.vector_norm(gradients, dim=1).view(-1, 1, 1)
         layer.gradients.add(gradients)
 
-    def rows(self, tail: Tail | None) -> Rows:
+    def rows(self, tail: Tail | None) -> OriginalRows:
         site, observed = self.site, self._observed
         # Take many rows for each column, but fewer where rows cost much time or memory.
         wanted = max(16384, min(64 * site.columns, 1e11 / site.columns**2))
@@ -146,7 +146,7 @@ class _Sampler:
             else None
         )
         outputs = site.output_rows(observed.output, index).float()
-        return Rows(index, self._importance[index] / probability, site.rows, outputs, skip)
+        return OriginalRows(index, self._importance[index] / probability, site.rows, outputs, skip)
 
     def _draw(self, total_rows: float) -> tuple[Tensor, Tensor]:
         """Draw rows in proportion to their importance, and return them with their probabilities."""

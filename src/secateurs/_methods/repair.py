@@ -18,7 +18,7 @@ from secateurs._evaluate.figures import Figures
 from secateurs._graph.surgery.plan import Plan
 from secateurs._methods.edit import Edit
 from secateurs._progress import Progress
-from secateurs._repair.refit import only_checks, refit
+from secateurs._repair.refit import is_for_validation, refit
 from secateurs._store.fingerprint import fingerprint
 from secateurs._store.stages import cached_repair
 from secateurs._store.workdir import Workdir
@@ -39,7 +39,7 @@ class Repaired:
 def calibration_of(batches: Spool[Batch], source: Source, batch_size: int) -> Calibration:
     """Set apart, for validation, an even sample of the examples that `refit` never fits."""
     count = sum(batch.size for batch in batches)
-    unfitted = only_checks(torch.arange(count)).nonzero()[:, 0]
+    unfitted = is_for_validation(torch.arange(count)).nonzero()[:, 0]
     chosen, first, parts = (
         unfitted[:: len(unfitted) // (_MOST_VALIDATION_EXAMPLES + 1) + 1],
         0,

@@ -12,7 +12,7 @@ from secateurs._papers.criteria.blend import blend
 from secateurs._papers.recipes import RECIPES
 from secateurs._papers.schedules import SCHEDULES
 from secateurs._papers.weight_masks import MASKS
-from secateurs._train.feed import Feed
+from secateurs._train.data import TrainData
 from secateurs._train.process_group import ProcessGroup
 from secateurs._train.state import Augment, RecipeSpec, TrainConfig
 
@@ -44,9 +44,9 @@ class TrainOptions:
         """The steps before the cut, which are half of them, rounded up."""
         return (self.steps + 1) // 2
 
-    def config(self, feed: Feed, seed: int, processes: ProcessGroup) -> TrainConfig:
+    def config(self, data: TrainData, seed: int, processes: ProcessGroup) -> TrainConfig:
         recipes = [RecipeSpec(name, RECIPES[name], each) for name, each in self.recipes.items()]
-        return TrainConfig(feed, self.steps, self.augment, recipes, seed, processes)
+        return TrainConfig(data, self.steps, self.augment, recipes, seed, processes)
 
 
 def read_criterion(given: Any) -> tuple[str, dict[str, Any]]:

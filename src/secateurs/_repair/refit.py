@@ -36,7 +36,7 @@ from secateurs._repair.truncation import truncation
 _VALIDATE_EVERY = 8
 
 
-def only_checks(examples: Tensor) -> Tensor:
+def is_for_validation(examples: Tensor) -> Tensor:
     """Return which calibration examples, given by number, are kept for validation."""
     return examples % _VALIDATE_EVERY == 1
 
@@ -156,7 +156,7 @@ def _best_change(samples: LayerSamples, sizes: list[int], with_offset: bool) -> 
     with closing(Spool[RowSample]()) as training, closing(Spool[RowSample]()) as validation:
         for batch, first in enumerate(accumulate(sizes[:-1], initial=0)):
             for whole in samples.in_batch(batch):
-                is_validation = only_checks(first + (whole.position * sizes[batch]).long())
+                is_validation = is_for_validation(first + (whole.position * sizes[batch]).long())
                 for fold, activated, chosen in zip(
                     folds, (training, validation), (~is_validation, is_validation), strict=True
                 ):

@@ -57,7 +57,7 @@ class LayerSamples:
         if live is None or len(samples) != len(sites):
             return
         for number, (site, rows) in enumerate(zip(sites, samples, strict=True)):
-            if site.rows != rows.among:
+            if site.rows != rows.population:
                 continue
             live = program.peek(filter(None, [site.input, site.bias]), live)
             inputs = site.input_rows(program.tensor(site.input, live), rows.index).float()
@@ -76,7 +76,9 @@ class LayerSamples:
                     preactivations += skip
                 if response.activation is None or len(sites) > 1:
                     preactivations = None
-            yield RowSample(inputs, errors, preactivations, rows.weight, rows.index / rows.among)
+            yield RowSample(
+                inputs, errors, preactivations, rows.weight, rows.index / rows.population
+            )
 
     def _kept(self, rows: Tensor) -> Tensor:
         """Select the kept groups and outputs from the original's (groups, rows, outputs)."""

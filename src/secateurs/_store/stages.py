@@ -7,7 +7,7 @@ from functools import cache
 from torch import nn
 
 from secateurs._calibrate.moments import Gram
-from secateurs._calibrate.statistics import LayerStatistics, Rows, Statistics
+from secateurs._calibrate.statistics import LayerStatistics, OriginalRows, Statistics
 from secateurs._data.models import stored_tensors
 from secateurs._data.spool import Spool
 from secateurs._progress import Progress
@@ -26,14 +26,16 @@ def cached_statistics(workdir: Workdir, collect: Callable[[], Statistics]) -> St
         lambda layers: {key: packed_layer(each) for key, each in layers.items()},
         lambda stored: {key: unpacked_layer(each) for key, each in stored.items()},
     )
-    rows: Spool[list[Rows]] = Spool()
+    rows: Spool[list[OriginalRows]] = Spool()
     for number, layer in enumerate(layers.values()):
         places = list(layer.places.values())
         part = _silent(workdir).remember(
             f"rows{number}",
             lambda places=places: {place: fresh().rows[place] for place in places},  # type: ignore[misc]
             lambda part: {place: [*map(vars, each)] for place, each in part.items()},
-            lambda stored: {place: [Rows(**x) for x in each] for place, each in stored.items()},
+            lambda stored: {
+                place: [OriginalRows(**x) for x in each] for place, each in stored.items()
+            },
         )
         if not fresh.cache_info().currsize:
             for place, each in part.items():

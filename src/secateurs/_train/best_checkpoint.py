@@ -19,7 +19,7 @@ class BestCheckpoint:
 
     def __init__(self, state: TrainState, recipes: list[Recipe]) -> None:
         self._state, self._recipes = state, recipes
-        self._held_out = state.config.feed.held_out
+        self._held_out = state.config.data.held_out
         self._expected = Spool.of(batch.call.outputs(state.teacher) for batch in self._held_out)
         self._initial_drop = self._drop(state.student)
         self.first_loss = self.loss = self._loss(state.student)

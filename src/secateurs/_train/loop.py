@@ -54,7 +54,7 @@ def train(
     updates_norms = bool(batch_norms(student)) and (best.update(state.average) or not keeps_best)
     restore(student, best.weights)
     restore(state.average, best.weights)
-    mode, optimizer = fastest_mode(state, config.feed.held_out[0]), _adam(state, recipes)
+    mode, optimizer = fastest_mode(state, config.data.held_out[0]), _adam(state, recipes)
     parts = [student, state.average, *recipes]
     step, saved_at = _resume(checkpoint, state, parts, optimizer, best), time.monotonic()
 
@@ -90,7 +90,7 @@ def _adam(state: TrainState, recipes: list[Recipe]) -> torch.optim.Adam:
 
     The rate is lower for a large model, and for one that is already close to its teacher.
     """
-    student, call = state.student, state.config.feed.held_out[0].call
+    student, call = state.student, state.config.data.held_out[0].call
     error = main_error(call.outputs(student), call.outputs(state.teacher), call).nan_to_num(1)
     error_factor = state.config.processes.broadcast(1 + 4 * min(1, error.item()))
     trained = [each for each in student.parameters() if each.requires_grad]
@@ -118,7 +118,7 @@ def _step(
     for part in parts:
         part.zero_grad()
     with isolated(_seed(config.seed, number)), torch.enable_grad():
-        pieces, total = config.feed.batch(number), torch.zeros(())
+        pieces, total = config.data.batch(number), torch.zeros(())
         for piece in pieces:
             for norm in batch_norms(state.student) if piece.size == 1 else ():
                 norm.eval()
@@ -154,7 +154,7 @@ def _seed(seed: int, number: int) -> int:
 def _reestimate(state: TrainState, model: nn.Module) -> None:
     def calls() -> Iterator[Call]:
         for number in range(_NORM_BATCHES):
-            yield from (piece.call for piece in state.config.feed.batch(number))
+            yield from (piece.call for piece in state.config.data.batch(number))
 
     with isolated(state.config.seed):
         reestimate(model, calls())

@@ -68,7 +68,7 @@ def require_trainable(model: nn.Module, config: TrainConfig, protected: Collecti
     """Try one training step, so that an error is raised before any long work."""
     with isolated(config.seed), _trainable(student := throwaway(model), protected):
         state, _ = _prepare_phase(student, model, config, Phase(range(config.steps)))
-        fastest_mode(state, state.config.feed.held_out[0])
+        fastest_mode(state, state.config.data.held_out[0])
 
 
 def _prepare_phase(
@@ -76,7 +76,7 @@ def _prepare_phase(
 ) -> tuple[TrainState, list[Recipe]]:
     config = replace(config, steps=len(phase.steps), first_step=phase.steps.start)
     if any(map(_is_half, teacher.parameters())):
-        teacher, config = throwaway(teacher).float(), replace(config, feed=config.feed.in_float())
+        teacher, config = throwaway(teacher).float(), replace(config, data=config.data.as_float32())
     state = prepare(student, throwaway(teacher), phase.plan, config)
     return state, [each.construct(state) for each in config.recipes]
 
@@ -109,17 +109,17 @@ def _is_half(tensor: torch.Tensor) -> bool:
 
 def _identity(state: TrainState, phase: Phase) -> Iterator[Any]:
     """Yield everything that affects the training, so that only the same run resumes from a file."""
-    config, feed = state.config, state.config.feed
+    config, data = state.config, state.config.data
     yield version("secateurs"), torch.__version__
     yield state.student, state.teacher, config.recipes, config.augment
     yield phase.steps, sorted(phase.protected), phase.schedule
     yield config.seed, config.processes.size
     yield [each.requires_grad for each in state.student.parameters()]
-    yield from feed.held_out
+    yield from data.held_out
     with isolated(config.seed):
         yield from map(
-            feed.batch, range(min(feed.length, phase.steps.stop * config.processes.size))
+            data.batch, range(min(data.length, phase.steps.stop * config.processes.size))
         )
         # Only the outputs reveal a change to the code of the models or the augmentation.
-        call = state.augmented(feed.held_out[0].call)
+        call = state.augmented(data.held_out[0].call)
         yield call.outputs(state.student), call.outputs(state.teacher)

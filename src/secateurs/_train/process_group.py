@@ -26,7 +26,7 @@ class ProcessGroup:
             return message
         return _accelerate().broadcast_object_list([trees.mapped(Tensor.cpu, message)])[0]
 
-    def gathered(self, part: Any) -> list[Any]:
+    def all_gather(self, part: Any) -> list[Any]:
         """Return every process's part, in the order of their ranks."""
         return [part] if self.size == 1 else _accelerate().gather_object([part])
 

@@ -24,7 +24,7 @@ from secateurs._errors import SecateursError, summarise
 from secateurs._methods.repair import Repaired, calibration_of, repair
 from secateurs._progress import Progress
 from secateurs._store.workdir import Workdir
-from secateurs._train.feed import Pool
+from secateurs._train.data import ExamplePool
 from secateurs._train.loop import TrainResult
 from secateurs._train.phase import Phase, train_phase
 from secateurs._train.rendezvous import process_count
@@ -99,10 +99,10 @@ def train_on_rollouts(
     outcomes = []
     for start, stop in pairwise(np.unique(marks).tolist()):
         rollouts = rollouts.with_those_of(student)
-        pool = Pool(rollouts.source(), stop - start, config.seed)
-        pool.read_through()
-        feed = pool.feed(hold_out=held_out is None)
-        config = replace(config, feed=replace(feed, held_out=held_out or feed.held_out))
+        pool = ExamplePool(rollouts.source(), stop - start, config.seed)
+        pool.fill()
+        data = pool.split(hold_out=held_out is None)
+        config = replace(config, data=replace(data, held_out=held_out or data.held_out))
         part = replace(phase, steps=range(start, stop))
         outcomes.append(
             train_phase(student, rollouts.read.model, config, part, progress, folder)[0]

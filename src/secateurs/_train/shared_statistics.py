@@ -33,13 +33,15 @@ def shared_statistics(
         return own
     device = next(analysis.model.parameters()).device
     # Layer by layer, as the rows of all would not fit in memory.
-    for key in dict.fromkeys(key for keys in processes.gathered(list(own.layers)) for key in keys):
+    for key in dict.fromkeys(
+        key for keys in processes.all_gather(list(own.layers)) for key in keys
+    ):
         part = None
         if not processes.is_leader and (layer := own.layers.get(key)):
             rows = {number: own.rows[place] for number, place in layer.places.items()}
             part = trees.mapped(torch.Tensor.cpu, (packed_layer(layer), rows))
-        parts = processes.gathered(part)
+        parts = processes.all_gather(part)
         for each in filter(None, parts) if processes.is_leader else ():
             packed, rows = trees.mapped(lambda tensor: tensor.to(device), each)
-            own.take_in(key, unpacked_layer(packed), rows)
+            own.merge(key, unpacked_layer(packed), rows)
     return own

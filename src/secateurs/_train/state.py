@@ -17,8 +17,8 @@ from secateurs._errors import SecateursError, summarise
 from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.tasks import Task, infer_task
 from secateurs._graph.surgery.plan import Plan
+from secateurs._train.data import TrainData
 from secateurs._train.features import FeatureMatches, find_matches
-from secateurs._train.feed import Feed
 from secateurs._train.objective import ClassLogits
 from secateurs._train.process_group import ProcessGroup
 
@@ -36,7 +36,7 @@ def lr_factor(done: float) -> float:
 class TrainConfig:
     """The data and the options of a training."""
 
-    feed: Feed
+    data: TrainData
     steps: int
     augment: Augment | None
     recipes: Sequence["RecipeSpec"]
@@ -143,7 +143,7 @@ def prepare(
     student: nn.Module, teacher: nn.Module, plan: Plan | None, config: TrainConfig
 ) -> TrainState:
     """Check that the models correspond, and build the state. The student is not copied."""
-    first = [*islice(config.feed.held_out, 8)]
+    first = [*islice(config.data.held_out, 8)]
     theirs, own = (partial(checked_outputs, model=each) for each in (teacher, student))
     shapes = [[list(each.shape) for each in side(first[0].call)] for side in (theirs, own)]
     if shapes[0][0] != shapes[1][0]:

@@ -25,7 +25,7 @@ from secateurs._store.file_list import own_files, remove_files
 from secateurs._store.locks import reserved
 from secateurs._store.result import Result, save_with
 from secateurs._store.workdir import STAGE_FILES
-from secateurs._train.feed import BATCH_SIZE
+from secateurs._train.data import BATCH_SIZE
 from secateurs._train.rendezvous import process_count
 
 _BUDGETS = ("speedup", "latency_ms", "macs", "params", "size_mb", "max_drop")

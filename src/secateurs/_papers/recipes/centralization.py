@@ -7,7 +7,7 @@ from secateurs._train.state import Recipe, TrainState
 class Centralization(Recipe):
     def __init__(self, state: TrainState) -> None:
         super().__init__(state)
-        hidden = [*layer_outputs(state.student, state.config.feed.held_out[0].call)][:-1]
+        hidden = [*layer_outputs(state.student, state.config.data.held_out[0].call)][:-1]
         self._weights = [
             weight
             for path in hidden

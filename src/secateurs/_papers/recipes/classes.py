@@ -22,7 +22,7 @@ def teacher_logits(state: TrainState, batch: Batch) -> ClassLogits:
 
 def held_out_logits(state: TrainState) -> tuple[Tensor, Tensor]:
     """Return the teacher's centred logits on held-out data, and the labels or its predictions."""
-    held_out, parts, labels = state.config.feed.held_out, [], []
+    held_out, parts, labels = state.config.data.held_out, [], []
     for batch in held_out:
         logits = teacher_logits(state, batch)
         if (count := logits.teacher.shape[1]) > _MOST_CLASSES:

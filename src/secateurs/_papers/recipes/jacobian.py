@@ -33,7 +33,7 @@ class Jacobian(Recipe):
     def __init__(self, state: TrainState, *, weight: float = 1.0) -> None:
         """Scale the penalty so that it equals `weight` at the start of training."""
         super().__init__(state)
-        first = squared_norm(state.student, state.config.feed.held_out[0].call).item()
+        first = squared_norm(state.student, state.config.data.held_out[0].call).item()
         self._weight = weight / max(first, 1e-12)
 
     def penalty(self, step: StepContext) -> Tensor:

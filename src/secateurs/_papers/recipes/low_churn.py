@@ -10,7 +10,7 @@ from secateurs._train.state import Recipe, TrainState
 class LowChurn(Recipe):
     def __init__(self, state: TrainState, *, label_share: float = 0.5) -> None:
         super().__init__(state)
-        teacher_logits(state, state.config.feed.held_out[0])
+        teacher_logits(state, state.config.data.held_out[0])
         self._share = min(label_share, 1)
 
     def targets(self, logits: ClassLogits) -> Tensor:

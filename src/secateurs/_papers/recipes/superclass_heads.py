@@ -48,7 +48,7 @@ class SuperclassHeads(Recipe):
 
 def _middle(state: TrainState) -> tuple[str, Tensor]:
     """Return the path and the output of the student's middle block, or of its middle layer."""
-    student, call = state.student, state.config.feed.held_out[0].call
+    student, call = state.student, state.config.data.held_out[0].call
     found = block_outputs(student, call) or layer_outputs(student, call)
     if not (usable := [pair for pair in found.items() if len(pair[1]) == call.size]):
         raise SecateursError("it found no layer with a row for each example")

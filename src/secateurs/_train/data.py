@@ -20,24 +20,24 @@ _MOST_HELD_OUT = 512
 
 
 @dataclass(frozen=True)
-class Feed:
+class TrainData:
     """Random access to the training batches, and the examples held out for validation."""
 
     batch: Callable[[int], list[Batch]]  # by number; split if its examples differ in shape
     held_out: Spool[Batch]
     length: int  # of an epoch, in batches
 
-    def in_float(self) -> "Feed":
+    def as_float32(self) -> "TrainData":
         """Return the same batches with their float tensors in float32."""
 
         def convert(tree: Any) -> Any:
             return trees.mapped(lambda x: x.float() if x.is_floating_point() else x, tree)
 
         held_out = Spool.of(map(convert, self.held_out))
-        return Feed(lambda number: convert(self.batch(number)), held_out, self.length)
+        return TrainData(lambda number: convert(self.batch(number)), held_out, self.length)
 
 
-class Pool:
+class ExamplePool:
     """The examples that training may draw on.
 
     Data that can be indexed is used whole. Of a stream, a uniform sample is kept, as large as
@@ -67,7 +67,7 @@ class Pool:
                     self._index_and_shape[slot] = _indices([item])[0], item.call.outline()
             yield batch
 
-    def read_through(self) -> None:
+    def fill(self) -> None:
         """Read a stream to its end, or far enough if it may be endless, to fill the sample."""
         seen = 0
         for batch in () if self.source.fetch else self.source.stream:
@@ -75,9 +75,9 @@ class Pool:
             if self.source.may_be_endless and seen >= max(MOST_EXAMPLES_READ, self._capacity):
                 break
 
-    def feed(
+    def split(
         self, unseen: Iterable[Batch] = (), fitted: Iterable[Batch] = (), hold_out: bool = True
-    ) -> Feed:
+    ) -> TrainData:
         """Split the examples into training and validation. A stream must have been read first.
 
         `unseen` examples are left out altogether. `fitted` examples have served calibration, and
@@ -104,7 +104,7 @@ class Pool:
             return [parts[n] for n in random.permutation(len(parts))]
 
         length = len(epoch(0))
-        return Feed(lambda n: [*self._fetch(epoch(n // length)[n % length])], held_out, length)
+        return TrainData(lambda n: [*self._fetch(epoch(n // length)[n % length])], held_out, length)
 
     def _fetch(self, slots: Collection[int]) -> Iterable[Batch]:
         fetch = self.source.fetch

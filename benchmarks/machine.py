@@ -22,10 +22,13 @@ def commit() -> str:
 
 
 def describe() -> dict:
-    from secateurs._runtimes.machine import processor
+    # Imported here, since rebuilding the tables must not need torch.
+    from secateurs import Target
+    from secateurs._runtimes.machine import local_machine
 
-    name, features = processor()
-    hardware = {"cpu": name, "features": ", ".join(features), "cores": os.cpu_count()}
+    local = local_machine(Target())
+    features = ", ".join(local.cpu_features)
+    hardware = {"cpu": local.cpu, "features": features, "cores": os.cpu_count()}
     return hardware | {package: version(package) for package in _PACKAGES}
 
 

@@ -56,15 +56,14 @@ def size_assumptions(program: ExportedProgram) -> SizeAssumptions:
     conditions = {each.expr for each in (*shape_env.guards, *asserts)}
     for symbol, bounds in program.range_constraints.items():
         conditions |= {symbol >= bounds.lower, symbol <= min(bounds.upper, _LONGEST)}
+    pinned = {symbol for symbol, each in program.range_constraints.items() if each.is_singleton()}
     symbolic = {dim: size for dim, size in sizes.items() if size.expr.is_Symbol}
     return SizeAssumptions(
         frozenset(map(sympy.sympify, conditions)),
         {dim: size.expr for dim, size in symbolic.items()},
         {size.expr: sympy.Integer(size.hint) for size in symbolic.values()},
         frozenset(
-            dim
-            for dim, size in sizes.items()
-            if size.expr.is_Integer or sympy.Eq(size.expr, size.hint) in conditions
+            dim for dim, size in sizes.items() if size.expr.is_Integer or size.expr in pinned
         ),
     )
 

@@ -60,7 +60,7 @@ class Export:
 
     @property
     def files(self) -> list[Path]:
-        """A model of more than 1.5 GB has its weights in a second file."""
+        """Return all its files. A model of more than 1.5 GB has its weights in a second one."""
         return list(self.file.parent.iterdir())
 
     @property

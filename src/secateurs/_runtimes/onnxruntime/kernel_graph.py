@@ -36,15 +36,15 @@ def _input_type(kernel: Kernel) -> type:
 
 def _node(kernel: Kernel, x: str, weight: str, output: str) -> onnx.NodeProto:
     operator, inputs = "MatMul", [x, weight]
-    settings: dict[str, Any] = {}
+    attributes: dict[str, Any] = {}
     if form := kernel.form:
         operator = "ConvTranspose" if form.transposed else "Conv"
-        settings = {"strides": form.stride, "pads": form.padding * 2}
-        settings |= {"dilations": form.dilation, "group": form.groups}
+        attributes = {"strides": form.stride, "pads": form.padding * 2}
+        attributes |= {"dilations": form.dilation, "group": form.groups}
     if kernel.int8 and form:
         operator = "QLinearConv"
         inputs = [x, "scale", "unsigned", weight, "scale", "signed", "scale", "unsigned"]
     elif kernel.int8:
         operator, inputs = "DynamicQuantizeMatMul", [x, weight, "scale", "signed"]
-        settings = {"domain": "com.microsoft"}
-    return helper.make_node(operator, inputs, [output], output, **settings)
+        attributes = {"domain": "com.microsoft"}
+    return helper.make_node(operator, inputs, [output], output, **attributes)

@@ -1,4 +1,4 @@
-"""An ONNX file from any tool, to be called like the module that it was made from."""
+"""Wrapping an ONNX file from any tool, so that it can be called like a PyTorch module."""
 
 import inspect
 from pathlib import Path
@@ -17,7 +17,7 @@ from secateurs._runtimes.target import Target
 
 
 class OnnxModule(nn.Module):
-    """It returns a tensor, or a dict if there are several, or else what `like` looks like."""
+    """Runs an ONNX file. Its outputs come in the structure of `like`, or as a tensor or a dict."""
 
     def __init__(self, file: Path, target: Target, like: Any = None) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class OnnxModule(nn.Module):
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self._returned(self._run(self.feed(args, kwargs)))
 
-        # How many arguments a model takes tells a second input from the labels.
+        # Batches are split into inputs and labels by the number of the model's arguments.
         kind = inspect.Parameter.POSITIONAL_ONLY
         parameters = [inspect.Parameter(f"input_{n}", kind) for n in range(len(inputs))]
         forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -57,7 +57,7 @@ class OnnxModule(nn.Module):
         return self
 
     def feed(self, args: Any, kwargs: dict[str, Any]) -> dict[str, np.ndarray]:
-        """By name where the file has the names, and else in order."""
+        """Match arguments to the file's inputs, by name where they have one and else in order."""
         kinds = Tensor | np.ndarray
         found = list(trees.located((args, kwargs), kinds))
         given = {str(path[-1]): array for path, array in found if path[-1] in self._types}
@@ -78,15 +78,15 @@ class OnnxModule(nn.Module):
         return {name: converted(name) for name in self._types}
 
     def fitted(self, feed: dict[str, np.ndarray], start: int = 0) -> dict[str, np.ndarray]:
-        """As many examples as a file with a fixed batch size takes."""
-        size = _length(feed)
+        """Take or repeat examples from `start` on, to fill the file's batch if that is fixed."""
+        size = _batch_size(feed)
         if self._fixed_batch in (0, size):
             return feed
         rows = np.arange(start, start + self._fixed_batch) % size
         return {name: a[rows] if a.shape[:1] == (size,) else a for name, a in feed.items()}
 
     def _run(self, feed: dict[str, np.ndarray]) -> dict[str, Tensor]:
-        size = _length(feed)
+        size = _batch_size(feed)
         starts = range(0, size, self._fixed_batch or size)
         parts = [self.session.run(self.fitted(feed, start)) for start in starts]
         whole = self._fixed_batch in (0, size)
@@ -104,5 +104,5 @@ class OnnxModule(nn.Module):
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
 
-def _length(feed: dict[str, np.ndarray]) -> int:
+def _batch_size(feed: dict[str, np.ndarray]) -> int:
     return next((len(array) for array in feed.values() if array.ndim), 1)

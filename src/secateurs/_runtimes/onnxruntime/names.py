@@ -1,4 +1,4 @@
-"""What an exported file calls its inputs and outputs."""
+"""Naming an exported file's inputs and outputs."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from secateurs._data.calls import Call, positional_parameters
 def input_and_output_names(
     model: nn.Module, call: Call, output: Any
 ) -> tuple[list[str], list[str]]:
-    """Inputs after their arguments and outputs after their keys, all different."""
+    """Name inputs after their arguments and outputs after their keys, numbering duplicates."""
     parameters = positional_parameters(model, call.forward)
     arguments = [each.name for each in parameters if each.kind != each.VAR_POSITIONAL]
     inputs = []

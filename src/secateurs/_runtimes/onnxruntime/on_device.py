@@ -20,11 +20,11 @@ import numpy as np
 import onnxruntime
 
 MANIFEST, EXAMPLES, ORIGINAL, OVERFLOW = "probe.json", "examples.npz", "float.onnx", "overflow.onnx"
-EMPTY_LAYERS = 3  # at the end of a file of layers. They show what the profiler itself takes.
+EMPTY_LAYERS = 3  # at the end of a file of layers, to measure the profiler's own overhead
 _LEAST_MS = 1e-3
 _LAYER_RUNS = 12
 _INSTANCES, _LEAST_ROUNDS, _SECONDS_EACH_INSTANCE = 5, 5, 0.5
-# Outputs may move this many times as far as in the report, and this much more.
+# The output error may be this many times the reported one, plus this margin.
 _ERROR_FACTOR, _ERROR_MARGIN = 2, 0.02
 
 
@@ -34,7 +34,7 @@ def open_session(
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = int(threads or 0)
-    # Idle threads would go on spinning, on the time of whichever model runs next.
+    # Idle threads would go on spinning, and slow down whichever model is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if profile_in:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "profile")
@@ -44,7 +44,7 @@ def open_session(
 def layer_times(
     open_in: Callable[[Path], onnxruntime.InferenceSession], repeat: Callable[[Any], object]
 ) -> list[list[float]]:
-    """By the profiler, which leaves out the changes of layout that only a lone layer needs."""
+    """Time each layer with the profiler, which leaves out a lone layer's layout conversions."""
     with tempfile.TemporaryDirectory(prefix="secateurs-") as folder:
         session = open_in(Path(folder))
         feed = {
@@ -62,23 +62,24 @@ def layer_times(
 
 
 def usual_time(times: list[float]) -> float:
-    """A busy machine only ever adds time, so a low quantile is taken."""
+    """Return a low quantile after the warm-up run, since a busy machine only adds time."""
     return float(np.quantile(times[1:], 0.25))
 
 
 def overflows(probe: Path | bytes) -> bool:
+    """Return whether this CPU's int8 kernels saturate on 8-bit weights."""
     (sums,) = open_session(probe, None).run(None, {"x": np.full((8, 64), 255, np.uint8)})
     return bool((sums != 64 * 255 * 127).any())
 
 
 def _runner(session: onnxruntime.InferenceSession, arrays: list[np.ndarray]) -> Callable[[], Any]:
-    """Inputs go in order, since a saved result may have renamed them."""
+    """Return a function that runs the session. Inputs go by order, as names may differ."""
     names = [each.name for each in session.get_inputs()]
     return partial(session.run, None, dict(zip(names, arrays, strict=True)))
 
 
 def _examples(folder: Path) -> list[list[np.ndarray]]:
-    """The arguments of some calls. The first is the one to time."""
+    """Read the saved calls' arguments. The first call is the one to time."""
     calls = defaultdict(list)
     with np.load(folder / EXAMPLES) as arrays:
         for name in arrays.files:
@@ -87,7 +88,7 @@ def _examples(folder: Path) -> list[list[np.ndarray]]:
 
 
 def _timings(files: list[Path], arrays: list[np.ndarray], threads: int | None) -> list[dict]:
-    """In turns, with speed-ups against the first."""
+    """Time the files in turns, and give each one's latency and its speed-up over the first."""
 
     def ms(run: Callable[[], Any]) -> float:
         run()
@@ -154,7 +155,7 @@ def check(folder: Path, result: Path, threads: int | None) -> dict:
 
 
 def _output_error(sessions: list[onnxruntime.InferenceSession], calls: list[list]) -> float:
-    """Relative to the size of the original's outputs."""
+    """Return the second session's output error, relative to the norm of the first's outputs."""
     sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for arrays in calls:
         pairs = zip(*(_runner(each, arrays)() for each in sessions), strict=True)

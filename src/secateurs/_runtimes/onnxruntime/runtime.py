@@ -36,7 +36,8 @@ class OnnxRuntime(Runtime):
 
     def build(self, model: nn.Module, example: Call, others: Sequence[Call] = ()) -> OnnxArtifact:
         providers(self.target)  # A missing GPU is an error before the export, not after it.
-        return OnnxArtifact(model, example, self.target, export(model, example, others=others))
+        exported = export(model, example, others=others, keep_float16=not self._on_cpu)
+        return OnnxArtifact(model, example, self.target, exported)
 
     def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
         measure = self._by_profiler if self._on_cpu else self._by_clock

@@ -1,4 +1,4 @@
-"""The call, names, opset and metadata that the user wants an ONNX file to have."""
+"""Applying the options of `Result.save` to an ONNX file: names, opset and metadata."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class SaveOptions:
     output_names: Sequence[str] | None = None
     opset: int | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    call: Call | None = None  # if not the one that was measured
+    call: Call | None = None  # to export in place of the measured one
 
     def __post_init__(self) -> None:
         for option in ("input_names", "output_names"):
@@ -40,7 +40,7 @@ class SaveOptions:
 
 
 def with_save_options(exported: Export, wanted: SaveOptions) -> Export:
-    """A copy with the names and the metadata."""
+    """Return a copy of the file with the wanted names and metadata."""
     if not (wanted.input_names or wanted.output_names or wanted.metadata):
         return exported
     copy = _copied(exported)
@@ -64,7 +64,7 @@ def with_save_options(exported: Export, wanted: SaveOptions) -> Export:
 
 
 def converted(exported: Export, call: Call, opset: int) -> Export:
-    """For a quantized file, which cannot be exported again."""
+    """Convert a quantized file, which cannot be exported again, to another opset."""
     copy = _copied(exported)
     try:
         onnx.save(onnx.version_converter.convert_version(onnx.load(copy.file), opset), copy.file)

@@ -1,1 +1,1 @@
-"""From a float ONNX file to one with 8-bit or 4-bit numbers."""
+"""Quantizing a float ONNX file to 8 or 4 bits."""

@@ -1,4 +1,4 @@
-"""Attention as one of ONNX Runtime's kernels.
+"""Fusing attention into ONNX Runtime's `MultiHeadAttention` kernel.
 
 torch exports it as a dozen operators over every pair of positions. Once the products around them
 are in 8 bits, those take about a third of ViT-B/16's time.
@@ -14,9 +14,9 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from secateurs._runtimes.onnxruntime.quantize.graph import (
     add_constant,
+    attributes_of,
     drop_unread_nodes,
     replace_all,
-    settings_of,
 )
 
 Shapes = dict[str, list[int | str]]
@@ -33,7 +33,7 @@ class _Attention:
 
 
 def declared_shapes(file: Path) -> Shapes:
-    """A dynamic length is a name. One that is unknown leaves its tensor out."""
+    """Return the float tensors' shapes where all lengths are known. A dynamic one is a name."""
     values = onnx.load(file, load_external_data=False).graph.value_info
     shapes = {
         each.name: [dim.dim_param or dim.dim_value for dim in each.type.tensor_type.shape.dim]
@@ -44,18 +44,18 @@ def declared_shapes(file: Path) -> Shapes:
 
 
 def fuse_attention(graph: GraphProto, shapes: Shapes) -> None:
-    """Only where the kernel computes the same for all inputs."""
-    finder, nodes = _Finder(graph, shapes), list[NodeProto]()
+    """Replace each attention by the kernel, where that gives the same outputs on all inputs."""
+    matcher, nodes = _AttentionMatcher(graph, shapes), list[NodeProto]()
     for node in graph.node:
-        found = finder.ending_in(node)
+        found = matcher.ending_in(node)
         nodes += _fused(graph, found, node.output[0]) if found else [node]
     replace_all(graph.node, nodes)
     drop_unread_nodes(graph)
 
 
-class _Finder:
+class _AttentionMatcher:
     def __init__(self, graph: GraphProto, shapes: Shapes) -> None:
-        self._makers = {name: node for node in graph.node for name in node.output}
+        self._producers = {name: node for node in graph.node for name in node.output}
         self._constants = {each.name: each for each in graph.initializer}
         self._shapes = shapes
 
@@ -63,17 +63,19 @@ class _Finder:
         # The exporter names a result after the torch operator that it stands for.
         if last.op_type != "MatMul" or "scaled_dot_product_attention" not in last.output[0]:
             return None
-        chances, value = last.input
-        if (guard := self._inputs(chances, "Where")) and self._inputs(guard[0], "IsNaN"):
-            chances = guard[2]  # against rows of -inf, which finite masks never give
-        if not (softmax := self._inputs(chances, "Softmax")):
+        probabilities, value = last.input
+        if (guard := self._inputs(probabilities, "Where")) and self._inputs(guard[0], "IsNaN"):
+            probabilities = guard[
+                2
+            ]  # it guards against rows of -inf, which finite masks never give
+        if not (softmax := self._inputs(probabilities, "Softmax")):
             return None
         scores, mask = self._inputs(softmax[0], "Add") or (softmax[0], "")
         product = self._inputs(scores, "MatMul")
         if not product:
             return None
-        (query, first), (turned, second) = map(self._unscaled, product)
-        inputs = query, self._unturned(turned), value
+        (query, first), (transposed_key, second) = map(self._unscaled, product)
+        inputs = query, self._untransposed(transposed_key), value
         q, k, v = (self._shapes.get(name, []) for name in inputs)
         if not (len(q) == len(k) == len(v) == 4 and q[:2] == k[:2] == v[:2]):
             return None
@@ -84,38 +86,42 @@ class _Finder:
         return _Attention(inputs, needed, q[1], first * second)
 
     def _needed_mask(self, mask: str, positions: list[int | str]) -> str | None:
-        """Empty if it hides nothing, and None if the kernel cannot take it."""
+        """Return the mask's name: empty if it hides nothing, None if the kernel cannot take it."""
         if not mask:
             return ""
         if not (choice := self._inputs(mask, "Where")):
             return None
-        shown, hidden = map(self._number, choice[1:])
-        if shown is None or hidden is None or not np.isfinite([shown, hidden]).all():
+        visible, hidden = map(self._scalar, choice[1:])
+        if visible is None or hidden is None or not np.isfinite([visible, hidden]).all():
             return None
         allowed = self._constants.get((self._inputs(choice[0], "Expand") or choice)[0])
-        if allowed is not None and shown == 0 and numpy_helper.to_array(allowed).all():
+        if allowed is not None and visible == 0 and numpy_helper.to_array(allowed).all():
             return ""
         return mask if self._shapes.get(mask, [])[2:] == positions else None
 
     def _unscaled(self, name: str) -> tuple[str, float]:
         factors = self._inputs(name, "Mul")
-        if factors and (number := self._number(factors[1])) is not None:
+        if factors and (number := self._scalar(factors[1])) is not None:
             return factors[0], number
         return name, 1.0
 
-    def _unturned(self, name: str) -> str:
-        """The key before its last two axes were swapped, which the exporter does in three axes."""
+    def _untransposed(self, name: str) -> str:
+        """Return the key from before the Reshape, Transpose and Reshape that swap its last axes."""
         (flat, *_) = self._inputs(name, "Reshape") or [""]
-        if self._inputs(flat, "Transpose") and settings_of(self._makers[flat])["perm"] == [0, 2, 1]:
-            return (self._inputs(self._makers[flat].input[0], "Reshape") or [""])[0]
+        if self._inputs(flat, "Transpose") and attributes_of(self._producers[flat])["perm"] == [
+            0,
+            2,
+            1,
+        ]:
+            return (self._inputs(self._producers[flat].input[0], "Reshape") or [""])[0]
         return ""
 
     def _inputs(self, name: str, op_type: str) -> list[str]:
-        """Of the node that makes a tensor, if it is of that type."""
-        maker = self._makers.get(name)
-        return list(maker.input) if maker and maker.op_type == op_type else []
+        """Return the inputs of the node that produces a tensor, if the node is of that type."""
+        producer = self._producers.get(name)
+        return list(producer.input) if producer and producer.op_type == op_type else []
 
-    def _number(self, name: str) -> float | None:
+    def _scalar(self, name: str) -> float | None:
         tensor = self._constants.get(name)
         if tensor is None or any(length != 1 for length in tensor.dims):
             return None
@@ -123,12 +129,12 @@ class _Finder:
 
 
 def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodeProto]:
-    """The kernel wants the heads side by side. The runtime cancels the transposes in pairs."""
+    """Return the kernel, with the transposes that it needs. The runtime cancels those in pairs."""
     nodes: list[NodeProto] = []
 
-    def add(op_type: str, inputs: list[str], **settings: Any) -> str:
+    def add(op_type: str, inputs: list[str], **attributes: Any) -> str:
         name = f"{output}_fused{len(nodes)}"
-        nodes.append(helper.make_node(op_type, inputs, [name], name, **settings))
+        nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
     joined = add_constant(graph, f"{output}_joined", np.array([0, 0, -1], np.int64))
@@ -138,6 +144,6 @@ def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodePr
         for name in attention.inputs
     ]
     inputs += ["", "", attention.mask] if attention.mask else []
-    settings = {"domain": "com.microsoft", "num_heads": attention.heads, "scale": attention.scale}
-    result = add("Reshape", [add("MultiHeadAttention", inputs, **settings), split])
+    attributes = {"domain": "com.microsoft", "num_heads": attention.heads, "scale": attention.scale}
+    result = add("Reshape", [add("MultiHeadAttention", inputs, **attributes), split])
     return [*nodes, helper.make_node("Transpose", [result], [output], perm=_SWAP_HEADS)]

@@ -1,4 +1,4 @@
-"""Choosing for each weight how many bits it gets, within a size."""
+"""Choosing each weight's bits and block size, within a limit on the file's size."""
 
 import math
 from dataclasses import dataclass
@@ -7,26 +7,29 @@ import numpy as np
 
 from secateurs._allocate.knapsack import knapsack
 from secateurs._calibrate.rounding import Grid, block_grid, nearest
-from secateurs._runtimes.onnxruntime.quantize.layers import Layer
+from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
 _UNPACKING_BYTES = 1500  # of the nodes that read one weight
 
 
 @dataclass(frozen=True)
 class Format:
+    """A way to store a weight: integers of `bits` bits, with a scale for each `block` of them."""
+
     bits: int
     block: int
 
-    def grid(self, layer: Layer) -> Grid:
+    def grid(self, layer: FileLayer) -> Grid:
         return block_grid(layer.weight.matrix, self.bits, self.block, layer.input_energy)
 
 
 TABLES_IN_INT8 = Format(8, 128)
-_FINE = Format(4, 32)
-_FORMATS = (Format(4, 128), _FINE, Format(8, 128), Format(8, 32), None)
+_DEFAULT = Format(4, 32)
+_FORMATS = (Format(4, 128), _DEFAULT, Format(8, 128), Format(8, 32), None)
 
 
-def size_in(layer: Layer, form: Format | None) -> int:
+def size_in(layer: FileLayer, form: Format | None) -> int:
+    """Return the bytes that a weight takes in a format, or with None in float32."""
     count, rows = layer.weight.values.numel(), math.prod(layer.weight.rows)
     if form is None:
         return 4 * count
@@ -35,11 +38,14 @@ def size_in(layer: Layer, form: Format | None) -> int:
     return rows * each_row + _UNPACKING_BYTES
 
 
-def choose_formats(layers: list[Layer], room: float | None) -> list[Format | None]:
-    """The least loss in so many bytes, or else the smallest. None leaves a weight in float."""
+def choose_formats(layers: list[FileLayer], room: float | None) -> list[Format | None]:
+    """Return the formats with the least loss within `room` bytes, or else the smallest.
+
+    Without a limit, the room is that of 4 bits in small blocks. None leaves a weight in float.
+    """
     sizes = np.array([[size_in(layer, form) for form in _FORMATS] for layer in layers])
     if room is None:
-        room = np.minimum(sizes[:, _FORMATS.index(_FINE)], sizes[:, -1]).sum()
+        room = np.minimum(sizes[:, _FORMATS.index(_DEFAULT)], sizes[:, -1]).sum()
     picks = None
     if room > sizes.min(1).sum():
         # The solver may exceed a limit by its tolerance.
@@ -47,7 +53,7 @@ def choose_formats(layers: list[Layer], room: float | None) -> list[Format | Non
     return [_FORMATS[pick] for pick in picks or sizes.argmin(1)]
 
 
-def _losses(layers: list[Layer]) -> np.ndarray:
+def _losses(layers: list[FileLayer]) -> np.ndarray:
     losses, whole = np.zeros((len(layers), len(_FORMATS))), np.zeros(len(layers))
     for row, layer in enumerate(layers):
         matrix = layer.weight.matrix
@@ -55,7 +61,7 @@ def _losses(layers: list[Layer]) -> np.ndarray:
         for column, form in enumerate(filter(None, _FORMATS)):
             grid = form.grid(layer)
             losses[row, column] = layer.loss_from(grid.values(nearest(matrix, grid)) - matrix)
-    # No gradient was taken for a table. It counts as one of the more sensitive layers does.
-    known = np.array([layer.seen is not None for layer in layers])
+    # A weight without statistics, such as a table, counts as a rather sensitive layer.
+    known = np.array([layer.statistics is not None for layer in layers])
     sensitive = np.quantile(whole[known], 0.75) if known.any() else 1
     return losses * np.where(known, 1, sensitive / whole)[:, None]

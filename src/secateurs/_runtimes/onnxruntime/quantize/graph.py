@@ -1,4 +1,4 @@
-"""An ONNX file with its constants folded, and its weights seen as matrices."""
+"""Reading and editing an ONNX graph: folding its constants, and finding its weights."""
 
 import copy
 import itertools
@@ -18,11 +18,13 @@ from torch import Tensor
 from secateurs._data.scratch import Scratch
 
 _SMALLEST_TABLE = 1024
-_LARGEST_VALUE = 1e4  # beyond which a constant is a mask
+_LARGEST_VALUE = 1e4  # a constant with larger values is a mask
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
+    """An initializer that can be quantized, with its view as (groups, outputs, columns)."""
+
     name: str
     values: Tensor
     axes: tuple[int, ...]  # in the order of the matrix form
@@ -38,10 +40,11 @@ class Weight:
         return any(node.op_type == "Conv" for node in self.nodes)
 
     @property
-    def taps(self) -> int:
+    def kernel_size(self) -> int:
         return math.prod(self.values.shape[2:]) if self.nodes else 1
 
     def shaped(self, matrix: Tensor) -> np.ndarray:
+        """Give a matrix the initializer's own layout."""
         permuted = matrix.reshape(self.values.permute(self.axes).shape)
         return permuted.permute(*np.argsort(self.axes)).contiguous().numpy()
 
@@ -74,7 +77,7 @@ class ConstantWriter:
 
 
 def folded(file: Path) -> ModelProto:
-    """Norms are merged into convolutions, and every linear layer is a MatMul with a constant."""
+    """Load a file with norms folded into convolutions, and linear layers as plain MatMuls."""
     scratch, options = Scratch(), onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -101,7 +104,7 @@ def find_weights(graph: GraphProto) -> list[Weight]:
         kinds = {node.op_type for node in nodes} if nodes == users[tensor.name] else set()
         axes = tuple(range(len(shape)))
         if kinds == {"Conv"}:
-            groups = settings_of(nodes[0]).get("group", 1)
+            groups = attributes_of(nodes[0]).get("group", 1)
             rows = groups, shape[0] // groups
             weights.append(Weight(tensor.name, values, (0, *axes[2:], 1), rows, nodes))
         elif kinds == {"MatMul"} and len(shape) == 2:
@@ -144,7 +147,7 @@ def add_constant(graph: GraphProto, name: str, values: np.ndarray) -> str:
 
 
 def drop_unused(graph: GraphProto) -> None:
-    """Constants that nothing reads, and the shapes of inner tensors."""
+    """Delete the initializers that nothing reads, and the declared shapes of inner tensors."""
     used = _names_read(graph)
     for number in reversed(range(len(graph.initializer))):
         if graph.initializer[number].name not in used:
@@ -173,21 +176,21 @@ def _names_read(graph: GraphProto) -> set[str]:
     return {each.name for each in graph.output}.union(users_of(graph), *map(_names_read, inner))
 
 
-def settings_of(node: NodeProto) -> dict[str, Any]:
+def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def _split_gemms(graph: GraphProto) -> None:
-    """The 4-bit and the dynamic kernels take no Gemm."""
+    """Rewrite each Gemm as MatMul and Add, since the 4-bit and dynamic kernels take no Gemm."""
     constants, nodes = {each.name: each for each in graph.initializer}, []
     for node in graph.node:
-        settings = {"alpha": 1, "beta": 1, "transA": 0} | settings_of(node)
-        is_plain = (settings["alpha"], settings["beta"], settings["transA"]) == (1, 1, 0)
+        attributes = {"alpha": 1, "beta": 1, "transA": 0} | attributes_of(node)
+        is_plain = (attributes["alpha"], attributes["beta"], attributes["transA"]) == (1, 1, 0)
         if node.op_type != "Gemm" or not is_plain or node.input[1] not in constants:
             nodes.append(node)
             continue
         x, weight, *bias = filter(None, node.input)
-        if settings.get("transB"):
+        if attributes.get("transB"):
             if f"{weight}_T" not in constants:
                 add_constant(graph, f"{weight}_T", numpy_helper.to_array(constants[weight]).T)
                 constants[f"{weight}_T"] = graph.initializer[-1]

@@ -14,12 +14,12 @@ from secateurs._calibrate.rounding import channel_grid, nearest
 from secateurs._data.scratch import Scratch
 from secateurs._runtimes.onnxruntime.on_device import overflows
 from secateurs._runtimes.onnxruntime.quantize.graph import shift_outputs
-from secateurs._runtimes.onnxruntime.quantize.layers import Layer
+from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 from secateurs._runtimes.onnxruntime.quantize.ranges import Ranges
 
 _ACTIVATIONS = {"Relu", "Clip"}
 # Operators that have 8-bit kernels or only move numbers, so that a run of layers stays in 8 bits.
-_LINKS = {
+_PASS_THROUGH = {
     *_ACTIVATIONS,
     *("Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", "Split", "Slice", "Pad", "Resize"),
     *("MaxPool", "AveragePool", "GlobalAveragePool", "Reshape", "Transpose"),
@@ -28,11 +28,12 @@ _LINKS = {
 
 @cache
 def products_overflow() -> bool:
-    """Without VNNI, x86 kernels add pairs of products in 16 bits, which 7-bit weights fit."""
+    """Return whether this CPU needs 7-bit weights. Without VNNI, x86 adds products in 16 bits."""
     return overflows(overflow_probe())
 
 
 def overflow_probe() -> bytes:
+    """Return an ONNX file with one int8 product, which saturates on such a CPU."""
     x, y = (helper.make_empty_tensor_value_info(name) for name in "xy")
     x.type.tensor_type.elem_type = onnx.TensorProto.UINT8
     weight = numpy_helper.from_array(np.full((64, 64), 127, np.int8), "w")
@@ -42,18 +43,19 @@ def overflow_probe() -> bytes:
     return model.SerializeToString()
 
 
-def rounded_weights(layer: Layer, bits: int, is_tied: bool) -> Tensor:
-    """Values that the quantizer will keep as they are."""
+def rounded_weights(layer: FileLayer, bits: int, is_tied: bool) -> Tensor:
+    """Round a weight to the quantizer's own grid, so that the quantizer keeps our rounding."""
     matrix = layer.weight.matrix
     grid = channel_grid(matrix, bits)
     # Errors that cancel in a product would not cancel in a row that is looked up.
     codes = nearest(matrix, grid) if is_tied else layer.rounded(grid)
-    # It finds the step from each output's largest weight, so that one must not move.
+    # The quantizer finds the step from each output's largest weight, so that one must not move.
     largest = matrix.abs().argmax(2, keepdim=True)
     return grid.values(codes).scatter_(2, largest, matrix.gather(2, largest))
 
 
-def set_weights(graph: GraphProto, layer: Layer, matrix: Tensor) -> None:
+def set_weights(graph: GraphProto, layer: FileLayer, matrix: Tensor) -> None:
+    """Replace a layer's weight, and correct its bias for the mean change of its outputs."""
     tensor = next(each for each in graph.initializer if each.name == layer.weight.name)
     tensor.CopyFrom(numpy_helper.from_array(layer.weight.shaped(matrix), tensor.name))
     for node in layer.weight.nodes:
@@ -61,15 +63,17 @@ def set_weights(graph: GraphProto, layer: Layer, matrix: Tensor) -> None:
 
 
 def static_nodes(graph: GraphProto, layers: set[str]) -> list[NodeProto]:
-    """The layers and what links them. What follows the last layer, as in a detector, is left."""
+    """Return the layers and the nodes between them. Post-processing after them stays in float."""
     after, before, chosen = set[str](), set[str](), set(layers)
     direct = {name for node in graph.node if node.name in layers for name in node.output}
     for node in graph.node:
-        if node.name in layers or (node.op_type in _LINKS and after.intersection(node.input)):
+        if node.name in layers or (
+            node.op_type in _PASS_THROUGH and after.intersection(node.input)
+        ):
             after.update(node.output)
     for node in reversed(graph.node):
-        is_link = node.op_type in _LINKS and after.intersection(node.output, before)
-        if is_link or (node.op_type in _ACTIVATIONS and node.input[0] in direct):
+        is_between = node.op_type in _PASS_THROUGH and after.intersection(node.output, before)
+        if is_between or (node.op_type in _ACTIVATIONS and node.input[0] in direct):
             chosen.add(node.name)
         if node.name in chosen:
             before.update(node.input)
@@ -77,8 +81,8 @@ def static_nodes(graph: GraphProto, layers: set[str]) -> list[NodeProto]:
 
 
 def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: int) -> ModelProto:
-    """Activations are unsigned, since with signed ones x86 falls back to float kernels."""
-    # A link between integers, such as lengths, has no range.
+    """Quantize nodes with fixed ranges, unsigned because x86 runs signed ones in float."""
+    # A node that computes integers, such as lengths, has no range.
     nodes = [node for node in nodes if node.output[0] in ranges]
     limits = {name: tuple(np.array(x, np.float32) for x in ends) for name, ends in ranges.items()}
     quantizer = QDQQuantizer(
@@ -99,6 +103,7 @@ def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: 
 
 
 def dynamically(model: ModelProto, layers: set[str], bits: int) -> ModelProto:
+    """Quantize the named nodes, with activation ranges that are found in each call."""
     scratch = Scratch()
     taken = {name for node in model.graph.node for name in (node.name, *node.output)}
     quantize_dynamic(
@@ -129,8 +134,8 @@ def _rename_new(graph: GraphProto, old_names: set[str]) -> None:
             names[:] = [renamed.get(name, name) for name in names]
 
 
-def damage(layer: Layer, ranges: Ranges, bits: int, with_output: bool) -> float:
-    """The loss that rounding its weights, inputs and outputs should cause, taken for noise."""
+def rounding_loss(layer: FileLayer, ranges: Ranges, bits: int, with_output: bool) -> float:
+    """Predict the loss from rounding a layer's weights, inputs and outputs, as uniform noise."""
 
     def noise(name: str) -> float:
         low, high = ranges.get(name, (0, 0))

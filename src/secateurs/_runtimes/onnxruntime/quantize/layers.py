@@ -1,6 +1,7 @@
-"""Which of the module's layers each weight of the file is, and what the data says about it.
+"""Matching the file's weights to the module's layers, and so to their calibration statistics.
 
-Names do not survive the export. The shape of each output's weights does, at any scale.
+Names do not survive the export, and folding a norm rescales each output. So weights are matched
+by the ratio of each output's L1 and L2 norms, which no scale changes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,49 +23,50 @@ _SAME_SIGNATURE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    """Without statistics it is a table, or its model is only going to be timed."""
+class FileLayer:
+    """A weight in the file. Tables, stacked experts and models only timed have no statistics."""
 
     key: str  # as in the model before it was factored
     weight: Weight
     macs: int = 0
-    seen: LayerStatistics | None = None
-    gains: Tensor | None = None  # of each output, from the norm that was merged into it
+    statistics: LayerStatistics | None = None
+    gains: Tensor | None = None  # each output's scale, from the norm that was folded into the layer
 
     @cached_property
     def input_energy(self) -> Tensor:
-        """Each column's mean square, (groups, columns)."""
-        if self.seen is None:
+        """Return the mean square of each input, as (groups, columns)."""
+        if self.statistics is None:
             return torch.ones(self.weight.rows[0], self.weight.matrix.shape[2])
-        return self.seen.inputs.diagonal()[:, :-1].cpu() / self.seen.weight
+        return self.statistics.inputs.diagonal()[:, :-1].cpu() / self.statistics.weight
 
     @cached_property
     def output_importance(self) -> Tensor:
-        """The loss from an error of one at each output, (groups, outputs)."""
-        if self.seen is None or self.gains is None:
+        """Return the loss from an error of one at each output, as (groups, outputs)."""
+        if self.statistics is None or self.gains is None:
             return torch.ones(self.weight.rows)
-        squares = self.seen.gradients.diagonal().cpu().view(self.weight.rows)
+        squares = self.statistics.gradients.diagonal().cpu().view(self.weight.rows)
         return (squares / self.gains.square()).nan_to_num(0, 0)
 
     def loss_from(self, change: Tensor) -> float:
-        """Of independent changes to the weights."""
+        """Predict the loss from a change of the weights, with its entries taken as independent."""
         by_output = change.square() @ self.input_energy[:, :, None]
         return (by_output[:, :, 0] * self.output_importance).sum().item()
 
     def rounded(self, grid: Grid) -> Tensor:
+        """Return the weight's integer codes, by the best rounding that the statistics allow."""
         matrix = self.weight.matrix
-        if self.seen is None:
+        if self.statistics is None:
             return nearest(matrix, grid)
-        columns_each_row = matrix.shape[2] / self.seen.count
-        if columns_each_row > 2 or self.seen.inputs.rows() is not None:
-            return balanced(matrix, grid, self.weight.taps)
-        gram = self.seen.inputs.total()[:, :-1, :-1].cpu()
+        columns_each_row = matrix.shape[2] / self.statistics.count
+        if columns_each_row > 2 or self.statistics.inputs.rows() is not None:
+            return balanced(matrix, grid, self.weight.kernel_size)
+        gram = self.statistics.inputs.total()[:, :-1, :-1].cpu()
         return compensated(matrix, grid, gram, 0.01 + 0.1 * columns_each_row)
 
     def mean_effect(self, change: Tensor) -> Tensor:
-        """Of a change of the weights, on each output."""
-        assert self.seen is not None
-        means = self.seen.inputs.last_column()[:, :-1].cpu() / self.seen.weight
+        """Return the mean change of each output that a change of the weights causes."""
+        assert self.statistics is not None
+        means = self.statistics.inputs.last_column()[:, :-1].cpu() / self.statistics.weight
         return (change @ means[:, :, None]).flatten()
 
 
@@ -97,7 +99,7 @@ class _ModuleMatrix:
 
 def match_layers(
     weights: list[Weight], model: nn.Module, call: Call, statistics: dict[str, LayerStatistics]
-) -> list[Layer]:
+) -> list[FileLayer]:
     """Pair the file's weights with the module's. A product with any other constant is left out."""
     program, matrices, rows = Programs(plain(model))(call), [], []
     for key, sites in program.layers.items():
@@ -109,15 +111,17 @@ def match_layers(
     pairs = [path for path, module in model.named_modules() if isinstance(module, Factored)]
     origins = {f"{p}.{part}.weight": f"{p}.weight" for p in pairs for part in ("first", "second")}
 
-    layers = [Layer(each.name.removeprefix("model."), each) for each in weights if not each.nodes]
+    layers = [
+        FileLayer(each.name.removeprefix("model."), each) for each in weights if not each.nodes
+    ]
     for weight in (each for each in weights if each.nodes):
         own = _ModuleMatrix.of(weight.name, weight.matrix)
         if match := own.closest(matrices):
             key, gains = match.key, own.norms / match.norms
-            seen = statistics[key] if key in statistics and statistics[key].weight else None
-            layers.append(Layer(origins.get(key, key), weight, match.macs, seen, gains))
+            found = statistics[key] if key in statistics and statistics[key].weight else None
+            layers.append(FileLayer(origins.get(key, key), weight, match.macs, found, gains))
         elif match := own.closest(experts):
-            layers.append(Layer(match.key, weight, match.macs))
+            layers.append(FileLayer(match.key, weight, match.macs))
     return layers
 
 

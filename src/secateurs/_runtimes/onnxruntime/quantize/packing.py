@@ -21,19 +21,19 @@ from secateurs._runtimes.onnxruntime.quantize.graph import (
     Weight,
     shift_outputs,
 )
-from secateurs._runtimes.onnxruntime.quantize.layers import Layer
+from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 from secateurs._runtimes.onnxruntime.quantize.ties import Ties
 
 
-def pack(graph: GraphProto, formats: dict[Layer, Format], ties: Ties, fast: bool) -> None:
-    """With `fast`, the 4-bit products round their inputs to 8 bits."""
+def pack(graph: GraphProto, formats: dict[FileLayer, Format], ties: Ties, fast: bool) -> None:
+    """Store each weight in its format. With `fast`, 4-bit products round inputs to 8 bits."""
     write = ConstantWriter(graph, "packed")
     for layer, form in formats.items():
         weight, grid = layer.weight, form.grid(layer)
         tables = [each.weight for each in ties.get(layer, [])]
         # Errors that cancel in a product would not cancel in a row that is looked up.
         codes = nearest(weight.matrix, grid) if tables or form.bits > 4 else layer.rounded(grid)
-        for node in weight.nodes if layer.seen else ():
+        for node in weight.nodes if layer.statistics else ():
             shift_outputs(graph, node.name, layer.mean_effect(weight.matrix - grid.values(codes)))
         blocks = F.pad(codes, (0, -codes.shape[2] % form.block)).unflatten(2, (-1, form.block))
         stored = (
@@ -51,7 +51,7 @@ def pack(graph: GraphProto, formats: dict[Layer, Format], ties: Ties, fast: bool
 
 
 def _bytes(codes: Tensor, bits: int) -> np.ndarray:
-    """Along the last axis, the first of a pair in the low half."""
+    """Return codes as bytes. Of two 4-bit codes along the last axis, the first is the low half."""
     codes = codes.flatten(0, 1).to(torch.uint8)
     if bits == 4:
         codes = F.pad(codes, (0, codes.shape[-1] % 2))
@@ -63,13 +63,13 @@ def _multiply_packed(
     graph: GraphProto, weight: Weight, stored: tuple[str, str, str], form: Format, fast: bool
 ) -> None:
     columns, outputs = weight.values.shape
-    settings: dict[str, Any] = {"K": columns, "N": outputs, "bits": 4, "block_size": form.block}
-    settings |= {"accuracy_level": 4 if fast else 0, "domain": "com.microsoft"}
+    attributes: dict[str, Any] = {"K": columns, "N": outputs, "bits": 4, "block_size": form.block}
+    attributes |= {"accuracy_level": 4 if fast else 0, "domain": "com.microsoft"}
     for node in graph.node:
         if node.input[1:2] == [weight.name]:
             inputs = [node.input[0], *stored]
             node.CopyFrom(
-                helper.make_node("MatMulNBits", inputs, node.output, node.name, **settings)
+                helper.make_node("MatMulNBits", inputs, node.output, node.name, **attributes)
             )
 
 

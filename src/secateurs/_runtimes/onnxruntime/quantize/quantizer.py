@@ -22,7 +22,7 @@ from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention
 from secateurs._runtimes.onnxruntime.quantize.formats import TABLES_IN_INT8, choose_formats, size_in
 from secateurs._runtimes.onnxruntime.quantize.graph import drop_unused, find_weights, folded
-from secateurs._runtimes.onnxruntime.quantize.layers import Layer, match_layers
+from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer, match_layers
 from secateurs._runtimes.onnxruntime.quantize.packing import pack
 from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
 from secateurs._runtimes.onnxruntime.quantize.ties import Ties, find_ties, store_once
@@ -41,6 +41,8 @@ _LEAST_MACS = 0.1  # the share that one kind of layer must have to be worth quan
 
 
 class OnnxQuantizer:
+    """Builds quantized files from one float file. Without statistics, rounding is to nearest."""
+
     def __init__(
         self, source: OnnxArtifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
     ) -> None:
@@ -50,7 +52,7 @@ class OnnxQuantizer:
         weights = find_weights(self._model.graph)
         self.layers = match_layers(weights, source.model, self._calls[0], dict(statistics))
         self._built: dict[Quantization, OnnxArtifact] = {}
-        self._rounded: dict[Layer, Tensor] = {}
+        self._rounded: dict[FileLayer, Tensor] = {}
 
     @property
     def recurrent(self) -> set[str]:
@@ -78,7 +80,7 @@ class OnnxQuantizer:
         return best
 
     def suits(self, precision: str) -> bool:
-        """Whether enough of the model's work is in the layers that this precision quantizes."""
+        """Return whether enough of the model's work is in layers that this precision quantizes."""
         total = sum(layer.macs for layer in self.layers)
         convolved = sum(layer.macs for layer in self.layers if layer.weight.is_convolution)
         if precision == STATIC_INT8:
@@ -111,12 +113,12 @@ class OnnxQuantizer:
                 f"The model cannot be quantized to {quantization.precision} ({summarise(error)})."
             ) from error
         keys = frozenset(
-            layer.key for layer in self.products(quantization) if quantization.precision != INT4
+            layer.key for layer in self.int8_layers(quantization) if quantization.precision != INT4
         )
         return replace(self._source, exported=exported, quantization=quantization, int8_layers=keys)
 
-    def products(self, quantization: Quantization) -> list[Layer]:
-        """The layers that an int8 quantization multiplies in 8 bits."""
+    def int8_layers(self, quantization: Quantization) -> list[FileLayer]:
+        """Return the layers that an int8 quantization multiplies in 8 bits."""
         return [
             layer
             for layer in self._allowed(quantization)
@@ -129,12 +131,12 @@ class OnnxQuantizer:
             return []
         ranges, bits = clipped(self._extremes, quantization.clip), quantization.weight_bits
         return [
-            LayerLoss(x.key, int8.damage(x, ranges, bits, x.weight.is_convolution), x.macs)
-            for x in self.products(quantization)
-            if x.seen
+            LayerLoss(x.key, int8.rounding_loss(x, ranges, bits, x.weight.is_convolution), x.macs)
+            for x in self.int8_layers(quantization)
+            if x.statistics
         ]
 
-    def _allowed(self, quantization: Quantization) -> list[Layer]:
+    def _allowed(self, quantization: Quantization) -> list[FileLayer]:
         """Return the layers that may be quantized. Tied layers stay in float together."""
         in_float = {
             layer
@@ -162,9 +164,9 @@ class OnnxQuantizer:
         return observe_extremes(self._model, names, self._calls)
 
     def _in_int8(self, model: ModelProto, quantization: Quantization) -> ModelProto:
-        layers, bits = self.products(quantization), quantization.weight_bits
+        layers, bits = self.int8_layers(quantization), quantization.weight_bits
         for layer in layers:
-            if layer.seen:
+            if layer.statistics:
                 if layer not in self._rounded:
                     self._rounded[layer] = int8.rounded_weights(
                         layer, bits, bool(self._ties[layer])
@@ -221,5 +223,5 @@ def _accepted(source: OnnxArtifact, calls: Sequence[Call]) -> list[Call]:
 
 
 def _names(key: str) -> tuple[str, str]:
-    """Of the layer, and of the weight that may hold several layers."""
+    """Return the layer's key, and that of its weight, which may hold several layers."""
     return key, key.partition("#")[0]

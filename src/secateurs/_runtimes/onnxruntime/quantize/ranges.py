@@ -1,4 +1,4 @@
-"""The ranges of a file's activations."""
+"""Calibrating the ranges of a file's activations."""
 
 import copy
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from secateurs._runtimes.target import Target
 
 Ranges = dict[str, tuple[float, float]]
 
-_RUN = 1024  # numbers, of which only the least and the greatest are kept
+_CHUNK = 1024  # values, of which only the least and the greatest are kept
 
 
 def observe_extremes(
     model: ModelProto, names: set[str], calls: Sequence[Call]
 ) -> dict[str, np.ndarray]:
-    """For each of these tensors that is floating, (2, runs)."""
+    """Return each float tensor's least and greatest value in every chunk, as (2, chunks)."""
     model, scratch = copy.deepcopy(model), Scratch()
     del model.graph.output[:]
     model.graph.output.extend(
@@ -32,16 +32,16 @@ def observe_extremes(
     for call in calls:
         for name, values in zip(wanted, session.run(session.feed(call)), strict=True):
             if values.dtype == np.float32 and values.size:
-                run = min(_RUN, values.size)
-                runs = values.ravel()[values.size % run :].reshape(-1, run)
-                found.setdefault(name, []).append(np.stack([runs.min(1), runs.max(1)]))
+                size = min(_CHUNK, values.size)
+                chunks = values.ravel()[values.size % size :].reshape(-1, size)
+                found.setdefault(name, []).append(np.stack([chunks.min(1), chunks.max(1)]))
     return {
         name: np.nan_to_num(np.hstack(parts), posinf=0, neginf=0) for name, parts in found.items()
     }
 
 
 def clipped(extremes: dict[str, np.ndarray], share: float) -> Ranges:
-    """Ranges that this share of the runs exceed, at either end."""
+    """Return the ranges that this share of the chunks exceed, at either end."""
     return {
         name: (min(0, np.quantile(lows, share)), max(0, np.quantile(highs, 1 - share)))
         for name, (lows, highs) in extremes.items()

@@ -10,12 +10,12 @@ import torch
 from onnx import GraphProto
 
 from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter, Weight
-from secateurs._runtimes.onnxruntime.quantize.layers import Layer
+from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
-Ties = dict[Layer, list[Layer]]
+Ties = dict[FileLayer, list[FileLayer]]
 
 
-def find_ties(layers: list[Layer]) -> Ties:
+def find_ties(layers: list[FileLayer]) -> Ties:
     """Map each layer whose weight must be stored to the tables that hold the same matrix."""
     ties: Ties = {}
     for layer in sorted(layers, key=lambda each: not each.weight.nodes):

@@ -183,3 +183,8 @@ def test_a_mixture_trains_though_student_and_teacher_route_differently():
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Looped(), nn.Linear(WIDTH, 3)).eval()
     small = shrink(model, torch.randn(200, WIDTH), params=0.4, steps=3).model
     assert size(small) <= 0.4 * size(model) and error(small, model) < 0.3
+
+
+def test_inspect_counts_the_channels_of_one_expert():
+    table = str(sec.inspect(mixture(Grouped), torch.randn(6, WIDTH)))
+    assert f"{INNER} (4 x 8)" in table

@@ -169,3 +169,13 @@ def test_composite_layers_state_their_new_sizes():
 
     small = sec.prune(model, torch.randn(2, 5, 3), remove=0.5, forward=forward).model
     assert (small[1].d_model, small[1].nhead, small[2].in_features) == (8, 2, 8)
+
+
+def test_any_library_that_saves_a_config_warns_of_a_cut():
+    class Saved(nn.Sequential):
+        @classmethod
+        def from_pretrained(cls, folder):
+            return cls(*mlp(6, 12, 3))
+
+    with pytest.warns(UserWarning, match="from_pretrained"):
+        sec.prune(Saved(*mlp(6, 12, 3)), torch.randn(2, 6))

@@ -5,6 +5,7 @@ on the same axes in the same numbers, so that any of them saves as much as any o
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -157,9 +158,13 @@ def _module_name(tensor_name: str) -> str:
 
 def _made_channels(flow: Flow, layers: dict[str, list[Site]]) -> list[tuple[str, Labels, str]]:
     """Return the output channels of layers and embeddings. Only these form groups."""
+    # The matrices of a stack have the same channels, which are counted once.
+    distinct: dict[str, Site] = {}
+    for key, (site, *_) in layers.items():
+        distinct.setdefault(re.sub(r"#\[\d+\]", "#", key), site)
     made = [
         (site.node, key.partition("#")[0], flow.axes[site.output][dim])
-        for key, (site, *_) in layers.items()
+        for key, site in distinct.items()
         for dim in site.output_dims
     ]
     tables: set[str] = set()

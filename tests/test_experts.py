@@ -188,3 +188,17 @@ def test_a_mixture_trains_though_student_and_teacher_route_differently():
 def test_inspect_counts_the_channels_of_one_expert():
     table = str(sec.inspect(mixture(Grouped), torch.randn(6, WIDTH)))
     assert f"{INNER} (4 x 8)" in table
+
+
+def test_experts_stay_if_the_router_scores_are_an_output():
+    model, x = mixture(Looped, unused=[1]), torch.randn(100, WIDTH)
+    result = shrink(model, x, params=0.7, forward=lambda m, x: (m(x), m[0].router(x)))
+    assert result.model[0].router(x).shape == (100, COUNT)
+    assert size(result.model) <= 0.7 * size(model)
+
+
+def test_experts_of_different_shapes_are_only_narrowed():
+    model = mixture(Looped)
+    model[0].experts[0] = mlp(WIDTH, 2 * INNER, WIDTH)
+    small = shrink(model, torch.randn(200, WIDTH), params=0.7).model
+    assert len(small[0].experts) == COUNT and size(small) <= 0.7 * size(model)

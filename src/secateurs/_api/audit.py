@@ -8,28 +8,28 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._data.batches import Unpack
+from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward, as_call
 from secateurs._data.isolation import isolated
 from secateurs._data.sources import is_shuffled
 from secateurs._errors import SecateursError, require_integer, require_number
 from secateurs._evaluate.audit_data import AuditData, open_audit_data
 from secateurs._evaluate.checks import CheckContext, read_checks, run_checks
-from secateurs._evaluate.comparison import compare_leniently, function_figures
+from secateurs._evaluate.comparison import compare_leniently, compare_strictly, function_figures
 from secateurs._evaluate.costs import audit_costs
 from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.examples import read_shown
 from secateurs._evaluate.figures import Figures, merged
-from secateurs._evaluate.findings import MAX_DROP, AuditOptions, findings
-from secateurs._evaluate.measurements import gather
+from secateurs._evaluate.findings import MAX_DROP, AuditOptions
 from secateurs._evaluate.metrics.calibration import ESTIMATORS
 from secateurs._evaluate.own_metric import MetricFunction
-from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.per_class import read_class_names
 from secateurs._evaluate.report import Report
 from secateurs._evaluate.subgroups import read_subgroups, require_one_each
 from secateurs._evaluate.subjects import Subject, open_subjects
+from secateurs._evaluate.task_metrics.reporting import compare_with_task_metric
 from secateurs._evaluate.tasks import task_named
+from secateurs._inputs.task_data import read_task_data
 from secateurs._progress import Progress
 from secateurs._runtimes.target import Target, as_own_target
 
@@ -44,6 +44,8 @@ def audit(
     metric: str | MetricFunction | None = None,
     task: str | None = None,
     max_drop: float = MAX_DROP,
+    queries: Any = None,
+    tokenizer: Any = None,
     subgroups: Any = None,
     class_names: Sequence[str] | Mapping[int, str] | None = None,
     ood_data: Any = None,
@@ -70,6 +72,9 @@ def audit(
             "segmentation", "regression", "embeddings" or "unknown". By default it is inferred from
             the outputs and labels. An unknown task is judged by the metric "output_error".
         max_drop: The most that the metric may worsen for the verdict "pass", in its own units.
+        queries: Each example's query, for the ranking metrics "mrr" and "ndcg@10".
+        tokenizer: A Hugging Face tokenizer. `data` may then be texts, pairs of texts, or
+            `(texts, labels)`. The metric "wer" decodes with it.
         subgroups: One value for each example, or a mapping or data frame of such columns.
         class_names: A list in the order of the classes, or a mapping from their numbers.
         ood_data: Inputs of a kind that the models were not made for, to see if they can tell.
@@ -105,6 +110,16 @@ def audit(
     shown = Progress(progress)
     with isolated(seed):
         subjects = open_subjects(original, candidate, forward, target)
+        task_data = read_task_data(
+            Reader(subjects[0].module, subjects[0].forward, unpack),
+            data,
+            None,
+            metric,
+            queries,
+            tokenizer,
+            asked.class_names,
+        )
+        data, unpack, asked = task_data.data, task_data.unpack, task_data.for_rows(asked)
         if callable(metric):
             data = list(data) if isinstance(data, Iterator) else data
         try:
@@ -117,6 +132,8 @@ def audit(
             return Report(merged(own, Figures(harmed_classes=(), notes=(note,))))
         if feed.count is not None:
             require_one_each(asked.subgroups, feed.count)
+            if task_data.scoring:
+                task_data.scoring.require_queries_for(feed.count)
         ood_batches = None
         if ood_data is not None:
             ood_batches = open_audit_data(
@@ -129,14 +146,11 @@ def audit(
 
         start = time.perf_counter()
         batches = shown.over(feed.batches, "Comparing the two models")
-        if callable(metric) and not asked.subgroups:
-            quality, measurements = compare_leniently(
-                subjects[0], subjects[1], batches, asked, task
-            )
-        else:
-            pairing = Pairing(*subjects)
-            measurements = gather(pairing, subjects[0], batches, task, asked.metric, seed)
-            quality = findings(measurements, pairing, asked, original_as_labels=False)
+        is_lenient = callable(metric) and not asked.subgroups
+        compare = partial(compare_leniently if is_lenient else compare_strictly, task=task)
+        quality, measurements = compare_with_task_metric(
+            task_data.scoring, subjects[0], subjects[1], batches, asked, compare
+        )
         seconds = _SHARE_FOR_TIMING * (time.perf_counter() - start)
         parts = [quality, Figures(notes=tuple(order_notes))]
         if callable(metric):

@@ -133,6 +133,8 @@ class ShrinkArguments(Arguments):
     ] = None
     input_column: o.InputColumn = None
     label_column: o.LabelColumn = None
+    query_column: o.QueryColumn = None
+    annotations: o.Annotations = None
     no_labels: o.NoLabels = False
     classes: o.Classes = None
     image_size: o.ImageSize = None
@@ -189,6 +191,8 @@ class AuditArguments(Arguments):
     threads: o.Threads = None
     input_column: o.InputColumn = None
     label_column: o.LabelColumn = None
+    query_column: o.QueryColumn = None
+    annotations: o.Annotations = None
     no_labels: o.NoLabels = False
     classes: o.Classes = None
     image_size: o.ImageSize = None

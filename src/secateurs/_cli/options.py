@@ -36,6 +36,12 @@ InputColumn = Annotated[
     ),
 ]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The column or array of labels.")]
+QueryColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The column with each pair's query, for ranking.")
+]
+Annotations = Annotated[
+    Path | None, Option(metavar="FILE", help="A COCO file with the boxes of the images.")
+]
 NoLabels = Annotated[bool, Option("--no-labels", help="Ignore labels and class folders.")]
 Classes = Annotated[
     str | None,

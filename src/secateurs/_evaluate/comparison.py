@@ -16,6 +16,19 @@ from secateurs._evaluate.own_metric import MetricFunction, compare_by_function, 
 from secateurs._evaluate.pairing import Pairing
 
 
+def compare_strictly(
+    original: Predictor,
+    candidate: Predictor,
+    batches: Iterable[Batch],
+    asked: AuditOptions,
+    task: str | None = None,
+) -> tuple[Figures, Measurements | None]:
+    """Compare two models, or raise if the outputs, the labels and the metric do not fit."""
+    pairing = Pairing(original, candidate)
+    measurements = gather(pairing, original, batches, task, asked.metric, asked.seed)
+    return findings(measurements, pairing, asked, original_as_labels=False), measurements
+
+
 def compare_leniently(
     original: Predictor,
     candidate: Predictor,

@@ -12,6 +12,9 @@ from secateurs._evaluate.measurements import Measurements, UndefinedMetricError,
 from secateurs._evaluate.metrics.named import METRICS, POSITIVE_F1, Metric
 from secateurs._evaluate.metrics.paired import Paired
 from secateurs._evaluate.pairing import Pairing
+from secateurs._evaluate.task_metrics import TASK_METRICS
+from secateurs._evaluate.task_metrics.choice import TaskScoring
+from secateurs._evaluate.task_metrics.recorder import TaskRecorder
 from secateurs._evaluate.tasks import TASKS
 
 _NEED_NO_LABELS = ("agreement", "divergence", "cosine", "recall@10", "output_error")
@@ -33,21 +36,32 @@ class Drop:
 
 def check_metric(metric: object) -> None:
     """Raise unless `metric` is None, the name of a metric or a function."""
-    if not (metric is None or callable(metric) or (isinstance(metric, str) and metric in METRICS)):
+    names = [*METRICS, *TASK_METRICS]
+    if not (metric is None or callable(metric) or (isinstance(metric, str) and metric in names)):
         raise SecateursError(
-            f"metric must be one of {', '.join(METRICS)}, or a function of a model and the data, "
+            f"metric must be one of {', '.join(names)}, or a function of a model and the data, "
             f"but got {metric!r}."
         )
 
 
 def measure_drop(
-    original: Predictor, candidate: Predictor, batches: Iterable[Batch], metric: str | None
+    original: Predictor,
+    candidate: Predictor,
+    batches: Iterable[Batch],
+    metric: str | TaskScoring | None,
 ) -> Drop:
     """Measure the drop on these batches, or raise if the labels or the metric do not fit.
 
     Without labels the original's outputs count as right. The drop is infinite if the candidate
     returns NaN or has destroyed an output.
     """
+    if isinstance(metric, TaskScoring):
+        recorder = TaskRecorder(metric, original, candidate)
+        is_ruled_out, score = recorder.rules_out(batches), recorder.score()
+        drop = as_drop(
+            metric.definition.name, score.paired, is_ruled_out or bool(score.unseen_harm)
+        )
+        return replace(drop, at_chance=score.at_chance and recorder.is_labelled)
     pairing = Pairing(original, candidate)
     measurements = gather(pairing, original, batches, None, metric)
     name = metric_name(measurements, metric, original_as_labels=True)

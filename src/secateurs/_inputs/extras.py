@@ -5,7 +5,7 @@ from typing import Any
 
 from secateurs._errors import SecateursError, summarise
 
-_EXTRAS = {"timm": "timm", "transformers": "hf"}
+_EXTRAS = {"soundfile": "audio", "timm": "timm", "transformers": "hf"}
 
 
 def optional(module: str) -> Any:

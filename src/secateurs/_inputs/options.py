@@ -12,6 +12,9 @@ class ReadOptions:
     input_column: list[str] | None = None
     label_column: str | None = None
     subgroup_column: str | None = None
+    query_column: str | None = None
+    annotations: Path | None = None
+    metric: str | None = None  # some metrics imply a kind of data
     no_labels: bool = False
     classes: str | None = None
     image_size: str | None = None

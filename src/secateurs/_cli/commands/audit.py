@@ -12,6 +12,7 @@ from secateurs._errors import SecateursError
 from secateurs._evaluate.report import figures_of
 from secateurs._inputs.examples.opening import open_examples
 from secateurs._inputs.models import open_models
+from secateurs._inputs.task_files import as_data, task_arguments
 from secateurs._progress import Progress
 
 _CODES = {"pass": Exit.OK, "fail": Exit.AUDIT_FAILED}
@@ -25,14 +26,14 @@ def run(given: AuditArguments) -> CommandOutput:
     models = open_models([given.original, given.candidate], reading)
     data = open_examples(given.data, models.first, models.preprocessing, reading, progress)
     preprocessing = data.preprocessing
-    unlabelled = replace(reading, no_labels=True, subgroup_column=None)
+    unlabelled = replace(reading, no_labels=True, subgroup_column=None, query_column=None)
     ood = given.ood_data and open_examples(
         given.ood_data, models.first, preprocessing, unlabelled, progress
     )
     report = audit(
         models.first,
         models.each[1],
-        data,
+        as_data(data),
         metric=metric_of(given),
         task=given.task or _TASKS.get(preprocessing.kind or ""),
         max_drop=given.max_drop,
@@ -44,6 +45,7 @@ def run(given: AuditArguments) -> CommandOutput:
         show_examples=given.show_examples,
         seed=given.seed,
         progress=not given.quiet,
+        **task_arguments(data),
     )
     figures = report.to_dict()
     code = _CODES.get(figures_of(report).verdict or "", Exit.AUDIT_UNDECIDED)

@@ -25,6 +25,7 @@ from secateurs._inputs.models.signature import (
     input_names,
 )
 from secateurs._inputs.options import ReadOptions
+from secateurs._inputs.task_files import open_task_file
 from secateurs._progress import Progress
 
 
@@ -39,6 +40,8 @@ def open_examples(
 
     To read a second file in the same way, pass the `preprocessing` of the first one's dataset.
     """
+    if dataset := open_task_file(path, model, preprocessing, options, progress):
+        return dataset
     table = open_table(path)
     columns = find_columns(table, preprocessing, input_names(model), options)
     preprocessing = replace(preprocessing, columns=_names_to_keep(columns, preprocessing))

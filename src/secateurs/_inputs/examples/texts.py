@@ -20,7 +20,7 @@ def tokenize(preprocessing: Preprocessing, rows: list[Row]) -> Any:
     """Tokenize a batch of rows. Each holds a text, a pair of texts, or a list of words."""
     tokenizer = preprocessing.processor
     is_split = isinstance(rows[0][1][0], list)
-    prefix = " " if is_split and _needs_prefix_space(tokenizer) else ""
+    prefix = " " if is_split and needs_prefix_space(tokenizer) else ""
     texts = (
         [_words(location, cell, prefix) if is_split else _text(location, cell) for cell in cells]
         for location, cells in rows
@@ -35,7 +35,7 @@ def tokenize(preprocessing: Preprocessing, rows: list[Row]) -> Any:
     )
 
 
-def _needs_prefix_space(tokenizer: Any) -> bool:
+def needs_prefix_space(tokenizer: Any) -> bool:
     """Whether a word needs a space in front to get the tokens that it has within a sentence.
 
     Byte-level tokenizers do, such as RoBERTa's. Their `add_prefix_space` setting has the same

@@ -29,6 +29,9 @@ _HEADS = {
     "MaskedLM": ("MASKED_LM", "text_without_labels"),
     "ImageClassification": ("IMAGE_CLASSIFICATION", "image"),
     "SemanticSegmentation": ("SEMANTIC_SEGMENTATION", "image_without_labels"),
+    "ObjectDetection": ("OBJECT_DETECTION", "detection"),
+    "CTC": ("CTC", "speech"),
+    "SpeechSeq2Seq": ("SPEECH_SEQ_2_SEQ", "speech"),
 }
 _LOAD_OPTIONS = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
 
@@ -48,7 +51,7 @@ def from_hugging_face(name: str, checkpoint: Checkpoint | None) -> tuple[nn.Modu
     kind = kind or ("text_without_labels" if takes_text else "image_without_labels")
     classes = [str(label) for _, label in sorted(config.id2label.items())]
     is_named = not all(re.fullmatch(r"LABEL_\d+", label) for label in classes)
-    processor = open_processor(name, takes_text)
+    processor = open_processor(name, takes_text, kind == "speech")
     preprocessing = Preprocessing(kind, classes if is_named else None, processor=processor)
     return model, _with_token_settings(preprocessing, model) if takes_text else preprocessing
 
@@ -74,11 +77,11 @@ def _find_head(config: Any) -> tuple[str, str | None]:
     for auto, by_type, kind in [*choices, ("AutoModel", names.MODEL_MAPPING_NAMES, None)]:
         classes = by_type.get(config.model_type, ())
         fits = saved_as & ({classes} if isinstance(classes, str) else set(classes))
-        if fits and not config.is_encoder_decoder:
+        if fits and (kind in ("detection", "speech") or not config.is_encoder_decoder):
             return auto, kind
     raise SecateursError(
         f"The model was saved as {listed(saved_as) or 'no class'}, but hf: takes models for "
-        f"{', '.join(_HEADS)} and embeddings, and no encoder-decoder models. "
+        f"{', '.join(_HEADS)} and embeddings, and no encoder-decoder models for text. "
         "Build it in a file.py, or use secateurs from Python."
     )
 
@@ -117,7 +120,8 @@ def _drop_unsaved_pooler(model: Any, info: dict[str, Any]) -> list[str]:
 
     Return the keys that are missing after that.
     """
-    missing = sorted(info["missing_keys"])
+    # Speech models use `masked_spec_embed` only in training, and are often saved without it.
+    missing = sorted(key for key in info["missing_keys"] if not key.endswith("masked_spec_embed"))
     if missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None
         return []

@@ -52,7 +52,8 @@ class ImageTransform:
 class Preprocessing:
     """How a model's inputs and labels are made from a data file."""
 
-    kind: str | None = None  # "image", "image_without_labels", one of `_TEXT_KINDS`, or None
+    # "image", "image_without_labels", "detection", "speech", one of `_TEXT_KINDS`, or None
+    kind: str | None = None
     classes: list[str] | None = None
     image: ImageTransform | None = None
     max_length: int | None = None
@@ -71,7 +72,7 @@ class Preprocessing:
 
     @property
     def takes_images(self) -> bool:
-        return self.kind in ("image", "image_without_labels")
+        return self.kind in ("image", "image_without_labels", "detection")
 
     @property
     def takes_labels(self) -> bool:
@@ -80,7 +81,8 @@ class Preprocessing:
 
 def same_preprocessing(first: Preprocessing, second: Preprocessing) -> bool:
     def settings_of(each: Preprocessing) -> Any:
-        settings = each.processor.get_vocab() if each.takes_text else repr(each.processor)
+        processor = getattr(each.processor, "tokenizer", each.processor)
+        settings = processor.get_vocab() if hasattr(processor, "get_vocab") else repr(processor)
         return each.kind, each.classes, each.image, settings
 
     return settings_of(first) == settings_of(second)
@@ -149,16 +151,19 @@ def saved_preprocessing(folder: Path) -> Preprocessing:
         if saved.takes_text and not (saved.processor and saved.token_inputs and saved.max_length):
             raise ValueError("it does not say how to tokenise")
         processor = (
-            open_processor(folder / PROCESSOR, saved.takes_text) if saved.processor else None
+            open_processor(folder / PROCESSOR, saved.takes_text, saved.kind == "speech")
+            if saved.processor
+            else None
         )
     except (AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
         raise SecateursError(f"'{file}' is damaged ({summarise(error)}).") from error
     return replace(saved, processor=processor)
 
 
-def open_processor(source: str | Path, takes_text: bool) -> Any:
+def open_processor(source: str | Path, takes_text: bool, takes_audio: bool = False) -> Any:
     if isinstance(source, Path) and not source.is_dir():  # transformers would search the hub
         raise FileNotFoundError(f"there is no folder '{source}'")
     transformers = optional("transformers")
     kind = transformers.AutoTokenizer if takes_text else transformers.AutoImageProcessor
+    kind = transformers.AutoProcessor if takes_audio else kind
     return kind.from_pretrained(source, trust_remote_code=False)

@@ -1,0 +1,164 @@
+"""The data of `audit` and `shrink`, prepared for the task's own metric."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from secateurs._data.batches import Reader, Unpack
+from secateurs._data.calls import Forward, as_call, checked_outputs
+from secateurs._data.models import throwaway
+from secateurs._data.sources import is_shuffled
+from secateurs._errors import SecateursError
+from secateurs._evaluate.findings import AuditOptions
+from secateurs._evaluate.task_metrics.choice import TaskScoring, choose_scoring, task_context
+from secateurs._evaluate.task_metrics.label_tensors import as_label_tensor
+from secateurs._evaluate.task_metrics.pair_scores import are_embeddings
+from secateurs._evaluate.task_metrics.recorder import readable_outputs
+from secateurs._inputs.decoder_inputs import adding_decoder_inputs
+from secateurs._inputs.queries import read_queries
+from secateurs._inputs.tokenized import TokenizedTexts, tokenized
+
+PAIR_METRICS = ("spearman", "mrr", "ndcg@10")
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """The user's arguments, with texts tokenized and with transcripts and boxes as tensors."""
+
+    data: Any
+    eval_data: Any
+    unpack: Unpack | None
+    scoring: TaskScoring | None
+    rows: int = 1  # that each of the user's examples became
+
+    def for_rows(self, asked: AuditOptions) -> AuditOptions:
+        """Repeat what the user gave for each example, so that it aligns with the rows."""
+        groups = {name: np.repeat(each, self.rows) for name, each in asked.subgroups.items()}
+        shown = asked.shown
+        if isinstance(shown, list):
+            shown = [text for text in shown for _ in range(self.rows)]
+        return replace(asked, subgroups=groups, shown=shown)
+
+
+def read_task_data(
+    read: Reader,
+    data: Any,
+    eval_data: Any,
+    metric: Any,
+    queries: Any,
+    tokenizer: Any,
+    class_names: Mapping[int, str] | None = None,
+) -> TaskData:
+    """Choose the task metric, and refuse at once if it lacks something."""
+    model, forward, unpack = read.model, read.forward, read.unpack
+    context = task_context(model, read_queries(queries), _tokenizer(tokenizer), class_names or {})
+    if queries is not None and is_shuffled(data if eval_data is None else eval_data):
+        raise SecateursError(
+            "A DataLoader that shuffles cannot be matched with queries. Pass its .dataset, or a "
+            "loader with shuffle=False."
+        )
+    parts = [tokenized(each, model, forward, context) for each in (data, eval_data)]
+    halved = [_are_embedded_pairs(each, model, forward, metric) for each in parts]
+    parts = [part.halves() if halve else part for part, halve in zip(parts, halved, strict=True)]
+    rows = 2 if halved[0 if eval_data is None else 1] else 1
+    if context.queries is not None:
+        context = replace(context, queries=np.repeat(context.queries, rows))
+    scoring = choose_scoring(metric, model, context, embeds_pairs=rows == 2)
+    # A metric function gets the data as the user gave it.
+    if scoring and scoring.definition.name in ("map", "wer") and not callable(metric):
+        if unpack is None:
+            parts = [_with_label_tensors(each) for each in parts]
+        else:
+            unpack = _unpacking_to_tensors(unpack)
+        if scoring.definition.name == "wer" and tokenizer is not None:
+            unpack = adding_decoder_inputs(replace(read, unpack=unpack))
+    return TaskData(parts[0], parts[1], unpack, scoring, rows)
+
+
+def _tokenizer(given: Any) -> Any:
+    tokenizer = getattr(given, "tokenizer", given)  # a speech processor holds one
+    if given is not None and not (callable(tokenizer) and hasattr(tokenizer, "all_special_ids")):
+        raise SecateursError(
+            f"tokenizer must be a Hugging Face tokenizer, but got a {type(given).__name__}. "
+            "Load one with transformers.AutoTokenizer.from_pretrained."
+        )
+    return tokenizer
+
+
+def _are_embedded_pairs(data: Any, model: nn.Module, forward: Forward | None, metric: Any) -> bool:
+    """Whether the data is pairs of texts, and the model embeds one text and scores no pair."""
+    if not (isinstance(data, TokenizedTexts) and isinstance(data.texts[0], tuple)):
+        return False
+    call = as_call(default_collate([replace(data, labels=None)[0]]), model, forward)
+    outputs = readable_outputs(checked_outputs(call, throwaway(model)))
+    is_wide = "logits" not in outputs and next(iter(outputs.values())).numel() > 2
+    return are_embeddings(outputs) or (is_wide and metric in PAIR_METRICS)
+
+
+def _with_label_tensors(data: Any) -> Any:
+    """The same data, in which each batch's transcripts or boxes are one tensor."""
+    if isinstance(data, IterableDataset):
+        return _ConvertedStream(data)
+    if isinstance(data, Dataset):
+        return _ConvertedDataset(data) if isinstance(data, Sized) else data
+    if isinstance(data, Mapping) or (isinstance(data, tuple) and len(data) == 2):
+        converted = _converted(data, as_label_tensor)
+        if isinstance(data, Mapping) or isinstance(converted[1], Tensor | np.ndarray):
+            return converted
+    if isinstance(data, Tensor | np.ndarray | str) or not isinstance(data, Iterable):
+        return data
+    if isinstance(data, list | tuple):
+        return [_converted(batch, as_label_tensor) for batch in data]
+    return _ConvertedBatches(data)
+
+
+def _converted(batch: Any, convert: Any) -> Any:
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return {**batch, "labels": convert(batch["labels"])}
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return batch[0], convert(batch[1])
+    return batch
+
+
+def _one_label(label: Any) -> Any:
+    return as_label_tensor([label])[0]
+
+
+@dataclass(frozen=True)
+class _ConvertedDataset(Dataset):
+    examples: Any
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> Any:
+        return _converted(self.examples[index], _one_label)
+
+
+@dataclass(frozen=True)
+class _ConvertedStream(IterableDataset):
+    examples: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return (_converted(example, _one_label) for example in self.examples)
+
+
+@dataclass(frozen=True)
+class _ConvertedBatches:
+    batches: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return (_converted(batch, as_label_tensor) for batch in self.batches)
+
+
+def _unpacking_to_tensors(unpack: Unpack) -> Unpack:
+    def unpacked(batch: Any) -> Any:
+        if callable(unpack):
+            return _converted(unpack(batch), as_label_tensor)
+        return _converted([None if key is None else batch[key] for key in unpack], as_label_tensor)
+
+    return unpacked

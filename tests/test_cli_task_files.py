@@ -156,3 +156,17 @@ def test_coco_boxes_follow_their_images_and_the_models_classes(tmp_path):
     assert "'dog'" in wrong.output and "--classes" in wrong.output
     Image.new("RGB", (8, 8)).save(folder / "stray.png")
     assert "stray.png" in run(f"audit {spec} {spec} --data {folder} {options}").output
+
+
+@pytest.mark.slow
+def test_a_speech_model_is_shrunk_and_audited_from_its_folder(tmp_path, ctc_model, quick_timing):
+    (folder := tmp_path / "clips").mkdir()
+    for number in range(10):
+        noise = np.random.default_rng(number).uniform(-1, 1, 800 + 80 * number)
+        soundfile.write(folder / f"{number}.wav", noise, 8000)
+    options = f"--data {folder} --metric wer --json --quiet"
+    result = run(f"shrink {ctc_model} {options} --params 0.95 -o {tmp_path / 'small'}")
+    assert result.exit_code == 0, result.output
+    assert json.loads(result.stdout)["metric_name"] == "wer"
+    audit = run(f"audit {tmp_path / 'small'} {tmp_path / 'small'} {options}")
+    assert values(json.loads(audit.stdout)) == (0, 0)

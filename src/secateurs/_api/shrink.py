@@ -20,6 +20,7 @@ from secateurs._api.shrink_inputs import (
     split_for_metric,
 )
 from secateurs._api.shrink_report import Reporter, require_measurable_drop
+from secateurs._api.shrink_task import hold_out_for_task, prepare_for_task
 from secateurs._costs.budget import Budget
 from secateurs._costs.latency_floor import warn_of_latency_floor
 from secateurs._data.batches import Reader, Unpack
@@ -69,6 +70,8 @@ def shrink(
     max_drop: float | None = None,
     methods: Sequence[str] = _ONLY_PRUNING,
     metric: str | MetricFunction | None = None,
+    queries: Any = None,
+    tokenizer: Any = None,
     steps: int = 0,
     augment: Augment | None = None,
     recipes: Sequence[str] | Mapping[str, Mapping[str, float]] = (),
@@ -105,6 +108,10 @@ def shrink(
             usually loses least. Or any of "prune", "lowrank", "int8" and "int4".
         metric: A name such as "accuracy", or a function of a model and the held-out data that
             returns a number, or one for each example. For a function, higher is better.
+        queries: Each example's query, for the ranking metrics "mrr" and "ndcg@10". They align with
+            `eval_data` if it is given, and otherwise with `data`.
+        tokenizer: A Hugging Face tokenizer. The data may then be texts, pairs of texts, or
+            `(texts, labels)`. The metric "wer" decodes with it.
         steps: How many batches of distillation follow the repair, as in `distill`.
         augment: For training, a function of the model's arguments, which returns varied ones.
         recipes: Names of changes to plain distillation, or a mapping from names to options.
@@ -145,10 +152,14 @@ def shrink(
         # 1. Open the data, find the coupled channels, and sample the examples.
         read = Reader(checked_copy(model), forward, unpack)
         given = UserData(extensions.examples_in(data, model), eval_data)
+        given, read = prepare_for_task(given, read, metric, queries, tokenizer)
         if callable(metric):
             given = split_for_metric(given, metric, read, budget, seed)
         given = extensions.start_rollouts(given, read)
         source, evaluation = open_sources(given, read)
+        given, source, evaluation = hold_out_for_task(
+            given, source, evaluation, read, max_examples, seed
+        )
         shown.say("Finding the coupled channels")
         analysis = analyse(read.model, source.example.call.fresh(), protect, model)
         # The published criteria and schedules rank channels, and not whole experts.
@@ -173,9 +184,10 @@ def shrink(
         )
         selected = select_methods(names, budget, runtime, uniform, original)
         usable = applicable(extensions.allowed(selected), analysis)
-        validation = Validation(original, calibration, metric, held_out.for_search, max_drop)
+        judged = held_out.scoring if held_out.scoring and held_out.scoring.decides else metric
+        validation = Validation(original, calibration, judged, held_out.for_search, max_drop)
         if max_drop is not None:
-            require_measurable_drop(original, validation, held_out, metric)
+            require_measurable_drop(original, validation, held_out, judged)
         timed = {"timed": original.call, "target": vars(replace(runtime.target, inputs=None))}
         stages = open_workdir(workdir, analysis.model, calibration.batches, settings | timed, shown)
         timer = Timer(runtime, original, stages, shown)

@@ -18,7 +18,9 @@ from secateurs._data.split import split
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError, option, option_name, worded
 from secateurs._evaluate.own_metric import MetricFunction, metric_values
+from secateurs._evaluate.task_metrics.choice import TaskScoring
 from secateurs._graph.analysis import Analysis
+from secateurs._inputs.held_out_groups import halve_by_group
 from secateurs._methods.repair import calibration_of
 from secateurs._progress import Progress
 from secateurs._runtimes.onnxruntime.export import ExportError
@@ -38,6 +40,7 @@ class HeldOut:
     notes: tuple[str, ...] = ()
     for_metric: Any = None  # the report's part of the user's own data, for a metric function
     for_search: Any = None  # the part that steers `max_drop`: batches, or the user's own data
+    scoring: TaskScoring | None = None  # the task's own metric
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class UserData:
     for_metric: Any = None
     for_search: Any = None
     notes: tuple[str, ...] = ()
+    scoring: TaskScoring | None = None
+    origin: str = "eval_data"  # of the examples that come as evaluation data
 
 
 def split_for_metric(
@@ -100,7 +105,7 @@ def sample_examples(
             f"data has no length, so reading stopped after {MOST_EXAMPLES_READ:,} examples or more."
         )
     if evaluation is not None:
-        batches, origin = evaluation.regrouped(evaluation.stream, batch_size), "eval_data"
+        batches, origin = evaluation.regrouped(evaluation.stream, batch_size), given.origin
     elif len(sample.held_out):
         batches, origin = sample.held_out, "held_out"
         notes.append(
@@ -111,7 +116,13 @@ def sample_examples(
         batches, origin = sample.calibration, "calibration"
         notes.append("data was too small to set any aside, so these examples also chose the cut.")
     held_out = HeldOut(
-        batches, origin, sample.held_out, tuple(notes), given.for_metric, given.for_search
+        batches,
+        origin,
+        sample.held_out,
+        tuple(notes),
+        given.for_metric,
+        given.for_search,
+        given.scoring,
     )
     return calibration_of(sample.calibration, source, batch_size), held_out
 
@@ -120,6 +131,10 @@ def split_for_max_drop(held_out: HeldOut, budget: Budget, divisible: bool) -> He
     """Keep the batches for several readings, and give every other example to a search for it."""
     if budget.max_drop is None:
         return held_out
+    if budget.wants_fastest and held_out.scoring and held_out.scoring.has_groups:
+        halves = halve_by_group(held_out.batches, held_out.scoring, divisible)
+        scoring = replace(held_out.scoring, on_a_part=True)
+        held_out = replace(held_out, for_search=halves[0], batches=halves[1], scoring=scoring)
     search, report = Spool[Batch](), Spool[Batch]()
     is_halved = budget.wants_fastest and held_out.for_search is None
     for number, batch in enumerate(held_out.batches):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from secateurs._api.shrink_inputs import HeldOut
 from secateurs._costs.budget import Budget
 from secateurs._errors import BudgetError, SecateursError, option, worded
-from secateurs._evaluate.comparison import compare_leniently, function_figures
+from secateurs._evaluate.comparison import function_figures
 from secateurs._evaluate.costs import timing_figures
 from secateurs._evaluate.drop import measure_drop
 from secateurs._evaluate.expected_drop import steadier_drop
@@ -16,6 +16,9 @@ from secateurs._evaluate.findings import MAX_DROP, AuditOptions
 from secateurs._evaluate.layers import layer_figures
 from secateurs._evaluate.own_metric import MetricFunction, compare_by_function
 from secateurs._evaluate.report import Report
+from secateurs._evaluate.task_metrics import TASK_METRICS
+from secateurs._evaluate.task_metrics.choice import TaskScoring
+from secateurs._evaluate.task_metrics.reporting import compare_or_explain
 from secateurs._methods.edit import STALE_CONFIG
 from secateurs._runtimes.protocol import INT4, Artifact
 from secateurs._runtimes.target import torch_threads
@@ -31,7 +34,7 @@ def require_measurable_drop(
     original: Artifact,
     validation: Validation,
     held_out: HeldOut,
-    metric: str | MetricFunction | None,
+    metric: str | MetricFunction | TaskScoring | None,
 ) -> None:
     """Compare the original with itself, so that what would fail at the end fails at the start."""
     try:
@@ -142,7 +145,7 @@ class Reporter:
         batches = evaluator.progress.over(
             held_out.batches, "Comparing the result with the original"
         )
-        quality, _ = compare_leniently(original, predictor, batches, asked)
+        quality = compare_or_explain(held_out.scoring, original, predictor, batches, asked)
         notes = (*held_out.notes, *predictor.notes, *self._batch_notes(candidate))
         origin = Figures(
             evaluated_on=held_out.origin, calibration_examples=calibration.count, notes=notes
@@ -165,6 +168,7 @@ class Reporter:
             evaluator.budget.wants_fastest
             and candidate.edit.quantization
             and not candidate.edit.is_cut
+            and asked.metric not in TASK_METRICS
         ):
             outputs = remembering(predictor)
             counted = measure_drop(original, outputs, held_out.batches, asked.metric)

@@ -21,6 +21,7 @@ from secateurs._evaluate.own_metric import (
     compare_by_function,
     function_name,
 )
+from secateurs._evaluate.task_metrics.choice import TaskScoring
 from secateurs._runtimes.protocol import Artifact
 from secateurs._store.fingerprint import fingerprint
 
@@ -32,7 +33,7 @@ class Validation:
         self,
         original: Artifact,
         calibration: Calibration,
-        metric: str | MetricFunction | None,
+        metric: str | MetricFunction | TaskScoring | None,
         data: Iterable[Batch] | Any,
         max_drop: float | None,
     ) -> None:

@@ -18,6 +18,7 @@ from secateurs._inputs.examples.batches import FileDataset
 from secateurs._inputs.examples.opening import open_examples
 from secateurs._inputs.models import open_module
 from secateurs._inputs.models.preprocessing import Preprocessing, save_preprocessing
+from secateurs._inputs.task_files import as_data, for_calibration, task_arguments
 from secateurs._progress import Progress
 from secateurs._runtimes.target import Target
 from secateurs._store import folder
@@ -58,7 +59,8 @@ def _shrink_and_save(given: ShrinkArguments, workdir: Path) -> Result:
     data, eval_data = _data(model, models.preprocessing, given)
     add_files = partial(save_preprocessing, (eval_data or data).preprocessing)
     try:
-        result = shrink(model, data, eval_data=eval_data, workdir=workdir, **options)
+        options |= task_arguments(eval_data or data) | {"eval_data": as_data(eval_data)}
+        result = shrink(model, as_data(data), workdir=workdir, **options)
     except BudgetError as error:
         if error.best is not None:
             # Not in the output folder, where a script could take it for what was asked.
@@ -134,7 +136,8 @@ def _data(
     model: nn.Module, preprocessing: Preprocessing, given: ShrinkArguments
 ) -> tuple[FileDataset, FileDataset | None]:
     reading, progress = read_options(given), Progress(not given.quiet)
-    data, eval_data = open_examples(given.data, model, preprocessing, reading, progress), None
+    for_data = for_calibration(reading, given.data) if given.eval_data else reading
+    data, eval_data = open_examples(given.data, model, preprocessing, for_data, progress), None
     if given.eval_data:
         eval_data = open_examples(given.eval_data, model, data.preprocessing, reading, progress)
         # The report reads it last, when a corrupt example would waste the whole run.

@@ -63,10 +63,14 @@ class TaskRecorder:
             yield replace(batch, labels=None) if hides else batch
         self._latest = None
 
-    def score(self) -> TaskScore:
-        """Score all that has passed, or raise the reason why it could not be read."""
+    def require_readable(self) -> None:
+        """Raise the reason why a batch could not be read, if there is one."""
         if self._error is not None:
             raise self._error
+
+    def score(self) -> TaskScore:
+        """Score all that has passed, or raise the reason why it could not be read."""
+        self.require_readable()
         if not self.predictions:
             raise SecateursError("There are no examples to compare the models on.")
         if len({each.label is None for each in self.predictions}) > 1:

@@ -57,6 +57,21 @@ def compare_with_task_metric(
     return merged(usual, _deciding(recorder, asked)), measured
 
 
+def compare_or_explain(
+    scoring: TaskScoring | None,
+    original: Predictor,
+    candidate: Predictor,
+    batches: Iterable[Batch],
+    asked: AuditOptions,
+) -> Figures:
+    """Compare two models. A metric that cannot be measured leaves a note and no verdict."""
+    try:
+        return compare_with_task_metric(scoring, original, candidate, batches, asked)[0]
+    except SecateursError as error:
+        note = f"{asked.metric or 'The quality'} could not be measured. {error}"
+        return Figures(verdict="undecided", harmed_classes=(), notes=(note,))
+
+
 def _without_default_metric(
     usual: Figures, recorder: TaskRecorder, measured: Measurements | None
 ) -> Figures:

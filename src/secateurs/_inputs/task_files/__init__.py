@@ -1,11 +1,14 @@
 """The command line's readers for speech, detection and pairs of texts."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples.batches import FileDataset
+from secateurs._inputs.files import open_table
+from secateurs._inputs.files.table import name_key
 from secateurs._inputs.models.preprocessing import Preprocessing
 from secateurs._inputs.models.signature import Runnable
 from secateurs._inputs.options import ReadOptions
@@ -32,6 +35,17 @@ def open_task_file(
     if preprocessing.kind in ("text", "text_without_labels"):
         return open_pairs(path, model, preprocessing, options, progress)
     return None
+
+
+def for_calibration(options: ReadOptions, path: Path) -> ReadOptions:
+    """Return the options for --data beside --eval-data, which alone needs boxes and queries."""
+    if options.annotations:
+        return replace(options, no_labels=True)
+    if options.query_column and not path.is_dir():
+        columns = map(name_key, open_table(path).columns)
+        if name_key(options.query_column) not in columns:
+            return replace(options, query_column=None, metric="mrr")
+    return options
 
 
 def as_data(dataset: FileDataset | None) -> Any:

@@ -167,6 +167,12 @@ def test_an_original_at_chance_or_a_candidate_with_nan_never_passes():
     assert audited(scores, scores, data, metric="spearman")["verdict"] == "pass"
     report = audited(-scores, -scores, data, metric="spearman")
     assert report["verdict"] == "undecided" and "chance" in notes(report)
+    relevant, queries = torch.arange(400) % 4 == 0, np.arange(400) // 4
+    backwards = (scores - 2 * relevant)[:, None]
+    report = audited(
+        backwards, backwards, (data[0], relevant), queries=queries, metric="output_error"
+    )
+    assert report["verdict"] == "undecided" and "original's mrr is 0.25" in notes(report)
     broken = scores.index_fill(0, scores.argmin(), torch.nan)
     assert audited(scores, broken, data, metric="spearman")["verdict"] == "fail"
 

@@ -45,7 +45,7 @@ def compare_with_task_metric(
     (old, new), batches = recorder.predictors, recorder.passing(batches)
     if not scoring.decides:
         usual, measured = compare(old, new, batches, asked)
-        return merged(usual, _beside(recorder, usual)), measured
+        return _with_metric_beside(usual, recorder), measured
     definition = scoring.definition
     asked_of_usual = replace(asked, metric=None, subgroups={})
     task = definition.task if definition.shares_labels else None
@@ -98,9 +98,7 @@ def _deciding(recorder: TaskRecorder, asked: AuditOptions) -> Figures:
     verdict = verdict_figures(name, paired, asked.max_drop)
     if recorder.is_broken or score.unseen_harm:
         verdict = replace(verdict, verdict="fail", examples_needed=None)
-    if score.at_chance and recorder.is_labelled:
-        outcome: Verdict = "fail" if verdict.verdict == "fail" else "undecided"
-        verdict = replace(verdict, verdict=outcome, examples_needed=None, original_at_chance=True)
+    verdict = _no_pass_at_chance(verdict, recorder, score)
     details = Figures(
         task=definition.task,
         labelled=recorder.is_labelled,
@@ -113,12 +111,13 @@ def _deciding(recorder: TaskRecorder, asked: AuditOptions) -> Figures:
     return merged(verdict, details)
 
 
-def _beside(recorder: TaskRecorder, usual: Figures) -> Figures:
+def _with_metric_beside(usual: Figures, recorder: TaskRecorder) -> Figures:
     name = recorder.scoring.definition.name
     try:
         score = recorder.score()
     except SecateursError as error:
-        return Figures(notes=(f"The task's own metric, {name}, was not measured. {error}",))
+        note = f"The task's own metric, {name}, was not measured. {error}"
+        return merged(usual, Figures(notes=(note,)))
     paired, notes = score.paired, list(_notes(recorder, score))
     if paired.drop > max(usual.drop or 0, 0) + 1e-6:
         notes.append(
@@ -126,12 +125,20 @@ def _beside(recorder: TaskRecorder, usual: Figures) -> Figures:
             f"than the verdict's metric did. To judge by it, pass {option('metric', name)}."
         )
     figures = paired.original, paired.candidate, paired.drop, paired.interval
-    return Figures(task_metric=TaskMetric(name, *figures, recorder.is_labelled), notes=tuple(notes))
+    own = Figures(task_metric=TaskMetric(name, *figures, recorder.is_labelled), notes=tuple(notes))
+    return merged(_no_pass_at_chance(usual, recorder, score), own)
+
+
+def _no_pass_at_chance(figures: Figures, recorder: TaskRecorder, score: TaskScore) -> Figures:
+    if not (score.at_chance and recorder.is_labelled):
+        return figures
+    outcome: Verdict = "fail" if figures.verdict == "fail" else "undecided"
+    return replace(figures, verdict=outcome, examples_needed=None, original_at_chance=True)
 
 
 def _notes(recorder: TaskRecorder, score: TaskScore) -> Iterator[str]:
     definition, paired = recorder.scoring.definition, score.paired
-    against = "the labels" if recorder.is_labelled else "the original's answers, for want of labels"
+    against = "the labels" if recorder.is_labelled else "the original's answers"
     if recorder.hid_labels and not recorder.scoring.decides:
         against += ", which no other figure can use"
     yield (

@@ -64,6 +64,7 @@ def test_what_the_metric_cannot_read_is_refused_before_the_work(monkeypatch):
             shrunk(model, (pairs, labels), params=0.5, **options)
 
 
+@pytest.mark.slow
 def test_texts_are_shrunk_with_entity_f1_beside_the_default():
     model = tiny_bert("ForTokenClassification", id2label=dict(enumerate(TAGS)))
     _, report = shrunk(model, sentences(60), params=0.98, tokenizer=word_tokenizer())

@@ -290,3 +290,64 @@ def test_a_text_is_recognised_whatever_its_padding():
     check = OverlapCheck([batch([5, 6], [7, 0])], divisible=True)
     assert len(list(check.counted([batch([5, 6, 0], [5, 6, 7], [7, 0, 0])]))) == 1
     assert check.notes()[0].startswith("2 of the 3 evaluation examples also occur")
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "note"),
+    [
+        (X, {"eval_data": X}, "203 of the 203 evaluation examples also occur"),
+        (X[:150], {"eval_data": iter(X[100:].split(9))}, "50 of the 103 evaluation examples also"),
+        (X[:5].repeat(40, 1), {}, "40 of the 40 evaluation examples also occur"),
+        (X.repeat(2, 1), {"steps": 2}, "training may have seen copies"),
+        (X.repeat(2, 1), {}, None),
+        (X[:150], {"eval_data": X[150:]}, None),
+    ],
+)
+def test_the_report_says_when_its_examples_are_not_new(model, data, options, note):
+    notes = shrink(model, data, macs=0.5, **options).report.to_dict()["notes"]
+    found = [each for each in notes if "better than on new data" in each]
+    assert [note in each for each in found] == [True] * bool(note)
+
+
+def test_copies_that_a_random_transform_hides_get_a_note(model):
+    dataset = TensorDataset(X)
+    loader = DataLoader(
+        dataset,
+        50,
+        sampler=RandomSampler(dataset, replacement=True),
+        collate_fn=lambda rows: torch.stack([row + torch.randn(8) for (row,) in rows]),
+    )
+    assert "drawn with replacement" in str(shrink(model, loader, macs=0.5).report.to_dict())
+
+
+def closest(model):
+    with pytest.raises(sec.BudgetError) as caught:
+        shrink(model, X, params=1e-6)
+    return caught.value.best.model
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: shrink(model, X, macs=0.5).model,
+        lambda model: sec.prune(model, X).model,
+        lambda model: sec.distill(model, model, X, steps=1, progress=False),
+        closest,
+    ],
+    ids=["shrink", "prune", "distill", "closest"],
+)
+def test_a_model_on_mps_is_worked_on_the_cpu_and_returned_on_mps(call, monkeypatch):
+    """The device is only a label on the model, because most machines have no `mps`."""
+
+    def forward(self, x):
+        assert self.is_on == "cpu" or self is model
+        return self.net(x)
+
+    def to(self, device):
+        self.is_on = torch.device(device).type
+        return self
+
+    model = Net(forward, net=mlp(8, 16, 3), is_on="mps")
+    monkeypatch.setattr(Net, "to", to)
+    monkeypatch.setattr("secateurs._data.devices.device_of", lambda net: torch.device(net.is_on))
+    assert (call(model).is_on, model.is_on) == ("mps", "mps")

@@ -10,6 +10,7 @@ from torch import nn
 from secateurs._api.analysed import checked_copy
 from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward
+from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
 from secateurs._data.sources import open_source
 from secateurs._data.spool import Spool
@@ -94,4 +95,4 @@ def distill(
                 train_on_rollouts(trained, Rollouts(collect, read, seed, (data,)), *rest, held_out)
             else:
                 train_phase(trained, read.model, *rest)
-    return cast(Model, trained)
+    return cast(Model, to_users_device(trained, student))

@@ -12,6 +12,7 @@ from torch import nn
 from secateurs._api.analysed import analyse_inputs
 from secateurs._costs.budget import Budget
 from secateurs._data.calls import Forward
+from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
 from secateurs._errors import SecateursError, require_number
 from secateurs._evaluate.costs import counted
@@ -74,7 +75,9 @@ def prune(
     with isolated():
         analysis = analyse_inputs(model, inputs, forward, protect)
         if name in MASKS:
-            return masked(analysis, remove, name, options)
+            result = masked(analysis, remove, name, options)
+            to_users_device(result.model, model)
+            return result
         analysis = with_knobs(analysis, uniform)
         named = select_methods(names, Budget(params=1), open_runtime(Target()), uniform)
         usable = applicable([each for each in named if each in (Channels, LowRank)], analysis)
@@ -91,7 +94,7 @@ def prune(
     for note in notes:
         warnings.warn(note, stacklevel=2)
     report = Report(Figures(original=before, candidate=after, notes=notes))
-    return Result(small, plan, report, analysis.example, None)
+    return Result(to_users_device(small, model), plan, report, analysis.example, None)
 
 
 def _narrowed(

@@ -25,8 +25,9 @@ from secateurs._costs.budget import Budget
 from secateurs._costs.latency_floor import warn_of_latency_floor
 from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward
+from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
-from secateurs._errors import require_integer
+from secateurs._errors import BudgetError, require_integer
 from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._graph.analysis import analyse
@@ -169,7 +170,7 @@ def shrink(
         shown.say("Sampling the examples")
         source = extensions.keep_for_training(source)
         calibration, held_out = sample_examples(
-            analysis, source, evaluation, given, max_examples, seed
+            analysis, source, evaluation, given, max_examples, seed, trains=steps > 0
         )
         held_out = split_for_max_drop(held_out, budget, calibration.divisible)
     settings = {"budget": budget.given, "methods": names, "uniform": uniform}
@@ -219,4 +220,11 @@ def shrink(
 
     # Seeded anew, because a data loader draws as many random numbers as it likes.
     with isolated(seed):
-        return extensions.run(search_and_report, analysis, calibration, held_out, settings)
+        try:
+            result = extensions.run(search_and_report, analysis, calibration, held_out, settings)
+        except BudgetError as error:
+            if error.best is not None:
+                to_users_device(error.best.model, model)
+            raise
+    to_users_device(result.model, model)
+    return result

@@ -12,6 +12,7 @@ from secateurs._data.batches import Batch, Reader
 from secateurs._data.calls import Call, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, throwaway
+from secateurs._data.overlap import repeat_notes
 from secateurs._data.sampling import MOST_EXAMPLES_READ, draw_sample
 from secateurs._data.sources import Source, open_source
 from secateurs._data.split import split
@@ -96,6 +97,7 @@ def sample_examples(
     given: UserData,
     max_examples: int,
     seed: int,
+    trains: bool,
 ) -> tuple[Calibration, HeldOut]:
     batch_size, notes = batch_size_for(analysis), list(given.notes)
     require_memory(analysis, batch_size)
@@ -112,6 +114,7 @@ def sample_examples(
             f"Without {option_name('eval_data')}, these examples were set aside from data, and "
             "chose nothing."
         )
+        notes += repeat_notes(given.calibration, sample.has_repeats, trains)
     else:
         batches, origin = sample.calibration, "calibration"
         notes.append("data was too small to set any aside, so these examples also chose the cut.")

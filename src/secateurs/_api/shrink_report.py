@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from secateurs._api.shrink_inputs import HeldOut
 from secateurs._costs.budget import Budget
+from secateurs._data.overlap import OverlapCheck
 from secateurs._errors import BudgetError, SecateursError, option, worded
 from secateurs._evaluate.comparison import function_figures
 from secateurs._evaluate.costs import timing_figures
@@ -145,8 +146,11 @@ class Reporter:
         batches = evaluator.progress.over(
             held_out.batches, "Comparing the result with the original"
         )
+        overlap = OverlapCheck(calibration.batches, calibration.divisible)
+        if held_out.origin != "calibration":  # which has a note of its own
+            batches = overlap.counted(batches)
         quality = compare_or_explain(held_out.scoring, original, predictor, batches, asked)
-        notes = (*held_out.notes, *predictor.notes, *self._batch_notes(candidate))
+        notes = (*held_out.notes, *overlap.notes(), *predictor.notes, *self._batch_notes(candidate))
         origin = Figures(
             evaluated_on=held_out.origin, calibration_examples=calibration.count, notes=notes
         )

@@ -21,7 +21,7 @@ def to_working_device(copy: Model) -> Model:
 
 
 def to_users_device(result: Model, original: nn.Module) -> Model:
-    """Undo `to_working_device` for a model that the user gets back."""
+    """Move a result, in place, back to the device that `to_working_device` left."""
     device = device_of(original)
     return _moved(result, device) if device.type in _WITHOUT_FLOAT64 else result
 

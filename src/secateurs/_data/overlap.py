@@ -85,6 +85,7 @@ class OverlapCheck:
         self._shared = self._total = 0
 
     def counted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        self._shared = self._total = 0
         for batch in batches:
             is_divided = self._divisible and batch.has_one_row_each
             shared = sum(key in self._known for key in example_digests(batch, is_divided))

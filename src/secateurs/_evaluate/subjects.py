@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, checked_outputs
+from secateurs._data.devices import to_working_device
 from secateurs._data.models import own_copy, throwaway, unwrapped
 from secateurs._data.references import rebound_copy
 from secateurs._errors import SecateursError, option
@@ -90,11 +91,11 @@ def _module(side: str, model: Any, target: Target) -> nn.Module:
             f"{type(model).__name__}. Of a Result, pass its .model or the saved model.onnx."
         )
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        return copy.deepcopy(model).eval()
+        return to_working_device(copy.deepcopy(model).eval())
     weights = [
         each for each in model.parameters() if not (nn.parameter.is_lazy(each) or each.is_meta)
     ]
     is_large = sum(each.nbytes for each in weights) > _MOST_BYTES_COPIED
     if is_large and not any(module.training for module in model.modules()):
-        return throwaway(unwrapped(model))
-    return own_copy(model)
+        return to_working_device(throwaway(unwrapped(model)))
+    return to_working_device(own_copy(model))

@@ -12,7 +12,9 @@ from typing import Any
 
 from torch import nn
 
+from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
+from secateurs._data.devices import device_of, to_working_device
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, weights_file
 from secateurs._data.scratch import explaining_full_disk
@@ -171,7 +173,9 @@ def _onnx_file(
                 "The quantized file holds the call that shrink was given, and can take no other. "
                 "Save it without inputs= and forward=."
             )
-        checked_outputs(call, model := own_copy(result.model))
+        model = to_working_device(own_copy(result.model))
+        call = trees.mapped(lambda tensor: tensor.to(device_of(model)), call)
+        checked_outputs(call, model)
         exported = export(model, call, opset=opset, keep_float16=True)
         report = reduce(with_note, (_OTHER_CALL, *exported.notes), report)
         return with_save_options(exported, save_options), report

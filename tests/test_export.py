@@ -112,7 +112,8 @@ def all_steps(net, packed, total):
 
 
 @pytest.mark.parametrize(
-    "read", [last_state, mean_of_steps, pytest.param(all_steps, marks=pytest.mark.slow)]
+    "read",
+    [last_state, *(pytest.param(f, marks=pytest.mark.slow) for f in (mean_of_steps, all_steps))],
 )
 @pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])
 def test_packed_sequences(kind, read):
@@ -126,6 +127,7 @@ def test_packed_sequences(kind, read):
     assert_same(exported, model, torch.randn(3, 9, 4), torch.tensor([2, 6, 4]))
 
 
+@pytest.mark.slow
 def test_lengths_that_python_reads_are_not_frozen_into_the_file():
     def forward(net, x, lengths):
         return last_state(net, pack_padded_sequence(x, lengths.tolist(), batch_first=True), None)

@@ -121,6 +121,7 @@ def test_a_loop_that_skips_idle_experts_exports_them_all(add):
         torch.testing.assert_close(session.outputs(Call((x,), {}))[0], model(x).detach())
 
 
+@pytest.mark.slow
 def test_a_branch_that_changes_the_outputs_is_not_left_out():
     def forward(net, x):
         large = x[:, 0] > 1

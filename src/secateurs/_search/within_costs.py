@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.optimize import nnls
 
 from secateurs._costs.budget import TIME, Budget
 from secateurs._search.allocator import Allocator, Proposal, Request
@@ -14,8 +13,8 @@ from secateurs._search.evaluator import Candidate, Evaluator
 
 _MOST_APPROACHES = 3
 _MOST_ATTEMPTS = 4  # to meet the budget with one approach
-_FIRST_CORRECTION = 2.0  # Measured divergences are 1.2 to 5 times the predicted ones.
-_SHARED_CORRECTION = 0.2  # how strongly each method's correction is pulled towards the others'
+_USUAL_ERRORS, _FIRST_CORRECTION = (1.2, 5), 2.0  # measured divergences over predicted ones
+_FITTING_ROUNDS = 8
 _WORTH_A_REPAIR = 0.8  # the share of the best divergence so far that a cut must promise
 _CLOSE_CALL = 0.8  # A mix of methods must be predicted to win by this much, or both are measured.
 # Divergences that are not worth lowering: alone, and where a cut is needed anyway.
@@ -88,15 +87,14 @@ class WithinCosts:
             slack = max(each.slack for each, _ in self._finished)
             faster = [x for x in approaches if x.slack > slack and math.isfinite(x.expected)]
             return min(faster, key=_promise, default=None)
+        # Methods' predictions are wrong by different factors, so a mix may lose to a part of it.
         tried = [(each.base, each.left_out) for each, _ in self._finished]
         base = next(each.base for each, candidate in self._finished if candidate is best)
-        # The predictions of different methods are wrong by different factors.
-        minor = min(best.allocation.losses, key=best.allocation.losses.__getitem__, default=None)
-        if len([*filter(None, best.allocation.losses.values())]) > 1 and (base, minor) not in tried:
-            approaches.append(self._approach(base, minor))
-        return min(
-            (x for x in approaches if _promise(x) < best.divergence), key=_promise, default=None
-        )
+        if len(self._corrections) > 1:
+            used = [name for name, loss in best.allocation.losses.items() if loss]
+            approaches += [self._approach(base, n) for n in used if (base, n) not in tried]
+        challenger = min(approaches, key=_promise)
+        return challenger if _promise(challenger) < best.divergence else None
 
     def _approach(self, base: Candidate, left_out: str | None) -> _Approach:
         """Predict with the float model's layer times, since other precisions' are not yet known."""
@@ -135,18 +133,21 @@ class WithinCosts:
 
     def _correct_predictions(self) -> None:
         """Fit each method's factor to the divergences that the finished cuts have added."""
-        rows = [
-            [approach.losses.get(name, 0) / added for name in self._corrections]
+        cuts = [
+            (np.array([approach.losses[name] for name in self._corrections]), added)
             for approach, candidate in self._finished
-            if 0 < (added := candidate.divergence - approach.base.divergence) < math.inf
-            and any(approach.losses.values())
+            if any(approach.losses.values())
+            and 0 < (added := candidate.divergence - approach.base.divergence) < math.inf
         ]
-        if rows:
-            shared, count = 1 / np.sum(rows, 1).mean(), len(self._corrections)
-            matrix = np.vstack([shared * np.array(rows), _SHARED_CORRECTION * np.eye(count)])
-            factors, _ = nnls(matrix, np.append(np.ones(len(rows)), [_SHARED_CORRECTION] * count))
-            factors = shared * factors.clip(0.2, 5)
-            self._corrections = dict(zip(self._corrections, factors.tolist(), strict=True))
+        if not cuts:
+            return
+        # A usual error is put down to all methods, and the rest to each by its share of the loss.
+        usual = np.clip(np.mean([added / losses.sum() for losses, added in cuts]), *_USUAL_ERRORS)
+        factors = np.full(len(self._corrections), usual)
+        for losses, added in cuts * _FITTING_ROUNDS:
+            shares = factors * losses / (factors @ losses)
+            factors *= (added / (factors @ losses)) ** shares
+        self._corrections = dict(zip(self._corrections, factors.tolist(), strict=True))
 
     def _slack(self, candidate: Candidate) -> float:
         slack = self._budget.slack(candidate.artifact.size, candidate.timing.candidate)

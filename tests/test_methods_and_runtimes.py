@@ -1,0 +1,102 @@
+"""The checks that every method and every runtime must pass. New ones join by being registered."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from nets import same_weights, size
+
+import secateurs as sec
+from secateurs._costs.budget import PARAMS
+from secateurs._data.calls import Call
+from secateurs._methods.registry import METHODS
+from secateurs._runtimes.kernels import layer_kernels, non_empty, timed_trace
+from secateurs._runtimes.target import RUNTIMES
+
+pytestmark = pytest.mark.usefixtures("quick_timing")
+
+TARGETS = {name: sec.Target(runtime=name) for name in RUNTIMES}
+TARGETS["profile"] = sec.Target(profile=Path(__file__).with_name("released") / "0.1.0/profile.json")
+
+
+class SearchReachedError(Exception):
+    pass
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def parts(request, trained):
+    """The allocator and the evaluator with which `shrink` would search."""
+
+    def stop(*arguments):
+        raise SearchReachedError(*arguments[:2])
+
+    options = {"methods": "auto", "target": TARGETS[request.param], "progress": False}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SearchReachedError) as caught:
+        patch.setattr("secateurs._api.shrink.search", stop)
+        sec.shrink(trained[0], trained[1][:120], size_mb=0.02, **options)
+    return caught.value.args
+
+
+def relative_error(found, expected):
+    return ((found[0] - expected[0]).norm() / expected[0].norm()).item()
+
+
+def test_a_runtime_runs_sizes_and_times_the_original(parts, trained):
+    baseline = parts[1].baseline
+    runtime, artifact, call = baseline.runtime, baseline.artifact, Call((trained[1][:5],), {})
+    expected = call.outputs(trained[0])
+    assert relative_error(artifact.predictor(True)(call), expected) < 1e-4
+    assert relative_error(call.outputs(artifact.as_module()), expected) < 1e-4
+    assert 0.95 < artifact.size / (4 * size(trained[0])) < 1.2
+    timing = runtime.time(artifact, artifact)
+    assert (timing.speedup, timing.original) == (1, timing.candidate)
+    kernels = non_empty(layer_kernels(timed_trace(artifact.model, artifact.timed_call)))
+    times = runtime.layer_times(kernels)
+    assert len(times) == 6
+    assert all(0 < each < math.inf for each in times)
+
+
+@pytest.mark.parametrize("kind", METHODS, ids=lambda kind: kind.__name__)
+def test_a_method_on_a_runtime(parts, kind, trained, tmp_path):
+    allocator, evaluator = parts
+    method = next((each for each in allocator.methods if type(each) is kind), None)
+    if conflict := kind.conflict(evaluator.baseline.runtime, False, None):
+        assert method is None
+        assert kind.name in conflict
+        return
+    decisions = method.decisions(allocator.analysis)
+    assert len({each.key for each in decisions}) == len(decisions) > 0
+    for decision in decisions:
+        assert (np.diff(decision.options) > 0).all()
+        assert (np.diff(decision.losses) <= 1e-9).all()
+        assert decision.losses[-1] == 0
+    assert not allocator.uncut({each.key: each.options[-1] for each in decisions}).edit.methods
+
+    # The largest decision, at an option in the middle.
+    decision = max(decisions, key=lambda each: len(each.options))
+    config = {decision.key: int(decision.options[(len(decision.options) - 1) // 2])}
+    proposal = allocator.uncut(config)
+    candidate = evaluator.evaluate(proposal)
+    assert candidate.edit.methods == [kind.name]
+    assert candidate.edit.is_cut == kind.cuts
+    assert candidate.artifact.size < 0.97 * evaluator.baseline.artifact.size
+    assert same_weights(evaluator.baseline.analysis.model, trained[0])
+
+    call = Call((trained[1][300:],), {})
+    outputs = candidate.artifact.predictor(True)(call)
+    error = relative_error(outputs, call.outputs(trained[0]))
+    assert error == pytest.approx(candidate.divergence**0.5, rel=0.5)
+    assert 0 < error < 0.25
+    if kind.cuts:
+        repaired, problem = candidate.repaired, allocator.problem(None)
+        assert relative_error(outputs, call.outputs(repaired.model)) < 1e-4
+        options = [config.get(each.key, each.options[-1]) for each in problem.decisions]
+        predicted = problem.costs[PARAMS](np.array(options))
+        assert predicted == pytest.approx(size(repaired.model), rel=0.01)
+        report = sec.Report({"original": {}, "candidate": {}, "notes": []})
+        if candidate.artifact.exported:
+            sec.Result(
+                repaired.model, repaired.plan, report, call, candidate.artifact.exported
+            ).save(tmp_path)
+            assert same_weights(sec.load(tmp_path, trained[0]), repaired.model)

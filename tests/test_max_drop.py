@@ -11,6 +11,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
 from secateurs._evaluate.drop import measure_drop
 from secateurs._evaluate.expected_drop import steadier_drop
+from secateurs._runtimes.onnxruntime.module import OnnxModule
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +67,8 @@ def noisy_classifier():
     """Its outputs are the true logits, from which the labels are drawn."""
     torch.manual_seed(0)
     model = mlp(16, 96, 96, 5).eval().requires_grad_(False)
-    model[4].weight *= 25
+    model[4].weight *= 40
+    model[4].bias -= model(torch.randn(1000, 16)).mean(0)
     return model
 
 
@@ -90,13 +92,17 @@ def test_the_promise_holds_on_fresh_data_and_the_speed_varies_little():
 
 def test_label_noise_does_not_cost_a_precision_that_loses_nothing():
     model = noisy_classifier()
-    x, labels = labelled(model, 600, 0)
-    # Both halves get near ties, whose labels happen to side with the original.
-    many = torch.randn(200_000, 16)
-    ties = many[(-model(many).topk(2).values.diff()[:, 0]).argsort()[:8]]
-    held = torch.cat([x[200:], ties]), torch.cat([labels[200:], model(ties).argmax(1)])
-    options = {"eval_data": held, "methods": ["int8"], "progress": False}
-    report = sec.shrink(model, x[:200], max_drop=0.002, **options).report.to_dict()
+    (x, labels), options = labelled(model, 2000, 0), {"methods": ["int8"], "progress": False}
+    quantized = sec.shrink(model, x[:200], eval_data=x[:2], speedup=2, **options)
+    file = OnnxModule(quantized._exported.file, sec.Target())
+    changed = torch.cat([*map(file, x.split(1))]).argmax(1) != model(x).argmax(1)
+    # Each half of the held-out examples gets two changed predictions, both from right to wrong.
+    labels[changed] = model(x[changed]).argmax(1)
+    held = torch.cat([changed.nonzero()[:4, 0], (~changed).nonzero()[-400:, 0]])
+    result = sec.shrink(
+        model, x[:200], eval_data=(x[held], labels[held]), max_drop=0.002, **options
+    )
+    report = result.report.to_dict()
     assert report["compression"]["methods"] == ["int8"]
     assert report["expected_drop"] < 0.002 < report["drop"]
 

@@ -87,7 +87,8 @@ def test_a_method_on_a_runtime(parts, kind, trained, tmp_path):
     outputs = candidate.artifact.predictor(True)(call)
     error = relative_error(outputs, call.outputs(trained[0]))
     assert error == pytest.approx(candidate.divergence**0.5, rel=0.5)
-    assert 0 < error < 0.25
+    unrepaired = relative_error(call.outputs(proposal.edit.unrepaired()), call.outputs(trained[0]))
+    assert 0 < error < (0.8 * unrepaired if kind.cuts else 0.1)
     if kind.cuts:
         repaired, problem = candidate.repaired, allocator.problem(None)
         assert relative_error(outputs, call.outputs(repaired.model)) < 1e-4

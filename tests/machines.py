@@ -1,5 +1,7 @@
 """A made-up machine that gives the times, so that no test depends on this one's."""
 
+import math
+
 from nets import size
 
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
@@ -23,9 +25,11 @@ class Machine:
         self.timed = []  # the candidates' artifacts, in order
         self.errors = {}  # by the number of a timing: a factor on the candidate's time
         monkeypatch.setattr(Runtime, "time", lambda _, *pair: self._time(*pair))
-        time_layers_by(
-            monkeypatch, lambda each: 0.15 * fixed_ms + 3e-5 * each.inputs * each.outputs
-        )
+        time_layers_by(monkeypatch, self._time_layer)
+
+    def _time_layer(self, kernel):
+        share = math.prod(kernel.weight_shape) / self._original_size
+        return 0.15 * self.fixed_ms + (10 - self.fixed_ms) * share
 
     def milliseconds(self, artifact, original):
         share = size(artifact.model) / size(original.model)
@@ -33,6 +37,7 @@ class Machine:
         return ms * (self.quantized_share if artifact.quantization else 1)
 
     def _time(self, original, candidate):
+        self._original_size = size(original.model) if candidate is original else self._original_size
         ms = self.milliseconds(candidate, original)
         if candidate is not original:
             ms *= self.errors.get(len(self.timed), 1)

@@ -1,24 +1,26 @@
 """What `shrink` does only on request: training, published methods, rollouts, several processes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import nn
 
 from secateurs._api.memory import batch_size_for
-from secateurs._api.shrink_inputs import HELD_OUT, HeldOut, UserData
 from secateurs._calibrate.calibration import Calibration
 from secateurs._calibrate.statistics import Statistics
 from secateurs._data.batches import Reader
+from secateurs._data.devices import to_users_device
 from secateurs._data.sources import Source
 from secateurs._data.split import split
+from secateurs._errors import BudgetError
+from secateurs._evaluate.held_out import HeldOut
 from secateurs._graph.analysis import Analysis
+from secateurs._inputs.user_data import HELD_OUT, UserData
 from secateurs._methods.baseline import Baseline
-from secateurs._methods.channels.method import Channels
-from secateurs._methods.protocol import Method
 from secateurs._methods.repair import repair
 from secateurs._papers.by_criterion import repaired_by_criterion
 from secateurs._papers.by_schedule import ScheduledPruning
@@ -32,7 +34,13 @@ from secateurs._train.data import ExamplePool
 from secateurs._train.phase import require_trainable
 from secateurs._train.refinement import Refinement
 from secateurs._train.rendezvous import join_processes, process_count
-from secateurs._train.rollouts import Rollouts, as_collector, collected, repaired_on_rollouts
+from secateurs._train.rollouts import (
+    Collector,
+    Rollouts,
+    as_collector,
+    collected,
+    repaired_on_rollouts,
+)
 
 
 class Extensions:
@@ -41,19 +49,29 @@ class Extensions:
     _coordinator: Coordinator
 
     def __init__(
-        self, options: TrainOptions, data: Any, max_examples: int, seed: int, progress: Progress
+        self,
+        model: nn.Module,
+        options: TrainOptions,
+        max_examples: int,
+        seed: int,
+        progress: Progress,
     ) -> None:
-        self._options, self._max_examples = options, max_examples
+        self._model, self._options, self._max_examples = model, options, max_examples
         self._seed, self._progress = seed, progress
-        self._collect = as_collector(data)
+        self._collect: Collector | None = None
         self._rollouts: Rollouts | None = None
         self._pool: ExamplePool | None = None
+        self.trains = options.steps > 0
+        self.can_rank_experts = not (options.criterion or options.has_gates)
 
-    def examples_in(self, data: Any, model: nn.Module) -> Any:
+    def first_rollout(self, given: UserData) -> UserData:
         """Call `data` with the original if it is a function."""
-        return collected(self._collect, model, self._seed) if self._collect else data
+        self._collect = as_collector(given.calibration)
+        if self._collect is None:
+            return given
+        return replace(given, calibration=collected(self._collect, self._model, self._seed))
 
-    def start_rollouts(self, given: UserData, read: Reader) -> UserData:
+    def keep_for_rollouts(self, given: UserData, read: Reader) -> UserData:
         """Hold out the report's examples first, since rollouts use all the others again."""
         if self._collect and given.evaluation is None:
             held, rest = split(given.calibration, HELD_OUT, self._seed)
@@ -83,15 +101,18 @@ class Extensions:
             train_data = self._pool.split(held_out.set_aside, calibration.batches)
             config = self._options.config(train_data, self._seed, processes)
             require_trainable(analysis.model, config, analysis.protected)
+        self._statistics_seed = int(torch.randint(2**31, ()))
         self._coordinator = Coordinator(processes, analysis, calibration, config, self._progress)
-        return self._coordinator.run(work)
+        try:
+            result = self._coordinator.run(work)
+        except BudgetError as error:
+            to_users_device(error.best.model, self._model)
+            raise
+        to_users_device(result.model, self._model)
+        return result
 
-    def allowed(self, methods: Sequence[type[Method]]) -> list[type[Method]]:
-        """A schedule with gates removes only channels."""
-        return [x for x in methods if x is Channels or not (x.cuts and self._options.has_gates)]
-
-    def collect_statistics(self, seed: int) -> Statistics:
-        return self._coordinator.collect_statistics(seed)
+    def collect_statistics(self) -> Statistics:
+        return self._coordinator.collect_statistics(self._statistics_seed)
 
     def hooks(self, baseline: Baseline, workdir: Workdir) -> Hooks:
         options, calibration, progress = self._options, baseline.calibration, self._progress

@@ -27,6 +27,7 @@ from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.quantize.int8 import overflow_probe
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
+from secateurs._runtimes.onnxruntime.sessions import as_array
 from secateurs._runtimes.profile import FLOAT, VERSION
 from secateurs._runtimes.protocol import Quantization, QuantizationError
 from secateurs._runtimes.target import Target
@@ -67,7 +68,7 @@ def write_probe(
 
 def _write_examples(calls: list[Call], file: Path) -> None:
     arrays: dict[str, Any] = {
-        f"{number}_{place}": tensor.cpu().numpy()
+        f"{number}_{place}": as_array(tensor)
         for number, call in enumerate(calls)
         for place, tensor in enumerate(trees.tensors(call))
     }

@@ -26,7 +26,7 @@ from secateurs._methods.channels.method import Channels
 from secateurs._methods.edit import STALE_CONFIG, Edit
 from secateurs._methods.lowrank import LowRank, ranks_without_data
 from secateurs._methods.protocol import Method
-from secateurs._methods.registry import applicable, read_methods, select_methods
+from secateurs._methods.registry import MethodRequest, applicable, read_methods
 from secateurs._papers.criteria.weights import BY_WEIGHTS
 from secateurs._papers.masked import masked
 from secateurs._papers.options import read_criterion
@@ -79,7 +79,7 @@ def prune(
             to_users_device(result.model, model)
             return result
         analysis = with_knobs(analysis, uniform)
-        named = select_methods(names, Budget(params=1), open_runtime(Target()), uniform)
+        named = MethodRequest(names, Budget(params=1), uniform).select(open_runtime(Target()))
         usable = applicable([each for each in named if each in (Channels, LowRank)], analysis)
         edit = (
             _narrowed(analysis, remove, name, usable)

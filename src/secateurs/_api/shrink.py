@@ -6,36 +6,23 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-import torch
 from torch import nn
 
-from secateurs._api.analysed import checked_copy
 from secateurs._api.extensions import Extensions
-from secateurs._api.shrink_inputs import (
-    UserData,
-    build_original,
-    open_sources,
-    sample_examples,
-    split_for_max_drop,
-    split_for_metric,
-)
-from secateurs._api.shrink_report import Reporter, require_measurable_drop
-from secateurs._api.shrink_task import hold_out_for_task, prepare_for_task
+from secateurs._api.shrink_inputs import InputOptions, read_inputs
+from secateurs._api.shrink_report import Reporter
 from secateurs._costs.budget import Budget
 from secateurs._costs.latency_floor import warn_of_latency_floor
-from secateurs._data.batches import Reader, Unpack
+from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
-from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
-from secateurs._errors import BudgetError, require_integer
+from secateurs._errors import require_integer
 from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.own_metric import MetricFunction
-from secateurs._graph.analysis import analyse
-from secateurs._graph.experts import with_experts
 from secateurs._graph.protection import Protect
-from secateurs._graph.verify.uniform import linked_groups, with_knobs
-from secateurs._methods.baseline import Baseline, rounding_statistics
-from secateurs._methods.registry import AUTO, applicable, read_methods, select_methods
+from secateurs._inputs.user_data import UserData
+from secateurs._methods.baseline import Baseline, build_original, rounding_statistics
+from secateurs._methods.registry import MethodRequest, applicable, read_methods
 from secateurs._papers.options import read_train_options, require_compatible
 from secateurs._progress import Progress
 from secateurs._runtimes.registry import open_runtime
@@ -56,7 +43,6 @@ class _Unnamed(tuple):
 
 
 _ONLY_PRUNING = _Unnamed(["prune"])
-_CUTTING = {AUTO, "prune", "lowrank"}
 
 
 def shrink(
@@ -133,98 +119,60 @@ def shrink(
     Raises:
         BudgetError: No candidate meets the budget. Its `best` is the closest result.
     """
-    budget, names = (
-        Budget(speedup, latency_ms, macs, params, size_mb, max_drop),
-        read_methods(methods),
-    )
-    training, shown = (
-        read_train_options(steps, augment, recipes, criterion, schedule),
-        Progress(progress),
-    )
-    require_compatible(training, names, budget)
-    wanted_runtime = open_runtime(as_target(target))
-    select_methods(names, budget, wanted_runtime, uniform)
+    budget = Budget(speedup, latency_ms, macs, params, size_mb, max_drop)
+    training = read_train_options(steps, augment, recipes, criterion, schedule)
+    request = MethodRequest(read_methods(methods), budget, uniform, training.has_gates)
+    require_compatible(training, request.names, budget)
+    selected = request.select(wanted := open_runtime(as_target(target)))
     require_integer("max_examples", max_examples, 1)
     require_integer("seed", seed, 0)
     check_metric(metric)
-    extensions = Extensions(training, data, max_examples, seed, shown)
+    options = InputOptions(
+        forward, unpack, protect, uniform, metric, queries, tokenizer, max_examples, seed
+    )
+    extensions = Extensions(model, training, max_examples, seed, shown := Progress(progress))
 
+    # 1. Find the coupled channels, and divide the data into calibration and held-out examples.
     with isolated(seed):
-        # 1. Open the data, find the coupled channels, and sample the examples.
-        read = Reader(checked_copy(model), forward, unpack)
-        given = UserData(extensions.examples_in(data, model), eval_data)
-        given, read = prepare_for_task(given, read, metric, queries, tokenizer)
-        if callable(metric):
-            given = split_for_metric(given, metric, read, budget, seed)
-        given = extensions.start_rollouts(given, read)
-        source, evaluation = open_sources(given, read)
-        given, source, evaluation = hold_out_for_task(
-            given, source, evaluation, read, max_examples, seed
+        given = UserData(data, eval_data)
+        analysis, calibration, held_out = read_inputs(
+            model, given, options, budget, extensions, shown
         )
-        shown.say("Finding the coupled channels")
-        analysis = analyse(read.model, source.example.call.fresh(), protect, model)
-        # The published criteria and schedules rank channels, and not whole experts.
-        if not (training.criterion or training.has_gates):
-            analysis = with_experts(analysis)
-        analysis, _ = linked_groups(with_knobs(analysis, uniform))
-        shown.say("Sampling the examples")
-        source = extensions.keep_for_training(source)
-        calibration, held_out = sample_examples(
-            analysis, source, evaluation, given, max_examples, seed, trains=steps > 0
-        )
-        held_out = split_for_max_drop(held_out, budget, calibration.divisible)
-    settings = {"budget": budget.given, "methods": names, "uniform": uniform}
-    settings |= {"protect": analysis.protected, "seed": seed}
+    applicable(selected, analysis)
+    settings = {"methods": request, "protect": analysis.protected, "seed": seed}
 
-    def search_and_report() -> Result:
-        # 2. Build the original on the runtime, and refuse what would fail later.
-        applicable(select_methods(names, budget, wanted_runtime, uniform), analysis)
-        may_fall_back = target is None and budget.costs == {*budget.counted} and names <= _CUTTING
-        runtime, original, notes = build_original(
-            wanted_runtime, analysis, calibration, may_fall_back, shown
-        )
-        selected = select_methods(names, budget, runtime, uniform, original)
-        usable = applicable(extensions.allowed(selected), analysis)
-        judged = held_out.scoring if held_out.scoring and held_out.scoring.decides else metric
-        validation = Validation(original, calibration, judged, held_out.for_search, max_drop)
-        if max_drop is not None:
-            require_measurable_drop(original, validation, held_out, judged)
+    def stages() -> Result:
+        # 2. Build the original on its runtime, and refuse now what would fail later.
+        shown.say(f"Preparing the original for {wanted.target.runtime}")
+        may_use_torch = target is None and request.works_in_torch
+        runtime, original, notes = build_original(wanted, analysis, calibration, may_use_torch)
+        usable = applicable(request.select(runtime, original), analysis)
+        validation = Validation(original, calibration, held_out, max_drop)
+        validation.require_measurable_drop()
         timed = {"timed": original.call, "target": vars(replace(runtime.target, inputs=None))}
-        stages = open_workdir(workdir, analysis.model, calibration.batches, settings | timed, shown)
-        timer = Timer(runtime, original, stages, shown)
+        cache = open_workdir(workdir, analysis.model, calibration.batches, settings | timed, shown)
+        timer = Timer(runtime, original, cache, shown)
         if budget.is_timed and {each.name for each in usable} == {"prune"}:
             notes += warn_of_latency_floor(analysis, timer.latency(timer.original), budget, shown)
 
         # 3. Collect the statistics from which the methods predict their losses.
-        if any(each.cuts for each in usable):
-            statistics = cached_statistics(
-                stages, partial(extensions.collect_statistics, int(torch.randint(2**31, ())))
-            )
-        else:
-            statistics = cached_statistics(
-                stages, partial(rounding_statistics, original, analysis, calibration)
-            )
-        baseline = Baseline(analysis, calibration, statistics, runtime, original)
+        only_rounding = partial(rounding_statistics, original, analysis, calibration)
+        collect = extensions.collect_statistics if any(x.cuts for x in usable) else only_rounding
+        baseline = Baseline(
+            analysis, calibration, cached_statistics(cache, collect), runtime, original
+        )
 
-        # 4. Search. The allocator proposes from predictions, and the evaluator measures.
+        # 4. Search: the allocator proposes from predictions, and the evaluator measures.
         shown.say("Predicting the losses")
         allocator = Allocator(
             [each(baseline, budget) for each in usable], analysis, calibration.count
         )
-        hooks = extensions.hooks(baseline, stages)
+        hooks = extensions.hooks(baseline, cache)
         evaluator = Evaluator(baseline, budget, timer, validation, hooks, shown)
         found = search(allocator, evaluator, budget)
 
         # 5. Audit the best candidate on the held-out examples.
-        return Reporter(evaluator, held_out, metric, methods is _ONLY_PRUNING).result(found, notes)
+        return Reporter(evaluator, held_out, methods is _ONLY_PRUNING).result(found, notes)
 
-    # Seeded anew, because a data loader draws as many random numbers as it likes.
-    with isolated(seed):
-        try:
-            result = extensions.run(search_and_report, analysis, calibration, held_out, settings)
-        except BudgetError as error:
-            if error.best is not None:
-                to_users_device(error.best.model, model)
-            raise
-    to_users_device(result.model, model)
-    return result
+    with isolated(seed):  # Seeded anew, because a data loader draws random numbers as it likes.
+        return extensions.run(stages, analysis, calibration, held_out, settings)

@@ -4,8 +4,8 @@ import math
 import warnings
 from dataclasses import dataclass, replace
 
-from secateurs._api.shrink_inputs import HeldOut
-from secateurs._costs.budget import Budget
+from secateurs._costs.budget import MACS, PARAMS, Budget
+from secateurs._data.calls import Predictor
 from secateurs._data.overlap import OverlapCheck
 from secateurs._errors import BudgetError, SecateursError, option, worded
 from secateurs._evaluate.comparison import function_figures
@@ -14,51 +14,26 @@ from secateurs._evaluate.drop import measure_drop
 from secateurs._evaluate.expected_drop import steadier_drop
 from secateurs._evaluate.figures import Compression, Figures, FrontierPoint, ModelFigures, merged
 from secateurs._evaluate.findings import MAX_DROP, AuditOptions
+from secateurs._evaluate.held_out import HeldOut
 from secateurs._evaluate.layers import layer_figures
-from secateurs._evaluate.own_metric import MetricFunction, compare_by_function
+from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._evaluate.report import Report
-from secateurs._evaluate.task_metrics import TASK_METRICS
-from secateurs._evaluate.task_metrics.choice import TaskScoring
 from secateurs._evaluate.task_metrics.reporting import compare_or_explain
 from secateurs._methods.edit import STALE_CONFIG
-from secateurs._runtimes.protocol import INT4, Artifact
+from secateurs._runtimes.protocol import INT4
 from secateurs._runtimes.target import torch_threads
 from secateurs._search.evaluator import Candidate, Evaluator
 from secateurs._search.search import SearchResult
-from secateurs._search.validation import Validation, remembering
+from secateurs._search.validation import remembering
 from secateurs._store.result import Result
 
 _WORSE_IN_BATCHES = 1.5  # the ratio of output errors that is worth a note
-
-
-def require_measurable_drop(
-    original: Artifact,
-    validation: Validation,
-    held_out: HeldOut,
-    metric: str | MetricFunction | TaskScoring | None,
-) -> None:
-    """Compare the original with itself, so that what would fail at the end fails at the start."""
-    try:
-        if callable(metric):
-            compare_by_function(metric, [original.as_module] * 2, held_out.for_metric, 0)
-            return
-        outputs = validation.original_outputs
-        drop = measure_drop(outputs, outputs, held_out.batches, metric)
-    except SecateursError as error:
-        raise SecateursError(f"max_drop cannot be measured. {error}") from error
-    if drop.at_chance:
-        raise SecateursError(
-            f"max_drop cannot be measured, because the original's {drop.name} is "
-            f"{drop.original:.3g}, which is no better than guessing. Check the labels and the "
-            "preprocessing, or leave the labels out."
-        )
 
 
 @dataclass(frozen=True)
 class Reporter:
     evaluator: Evaluator
     held_out: HeldOut
-    metric: str | MetricFunction | None
     suggests_auto: bool
 
     def result(self, found: SearchResult, notes: list[str]) -> Result:
@@ -97,12 +72,10 @@ class Reporter:
     def _costs(self, candidate: Candidate) -> Figures:
         evaluator, edit, artifact = self.evaluator, candidate.edit, candidate.artifact
         original, runtime = evaluator.baseline.artifact, evaluator.baseline.runtime
+        counts = evaluator.original_counts, evaluator.counts(artifact.model)
         before, after = (
-            ModelFigures(macs=counts["macs"], params=counts["params"], size_mb=each.size / 1e6)
-            for each, counts in (
-                (original, evaluator.original_counts),
-                (artifact, evaluator.counts(artifact.model)),
-            )
+            ModelFigures(macs=own[MACS], params=own[PARAMS], size_mb=each.size / 1e6)
+            for each, own in zip((original, artifact), counts, strict=True)
         )
         compression = Compression(tuple(edit.methods), edit.ranks or None)
         if used := edit.quantization:
@@ -121,68 +94,56 @@ class Reporter:
                 "verdict. Time the result again with secateurs.measure when the machine is idle."
             )
         return merged(
-            Figures(
-                original=before,
-                candidate=after,
-                compression=compression,
-                layers=layers,
-                notes=(*notes,),
-            ),
+            Figures(original=before, candidate=after, compression=compression, layers=layers),
             timing_figures(candidate.timing, runtime, original.call),
             candidate.repaired.figures if candidate.repaired else Figures(),
+            Figures(notes=tuple(notes)),
         )
 
     def _quality(self, candidate: Candidate) -> Figures:
         """Audit the artifact on the report's examples. What cannot be judged leaves a note."""
-        evaluator, held_out, metric = self.evaluator, self.held_out, self.metric
-        max_drop, calibration = evaluator.budget.max_drop, evaluator.baseline.calibration
-        asked = AuditOptions(
-            metric if isinstance(metric, str) else None, MAX_DROP if max_drop is None else max_drop
-        )
-        original, predictor = (
-            evaluator.validation.original_outputs,
-            candidate.artifact.predictor(calibration.divisible),
-        )
+        evaluator, held_out, metric = self.evaluator, self.held_out, self.held_out.metric
+        budget, calibration = evaluator.budget, evaluator.baseline.calibration
+        limit = MAX_DROP if budget.max_drop is None else budget.max_drop
+        asked = AuditOptions(metric if isinstance(metric, str) else None, limit)
+        original = evaluator.validation.original_outputs
+        predictor = candidate.artifact.predictor(calibration.divisible)
+        outputs = remembering(predictor) if budget.wants_fastest else predictor
         batches = evaluator.progress.over(
             held_out.batches, "Comparing the result with the original"
         )
         overlap = OverlapCheck(calibration.batches, calibration.divisible)
         if held_out.origin != "calibration":  # which has a note of its own
             batches = overlap.counted(batches)
-        quality = compare_or_explain(held_out.scoring, original, predictor, batches, asked)
+        quality = compare_or_explain(held_out.scoring, original, outputs, batches, asked)
         notes = (*held_out.notes, *overlap.notes(), *predictor.notes, *self._batch_notes(candidate))
-        origin = Figures(
-            evaluated_on=held_out.origin, calibration_examples=calibration.count, notes=notes
-        )
-        figures = merged(origin, quality)
+        parts = [Figures(evaluated_on=held_out.origin, calibration_examples=calibration.count)]
+        parts += Figures(notes=notes), quality
         if callable(metric):
-            try:
-                models = [evaluator.baseline.artifact.as_module, candidate.artifact.as_module]
-                return merged(
-                    figures, function_figures(metric, models, held_out.for_metric, asked, max_drop)
-                )
-            except SecateursError as error:
-                if max_drop is not None:
-                    raise SecateursError(f"max_drop cannot be measured. {error}") from error
-                return merged(
-                    figures, Figures(notes=(f"The verdict does not rest on your metric. {error}",))
-                )
-        # A cut is chosen to use up the allowed drop, so it must pass the count on labels as well.
-        if (
-            evaluator.budget.wants_fastest
-            and candidate.edit.quantization
-            and not candidate.edit.is_cut
-            and asked.metric not in TASK_METRICS
-        ):
-            outputs = remembering(predictor)
-            counted = measure_drop(original, outputs, held_out.batches, asked.metric)
-            if expected := steadier_drop(counted, original, outputs, held_out.batches):
-                margin = 1.96 * (expected.standard_error or 0)
-                interval = expected.drop - margin, expected.drop + margin
-                return replace(
-                    figures, expected_drop=expected.drop, expected_drop_interval=interval
-                )
-        return figures
+            parts.append(self._by_function(metric, candidate, asked))
+        elif budget.wants_fastest and candidate.edit.methods and quality.metric_name == "accuracy":
+            parts.append(self._expected_drop(original, outputs))
+        return merged(*parts)
+
+    def _by_function(
+        self, metric: MetricFunction, candidate: Candidate, asked: AuditOptions
+    ) -> Figures:
+        models = [self.evaluator.baseline.artifact.as_module, candidate.artifact.as_module]
+        max_drop = self.evaluator.budget.max_drop
+        try:
+            return function_figures(metric, models, self.held_out.for_metric, asked, max_drop)
+        except SecateursError as error:
+            if max_drop is not None:
+                raise SecateursError(f"max_drop cannot be measured. {error}") from error
+            return Figures(notes=(f"The verdict does not rest on your metric. {error}",))
+
+    def _expected_drop(self, original: Predictor, candidate: Predictor) -> Figures:
+        counted = measure_drop(original, candidate, self.held_out.batches, "accuracy")
+        if not (found := steadier_drop(counted, original, candidate, self.held_out.batches)):
+            return Figures()
+        margin = 1.96 * (found.standard_error or 0)
+        interval = max(found.drop - margin, 0), found.drop + margin
+        return Figures(expected_drop=found.drop, expected_drop_interval=interval)
 
     def _batch_notes(self, candidate: Candidate) -> list[str]:
         """Say so if the artifact, which was judged at the timed batch size, is worse in batches."""
@@ -226,7 +187,7 @@ class Reporter:
                 f"The search had {closest.examples:,} examples, too few to tell a drop of "
                 f"{max_drop:g} from none. With more held-out data, it could be surer."
             )
-        if callable(self.metric) and figures.drop == drops[chosen].drop != 0:
+        if callable(self.held_out.metric) and figures.drop == drops[chosen].drop != 0:
             notes.append(
                 "The metric gave the search and the report the very same drop, so it seems to "
                 "ignore its data and the random seed. This figure then steered the search, and is "

@@ -18,7 +18,7 @@ class Calibration:
 
     def enough_for(self, analysis: Analysis, rows: int, examples: int) -> list[Batch]:
         """Pick evenly spread batches that give a typical layer so many rows and examples."""
-        typical = np.median([sites[0].rows for sites in analysis.layers.values()] or [1])
+        typical = np.median([max(sites[0].rows, 1) for sites in analysis.layers.values()] or [1])
         share = max(examples, rows / typical * analysis.call.size) / self.count
         total = len(self.batches)
         count = int(np.clip(np.ceil(share * total), 1, total))

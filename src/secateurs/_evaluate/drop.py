@@ -32,6 +32,7 @@ class Drop:
     standard_error: float | None
     examples: int
     at_chance: bool = False  # the original does no better than guessing, so the drop means nothing
+    is_expected: bool = False  # estimated from probabilities, and not counted on labels
 
 
 def check_metric(metric: object) -> None:

@@ -54,7 +54,7 @@ def steadier_drop(
     variance = np.square(residuals).sum() / predictions.sum() ** 2 + weights @ (drops - drop) ** 2
     if not counted.drop - _CONTRADICTION * (counted.standard_error or 0) <= drop:
         return None
-    return replace(counted, drop=drop, standard_error=math.sqrt(variance))
+    return replace(counted, drop=drop, standard_error=math.sqrt(variance), is_expected=True)
 
 
 def _nll(logits: torch.Tensor, labels: torch.Tensor) -> np.ndarray:

@@ -23,6 +23,7 @@ from secateurs._evaluate.output_error import describe_output
 from secateurs._evaluate.pairing import Pairing
 from secateurs._evaluate.per_class import class_figures
 from secateurs._evaluate.quantities import MOST_VECTORS
+from secateurs._evaluate.side_figures import side_figures
 from secateurs._evaluate.subgroups import Subgroups, subgroup_figures
 
 MAX_DROP = 0.01
@@ -142,6 +143,7 @@ def _flips(measurements: Measurements) -> Figures:
     )
 
 
+@side_figures("calibration figures")
 def _calibration(measurements: Measurements, asked: AuditOptions) -> Figures:
     """How well each model's confidence matches its accuracy."""
     if measurements.confidence is None or not len(measurements.confidence[0]["right"]):

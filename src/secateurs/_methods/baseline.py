@@ -1,16 +1,21 @@
 """The original model with all that has been measured of it, which every method starts from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from secateurs._calibrate.calibration import Calibration
 from secateurs._calibrate.statistics import Statistics, collect
-from secateurs._data.calls import Call
+from secateurs._data import trees
+from secateurs._data.calls import Call, as_call, checked_outputs
 from secateurs._data.isolation import seeded
+from secateurs._data.models import throwaway
+from secateurs._errors import SecateursError, worded
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.trace.replay import Programs
+from secateurs._runtimes.onnxruntime.export import ExportError
 from secateurs._runtimes.protocol import Artifact, Quantizer, Runtime
+from secateurs._runtimes.registry import open_runtime
 
 # Quantization looks at so many rows of a typical layer, from no fewer than so many examples.
 _FOR_ROUNDING = 16384, 64
@@ -39,6 +44,30 @@ class Baseline:
         return self.runtime.quantizer(artifact, [each.call for each in batches], statistics.layers)
 
 
+def build_original(
+    runtime: Runtime, analysis: Analysis, calibration: Calibration, may_use_torch: bool
+) -> tuple[Runtime, Artifact, list[str]]:
+    """Build the original for a typical example. Return the runtime that did, and any notes."""
+    model, target = analysis.model, runtime.target
+    smallest, typical, largest = _by_size(calibration)
+    if target.inputs is not None:
+        call = as_call(target.inputs, model, analysis.call.forward).fresh()
+    else:
+        call = typical.resized(target.batch_size) if calibration.divisible else typical
+    checked_outputs(call, throwaway(model))
+    try:
+        return runtime, runtime.build(model, call, (smallest, largest)), []
+    except ExportError as error:
+        if not may_use_torch:
+            flag = worded(python="target=Target(runtime='torch')", command_line="--runtime torch")
+            raise SecateursError(
+                f"{error} To measure in PyTorch instead, which cannot quantize, pass {flag}."
+            ) from error
+        note = f"{error} Size and latency are those in PyTorch."
+    runtime = open_runtime(replace(target, runtime="torch"))
+    return runtime, runtime.build(model, call), [note]
+
+
 def rounding_statistics(
     artifact: Artifact, analysis: Analysis, calibration: Calibration
 ) -> Statistics:
@@ -47,3 +76,13 @@ def rounding_statistics(
     count = sum(batch.size for batch in batches)
     with seeded(0):
         return collect(Programs(plain(artifact.model)), enumerate(batches), count, set())
+
+
+def _by_size(calibration: Calibration) -> list[Call]:
+    """Return the batches with the smallest, the median and the largest example."""
+    sizes = sorted(
+        (sum(tensor.numel() for tensor in trees.tensors(batch.call)) / batch.size, number)
+        for number, batch in enumerate(calibration.batches)
+        for _ in range(batch.size)
+    )
+    return [calibration.batches[sizes[place][1]].call for place in (0, len(sizes) // 2, -1)]

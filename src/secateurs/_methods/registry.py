@@ -1,6 +1,7 @@
 """The methods that exist, and those that `methods=` selects."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from secateurs._costs.budget import SIZE, Budget
@@ -29,29 +30,42 @@ def read_methods(given: Any, known: Sequence[str] = NAMES) -> frozenset[str]:
     return frozenset(names)
 
 
-def select_methods(
-    names: frozenset[str],
-    budget: Budget,
-    runtime: Runtime,
-    uniform: bool,
-    original: Artifact | None = None,
-) -> list[type[Method]]:
-    """Return the named methods and, for "auto", those that suit the budget and the target."""
-    selected = []
-    for method in METHODS:
-        conflict = method.conflict(runtime, uniform, original)
-        if method.name in names and conflict:
-            raise SecateursError(conflict)
-        if method.name in names or (AUTO in names and not conflict and method.saves & budget.costs):
-            selected.append(method)
-    if budget.counted and not any(each.cuts for each in selected):
-        raise SecateursError(
-            f"{selected[0].name} changes neither MACs nor parameters. Add 'prune' or 'lowrank' to "
-            f"{option_name('methods')}, or ask for speedup, latency_ms, size_mb or max_drop."
-        )
-    # 4-bit kernels are slower than 8-bit ones, so beside those they can only save size.
-    int4_is_idle = Int8 in selected and SIZE not in budget.costs
-    return [each for each in selected if not (each is Int4 and int4_is_idle)]
+@dataclass(frozen=True)
+class MethodRequest:
+    """The names in `methods=`, with the other options that decide what they select."""
+
+    names: frozenset[str]
+    budget: Budget
+    uniform: bool
+    only_channels: bool = False  # of the methods that cut, as a schedule with gates needs
+
+    def select(self, runtime: Runtime, original: Artifact | None = None) -> list[type[Method]]:
+        """Return the named methods and, for "auto", those that suit the budget and the target."""
+        selected, costs = [], self.budget.costs
+        for method in METHODS:
+            is_named, conflict = (
+                method.name in self.names,
+                method.conflict(runtime, self.uniform, original),
+            )
+            if is_named and conflict:
+                raise SecateursError(conflict)
+            is_wanted = is_named or (AUTO in self.names and not conflict and method.saves & costs)
+            if is_wanted and (method is Channels or not (method.cuts and self.only_channels)):
+                selected.append(method)
+        if self.budget.counted and not any(each.cuts for each in selected):
+            raise SecateursError(
+                f"{selected[0].name} changes neither MACs nor parameters. Add 'prune' or 'lowrank' "
+                f"to {option_name('methods')}, or ask for a speed, a size or a drop."
+            )
+        # 4-bit kernels are slower than 8-bit ones, so beside those they can only save size.
+        int4_is_idle = Int8 in selected and SIZE not in costs
+        return [each for each in selected if not (each is Int4 and int4_is_idle)]
+
+    @property
+    def works_in_torch(self) -> bool:
+        """Whether the budget and the named methods need no exported file."""
+        needs_a_file = any(each.name in self.names and not each.cuts for each in METHODS)
+        return self.budget.costs == self.budget.counted.keys() and not needs_a_file
 
 
 def applicable(methods: Sequence[type[Method]], analysis: Analysis) -> list[type[Method]]:

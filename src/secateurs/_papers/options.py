@@ -5,7 +5,7 @@ from typing import Any
 
 from secateurs._costs.budget import Budget
 from secateurs._data.named import Named, read_named, read_one
-from secateurs._errors import SecateursError, require_integer
+from secateurs._errors import SecateursError, option, option_name, require_integer
 from secateurs._methods.registry import AUTO
 from secateurs._papers.criteria import CRITERIA
 from secateurs._papers.criteria.blend import blend
@@ -68,7 +68,9 @@ def read_train_options(
     )
     for name in ("augment", "recipes", "schedule"):
         if getattr(options, name) and not steps:
-            raise SecateursError(f"{name}= is a way to train, so it needs steps above 0.")
+            raise SecateursError(
+                f"{option(name)} is a way to train, so it needs {option_name('steps')} above 0."
+            )
     return options
 
 
@@ -85,7 +87,7 @@ def require_compatible(options: TrainOptions, methods: frozenset[str], budget: B
         )
     if options.steps and methods.isdisjoint({"prune", "lowrank", AUTO}):
         raise SecateursError(
-            "steps= wins back what a cut lost. Add 'prune' or 'lowrank' to methods."
+            f"{option('steps')} wins back what a cut lost. Add 'prune' or 'lowrank' to methods."
         )
     if options.has_gates and ("lowrank" in methods or budget.wants_fastest):
         raise SecateursError(

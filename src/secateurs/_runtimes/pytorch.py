@@ -19,7 +19,7 @@ from secateurs._runtimes.timing import Run, time_in_sequence
 
 
 @dataclass(frozen=True)
-class _Predictor:
+class _ModulePredictor:
     model: nn.Module
     notes: list[str] = field(default_factory=list)
 
@@ -62,8 +62,8 @@ class TorchArtifact:
 
         return run
 
-    def predictor(self, divisible: bool) -> _Predictor:
-        return _Predictor(throwaway(self.model))
+    def predictor(self, divisible: bool) -> _ModulePredictor:
+        return _ModulePredictor(throwaway(self.model))
 
     def as_module(self) -> nn.Module:
         return own_copy(self.model)

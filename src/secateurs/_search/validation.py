@@ -1,27 +1,24 @@
 """How far a candidate is from the original, on examples that the report does not use."""
 
-from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from secateurs._calibrate.calibration import Calibration
 from secateurs._calibrate.divergence import divergence
 from secateurs._data import trees
-from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Predictor, checked_outputs
 from secateurs._data.models import throwaway
 from secateurs._data.spool import MEMORY_BYTES
+from secateurs._errors import SecateursError
 from secateurs._evaluate.drop import Drop, as_drop, measure_drop
 from secateurs._evaluate.expected_drop import steadier_drop
+from secateurs._evaluate.held_out import HeldOut
 from secateurs._evaluate.own_metric import (
     MOST_CALLS,
-    MetricFunction,
     compare_by_function,
     function_name,
 )
-from secateurs._evaluate.task_metrics.choice import TaskScoring
 from secateurs._runtimes.protocol import Artifact
 from secateurs._store.fingerprint import fingerprint
 
@@ -33,17 +30,33 @@ class Validation:
         self,
         original: Artifact,
         calibration: Calibration,
-        metric: str | MetricFunction | TaskScoring | None,
-        data: Iterable[Batch] | Any,
+        held_out: HeldOut,
         max_drop: float | None,
     ) -> None:
-        """`data` gives the drop. It is batches, or for a metric function the user's own data."""
-        self._original, self._metric, self._data, self._max_drop = original, metric, data, max_drop
+        self._original, self._held_out, self._max_drop = original, held_out, max_drop
+        scoring = held_out.scoring
+        self._metric = scoring if scoring and scoring.decides else held_out.metric
         self._batches = calibration.validation or calibration.batches
         self._divisible = calibration.divisible
-        self.original_outputs = remembering(
-            partial(checked_outputs, model=throwaway(original.model))
-        )
+        reference = throwaway(original.model)
+        self.original_outputs = remembering(partial(checked_outputs, model=reference))
+
+    def require_measurable_drop(self) -> None:
+        """Compare the original with itself, so that what would fail at the end fails now."""
+        if self._max_drop is None:
+            return
+        metric, outputs = self._metric, self.original_outputs
+        try:
+            if callable(metric):
+                models = [self._original.as_module] * 2
+                compare_by_function(metric, models, self._held_out.for_metric, 0)
+            elif (drop := measure_drop(outputs, outputs, self._held_out.batches, metric)).at_chance:
+                raise SecateursError(
+                    f"The original's {drop.name} is {drop.original:.3g}, which is no better than "
+                    "guessing. Check the labels and the preprocessing, or leave the labels out."
+                )
+        except SecateursError as error:
+            raise SecateursError(f"max_drop cannot be measured. {error}") from error
 
     def divergence(self, artifact: Artifact, as_timed: bool = True) -> float:
         """Return the mean over the examples, run at the timed batch size or else in batches."""
@@ -54,15 +67,17 @@ class Validation:
         return total / count
 
     def drop(self, artifact: Artifact) -> Drop:
+        """Return the drop in the metric, on the held-out examples that steer the search."""
+        data = self._held_out.for_search
         if callable(self._metric):
             models = [self._original.as_module, artifact.as_module]
-            paired = compare_by_function(self._metric, models, self._data, _SEED, self._max_drop)
+            paired = compare_by_function(self._metric, models, data, _SEED, self._max_drop)
             return as_drop(function_name(self._metric), paired)
         original = candidate = self.original_outputs
         if artifact is not self._original:
             candidate = remembering(artifact.predictor(self._divisible))
-        counted = measure_drop(original, candidate, self._data, self._metric)
-        return steadier_drop(counted, original, candidate, self._data) or counted
+        counted = measure_drop(original, candidate, data, self._metric)
+        return steadier_drop(counted, original, candidate, data) or counted
 
 
 def remembering(predict: Predictor) -> Predictor:

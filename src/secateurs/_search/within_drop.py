@@ -10,7 +10,7 @@ from secateurs._search.evaluator import Candidate, Evaluator
 
 _MOST_CUTS = 6
 _FIRST_SHARE = 0.7  # of the time
-_CLOSE_ENOUGH, _SAME_SHARE = 1.1, 1.01  # ratios of two speeds, and of two shares of the time
+_CLOSE_ENOUGH, _SAME_SHARE = 1.1, 1.002  # ratios of two speeds, and of two shares of the time
 _SHALLOWEST = 0.95  # the share of the time that is worth a cut
 
 
@@ -104,4 +104,6 @@ class WithinDrop:
 
 def _cautious_drop(candidate: Candidate) -> float:
     assert candidate.drop is not None
-    return candidate.drop.drop + (candidate.drop.standard_error or 0)
+    # The expected drop's error is so small that a wider margin costs little speed.
+    errors = 1.645 if candidate.drop.is_expected else 1
+    return candidate.drop.drop + errors * (candidate.drop.standard_error or 0)

@@ -50,8 +50,8 @@ class OnnxArtifact:
     def open(self) -> Run:
         return self.session().opened(self.call)
 
-    def predictor(self, divisible: bool) -> "_Predictor":
-        return _Predictor(self, divisible)
+    def predictor(self, divisible: bool) -> "_FilePredictor":
+        return _FilePredictor(self, divisible)
 
     def as_module(self) -> nn.Module:
         if self.quantization is None:
@@ -61,7 +61,7 @@ class OnnxArtifact:
         return OnnxModule(self.exported.file, self.target, like)
 
 
-class _Predictor:
+class _FilePredictor:
     """Runs the file where it takes the call's shapes, and otherwise the module."""
 
     def __init__(self, artifact: OnnxArtifact, divisible: bool) -> None:

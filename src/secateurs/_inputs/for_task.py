@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from secateurs._api.shrink_inputs import UserData
 from secateurs._data.batches import Reader
 from secateurs._data.calls import checked_outputs
 from secateurs._data.models import throwaway
@@ -13,6 +12,7 @@ from secateurs._errors import SecateursError, option_name
 from secateurs._evaluate.task_metrics.recorder import TaskRecorder
 from secateurs._inputs.held_out_groups import hold_out_groups
 from secateurs._inputs.task_data import read_task_data
+from secateurs._inputs.user_data import UserData
 
 
 def prepare_for_task(
@@ -22,9 +22,8 @@ def prepare_for_task(
     if queries is not None and callable(metric):
         raise SecateursError("Queries are for 'mrr' and 'ndcg@10', but the metric is a function.")
     task = read_task_data(read, given.calibration, given.evaluation, metric, queries, tokenizer)
-    return UserData(task.data, task.eval_data, scoring=task.scoring), replace(
-        read, unpack=task.unpack
-    )
+    given = UserData(task.data, task.eval_data, scoring=task.scoring)
+    return given, replace(read, unpack=task.unpack)
 
 
 def hold_out_for_task(

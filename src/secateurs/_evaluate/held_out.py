@@ -1,0 +1,22 @@
+"""The examples that neither choose nor repair a cut, with the metric that judges them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from secateurs._data.batches import Batch
+from secateurs._data.spool import Spool
+from secateurs._evaluate.own_metric import MetricFunction
+from secateurs._evaluate.task_metrics.choice import TaskScoring
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    batches: Iterable[Batch]  # for the report; they can be read only once unless there is max_drop
+    origin: str
+    set_aside: Spool[Batch]  # from `data`, which training must not see
+    metric: str | MetricFunction | None
+    scoring: TaskScoring | None  # of the task's own metric
+    notes: tuple[str, ...]
+    for_metric: Any  # the report's part of the user's own data, for a metric function
+    for_search: Any  # the part that steers `max_drop`: batches, or the user's own data

@@ -33,6 +33,16 @@ def test_every_public_name_and_option_is_documented(name):
         assert all(each.kind == each.KEYWORD_ONLY for each in options)
 
 
+def test_the_architecture_page_quotes_the_real_code():
+    def lines_of(text):
+        return "\n".join(line.strip() for line in text.splitlines())
+
+    source = lines_of("".join(file.read_text() for file in (ROOT / "src").rglob("*.py")))
+    quotes = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)
+    assert len(quotes) >= 4
+    assert [quote for quote in quotes if lines_of(quote) not in source] == []
+
+
 def test_the_demo_prints_its_table_and_saves_a_folder(tmp_path, monkeypatch, quick_timing):
     # What is timed belongs in a benchmark, so here the demo gets a budget that is counted.
     monkeypatch.setattr(digits, "_EPOCHS", 2)

@@ -134,7 +134,10 @@ def test_a_drop_that_is_not_a_number_misses_the_budget():
 def test_dynamic_int8_is_judged_at_the_timed_batch_size_and_worse_batches_are_named():
     model, (data, held) = mlp(16, 128, 4), (1.5 * torch.randn(2, 600, 16)).exp()
     result = sec.shrink(model, data, eval_data=held, speedup=2, methods=["int8"], progress=False)
-    file = result._exported.file
-    alone = sec.audit(model, file, [*held.split(1)], progress=False).to_dict()["output_error"]
-    assert result.report.to_dict()["output_error"] == pytest.approx(alone, rel=0.01)
-    assert "in larger batches the outputs moved by" in str(result.report)
+    file = OnnxModule(result._exported.file, sec.Target())
+    alone, together, expected = torch.cat([*map(file, held.split(1))]), file(held), model(held)
+    errors = [((each - expected).norm() / expected.norm()).item() for each in (alone, together)]
+    assert errors[1] > 2 * errors[0]
+    for report in (result.report, sec.audit(model, file.file, held, progress=False)):
+        assert report.to_dict()["output_error"] == pytest.approx(errors[0], rel=0.01)
+        assert "in larger batches the outputs moved by" in str(report)

@@ -14,6 +14,7 @@ from secateurs._data.isolation import isolated
 from secateurs._data.sources import is_shuffled
 from secateurs._errors import SecateursError, require_integer, require_number
 from secateurs._evaluate.audit_data import AuditData, open_audit_data
+from secateurs._evaluate.batch_size import fix_batch_size
 from secateurs._evaluate.checks import CheckContext, read_checks, run_checks
 from secateurs._evaluate.comparison import compare_leniently, compare_strictly, function_figures
 from secateurs._evaluate.costs import audit_costs
@@ -106,7 +107,7 @@ def audit(
         read_shown(show_examples),
         seed,
     )
-    order_notes = _check_order(data, asked)
+    data_notes = _check_order(data, asked)
     shown = Progress(progress)
     with isolated(seed):
         subjects = open_subjects(original, candidate, forward, target)
@@ -145,14 +146,18 @@ def audit(
             subjects[0](timed), subjects[1](timed)
 
         start = time.perf_counter()
-        batches = shown.over(feed.batches, "Comparing the two models")
+        batches = feed.batches
+        if feed.source.divisible:
+            batches, batch_notes = fix_batch_size(subjects, batches, timed.size)
+            data_notes += batch_notes
+        batches = shown.over(batches, "Comparing the two models")
         is_lenient = callable(metric) and not asked.subgroups
         compare = partial(compare_leniently if is_lenient else compare_strictly, task=task)
         quality, measurements = compare_with_task_metric(
             task_data.scoring, subjects[0], subjects[1], batches, asked, compare
         )
         seconds = _SHARE_FOR_TIMING * (time.perf_counter() - start)
-        parts = [quality, Figures(notes=tuple(order_notes))]
+        parts = [quality, Figures(notes=tuple(data_notes))]
         if callable(metric):
             parts.append(_by_function(metric, subjects, data, feed, asked, shown))
         shown.say("Measuring the costs")

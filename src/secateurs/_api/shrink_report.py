@@ -8,6 +8,7 @@ from secateurs._costs.budget import MACS, PARAMS, Budget
 from secateurs._data.calls import Predictor
 from secateurs._data.overlap import OverlapCheck
 from secateurs._errors import BudgetError, SecateursError, option, worded
+from secateurs._evaluate.batch_size import batch_size_notes
 from secateurs._evaluate.comparison import function_figures
 from secateurs._evaluate.costs import timing_figures
 from secateurs._evaluate.drop import measure_drop
@@ -26,8 +27,6 @@ from secateurs._search.evaluator import Candidate, Evaluator
 from secateurs._search.search import SearchResult
 from secateurs._search.validation import remembering
 from secateurs._store.result import Result
-
-_WORSE_IN_BATCHES = 1.5  # the ratio of output errors that is worth a note
 
 
 @dataclass(frozen=True)
@@ -149,17 +148,10 @@ class Reporter:
         """Say so if the artifact, which was judged at the timed batch size, is worse in batches."""
         if not candidate.artifact.int8_layers:
             return []
-        validation = self.evaluator.validation
-        alone, together = (
-            validation.divergence(candidate.artifact, x) ** 0.5 for x in (True, False)
+        artifact, measure = candidate.artifact, self.evaluator.validation.divergence
+        return batch_size_notes(
+            artifact.call.size, measure(artifact), measure(artifact, as_timed=False)
         )
-        if not together > _WORSE_IN_BATCHES * alone:
-            return []
-        return [
-            f"These figures hold for a batch size of {candidate.artifact.call.size}. Dynamic int8 "
-            f"takes one range for a whole batch, and in larger batches the outputs moved by "
-            f"{together:.1%}, not {alone:.1%}. Give the target the batch size that you will use."
-        ]
 
     def _frontier(self, measured: list[Candidate], chosen: Candidate, figures: Figures) -> Figures:
         ordered = sorted(measured, key=lambda each: -each.timing.speedup)

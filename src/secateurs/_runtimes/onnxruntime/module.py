@@ -42,6 +42,11 @@ class OnnxModule(nn.Module):
         self._output_names = [each.name for each in graph.output]
         first = next(iter(inputs.values())).shape.dim if inputs else []
         self._fixed_batch = max(first[0].dim_value, 0) if first else 0
+        ends = [*inputs.values(), *(each.type.tensor_type for each in graph.output)]
+        batch_axes = {each.shape.dim[0].dim_param if each.shape.dim else "" for each in ends}
+        has_dynamic_ranges = any(each.op_type.startswith("DynamicQuantize") for each in graph.node)
+        # Only a file whose inputs and outputs all begin with one axis can be run in parts.
+        self.depends_on_batch = has_dynamic_ranges and len(batch_axes) == 1 and all(batch_axes)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self._returned(self._run(self.feed(args, kwargs)))
@@ -55,6 +60,9 @@ class OnnxModule(nn.Module):
 
     def __deepcopy__(self, memo: Any) -> "OnnxModule":
         return self
+
+    def run_in_batches_of(self, size: int) -> None:
+        self._fixed_batch = size
 
     def feed(self, args: Any, kwargs: dict[str, Any]) -> dict[str, np.ndarray]:
         """Match arguments to the file's inputs, by name where they have one and else in order."""

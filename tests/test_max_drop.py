@@ -115,7 +115,7 @@ def test_a_drop_that_cannot_be_measured_is_refused_before_the_long_work(other_bu
     for data, metric, cause in [
         ((x, labels + 1), None, "label"),
         ((x, (labels + 1) % 5), None, "no better than guessing"),
-        ((x, labels), "iou", "does not apply"),
+        ((x, labels), "r2", "do not fit"),
         (x, lambda *_: float("nan"), "NaN"),
     ]:
         with pytest.raises(sec.SecateursError, match=f"max_drop cannot be measured.*{cause}"):

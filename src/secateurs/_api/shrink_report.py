@@ -65,7 +65,7 @@ class Reporter:
         if misses:
             raise BudgetError(_explanation(budget, misses), result)
         if candidate.edit.stale_config:
-            warnings.warn(STALE_CONFIG, stacklevel=5)
+            warnings.warn(STALE_CONFIG, stacklevel=6)
         return result
 
     def _costs(self, candidate: Candidate) -> Figures:

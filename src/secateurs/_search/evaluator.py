@@ -76,6 +76,7 @@ class Evaluator:
             repaired = self.hooks.repair(edit)
             artifact, notes = self._built(repaired.model, edit.quantization)
             edit = replace(repaired.edit, quantization=artifact.quantization)
+            self.progress.say("Measuring the result")
         elif edit.quantization:
             artifact = self.baseline.quantizer(edit.quantization)
         readings = self.timer.time(artifact, edit.key)

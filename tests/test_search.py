@@ -21,9 +21,10 @@ def methods_of(result):
     return result.report.to_dict()["compression"]["methods"]
 
 
-def test_auto_takes_int8_where_that_is_fast_enough_and_cuts_only_for_the_rest():
+def test_auto_takes_int8_where_that_is_fast_enough_and_cuts_only_for_the_rest(capsys):
     model, x = mlp(32, 128, 128, 4), torch.randn(200, 32)
-    enough = sec.shrink(model, x, speedup=2, methods="auto", progress=False)
+    enough = sec.shrink(model, x, speedup=2, methods="auto")
+    assert "Collecting statistics" not in capsys.readouterr().err
     assert methods_of(enough) == ["int8"]
     assert same_weights(enough.model, model)
     assert enough.report.to_dict()["output_error"] < 0.03

@@ -21,7 +21,8 @@ from secateurs._evaluate.held_out import HeldOut
 from secateurs._graph.analysis import Analysis
 from secateurs._inputs.user_data import HELD_OUT, UserData
 from secateurs._methods.baseline import Baseline
-from secateurs._methods.repair import repair
+from secateurs._methods.edit import Edit
+from secateurs._methods.repair import Repaired, repair
 from secateurs._papers.by_criterion import repaired_by_criterion
 from secateurs._papers.by_schedule import ScheduledPruning
 from secateurs._papers.options import TrainOptions
@@ -116,15 +117,11 @@ class Extensions:
 
     def hooks(self, baseline: Baseline, workdir: Workdir) -> Hooks:
         options, calibration, progress = self._options, baseline.calibration, self._progress
-        hooks = Hooks(
-            partial(
-                repair,
-                statistics=baseline.statistics,
-                calibration=calibration,
-                workdir=workdir,
-                progress=progress,
-            )
-        )
+
+        def least_squares(edit: Edit) -> Repaired:
+            return repair(edit, baseline.statistics, calibration, workdir, progress)
+
+        hooks = Hooks(least_squares)
         if options.has_gates:
             gated = ScheduledPruning(options, self._coordinator, workdir, hooks.repair)
             hooks = Hooks(gated.cut, reallocate=gated.train_with_gates)

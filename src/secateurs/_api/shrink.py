@@ -21,7 +21,7 @@ from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._graph.protection import Protect
 from secateurs._inputs.user_data import UserData
-from secateurs._methods.baseline import Baseline, build_original, rounding_statistics
+from secateurs._methods.baseline import Baseline, build_original
 from secateurs._methods.registry import MethodRequest, applicable, read_methods
 from secateurs._papers.options import read_train_options, require_compatible
 from secateurs._progress import Progress
@@ -155,23 +155,15 @@ def shrink(
         if budget.is_timed and {each.name for each in usable} == {"prune"}:
             notes += warn_of_latency_floor(analysis, timer.latency(timer.original), budget, shown)
 
-        # 3. Collect the statistics from which the methods predict their losses.
-        only_rounding = partial(rounding_statistics, original, analysis, calibration)
-        collect = extensions.collect_statistics if any(x.cuts for x in usable) else only_rounding
-        baseline = Baseline(
-            analysis, calibration, cached_statistics(cache, collect), runtime, original
-        )
-
-        # 4. Search: the allocator proposes from predictions, and the evaluator measures.
-        shown.say("Predicting the losses")
-        allocator = Allocator(
-            [each(baseline, budget) for each in usable], analysis, calibration.count
-        )
+        # 3. Search: the allocator proposes from predictions, and the evaluator measures.
+        collect = partial(cached_statistics, cache, extensions.collect_statistics)
+        baseline = Baseline(analysis, calibration, runtime, original, collect)
+        allocator = Allocator([each(baseline, budget) for each in usable], baseline, shown)
         hooks = extensions.hooks(baseline, cache)
         evaluator = Evaluator(baseline, budget, timer, validation, hooks, shown)
         found = search(allocator, evaluator, budget)
 
-        # 5. Audit the best candidate on the held-out examples.
+        # 4. Audit the best candidate on the held-out examples.
         return Reporter(evaluator, held_out, methods is _ONLY_PRUNING).result(found, notes)
 
     with isolated(seed):  # Seeded anew, because a data loader draws random numbers as it likes.

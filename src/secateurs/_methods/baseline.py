@@ -1,5 +1,6 @@
 """The original model with all that has been measured of it, which every method starts from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,9 +27,14 @@ _FOR_RANGES = 4096, 32
 class Baseline:
     analysis: Analysis
     calibration: Calibration
-    statistics: Statistics
     runtime: Runtime
     artifact: Artifact
+    collect_statistics: Callable[[], Statistics]
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        """Collected on first use, since that takes long and only a cut needs them."""
+        return self.collect_statistics()
 
     @property
     def calls(self) -> list[Call]:
@@ -37,11 +43,16 @@ class Baseline:
 
     @cached_property
     def quantizer(self) -> Quantizer:
-        return self.quantizer_for(self.artifact, self.statistics)
+        return self.quantizer_for(self.artifact)
 
-    def quantizer_for(self, artifact: Artifact, statistics: Statistics) -> Quantizer:
-        batches = self.calibration.enough_for(self.analysis, *_FOR_RANGES)
-        return self.runtime.quantizer(artifact, [each.call for each in batches], statistics.layers)
+    def quantizer_for(self, artifact: Artifact) -> Quantizer:
+        """Calibrate a quantizer, which takes far fewer examples than a repair does."""
+        batches = self.calibration.enough_for(self.analysis, *_FOR_ROUNDING)
+        count = sum(batch.size for batch in batches)
+        with seeded(0):
+            statistics = collect(Programs(plain(artifact.model)), enumerate(batches), count, set())
+        calls = [each.call for each in self.calibration.enough_for(self.analysis, *_FOR_RANGES)]
+        return self.runtime.quantizer(artifact, calls, statistics.layers)
 
 
 def build_original(
@@ -66,16 +77,6 @@ def build_original(
         note = f"{error} Size and latency are those in PyTorch."
     runtime = open_runtime(replace(target, runtime="torch"))
     return runtime, runtime.build(model, call), [note]
-
-
-def rounding_statistics(
-    artifact: Artifact, analysis: Analysis, calibration: Calibration
-) -> Statistics:
-    """Collect only what quantization needs, which takes far fewer examples than a repair does."""
-    batches = calibration.enough_for(analysis, *_FOR_ROUNDING)
-    count = sum(batch.size for batch in batches)
-    with seeded(0):
-        return collect(Programs(plain(artifact.model)), enumerate(batches), count, set())
 
 
 def _by_size(calibration: Calibration) -> list[Call]:

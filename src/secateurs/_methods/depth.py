@@ -20,7 +20,7 @@ from secateurs._methods.protocol import Config, Decision, EditRejected, Method
 
 
 class Depth(Method):
-    name = "prune"
+    name, subject = "prune", "removing branches"
 
     def __init__(self, baseline: Baseline, budget: Budget) -> None:
         super().__init__(baseline, budget)

@@ -25,7 +25,7 @@ _RANK_STEP = 4  # Higher ranks are multiples of this when time is to be saved.
 
 
 class LowRank(Method):
-    name = "lowrank"
+    name, subject = "lowrank", "factoring layers"
 
     @classmethod
     def conflict(cls, runtime: Runtime, uniform: bool, original: Artifact | None) -> str | None:

@@ -50,6 +50,7 @@ class Method:
     """A way to shrink a model. One instance serves one search."""
 
     name: ClassVar[str]  # as in `methods=`; several classes may share one
+    subject: ClassVar[str]  # what it does, for progress messages
     saves: ClassVar[frozenset[str]] = frozenset({TIME, SIZE, MACS, PARAMS})
     cuts: ClassVar[bool] = True  # whether it changes the module, which is then repaired
 

@@ -74,7 +74,9 @@ class _Quantize(Method):
 
 class Int8(_Quantize):
     name, precisions, saves = "int8", (STATIC_INT8, DYNAMIC_INT8), frozenset({TIME, SIZE})
+    subject = "quantizing to 8 bits"
 
 
 class Int4(_Quantize):
     name, precisions, saves = "int4", (INT4,), frozenset({SIZE})
+    subject = "quantizing to 4 bits"

@@ -1,6 +1,7 @@
 """Pruning by a published schedule, which chooses the units while the whole model trains."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from torch import nn
@@ -67,7 +68,8 @@ class ScheduledPruning:
         scored = _ScoredChannels(
             channels.baseline, channels.budget, np.append(scores, 0)[coupling.unit_of]
         )
-        return Allocator([scored, *others], allocator.analysis, coordinator.calibration.count)
+        baseline = replace(channels.baseline, analysis=allocator.analysis)
+        return Allocator([scored, *others], baseline, coordinator.progress)
 
     def cut(self, edit: Edit) -> Repaired:
         """Cut the trained model. It needs no repair, as its gates have silenced what goes."""

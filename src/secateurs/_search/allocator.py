@@ -13,9 +13,11 @@ from secateurs._costs.budget import MACS, PARAMS, SIZE, TIME
 from secateurs._costs.latency import LatencyModel
 from secateurs._costs.terms import CostTerms
 from secateurs._graph.analysis import Analysis
+from secateurs._methods.baseline import Baseline
 from secateurs._methods.edit import Edit
 from secateurs._methods.protocol import Config, Decision, EditRejected, Method
 from secateurs._methods.registry import applicable
+from secateurs._progress import Progress
 
 Shares = Mapping[str, float]  # of the uncut model's costs, by the cost's name
 
@@ -64,19 +66,17 @@ class Problem:
 class Allocator:
     """Holds every method's decisions, and narrows them whenever a method rejects an edit."""
 
-    def __init__(self, methods: Sequence[Method], analysis: Analysis, examples: int) -> None:
-        self.methods, self.analysis, self._examples = methods, analysis, examples
-        self._decisions = {each: each.decisions(analysis) for each in methods}
+    def __init__(self, methods: Sequence[Method], baseline: Baseline, progress: Progress) -> None:
+        self.methods, self.analysis = methods, baseline.analysis
+        self.cutting_methods = [*{each.name: None for each in methods if each.cuts}]
+        self._examples, self._progress = baseline.calibration.count, progress
+        self._decisions: dict[Method, list[Decision]] = {}
         self._locked: set[str] = set()
         self._problems: dict[LatencyModel | None, Problem] = {}
 
     @property
     def measured_decisions(self) -> list[Decision]:
-        return [each for own in self._decisions.values() for each in own if each.effect is None]
-
-    @property
-    def cutting_methods(self) -> list[str]:
-        return [*{each.name: None for each, own in self._decisions.items() if own and each.cuts}]
+        return [x for each in self.methods if not each.cuts for x in self._decisions_of(each)]
 
     @property
     def notes(self) -> list[str]:
@@ -100,9 +100,9 @@ class Allocator:
                 return Proposal(allocation, edit)
 
     def allocate(self, request: Request) -> Allocation:
-        if not self.cutting_methods:
-            fits = all(share >= 1 for share in request.limits.values())
-            return Allocation(request.base, fits=fits, is_smallest=True)
+        fits = all(share >= 1 for share in request.limits.values())
+        if fits or not self.cutting_methods or not self.problem(request.latency).decisions:
+            return Allocation(request.base, fits=fits, is_smallest=not fits)
         problem = self.problem(request.latency)
         curves, limits = self._corrected(problem, request), problem.limits(request.limits)
         steps = {n: each.step for n, each in enumerate(problem.decisions) if each.step > 1}
@@ -125,7 +125,7 @@ class Allocator:
 
     def problem(self, latency: LatencyModel | None) -> Problem:
         if latency not in self._problems:
-            owned = [(m, each) for m, own in self._decisions.items() if m.cuts for each in own]
+            owned = [(m, each) for m in self.methods if m.cuts for each in self._decisions_of(m)]
             decisions = [method.for_target(each, latency) for method, each in owned]
             effects = [each.effect for each in decisions if each.effect]
             terms = CostTerms(self.analysis, effects)
@@ -156,7 +156,8 @@ class Allocator:
 
     def _edit(self, config: Config) -> Edit:
         edit = Edit.nothing(self.analysis)
-        for method, decisions in self._decisions.items():
+        for method in self.methods:
+            decisions = self._decisions.get(method, [])
             if any(each.is_changed(config) for each in decisions):
                 edit = method.edit(edit, decisions, config)
         return edit
@@ -164,4 +165,11 @@ class Allocator:
     def _start_over(self, analysis: Analysis) -> None:
         applicable([type(each) for each in self.methods], analysis)
         self.analysis, self._problems = analysis, {}
-        self._decisions |= {each: each.decisions(analysis) for each in self.methods if each.cuts}
+        self._decisions = {each: own for each, own in self._decisions.items() if not each.cuts}
+
+    def _decisions_of(self, method: Method) -> list[Decision]:
+        """List them on first use, since ranking units is slow and only a cut needs it."""
+        if method not in self._decisions:
+            self._progress.say(f"Predicting the losses of {method.subject}")
+            self._decisions[method] = method.decisions(self.analysis)
+        return self._decisions[method]

@@ -11,7 +11,7 @@ from secateurs._costs.budget import MACS, PARAMS, SIZE, Budget
 from secateurs._data.models import count_parameters
 from secateurs._evaluate.costs import count_macs
 from secateurs._evaluate.drop import Drop
-from secateurs._methods.baseline import Baseline, rounding_statistics
+from secateurs._methods.baseline import Baseline
 from secateurs._methods.edit import Edit
 from secateurs._methods.repair import Repaired
 from secateurs._progress import Progress
@@ -158,10 +158,7 @@ class Evaluator:
 
     def _quantized(self, artifact: Artifact, quantization: Quantization) -> Artifact:
         self.progress.say(f"Quantizing to {quantization.precision}")
-        statistics = rounding_statistics(
-            artifact, self.baseline.analysis, self.baseline.calibration
-        )
-        return self.baseline.quantizer_for(artifact, statistics)(quantization)
+        return self.baseline.quantizer_for(artifact)(quantization)
 
     def _scored(self, candidate: Candidate) -> Candidate:
         found = self.validation.divergence(candidate.artifact)

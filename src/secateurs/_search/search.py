@@ -36,7 +36,7 @@ class SearchResult:
 def search(allocator: Allocator, evaluator: Evaluator, budget: Budget) -> SearchResult:
     kind = WithinDrop if budget.wants_fastest else WithinCosts
     objective: Objective = kind(allocator, evaluator, budget)
-    candidates, notes = [evaluator.evaluate(allocator.uncut({}))], allocator.notes
+    candidates, notes = [evaluator.evaluate(allocator.uncut({}))], list[str]()
     for decision in allocator.measured_decisions:
         try:
             candidates += _useful_options(decision, allocator, evaluator, objective, notes)
@@ -44,7 +44,7 @@ def search(allocator: Allocator, evaluator: Evaluator, budget: Budget) -> Search
             notes.append(str(error))
     for proposal in objective.proposals(candidates):
         candidates.append(evaluator.evaluate(proposal))
-    return SearchResult(candidates, objective.ranked(candidates), notes)
+    return SearchResult(candidates, objective.ranked(candidates), allocator.notes + notes)
 
 
 def _useful_options(

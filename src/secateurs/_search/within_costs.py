@@ -17,8 +17,8 @@ _USUAL_ERRORS, _FIRST_CORRECTION = (1.2, 5), 2.0  # measured divergences over pr
 _FITTING_ROUNDS = 8
 _WORTH_A_REPAIR = 0.8  # the share of the best divergence so far that a cut must promise
 _CLOSE_CALL = 0.8  # A mix of methods must be predicted to win by this much, or both are measured.
-# Divergences that are not worth lowering: alone, and where a cut is needed anyway.
-_HARMLESS, _HARMLESS_BESIDE_A_CUT = 1e-3, 4e-3
+# Divergences that are not worth lowering: by any means, and by a cut.
+_HARMLESS, _HARD_TO_BEAT = 1e-3, 4e-3
 _TOLERABLE = 0.04  # of a quantization that no budget calls for
 
 
@@ -44,17 +44,23 @@ class WithinCosts:
             return tried[-1].divergence > _TOLERABLE
         if self._slack(tried[-1]) >= 1:
             return tried[-1].divergence > _HARMLESS
-        # From here on, what more layers in float save is paid for with a deeper cut.
+        if tried[-1].divergence <= _HARD_TO_BEAT:
+            return False
+        # From here on, each layer that goes back to float is paid for with a deeper cut.
         *earlier, latest = (self._approach(each, None) for each in tried)
         is_best = all(latest.expected <= each.expected for each in earlier)
         can_fit = math.isfinite(latest.expected) or math.isinf(latest.base.divergence)
-        return is_best and can_fit and latest.base.divergence > _HARMLESS_BESIDE_A_CUT
+        return is_best and can_fit
 
     def proposals(self, candidates: list[Candidate]) -> Iterator[Proposal]:
         bases = [each for each in candidates if math.isfinite(each.divergence)]
         if not self._budget.is_measured:
             tolerable = (each for each in bases if each.divergence <= _TOLERABLE)
             bases = [max(tolerable, key=lambda each: each.timing.speedup)]
+        elif not self._budget.counted:
+            # No cut is likely to beat these, and predicting its loss would take most of the time.
+            enough = [x for x in bases if self._needs_no_cut(x) and x.divergence <= _HARD_TO_BEAT]
+            bases = enough or bases
         while approach := self._next_approach(bases):
             trials = self._trials(approach)
             for _ in range(_MOST_ATTEMPTS):
@@ -113,7 +119,7 @@ class WithinCosts:
     def _request(self, base: Candidate, left_out: str | None, in_float: bool = False) -> Request:
         timer, latency = self._evaluator.timer, None
         if TIME in self._budget.costs and self._corrections:
-            is_fast_enough = self._slack(base) >= MARGINS[TIME].least and not self._budget.counted
+            is_fast_enough = self._needs_no_cut(base) and not self._budget.counted
             latency = timer.latency(timer.original if in_float or is_fast_enough else base.readings)
         corrections = self._corrections | ({left_out: math.inf} if left_out else {})
         return Request(base.allocation.config, self._budget.counted, latency, corrections)
@@ -121,20 +127,17 @@ class WithinCosts:
     def _trials(self, approach: _Approach) -> CostTrials:
         allocator, request = self._allocator, self._request(approach.base, approach.left_out)
         trials = CostTrials(allocator, self._evaluator, request, approach.base)
-        if (reallocate := self._evaluator.hooks.reallocate) and (
-            first := trials.best()
-        ).edit.is_cut:
-            shares = {name: first.allocation.shares[name] for name in trials.margins}
-            allocator = reallocate(
-                allocator, replace(request, limits={**request.limits, **shares}), first
-            )
-            trials = CostTrials(allocator, self._evaluator, request, approach.base)
-        return trials
+        reallocate = self._evaluator.hooks.reallocate
+        if reallocate is None or not (first := trials.best()).edit.is_cut:
+            return trials
+        limits = {**request.limits, **{n: first.allocation.shares[n] for n in trials.margins}}
+        allocator = reallocate(allocator, replace(request, limits=limits), first)
+        return CostTrials(allocator, self._evaluator, request, approach.base)
 
     def _correct_predictions(self) -> None:
         """Fit each method's factor to the divergences that the finished cuts have added."""
         cuts = [
-            (np.array([approach.losses[name] for name in self._corrections]), added)
+            (np.array([approach.losses.get(name, 0) for name in self._corrections]), added)
             for approach, candidate in self._finished
             if any(approach.losses.values())
             and 0 < (added := candidate.divergence - approach.base.divergence) < math.inf
@@ -148,6 +151,10 @@ class WithinCosts:
             shares = factors * losses / (factors @ losses)
             factors *= (added / (factors @ losses)) ** shares
         self._corrections = dict(zip(self._corrections, factors.tolist(), strict=True))
+
+    def _needs_no_cut(self, candidate: Candidate) -> bool:
+        slack = self._budget.slack(candidate.artifact.size, candidate.timing.candidate)
+        return all(each >= MARGINS[name].least for name, each in slack.items())
 
     def _slack(self, candidate: Candidate) -> float:
         slack = self._budget.slack(candidate.artifact.size, candidate.timing.candidate)

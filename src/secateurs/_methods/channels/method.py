@@ -30,7 +30,7 @@ class _Linked:
 
 
 class Channels(Method):
-    name = "prune"
+    name, subject = "prune", "removing channels"
 
     @classmethod
     def obstacle(cls, analysis: Analysis) -> str | None:

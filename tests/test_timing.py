@@ -100,6 +100,13 @@ def test_every_kind_of_layer_gets_a_time(runtime, quick_timing):
     assert all(0 < each < math.inf for each in times)
 
 
+def test_layers_can_be_timed_by_the_clock_as_on_a_gpu(quick_timing):
+    kernels = [Kernel(1, 3, 8, (5, 5), form()), Kernel(2, 5, 7)]
+    times = np.array(open_runtime(sec.Target())._by_clock(kernels))
+    assert times.shape == (2, 6)
+    assert ((times > 0) & np.isfinite(times)).all()
+
+
 def in_steps_of(step):
     def milliseconds(kernel):
         inputs, outputs = (-(-width // step) * step for width in (kernel.inputs, kernel.outputs))

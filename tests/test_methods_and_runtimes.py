@@ -57,7 +57,9 @@ def test_a_runtime_runs_sizes_and_times_the_original(parts, trained):
     assert all(0 < each < math.inf for each in times)
 
 
-@pytest.mark.parametrize("kind", METHODS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    "kind", [each for each in METHODS if not each.adapts], ids=lambda kind: kind.__name__
+)
 def test_a_method_on_a_runtime(parts, kind, trained, tmp_path):
     allocator, evaluator = parts
     method = next((each for each in allocator.methods if type(each) is kind), None)

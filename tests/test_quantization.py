@@ -12,7 +12,7 @@ from torch import nn
 
 import secateurs as sec
 from secateurs._data.calls import Call
-from secateurs._search.validation import remembering
+from secateurs._store.memo import remembering
 
 
 @pytest.fixture(autouse=True)

@@ -119,6 +119,8 @@ class Extensions:
         options, calibration, progress = self._options, baseline.calibration, self._progress
 
         def least_squares(edit: Edit) -> Repaired:
+            if not edit.needs_repair:  # and so no statistics
+                return Repaired(edit, *edit.applied())
             return repair(edit, baseline.statistics, calibration, workdir, progress)
 
         hooks = Hooks(least_squares)

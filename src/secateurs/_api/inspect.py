@@ -14,6 +14,7 @@ from secateurs._evaluate.render.tables import count
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.experts import with_experts
 from secateurs._graph.protection import Protect
+from secateurs._methods.registry import METHODS
 
 
 class Structure:
@@ -36,10 +37,17 @@ class Structure:
             parts.append(f"Residual branches that shrink may try to remove whole:\n{names}")
         if coupling.pinned:
             parts.append(pinned_table(coupling.pinned))
+        adapting = (each for each in METHODS if each.adapts)
+        lines = (f"  {m.name}: {_suitability(m.obstacle(analysis))}" for m in adapting)
+        parts.append("\n".join(["Methods that work on less data:", *lines]))
         self._text = "\n\n".join(parts)
 
     def __repr__(self) -> str:
         return self._text
+
+
+def _suitability(obstacle: str | None) -> str:
+    return f"does not apply, because {obstacle}" if obstacle else "applies."
 
 
 def inspect(

@@ -92,7 +92,8 @@ def shrink(
         max_drop: The most that the metric may fall, in its own units. Alone, it asks for the
             fastest model within that. Without labels, the metric is agreement with the original.
         methods: "auto" for every method that suits the model, the budget and the target, which
-            usually loses least. Or any of "prune", "lowrank", "int8" and "int4".
+            usually loses least. Or any of "prune", "lowrank", "int8", "int4", "resolution",
+            "tokens" and "vocabulary". "auto" leaves out the last, but can stand beside it.
         metric: A name such as "accuracy", or a function of a model and the held-out data that
             returns a number, or one for each example. For a function, higher is better.
         queries: Each example's query, for the ranking metrics "mrr" and "ndcg@10". They align with
@@ -138,7 +139,7 @@ def shrink(
         analysis, calibration, held_out = read_inputs(
             model, given, options, budget, extensions, shown
         )
-    applicable(selected, analysis)
+    applicable(selected, analysis, request.names)
     settings = {"methods": request, "protect": analysis.protected, "seed": seed}
 
     def stages() -> Result:
@@ -147,17 +148,17 @@ def shrink(
         may_use_torch = target is None and request.works_in_torch
         runtime, original, notes = build_original(wanted, analysis, calibration, may_use_torch)
         usable = applicable(request.select(runtime, original), analysis)
-        validation = Validation(original, calibration, held_out, max_drop)
-        validation.require_measurable_drop()
         timed = {"timed": original.call, "target": vars(replace(runtime.target, inputs=None))}
         cache = open_workdir(workdir, analysis.model, calibration.batches, settings | timed, shown)
+        collect = partial(cached_statistics, cache, extensions.collect_statistics)
+        baseline = Baseline(analysis, calibration, runtime, original, collect, shown, tokenizer)
+        validation = Validation(baseline, held_out, max_drop)
+        validation.require_measurable_drop()
         timer = Timer(runtime, original, cache, shown)
         if budget.is_timed and {each.name for each in usable} == {"prune"}:
             notes += warn_of_latency_floor(analysis, timer.latency(timer.original), budget, shown)
 
         # 3. Search: the allocator proposes from predictions, and the evaluator measures.
-        collect = partial(cached_statistics, cache, extensions.collect_statistics)
-        baseline = Baseline(analysis, calibration, runtime, original, collect)
         allocator = Allocator([each(baseline, budget) for each in usable], baseline, shown)
         hooks = extensions.hooks(baseline, cache)
         evaluator = Evaluator(baseline, budget, timer, validation, hooks, shown)

@@ -25,7 +25,7 @@ from secateurs._runtimes.protocol import INT4
 from secateurs._runtimes.target import torch_threads
 from secateurs._search.evaluator import Candidate, Evaluator
 from secateurs._search.search import SearchResult
-from secateurs._search.validation import remembering
+from secateurs._store.memo import remembering
 from secateurs._store.result import Result
 
 
@@ -61,7 +61,8 @@ class Reporter:
         )
         repaired, artifact = candidate.repaired, candidate.artifact
         model, plan = (repaired.model, repaired.plan) if repaired else candidate.edit.applied()
-        result = Result(model, plan, Report(figures), artifact.call, artifact.exported)
+        tokenizer = self.evaluator.baseline.tokenizer
+        result = Result(model, plan, Report(figures), artifact.call, artifact.exported, tokenizer)
         if misses:
             raise BudgetError(_explanation(budget, misses), result)
         if candidate.edit.stale_config:
@@ -76,7 +77,9 @@ class Reporter:
             ModelFigures(macs=own[MACS], params=own[PARAMS], size_mb=each.size / 1e6)
             for each, own in zip((original, artifact), counts, strict=True)
         )
-        compression = Compression(tuple(edit.methods), edit.ranks or None)
+        compression = Compression(
+            tuple(edit.methods), edit.ranks or None, changes=edit.changes or None
+        )
         if used := edit.quantization:
             compression = replace(
                 compression,

@@ -200,6 +200,7 @@ class Compression(JsonRecord):
     quantization: str | None = None
     float_layers: tuple[str, ...] | None = None
     weight_bits: int | None = None
+    changes: tuple[str, ...] | None = None  # sentences on the resolution, tokens and vocabulary
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,27 @@
 """The original model with all that has been measured of it, which every method starts from."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from secateurs._calibrate.calibration import Calibration
+from secateurs._calibrate.divergence import divergence
 from secateurs._calibrate.statistics import Statistics, collect
 from secateurs._data import trees
-from secateurs._data.calls import Call, as_call, checked_outputs
+from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, worded
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.trace.replay import Programs
+from secateurs._progress import Progress
 from secateurs._runtimes.onnxruntime.export import ExportError
 from secateurs._runtimes.protocol import Artifact, Quantizer, Runtime
 from secateurs._runtimes.registry import open_runtime
+from secateurs._store.memo import remembering
 
 # Quantization looks at so many rows of a typical layer, from no fewer than so many examples.
 _FOR_ROUNDING = 16384, 64
@@ -30,6 +35,21 @@ class Baseline:
     runtime: Runtime
     artifact: Artifact
     collect_statistics: Callable[[], Statistics]
+    progress: Progress
+    tokenizer: Any = None
+
+    @cached_property
+    def original_outputs(self) -> Predictor:
+        return remembering(partial(checked_outputs, model=throwaway(self.artifact.model)))
+
+    def divergence(self, predict: Predictor, enough: float = math.inf) -> float:
+        """Return the mean over the validation examples, or over `enough` of them."""
+        total, count = 0.0, 0
+        for batch in self.calibration.validation or self.calibration.batches:
+            total += divergence(self.original_outputs(batch.call), predict(batch.call), batch.call)
+            if (count := count + batch.size) >= enough:
+                break
+        return total / count
 
     @cached_property
     def statistics(self) -> Statistics:

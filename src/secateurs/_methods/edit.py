@@ -10,6 +10,7 @@ from torch import nn
 from secateurs._data.models import own_copy
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.branches import Branch
+from secateurs._graph.surgery.adapters import Adapter
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.configs import has_config, saves_config
 from secateurs._graph.surgery.factored import Ranks, swap_in_factors
@@ -33,6 +34,8 @@ class Edit:
     removed: Sequence[Branch] = ()
     placeholders: Placeholders = field(default_factory=dict)  # for the removed branches
     ranks: Ranks = field(default_factory=dict)
+    adapters: tuple[Adapter, ...] = ()  # applied after the repair, in this order
+    changes: tuple[str, ...] = ()  # what the adapters do, as sentences for the report
     quantization: Quantization | None = None
 
     @staticmethod
@@ -44,20 +47,26 @@ class Edit:
         return bool(self.removed) or not self.kept.all()
 
     @property
+    def needs_repair(self) -> bool:
+        return self.is_pruned or bool(self.ranks)
+
+    @property
     def is_cut(self) -> bool:
         """Whether the module changes. Quantization changes only the artifact."""
-        return self.is_pruned or bool(self.ranks)
+        return self.needs_repair or bool(self.adapters)
 
     @property
     def methods(self) -> list[str]:
         used = {"prune": self.is_pruned, "lowrank": bool(self.ranks)}
+        used |= {adapter.method: True for adapter in self.adapters}
         quantized = [self.quantization.precision.split()[-1]] if self.quantization else []
         return [name for name in used if used[name]] + quantized
 
     @property
     def key(self) -> str:
         """A digest that is the same in every process, for the cache of stages."""
-        return fingerprint([self.kept, self.placeholders, self.ranks, self.quantization])[:12]
+        parts = self.kept, self.placeholders, self.ranks, self.adapters, self.quantization
+        return fingerprint(parts)[:12]
 
     @property
     def stale_config(self) -> bool:
@@ -68,6 +77,7 @@ class Edit:
         """Return the edited model, which shares its uncut tensors with the original."""
         small = self.analysis.unrepaired(self.kept, self.placeholders)
         swap_in_factors(small, self.ranks, keep_values=True)
+        apply_cut(small, Cut(adapters=self.adapters))
         return small
 
     def pruned(self, source: nn.Module | None = None) -> tuple[nn.Module, Plan]:
@@ -77,19 +87,23 @@ class Edit:
         by_key = apply_cut(small := own_copy(original if source is None else source), cut)
         return small, extended(attached(original), original, small, cut, by_key)
 
-    def factored(self, small: nn.Module, plan: Plan) -> tuple[nn.Module, Plan]:
-        """Factor the layers of what `pruned` returned, in place."""
-        swap_in_factors(small, self.ranks, keep_values=True)
-        return small, extended(
-            plan, small, small, Cut(ranks=self.ranks), {}
-        ) if self.ranks else plan
+    def finished(self, small: nn.Module, plan: Plan) -> tuple[nn.Module, Plan]:
+        """Factor the layers of what `pruned` returned and apply the adapters, in place."""
+        if self.ranks:
+            swap_in_factors(small, self.ranks, keep_values=True)
+            plan = extended(plan, small, small, Cut(ranks=self.ranks), {})
+        for cut in (Cut(adapters=(each,)) for each in self.adapters):
+            plan = extended(plan, small, small, cut, apply_cut(small, cut))
+        return small, plan
 
     def applied(self) -> tuple[nn.Module, Plan]:
         """Return an edited model that shares nothing with the original, and its plan."""
-        return self.factored(*self.pruned())
+        return self.finished(*self.pruned())
 
     @cached_property
     def _config_edits(self) -> dict[str, int] | None:
         if self.placeholders or self.ranks or not has_config(self.analysis.model):
+            return None
+        if not all(adapter.fits_config for adapter in self.adapters):
             return None
         return config_edits(self.analysis, self.kept)

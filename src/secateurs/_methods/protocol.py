@@ -53,6 +53,10 @@ class Method:
     subject: ClassVar[str]  # what it does, for progress messages
     saves: ClassVar[frozenset[str]] = frozenset({TIME, SIZE, MACS, PARAMS})
     cuts: ClassVar[bool] = True  # whether it changes the module, which is then repaired
+    # Whether it makes an `Adapter`. Its losses are then measured rather than predicted from the
+    # statistics, and naming it for a model that it does not suit is an error.
+    adapts: ClassVar[bool] = False
+    is_automatic: ClassVar[bool] = True  # whether "auto" may select it
 
     def __init__(self, baseline: Baseline, budget: Budget) -> None:
         self.baseline, self.budget = baseline, budget

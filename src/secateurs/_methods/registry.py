@@ -1,6 +1,6 @@
 """The methods that exist, and those that `methods=` selects."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,22 @@ from secateurs._methods.depth import Depth
 from secateurs._methods.lowrank import LowRank
 from secateurs._methods.protocol import Method
 from secateurs._methods.quantize import Int4, Int8
+from secateurs._methods.resolution.method import Resolution
+from secateurs._methods.tokens.method import Tokens
+from secateurs._methods.vocabulary.method import Vocabulary
 from secateurs._runtimes.protocol import Artifact, Runtime
 
 # Edits are made in this order.
-METHODS: tuple[type[Method], ...] = (Channels, Depth, LowRank, Int8, Int4)
+METHODS: tuple[type[Method], ...] = (
+    Channels,
+    Depth,
+    LowRank,
+    Vocabulary,
+    Resolution,
+    Tokens,
+    Int8,
+    Int4,
+)
 AUTO = "auto"
 NAMES = (AUTO, *dict.fromkeys(each.name for each in METHODS))
 
@@ -49,7 +61,8 @@ class MethodRequest:
             )
             if is_named and conflict:
                 raise SecateursError(conflict)
-            is_wanted = is_named or (AUTO in self.names and not conflict and method.saves & costs)
+            is_offered = AUTO in self.names and method.is_automatic and not conflict
+            is_wanted = is_named or (is_offered and method.saves & costs)
             if is_wanted and (method is Channels or not (method.cuts and self.only_channels)):
                 selected.append(method)
         if self.budget.counted and not any(each.cuts for each in selected):
@@ -68,9 +81,14 @@ class MethodRequest:
         return self.budget.costs == self.budget.counted.keys() and not needs_a_file
 
 
-def applicable(methods: Sequence[type[Method]], analysis: Analysis) -> list[type[Method]]:
+def applicable(
+    methods: Sequence[type[Method]], analysis: Analysis, named: Collection[str] = ()
+) -> list[type[Method]]:
     """Keep the methods that have something to work on. It is an error if none has."""
     obstacles = {each: each.obstacle(analysis) for each in methods}
+    for method, obstacle in obstacles.items():
+        if obstacle and method.adapts and method.name in named:
+            raise SecateursError(f"The method '{method.name}' does not suit this model: {obstacle}")
     if all(obstacles.values()):
         raise SecateursError(f"The model has nothing to cut: {obstacles[methods[0]]}")
     return [each for each in methods if not obstacles[each]]

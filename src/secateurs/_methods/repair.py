@@ -61,7 +61,7 @@ def repair(
     workdir: Workdir,
     progress: Progress,
 ) -> Repaired:
-    if calibration.count <= _TOO_FEW_EXAMPLES:
+    if calibration.count <= _TOO_FEW_EXAMPLES or not edit.needs_repair:
         return Repaired(edit, *edit.applied())
     analysis, (small, plan) = edit.analysis, edit.pruned()
 
@@ -71,11 +71,10 @@ def repair(
 
     # The model may have been trained since the workdir's own key was made.
     weights = workdir.folder and fingerprint([analysis.model])[:12]
-    cached_repair(
-        workdir, f"{replace(edit, quantization=None).key}-{weights}", small, refit_in_place
-    )
+    key = replace(edit, quantization=None, adapters=()).key
+    cached_repair(workdir, f"{key}-{weights}", small, refit_in_place)
     if not any(tensor.isnan().any() for tensor in named_tensors(small).values()):
-        small, plan = edit.factored(small, plan)
+        small, plan = edit.finished(small, plan)
         if _is_closer(small, edit, calibration):
             return Repaired(edit, small, plan)
     return Repaired(edit, *edit.applied())

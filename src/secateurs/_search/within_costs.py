@@ -36,7 +36,11 @@ class _Approach:
 class WithinCosts:
     def __init__(self, allocator: Allocator, evaluator: Evaluator, budget: Budget) -> None:
         self._allocator, self._evaluator, self._budget = allocator, evaluator, budget
-        self._corrections = dict.fromkeys(allocator.cutting_methods, _FIRST_CORRECTION)
+        self._corrections = {
+            each.name: 1 if each.adapts else _FIRST_CORRECTION
+            for each in allocator.methods
+            if each.cuts
+        }
         self._finished: list[tuple[_Approach, Candidate]] = []
 
     def needs_gentler(self, tried: Sequence[Candidate]) -> bool:

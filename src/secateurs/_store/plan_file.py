@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.surgery.adapters import adapter_from_json, adapter_to_json
 from secateurs._graph.surgery.plan import Cut, Kept, Plan, fits_result
 
-FORMAT = 2
+FORMAT = 3
 _KIND = "secateurs plan"
 # A cut model carries its plan, as text, so that a later cut can add to it.
 _ATTRIBUTE = "_secateurs_plan"
@@ -18,8 +19,8 @@ _ATTRIBUTE = "_secateurs_plan"
 def to_json(plan: Plan) -> str:
     content = {
         "kind": _KIND,
-        # Format 2 adds only ranks, so a plan without them can be read by every release.
-        "format": 2 if any(cut.ranks for cut in plan._cuts) else 1,
+        # The oldest format that holds the plan, so that earlier releases read it if they can.
+        "format": max(map(_format_of, plan._cuts), default=1),
         "original_shapes": plan._original_shapes,
         "kept": plan.kept,
         "removed": plan.removed,
@@ -28,9 +29,14 @@ def to_json(plan: Plan) -> str:
     return json.dumps(content, separators=(",", ":")) + "\n"
 
 
+def _format_of(cut: Cut) -> int:
+    return 3 if cut.adapters else 2 if cut.ranks else 1
+
+
 def _cut_content(cut: Cut) -> dict[str, Any]:
     content = {"kept": cut.kept, "integers": cut.integers, "stand_ins": cut.placeholders}
-    return content | ({"ranks": cut.ranks} if cut.ranks else {})
+    optional = {"ranks": cut.ranks, "adapters": [*map(adapter_to_json, cut.adapters)]}
+    return content | {name: value for name, value in optional.items() if value}
 
 
 def from_json(text: str | bytes) -> Plan:
@@ -65,7 +71,8 @@ def _cut(content: Any) -> Cut:
         path: (kind, _non_negative_integers([n])[0])
         for path, (kind, n) in content["stand_ins"].items()
     }
-    return Cut(_kept(content["kept"]), integers, placeholders, ranks)
+    adapters = tuple(map(adapter_from_json, content.get("adapters", ())))
+    return Cut(_kept(content["kept"]), integers, placeholders, ranks, adapters)
 
 
 def _kept(content: Any) -> Kept:

@@ -49,11 +49,17 @@ class Result:
     """
 
     def __init__(
-        self, model: nn.Module, plan: Plan, report: Report, call: Call, exported: Export | None
+        self,
+        model: nn.Module,
+        plan: Plan,
+        report: Report,
+        call: Call,
+        exported: Export | None,
+        tokenizer: Any = None,
     ) -> None:
         plan_file.attach(model, plan)
         self.model, self.plan, self.report = model, plan, report
-        self._call, self._exported = call, exported
+        self._call, self._exported, self._tokenizer = call, exported, tokenizer
         self._is_saved_elsewhere = False
         self._measured_weights = hashlib.sha256(weights_file(model)).digest()
 

@@ -167,7 +167,7 @@ def _timing(target: TargetFigures, speedup_interval: Interval | None) -> str:
 
 
 def _compression(compression: Compression) -> str:
-    parts = [f"Methods: {', '.join(compression.methods) or 'none'}."]
+    parts = [f"Methods: {', '.join(compression.methods) or 'none'}.", *(compression.changes or ())]
     if compression.quantization:
         parts.append(f"Quantization: {compression.quantization}.")
     if compression.float_layers:

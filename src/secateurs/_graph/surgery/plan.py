@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from secateurs._graph.surgery.adapters import Adapter
+
 Kept = dict[str, dict[int, list[int]]]
 Shapes = dict[str, list[int]]
 # By module: a kind of placeholder, and the length of the tuple that it returns, or 0.
@@ -18,6 +20,7 @@ class Cut:
     integers: dict[str, int] = field(default_factory=dict)  # new values, by address
     placeholders: Placeholders = field(default_factory=dict)
     ranks: dict[str, int] = field(default_factory=dict)  # of the modules that are factored
+    adapters: tuple[Adapter, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)

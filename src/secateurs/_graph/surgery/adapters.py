@@ -1,0 +1,43 @@
+"""Changes to how much data a model works on, such as fewer pixels, which follow any other cut."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol, Self
+
+from torch import nn
+
+_KINDS = {
+    "resolution": "secateurs._graph.surgery.resize:Resize",
+    "tokens": "secateurs._graph.surgery.token_reduction:TokenReduction",
+    "vocabulary": "secateurs._graph.surgery.token_tables:KeptVocabulary",
+}
+
+
+class Adapter(Protocol):
+    """A frozen dataclass that describes the change completely, so that a plan can hold it."""
+
+    method: ClassVar[str]  # as in `methods=`
+
+    @property
+    def fits_config(self) -> bool:
+        """Whether a Hugging Face config still describes the model afterwards."""
+
+    def apply(self, model: nn.Module) -> dict[str, dict[int, list[int]]]:
+        """Change the model in place. Return what each sliced entry of its state dict has kept.
+
+        The model may share its parameters' memory with the original, so replace their `data`.
+        """
+
+    def to_json(self) -> dict[str, Any]: ...
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> Self:
+        """Raise `ValueError`, `TypeError` or `LookupError` if the content is damaged."""
+
+
+def adapter_from_json(content: Mapping[str, Any]) -> Adapter:
+    return pkgutil.resolve_name(_KINDS[content["method"]]).from_json(content)
+
+
+def adapter_to_json(adapter: Adapter) -> dict[str, Any]:
+    return {"method": adapter.method, **adapter.to_json()}

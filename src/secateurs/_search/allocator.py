@@ -20,6 +20,7 @@ from secateurs._methods.registry import applicable
 from secateurs._progress import Progress
 
 Shares = Mapping[str, float]  # of the uncut model's costs, by the cost's name
+_USUAL_ERROR = 2.0  # a measured divergence over the one that the statistics predict
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Request:
     latency: LatencyModel | None  # if time is to be saved
     # By the method's name, a factor on its predicted losses. Infinity leaves the method out.
     corrections: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def left_out(self) -> frozenset[str]:
+        return frozenset(name for name, factor in self.corrections.items() if math.isinf(factor))
 
 
 @dataclass(frozen=True)
@@ -69,14 +74,21 @@ class Allocator:
     def __init__(self, methods: Sequence[Method], baseline: Baseline, progress: Progress) -> None:
         self.methods, self.analysis = methods, baseline.analysis
         self.cutting_methods = [*{each.name: None for each in methods if each.cuts}]
+        # These need the layers' statistics and a repair, which take most of a search's time.
+        self.slow_methods = frozenset(x.name for x in methods if x.cuts and not x.adapts)
         self._examples, self._progress = baseline.calibration.count, progress
         self._decisions: dict[Method, list[Decision]] = {}
         self._locked: set[str] = set()
-        self._problems: dict[LatencyModel | None, Problem] = {}
+        self._problems: dict[tuple[LatencyModel | None, frozenset[str]], Problem] = {}
 
     @property
     def measured_decisions(self) -> list[Decision]:
         return [x for each in self.methods if not each.cuts for x in self._decisions_of(each)]
+
+    @property
+    def first_corrections(self) -> dict[str, float]:
+        """The factors on each method's losses, before any cut has been measured."""
+        return {n: _USUAL_ERROR if n in self.slow_methods else 1 for n in self.cutting_methods}
 
     @property
     def notes(self) -> list[str]:
@@ -101,9 +113,8 @@ class Allocator:
 
     def allocate(self, request: Request) -> Allocation:
         fits = all(share >= 1 for share in request.limits.values())
-        if fits or not self.cutting_methods or not self.problem(request.latency).decisions:
+        if fits or not (problem := self.problem(request.latency, request.left_out)).decisions:
             return Allocation(request.base, fits=fits, is_smallest=not fits)
-        problem = self.problem(request.latency)
         curves, limits = self._corrected(problem, request), problem.limits(request.limits)
         steps = {n: each.step for n, each in enumerate(problem.decisions) if each.step > 1}
         picked, least = choose_in_steps(curves, limits, steps), [x.widths[0] for x in curves]
@@ -123,9 +134,14 @@ class Allocator:
             ),
         )
 
-    def problem(self, latency: LatencyModel | None) -> Problem:
-        if latency not in self._problems:
-            owned = [(m, each) for m in self.methods if m.cuts for each in self._decisions_of(m)]
+    def problem(
+        self, latency: LatencyModel | None, left_out: frozenset[str] = frozenset()
+    ) -> Problem:
+        """The methods that are left out are not asked for their decisions."""
+        if (key := (latency, left_out)) not in self._problems:
+            used = [each for each in self.methods if each.cuts and each.name not in left_out]
+            if not (owned := [(m, each) for m in used for each in self._decisions_of(m)]):
+                return Problem([], [], [], {}, np.zeros(0, np.int64))
             decisions = [method.for_target(each, latency) for method, each in owned]
             effects = [each.effect for each in decisions if each.effect]
             terms = CostTerms(self.analysis, effects)
@@ -139,19 +155,17 @@ class Allocator:
                 LossCurve(d.options, d.losses, n) for d, n in zip(decisions, inner, strict=True)
             ]
             names = [method.name for method, _ in owned]
-            self._problems[latency] = Problem(decisions, names, curves, found, terms.whole)
-        return self._problems[latency]
+            self._problems[key] = Problem(decisions, names, curves, found, terms.whole)
+        return self._problems[key]
 
     def _corrected(self, problem: Problem, request: Request) -> list[LossCurve]:
         curves = []
         for decision, name, curve in zip(
             problem.decisions, problem.names, problem.curves, strict=True
         ):
-            factor = request.corrections.get(name, 1)
-            is_fixed = decision.key in self._locked or math.isinf(factor)
-            curves.append(
-                curve.fixed_at(-1) if is_fixed else replace(curve, losses=curve.losses * factor)
-            )
+            losses = curve.losses * request.corrections.get(name, 1)
+            is_locked = decision.key in self._locked
+            curves.append(curve.fixed_at(-1) if is_locked else replace(curve, losses=losses))
         return curves
 
     def _edit(self, config: Config) -> Edit:

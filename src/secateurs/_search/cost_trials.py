@@ -3,6 +3,7 @@
 Time and size do not depend on the weights' values, so the trials are drafts without a repair.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from secateurs._costs.budget import SIZE, TIME
+from secateurs._runtimes.timing import Timing
 from secateurs._search.allocator import Allocator, Proposal, Request
 from secateurs._search.evaluator import Candidate, Evaluator
 from secateurs._search.timings import Readings
@@ -29,6 +31,8 @@ class Margin(NamedTuple):
 
 # A cut that only just met a timed budget would miss it in every other new timing.
 MARGINS = {TIME: Margin(1.04, 1.06, 1.095), SIZE: Margin(1.0, 1.005, 1.03)}
+_STEADY, _WIDEST_MARGIN = 0.015, 1.08  # the half-width of an interval that the margin above covers
+_BARELY = 1.02  # A finished cut with less slack is timed twice more.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +55,13 @@ class CostTrials:
         )
         self._cuts: list[_Trial] = []
         self._latest = self._uncut.proposal
-        self.margins = {name: MARGINS[name] for name in self._slack(self._uncut)}
+
+    @property
+    def margins(self) -> dict[str, Margin]:
+        """The margin on time grows with the spread of the timings so far."""
+        readings = [each.readings for each in self._cuts or [self._uncut] if each.readings]
+        timed = time_margin([each.timing.candidate for each in readings])
+        return {name: timed if name == TIME else MARGINS[name] for name in self._slack(self._uncut)}
 
     def best(self) -> Proposal:
         """Return the largest model that meets the budget with a margin, or else the closest."""
@@ -62,6 +72,10 @@ class CostTrials:
         """Take in the candidate of the latest proposal. Tell if it missed and another could fit."""
         finished = _Trial(self._latest, candidate.artifact.size, candidate.readings)
         self._retake_strays([self._uncut, *self._cuts, finished])
+        drafts = [each for each in self._passing() if each.proposal is self._latest]
+        if drafts and self._slack(finished).get(TIME, _BARELY) < _BARELY:
+            # Its draft had the same shapes and passed. Two timings cost less than another repair.
+            self._evaluator.timer.settle(candidate.readings)
         if not self._evaluator.misses(candidate):
             return False
         if self._latest.edit.is_cut:
@@ -149,6 +163,13 @@ class CostTrials:
         trials = [self._uncut, *self._cuts]
         points = [(x.proposal.allocation.shares[name], self._slack(x)[name]) for x in trials]
         return next_share(points, self.margins[name])
+
+
+def time_margin(timings: Sequence[Timing]) -> Margin:
+    spread = np.median([each.speedup_interval[1] / each.speedup - 1 for each in timings] or [0])
+    margin = MARGINS[TIME]
+    extra = float(np.clip(spread - _STEADY, 0, _WIDEST_MARGIN - margin.least))
+    return Margin(margin.least + extra, margin.aim + extra, margin.most + extra)
 
 
 def next_share(points: list[tuple[float, float]], margin: Margin) -> float:

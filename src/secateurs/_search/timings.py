@@ -75,6 +75,11 @@ class Timer:
                 if _differ(first, second):
                     self._add_reading(readings)
 
+    def settle(self, readings: Readings) -> None:
+        """Bring the readings up to three, so that their median counts."""
+        while len(readings.pairs) < 3:
+            self._add_reading(readings)
+
     def _add_reading(self, readings: Readings) -> Readings:
         def measure() -> TimingPair:
             return self._runtime.time(self._original, readings.artifact)

@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secateurs._costs.budget import TIME, Budget
+from secateurs._costs.budget import MACS, TIME, Budget
 from secateurs._search.allocator import Allocator, Proposal, Request
 from secateurs._search.cost_trials import MARGINS, CostTrials
 from secateurs._search.evaluator import Candidate, Evaluator
 
 _MOST_APPROACHES = 3
 _MOST_ATTEMPTS = 4  # to meet the budget with one approach
-_USUAL_ERRORS, _FIRST_CORRECTION = (1.2, 5), 2.0  # measured divergences over predicted ones
+_USUAL_ERRORS = 1.2, 5  # measured divergences over predicted ones
 _FITTING_ROUNDS = 8
 _WORTH_A_REPAIR = 0.8  # the share of the best divergence so far that a cut must promise
 _CLOSE_CALL = 0.8  # A mix of methods must be predicted to win by this much, or both are measured.
+_CHEAP_REPAIR = 5e11  # MACs over all the examples. Beyond this, close calls go by the predictions.
 # Divergences that are not worth lowering: by any means, and by a cut.
 _HARMLESS, _HARD_TO_BEAT = 1e-3, 4e-3
 _TOLERABLE = 0.04  # of a quantization that no budget calls for
@@ -27,20 +28,17 @@ class _Approach:
     """An uncut candidate to start from, and the cut that it is predicted to need."""
 
     base: Candidate
-    left_out: str | None  # a method's name
+    left_out: frozenset[str]  # the names of methods
     losses: Mapping[str, float]  # by method, before any correction
     expected: float  # the divergence, which is infinite if the budget seems out of reach
     slack: float
+    needs_repair: bool = False
 
 
 class WithinCosts:
     def __init__(self, allocator: Allocator, evaluator: Evaluator, budget: Budget) -> None:
         self._allocator, self._evaluator, self._budget = allocator, evaluator, budget
-        self._corrections = {
-            each.name: 1 if each.adapts else _FIRST_CORRECTION
-            for each in allocator.methods
-            if each.cuts
-        }
+        self._corrections, self._slow = allocator.first_corrections, allocator.slow_methods
         self._finished: list[tuple[_Approach, Candidate]] = []
 
     def needs_gentler(self, tried: Sequence[Candidate]) -> bool:
@@ -51,7 +49,7 @@ class WithinCosts:
         if tried[-1].divergence <= _HARD_TO_BEAT:
             return False
         # From here on, each layer that goes back to float is paid for with a deeper cut.
-        *earlier, latest = (self._approach(each, None) for each in tried)
+        *earlier, latest = (min(self._approaches([each]), key=self._promise) for each in tried)
         is_best = all(latest.expected <= each.expected for each in earlier)
         can_fit = math.isfinite(latest.expected) or math.isinf(latest.base.divergence)
         return is_best and can_fit
@@ -87,26 +85,58 @@ class WithinCosts:
         if len(self._finished) == (1 if self._evaluator.hooks.reallocate else _MOST_APPROACHES):
             return None
         if len(bases) == 1 and len(self._corrections) < 2:
-            return None if self._finished else _Approach(bases[0], None, {}, 0, 0)
+            return None if self._finished else _Approach(bases[0], frozenset(), {}, 0, 0)
         if (best := self._best()) and best.divergence <= _HARMLESS:
             return None
-        approaches = [self._approach(each, None) for each in bases]
+        tried = [(each.base, each.left_out) for each, _ in self._finished]
+        approaches = self._approaches(bases)
         if not self._finished:
-            return min(approaches, key=lambda each: (_promise(each), -each.slack))
+            return min(approaches, key=lambda each: (self._promise(each), -each.slack))
         if best is None:
             slack = max(each.slack for each, _ in self._finished)
+            # The slow methods reach further than the others do alone.
+            deeper = [x for x in approaches if not x.left_out and (x.base, self._slow) in tried]
             faster = [x for x in approaches if x.slack > slack and math.isfinite(x.expected)]
-            return min(faster, key=_promise, default=None)
+            untried = [x for x in faster + deeper if (x.base, x.left_out) not in tried]
+            return min(untried, key=self._promise, default=None)
         # Methods' predictions are wrong by different factors, so a mix may lose to a part of it.
-        tried = [(each.base, each.left_out) for each, _ in self._finished]
         base = next(each.base for each, candidate in self._finished if candidate is best)
-        if len(self._corrections) > 1:
-            used = [name for name, loss in best.allocation.losses.items() if loss]
-            approaches += [self._approach(base, n) for n in used if (base, n) not in tried]
-        challenger = min(approaches, key=_promise)
-        return challenger if _promise(challenger) < best.divergence else None
+        if len(self._corrections) > 1 and best.edit.needs_repair:
+            parts = [frozenset([name]) for name, loss in best.allocation.losses.items() if loss]
+            approaches += [self._approach(base, x) for x in parts if (base, x) not in tried]
+        approaches = [x for x in approaches if x.needs_repair or (x.base, x.left_out) not in tried]
+        challenger = min(approaches, key=self._promise, default=None)
+        return challenger if challenger and self._promise(challenger) < best.divergence else None
 
-    def _approach(self, base: Candidate, left_out: str | None) -> _Approach:
+    def _approaches(self, bases: Sequence[Candidate]) -> list[_Approach]:
+        """Consider the slow methods only if the others are not likely to be enough."""
+        quick: list[_Approach] = []
+        if self._slow and self._corrections.keys() > self._slow:
+            quick = [self._approach(each, self._slow) for each in bases]
+            tried = [(each.base, each.left_out) for each, _ in self._finished]
+            best = self._best()
+            if (best and best.divergence <= _HARD_TO_BEAT) or any(
+                x.expected <= _HARD_TO_BEAT and (x.base, x.left_out) not in tried for x in quick
+            ):
+                return quick
+        reachable = [each for each in quick if math.isfinite(each.expected)]
+        return reachable + [self._approach(each, frozenset()) for each in bases]
+
+    def _promise(self, approach: _Approach) -> float:
+        """Return the divergence by which an approach is compared with others."""
+        if not approach.needs_repair:
+            return approach.expected
+        if approach.left_out and self._repairs_are_cheap:
+            return approach.expected * _CLOSE_CALL
+        return approach.expected / _WORTH_A_REPAIR
+
+    @property
+    def _repairs_are_cheap(self) -> bool:
+        baseline = self._evaluator.baseline
+        calls = baseline.calibration.count / baseline.analysis.call.size
+        return self._evaluator.original_counts[MACS] * calls < _CHEAP_REPAIR
+
+    def _approach(self, base: Candidate, left_out: frozenset[str]) -> _Approach:
         """Predict with the float model's layer times, since other precisions' are not yet known."""
         slack = self._budget.slack(base.artifact.size, base.timing.candidate)
         limits = {
@@ -118,14 +148,17 @@ class WithinCosts:
         found = self._allocator.allocate(replace(request, limits={**request.limits, **limits}))
         loss = sum(self._corrections[name] * each for name, each in found.losses.items())
         expected = base.divergence + loss if found.fits else math.inf
-        return _Approach(base, left_out, found.losses, expected, self._slack(base))
+        needs_repair = any(found.losses.get(name) for name in self._slow)
+        return _Approach(base, left_out, found.losses, expected, self._slack(base), needs_repair)
 
-    def _request(self, base: Candidate, left_out: str | None, in_float: bool = False) -> Request:
+    def _request(
+        self, base: Candidate, left_out: frozenset[str], in_float: bool = False
+    ) -> Request:
         timer, latency = self._evaluator.timer, None
         if TIME in self._budget.costs and self._corrections:
             is_fast_enough = self._needs_no_cut(base) and not self._budget.counted
             latency = timer.latency(timer.original if in_float or is_fast_enough else base.readings)
-        corrections = self._corrections | ({left_out: math.inf} if left_out else {})
+        corrections = self._corrections | dict.fromkeys(left_out, math.inf)
         return Request(base.allocation.config, self._budget.counted, latency, corrections)
 
     def _trials(self, approach: _Approach) -> CostTrials:
@@ -148,9 +181,9 @@ class WithinCosts:
         ]
         if not cuts:
             return
-        # A usual error is put down to all methods, and the rest to each by its share of the loss.
+        # A usual error is put down to the statistics, and the rest to each method by its share.
         usual = np.clip(np.mean([added / losses.sum() for losses, added in cuts]), *_USUAL_ERRORS)
-        factors = np.full(len(self._corrections), usual)
+        factors = np.array([usual if name in self._slow else 1.0 for name in self._corrections])
         for losses, added in cuts * _FITTING_ROUNDS:
             shares = factors * losses / (factors @ losses)
             factors *= (added / (factors @ losses)) ** shares
@@ -163,12 +196,3 @@ class WithinCosts:
     def _slack(self, candidate: Candidate) -> float:
         slack = self._budget.slack(candidate.artifact.size, candidate.timing.candidate)
         return min(slack.values(), default=1)
-
-
-def _promise(approach: _Approach) -> float:
-    """Return the divergence by which an approach is compared with others."""
-    if approach.left_out:
-        return approach.expected * _CLOSE_CALL
-    return (
-        approach.expected / _WORTH_A_REPAIR if any(approach.losses.values()) else approach.expected
-    )

@@ -27,7 +27,8 @@ class WithinDrop:
         if not self._allocator.cutting_methods:
             return
         base, timer = self.ranked(candidates)[0], self._evaluator.timer
-        request = Request(base.allocation.config, {}, timer.latency(base.readings))
+        corrections = self._allocator.first_corrections
+        request = Request(base.allocation.config, {}, timer.latency(base.readings), corrections)
         cuts: list[Candidate] = []
         passed, failed = 1.0, 0.0
         while (

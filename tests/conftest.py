@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -22,6 +24,12 @@ def _seed():
 def _own_cache(monkeypatch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: folder)
+
+
+@pytest.fixture(autouse=True)
+def _idle_machine(monkeypatch):
+    """The tests run side by side, which would add a note to some reports and not to others."""
+    monkeypatch.setattr("secateurs._runtimes.machine._ENOUGH_CORES", -math.inf)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import math
 
 from nets import size
 
+from secateurs._evaluate.costs import count_macs
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.protocol import Runtime
 from secateurs._runtimes.pytorch import TorchRuntime
@@ -17,11 +18,12 @@ def time_layers_by(monkeypatch, milliseconds):
 
 
 class Machine:
-    """A call takes `fixed_ms`, and the rest of 10 ms in proportion to the original's weights."""
+    """A call takes `fixed_ms`, and the rest of 10 ms in proportion to the model's weights."""
 
     def __init__(self, monkeypatch, fixed_ms=0.0):
         self.fixed_ms = fixed_ms
         self.quantized_share = 0.4  # of the time in float
+        self.by_macs = False  # in proportion to its multiply-adds instead
         self.timed = []  # the candidates' artifacts, in order
         self.errors = {}  # by the number of a timing: a factor on the candidate's time
         monkeypatch.setattr(Runtime, "time", lambda _, *pair: self._time(*pair))
@@ -33,6 +35,10 @@ class Machine:
 
     def milliseconds(self, artifact, original):
         share = size(artifact.model) / size(original.model)
+        if self.by_macs:
+            share = count_macs(artifact.model, original.call) / count_macs(
+                original.model, original.call
+            )
         ms = self.fixed_ms + (10 - self.fixed_ms) * share
         return ms * (self.quantized_share if artifact.quantization else 1)
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from machines import Machine
 from typer.testing import CliRunner
 
 import secateurs as sec
@@ -44,16 +45,12 @@ def test_the_architecture_page_quotes_the_real_code():
 
 
 def test_the_demo_prints_its_table_and_saves_a_folder(tmp_path, monkeypatch, quick_timing):
-    # What is timed belongs in a benchmark, so here the demo gets a budget that is counted.
     monkeypatch.setattr(digits, "_EPOCHS", 2)
-    monkeypatch.setattr(
-        digits,
-        "shrink",
-        lambda *args, speedup, **options: sec.shrink(*args, macs=1 / speedup, **options),
-    )
+    Machine(monkeypatch)
     outcome = CliRunner().invoke(app, ["demo", "-o", str(tmp_path)])
     assert outcome.exit_code == 0
-    assert "Accuracy" in outcome.stdout
+    assert all(each in outcome.stdout for each in ("Original", "Drop (95% interval)", "was met"))
+    assert (tmp_path / "frontier.html").is_file()
     assert json.loads((tmp_path / "report.json").read_text())["candidate"]["accuracy"] > 0.9
     assert isinstance(sec.load(tmp_path, digits.DigitNet()), digits.DigitNet)
 

@@ -67,7 +67,7 @@ def test_a_method_on_a_runtime(parts, kind, trained, tmp_path):
         assert method is None
         assert kind.name in conflict
         return
-    decisions = allocator._decisions_of(method)
+    decisions = allocator.decisions_of(method)
     assert len({each.key for each in decisions}) == len(decisions) > 0
     for decision in decisions:
         assert (np.diff(decision.options) > 0).all()

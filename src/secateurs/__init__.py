@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from secateurs._api.audit import audit
     from secateurs._api.distill import distill
+    from secateurs._api.explore import explore
+    from secateurs._api.frontier import Frontier
     from secateurs._api.inspect import Structure, inspect
     from secateurs._api.measure import measure
     from secateurs._api.prune import prune
@@ -20,6 +22,7 @@ if _TYPE_CHECKING:
 
 __all__ = [
     "BudgetError",
+    "Frontier",
     "Plan",
     "Report",
     "Result",
@@ -29,6 +32,7 @@ __all__ = [
     "Timing",
     "audit",
     "distill",
+    "explore",
     "inspect",
     "load",
     "measure",
@@ -39,6 +43,7 @@ __all__ = [
 # Imported on first use, so that `import secateurs` and `--help` do not wait for torch.
 _HOMES = {
     "BudgetError": "_errors",
+    "Frontier": "_api.frontier",
     "Plan": "_graph.surgery.plan",
     "Report": "_evaluate.report",
     "Result": "_store.result",
@@ -48,6 +53,7 @@ _HOMES = {
     "Timing": "_runtimes.timing",
     "audit": "_api.audit",
     "distill": "_api.distill",
+    "explore": "_api.explore",
     "inspect": "_api.inspect",
     "load": "_store.load",
     "measure": "_api.measure",

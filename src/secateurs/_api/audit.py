@@ -109,7 +109,7 @@ def audit(
     )
     data_notes = _check_order(data, asked)
     shown = Progress(progress)
-    with isolated(seed):
+    with shown.never_silent(), isolated(seed):
         subjects = open_subjects(original, candidate, forward, target)
         task_data = read_task_data(
             Reader(subjects[0].module, subjects[0].forward, unpack),

@@ -69,7 +69,7 @@ def distill(
     """
     options = read_train_options(steps, augment, recipes)
     require_integer("seed", seed, 0)
-    with isolated(seed):
+    with Progress(progress).never_silent(), isolated(seed):
         trained, read = checked_copy(student), Reader(checked_copy(teacher), forward, unpack)
         processes = join_processes(
             trained, [read.model, state_shapes(trained), steps, options.recipes]

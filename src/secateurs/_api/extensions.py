@@ -62,7 +62,8 @@ class Extensions:
         self._collect: Collector | None = None
         self._rollouts: Rollouts | None = None
         self._pool: ExamplePool | None = None
-        self.trains = options.steps > 0
+        self.steps = options.steps
+        self.needs_a_cut = bool(options.steps or options.criterion)  # of weights, to act on
         self.can_rank_experts = not (options.criterion or options.has_gates)
 
     def first_rollout(self, given: UserData) -> UserData:
@@ -87,15 +88,14 @@ class Extensions:
             self._pool = ExamplePool(source, self._options.steps * process_count(), self._seed)
         return self._pool.source if self._pool else source
 
-    def run(
+    def start(
         self,
-        work: Callable[[], Result],
         analysis: Analysis,
         calibration: Calibration,
         held_out: HeldOut,
         settings: dict[str, Any],
-    ) -> Result:
-        """Do the work in the first process. Any others help it, and get its result."""
+    ) -> None:
+        """Join the other processes, which must have the same job, and prepare any training."""
         shared = analysis.model, settings, replace(self._options, augment=None)
         processes, config = join_processes(analysis.model, chain(shared, calibration.batches)), None
         if self._pool:
@@ -104,6 +104,9 @@ class Extensions:
             require_trainable(analysis.model, config, analysis.protected)
         self._statistics_seed = int(torch.randint(2**31, ()))
         self._coordinator = Coordinator(processes, analysis, calibration, config, self._progress)
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Do the work in the first process. Any others help it, and get its result."""
         try:
             result = self._coordinator.run(work)
         except BudgetError as error:

@@ -1,40 +1,29 @@
 """`shrink`: from a model, data and a budget to a measured result."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
 
 from torch import nn
 
-from secateurs._api.extensions import Extensions
-from secateurs._api.shrink_inputs import InputOptions, read_inputs
+from secateurs._api.preparation import planned, prepare_search
+from secateurs._api.shrink_inputs import InputOptions, Inputs, read_inputs
 from secateurs._api.shrink_report import Reporter
+from secateurs._clock import Clock
 from secateurs._costs.budget import Budget
-from secateurs._costs.latency_floor import warn_of_latency_floor
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
-from secateurs._errors import require_integer
-from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._graph.protection import Protect
 from secateurs._inputs.user_data import UserData
-from secateurs._methods.baseline import Baseline, build_original
-from secateurs._methods.registry import MethodRequest, applicable, read_methods
-from secateurs._papers.options import read_train_options, require_compatible
+from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
-from secateurs._runtimes.registry import open_runtime
-from secateurs._runtimes.target import Target, as_target
-from secateurs._search.allocator import Allocator
-from secateurs._search.evaluator import Evaluator
+from secateurs._runtimes.target import Target
+from secateurs._search.pace import Job, estimate_in_words
 from secateurs._search.search import search
-from secateurs._search.timings import Timer
-from secateurs._search.validation import Validation
 from secateurs._store.result import Result
-from secateurs._store.stages import cached_statistics
-from secateurs._store.workdir import open_workdir
 from secateurs._train.state import Augment
 
 
@@ -56,6 +45,7 @@ def shrink(
     size_mb: float | None = None,
     max_drop: float | None = None,
     methods: Sequence[str] = _ONLY_PRUNING,
+    minutes: float | None = None,
     metric: str | MetricFunction | None = None,
     queries: Any = None,
     tokenizer: Any = None,
@@ -94,12 +84,15 @@ def shrink(
         methods: "auto" for every method that suits the model, the budget and the target, which
             usually loses least. Or any of "prune", "lowrank", "int8", "int4", "resolution",
             "tokens" and "vocabulary". "auto" leaves out the last, but can stand beside it.
+        minutes: The time that the call may take. It uses fewer examples and tries less, so as to
+            end by then with the best so far.
         metric: A name such as "accuracy", or a function of a model and the held-out data that
             returns a number, or one for each example. For a function, higher is better.
         queries: Each example's query, for the ranking metrics "mrr" and "ndcg@10". They align with
             `eval_data` if it is given, and otherwise with `data`.
         tokenizer: A Hugging Face tokenizer. The data may then be texts, pairs of texts, or
-            `(texts, labels)`. The metric "wer" decodes with it.
+            `(texts, labels)`. It is saved with the result, "vocabulary" needs it, and the metric
+            "wer" decodes with it.
         steps: How many batches of distillation follow the repair, as in `distill`.
         augment: For training, a function of the model's arguments, which returns varied ones.
         recipes: Names of changes to plain distillation, or a mapping from names to options.
@@ -120,52 +113,30 @@ def shrink(
     Raises:
         BudgetError: No candidate meets the budget. Its `best` is the closest result.
     """
+    shown = Progress(progress, Clock(minutes))
     budget = Budget(speedup, latency_ms, macs, params, size_mb, max_drop)
     training = read_train_options(steps, augment, recipes, criterion, schedule)
-    request = MethodRequest(read_methods(methods), budget, uniform, training.has_gates)
-    require_compatible(training, request.names, budget)
-    selected = request.select(wanted := open_runtime(as_target(target)))
-    require_integer("max_examples", max_examples, 1)
-    require_integer("seed", seed, 0)
-    check_metric(metric)
     options = InputOptions(
         forward, unpack, protect, uniform, metric, queries, tokenizer, max_examples, seed
     )
-    extensions = Extensions(model, training, max_examples, seed, shown := Progress(progress))
 
-    # 1. Find the coupled channels, and divide the data into calibration and held-out examples.
-    with isolated(seed):
-        given = UserData(data, eval_data)
-        analysis, calibration, held_out = read_inputs(
-            model, given, options, budget, extensions, shown
-        )
-    applicable(selected, analysis, request.names)
-    settings = {"methods": request, "protect": analysis.protected, "seed": seed}
-
-    def stages() -> Result:
-        # 2. Build the original on its runtime, and refuse now what would fail later.
-        shown.say(f"Preparing the original for {wanted.target.runtime}")
-        may_use_torch = target is None and request.works_in_torch
-        runtime, original, notes = build_original(wanted, analysis, calibration, may_use_torch)
-        usable = applicable(request.select(runtime, original), analysis)
-        timed = {"timed": original.call, "target": vars(replace(runtime.target, inputs=None))}
-        cache = open_workdir(workdir, analysis.model, calibration.batches, settings | timed, shown)
-        collect = partial(cached_statistics, cache, extensions.collect_statistics)
-        baseline = Baseline(analysis, calibration, runtime, original, collect, shown, tokenizer)
-        validation = Validation(baseline, held_out, max_drop)
-        validation.require_measurable_drop()
-        timer = Timer(runtime, original, cache, shown)
-        if budget.is_timed and {each.name for each in usable} == {"prune"}:
-            notes += warn_of_latency_floor(analysis, timer.latency(timer.original), budget, shown)
+    def stages(inputs: Inputs, job: Job) -> Result:
+        # 2. Build the original on its runtime.
+        allocator, evaluator, notes = prepare_search(inputs, job, workdir)
 
         # 3. Search: the allocator proposes from predictions, and the evaluator measures.
-        allocator = Allocator([each(baseline, budget) for each in usable], baseline, shown)
-        hooks = extensions.hooks(baseline, cache)
-        evaluator = Evaluator(baseline, budget, timer, validation, hooks, shown)
         found = search(allocator, evaluator, budget)
 
         # 4. Audit the best candidate on the held-out examples.
-        return Reporter(evaluator, held_out, methods is _ONLY_PRUNING).result(found, notes)
+        return Reporter(evaluator, inputs.held_out, methods is _ONLY_PRUNING).result(found, notes)
 
-    with isolated(seed):  # Seeded anew, because a data loader draws random numbers as it likes.
-        return extensions.run(stages, analysis, calibration, held_out, settings)
+    with shown.never_silent():
+        # 1. Find the coupled channels, and divide the data into calibration and held-out examples.
+        given = UserData(data, eval_data)
+        inputs = read_inputs(model, given, options, methods, budget, training, target, shown)
+        with isolated(seed):  # Seeded anew, because a data loader draws random numbers as it likes.
+            inputs, job = planned(inputs)
+            shown.tell(estimate_in_words(job, shown.clock))
+            extensions = inputs.extensions
+            extensions.start(inputs.analysis, inputs.calibration, inputs.held_out, inputs.settings)
+            return extensions.run(partial(stages, inputs, job))

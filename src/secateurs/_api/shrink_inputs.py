@@ -1,5 +1,6 @@
-"""The first stage of `shrink`: analysing the model, and dividing the data into its uses."""
+"""The first stage of `shrink` and `explore`: analysing the model, and dividing up the data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +13,13 @@ from secateurs._calibrate.calibration import Calibration
 from secateurs._costs.budget import Budget
 from secateurs._data.batches import Batch, Reader, Unpack
 from secateurs._data.calls import Forward
+from secateurs._data.isolation import isolated
 from secateurs._data.overlap import repeat_notes
 from secateurs._data.sampling import MOST_EXAMPLES_READ, draw_sample
 from secateurs._data.sources import open_source
 from secateurs._data.spool import Spool
-from secateurs._errors import SecateursError, option_name
+from secateurs._errors import SecateursError, option_name, require_integer
+from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.held_out import HeldOut
 from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._graph.analysis import Analysis, analyse
@@ -26,26 +29,90 @@ from secateurs._graph.verify.uniform import linked_groups, with_knobs
 from secateurs._inputs.for_task import hold_out_for_task, prepare_for_task
 from secateurs._inputs.held_out_groups import halve_by_group
 from secateurs._inputs.user_data import UserData, split_for_metric
+from secateurs._methods.registry import MethodRequest, applicable, read_methods
 from secateurs._methods.repair import calibration_of
+from secateurs._methods.vocabulary.method import Vocabulary
+from secateurs._methods.vocabulary.pieces import require_editable
+from secateurs._papers.options import TrainOptions, require_compatible
 from secateurs._progress import Progress
+from secateurs._runtimes.protocol import Runtime
+from secateurs._runtimes.registry import open_runtime
+from secateurs._runtimes.target import Target, as_target
+from secateurs._train.rendezvous import process_count
 
 
 @dataclass(frozen=True)
 class InputOptions:
     """The arguments of `shrink` that say how to read the model and the data."""
 
-    forward: Forward | None
-    unpack: Unpack | None
-    protect: Protect
-    uniform: bool
-    metric: str | MetricFunction | None
-    queries: Any
+    forward: Forward | None = None
+    unpack: Unpack | None = None
+    protect: Protect = None
+    uniform: bool = False
+    metric: str | MetricFunction | None = None
+    queries: Any = None
+    tokenizer: Any = None
+    max_examples: int = 1024
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that the first stage has read."""
+
+    analysis: Analysis
+    calibration: Calibration
+    held_out: HeldOut
+    request: MethodRequest
+    runtime: Runtime
+    has_target: bool  # whether the user named one
     tokenizer: Any
-    max_examples: int
-    seed: int
+    extensions: Extensions
+    progress: Progress
+    settings: dict[str, Any]  # those that key the cache of stages
 
 
 def read_inputs(
+    model: nn.Module,
+    given: UserData,
+    options: InputOptions,
+    methods: Sequence[str],
+    budget: Budget,
+    training: TrainOptions,
+    target: Target | None,
+    progress: Progress,
+) -> Inputs:
+    """Check the options before any work, and then read the model and the data."""
+    request = MethodRequest(read_methods(methods), budget, options.uniform, training.has_gates)
+    require_compatible(training, request.names, budget)
+    selected = request.select(runtime := open_runtime(as_target(target)))
+    require_integer("max_examples", options.max_examples, 1)
+    require_integer("seed", options.seed, 0)
+    check_metric(options.metric)
+    if progress.clock.is_limited and process_count() > 1:
+        raise SecateursError(f"{option_name('minutes')} works only in a single process.")
+    extensions = Extensions(model, training, options.max_examples, options.seed, progress)
+    with isolated(options.seed):
+        analysis, calibration, held_out = _read(model, given, options, budget, extensions, progress)
+    applicable(selected, analysis, request.names)
+    if Vocabulary in selected:
+        require_editable(options.tokenizer)
+    settings = {"methods": request, "protect": analysis.protected, "seed": options.seed}
+    return Inputs(
+        analysis,
+        calibration,
+        held_out,
+        request,
+        runtime,
+        target is not None,
+        options.tokenizer,
+        extensions,
+        progress,
+        settings,
+    )
+
+
+def _read(
     model: nn.Module,
     given: UserData,
     options: InputOptions,
@@ -87,15 +154,20 @@ def read_inputs(
             f"Without {option_name('eval_data')}, these examples were set aside from data, and "
             "chose nothing."
         )
-        notes += repeat_notes(given.calibration, sample.has_repeats, extensions.trains)
+        notes += repeat_notes(given.calibration, sample.has_repeats, extensions.steps > 0)
     else:
         batches, origin = sample.calibration, "calibration"
         notes.append("data was too small to set any aside, so these examples also chose the cut.")
     for_function = given.for_metric, given.for_search
+    # In these cases they are counted, or read several times.
+    if progress.clock.is_limited or not budget.given or options.tokenizer is not None:
+        batches = batches if isinstance(batches, Spool) else Spool.of(batches)
+    count = (evaluation and evaluation.count) or 0
+    count = sum(each.size for each in batches) if isinstance(batches, Spool) else count
     held_out = HeldOut(
-        batches, origin, sample.held_out, metric, given.scoring, (*notes,), *for_function
+        batches, origin, sample.held_out, metric, given.scoring, (*notes,), *for_function, count
     )
-    calibration = calibration_of(sample.calibration, source, batch_size)
+    calibration = calibration_of(sample.calibration, source.divisible, batch_size)
     return analysis, calibration, _split_for_max_drop(held_out, budget, source.divisible)
 
 

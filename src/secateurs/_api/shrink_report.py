@@ -21,6 +21,7 @@ from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._evaluate.report import Report
 from secateurs._evaluate.task_metrics.reporting import compare_or_explain
 from secateurs._methods.edit import STALE_CONFIG
+from secateurs._methods.vocabulary.finishing import Finished, advice_on_size, with_vocabulary
 from secateurs._runtimes.protocol import INT4
 from secateurs._runtimes.target import torch_threads
 from secateurs._search.evaluator import Candidate, Evaluator
@@ -53,21 +54,33 @@ class Reporter:
         if self.suggests_auto and (misses or figures.verdict != "pass"):
             notes.append(
                 "No methods were named, so only pruning was used. Try "
-                f"{option('methods', 'auto')}, which also weighs quantization and low rank, and "
-                "often loses far less."
+                f"{option('methods', 'auto')}, which also weighs quantization, resolution, tokens "
+                "and low rank, and often loses far less."
             )
-        figures = merged(
-            figures, Figures(budget=budget.given, budget_met=not misses, notes=(*notes,))
-        )
-        repaired, artifact = candidate.repaired, candidate.artifact
-        model, plan = (repaired.model, repaired.plan) if repaired else candidate.edit.applied()
-        tokenizer = self.evaluator.baseline.tokenizer
-        result = Result(model, plan, Report(figures), artifact.call, artifact.exported, tokenizer)
+        asked = Figures(budget=budget.given, budget_met=not misses, notes=(*notes,))
+        result = self._as_result(candidate, merged(figures, asked))
         if misses:
-            raise BudgetError(_explanation(budget, misses), result)
+            is_too_large = "size_mb" in misses and "vocabulary" not in candidate.edit.methods
+            advice = advice_on_size(self.evaluator.baseline.analysis) if is_too_large else ""
+            raise BudgetError(_explanation(budget, misses) + advice, result)
         if candidate.edit.stale_config:
             warnings.warn(STALE_CONFIG, stacklevel=6)
         return result
+
+    def point(self, candidate: Candidate, notes: list[str]) -> Result:
+        """Audit a candidate that has no budget to meet."""
+        parts = self._costs(candidate), self._quality(candidate), Figures(notes=(*notes,))
+        return self._as_result(candidate, merged(*parts))
+
+    def _as_result(self, candidate: Candidate, figures: Figures) -> Result:
+        repaired, baseline = candidate.repaired, self.evaluator.baseline
+        model, plan = (repaired.model, repaired.plan) if repaired else candidate.edit.applied()
+        made = Finished(model, plan, candidate.artifact, baseline.tokenizer)
+        made = with_vocabulary(made, baseline, candidate.edit, self.held_out.batches)
+        report, artifact = Report(merged(figures, Figures(notes=made.notes))), made.artifact
+        return Result(
+            made.model, made.plan, report, artifact.call, artifact.exported, made.tokenizer
+        )
 
     def _costs(self, candidate: Candidate) -> Figures:
         evaluator, edit, artifact = self.evaluator, candidate.edit, candidate.artifact
@@ -95,6 +108,11 @@ class Reporter:
                 "The budget lies inside the interval of the timing, so noise prevents a firm "
                 "verdict. Time the result again with secateurs.measure when the machine is idle."
             )
+        if candidate.timing.was_busy:
+            notes.append(
+                "Other programs were using the CPU during the timing, so these times may not hold "
+                "on an idle machine. Time the result again with secateurs.measure."
+            )
         return merged(
             Figures(original=before, candidate=after, compression=compression, layers=layers),
             timing_figures(candidate.timing, runtime, original.call),
@@ -110,7 +128,8 @@ class Reporter:
         asked = AuditOptions(metric if isinstance(metric, str) else None, limit)
         original = evaluator.validation.original_outputs
         predictor = candidate.artifact.predictor(calibration.divisible)
-        outputs = remembering(predictor) if budget.wants_fastest else predictor
+        is_chosen_by_drop = budget.wants_fastest or not budget.given
+        outputs = remembering(predictor) if is_chosen_by_drop else predictor
         batches = evaluator.progress.over(
             held_out.batches, "Comparing the result with the original"
         )
@@ -123,7 +142,7 @@ class Reporter:
         parts += Figures(notes=notes), quality
         if callable(metric):
             parts.append(self._by_function(metric, candidate, asked))
-        elif budget.wants_fastest and candidate.edit.methods and quality.metric_name == "accuracy":
+        elif is_chosen_by_drop and candidate.edit.methods and quality.metric_name == "accuracy":
             parts.append(self._expected_drop(original, outputs))
         return merged(*parts)
 

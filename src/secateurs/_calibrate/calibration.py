@@ -1,5 +1,6 @@
 """The examples that choose and repair a cut."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ from secateurs._data.batches import Batch
 from secateurs._data.spool import Spool
 from secateurs._graph.analysis import Analysis
 
+_LARGE_MACS = 3e11
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -15,6 +18,12 @@ class Calibration:
     count: int  # of the examples in `batches`
     validation: Spool[Batch]  # some of those examples, which the repair never fits
     divisible: bool  # whether a batch can be divided into examples
+
+    def is_large(self, analysis: Analysis) -> bool:
+        """Whether a pass over all the examples takes more than a few seconds."""
+        sites = [site for each in analysis.layers.values() for site in each]
+        macs = sum(site.rows * math.prod(site.weight.shape) for site in sites)
+        return macs / analysis.call.size * self.count > _LARGE_MACS
 
     def enough_for(self, analysis: Analysis, rows: int, examples: int) -> list[Batch]:
         """Pick evenly spread batches that give a typical layer so many rows and examples."""

@@ -12,6 +12,7 @@ from secateurs._data.calls import Call
 
 _LEAST_VOCABULARY = 4097  # above the widths of hidden states
 _LEAST_VALUES = 16  # that a channel needs for its scale to be estimated
+_LEAST_CLASSES, _MOST_GAIN = 50, 2  # for `aligned`. Fewer outputs may be a regression's.
 _SCALE_GAP = 100  # the ratio of mean squares from which two runs of channels are scaled apart
 
 
@@ -53,6 +54,24 @@ def divergence(before: list[Tensor], after: list[Tensor], call: Call) -> float:
             errors /= mean_squares(old.where(finite, 0))
         total += without_padding(errors, call).mean().nan_to_num(torch.inf).item() * call.size
     return total
+
+
+def aligned(old: Tensor, new: Tensor) -> Tensor:
+    """Shift and scale each row of logits or each embedding towards the original's.
+
+    That changes no prediction and no cosine. After a resize, it can be nine tenths of the squared
+    error, which would make a resize look far worse than a cut that changes as many predictions.
+    """
+    is_wide = old.ndim == 2 and old.shape[1] >= _LEAST_CLASSES and old.shape == new.shape
+    if not (is_wide and old.is_floating_point() and old.isfinite().all()):
+        return new
+    old, new = old.float().cpu(), new.float().cpu()
+    mean, spread = old.mean(1, keepdim=True), new - new.mean(1, keepdim=True)
+    # By the norms, since the least-squares gain would also hide a share of any other error.
+    gain = (old - mean).norm(dim=1, keepdim=True) / spread.norm(dim=1, keepdim=True).clamp_min(
+        1e-30
+    )
+    return mean + gain.clamp(1 / _MOST_GAIN, _MOST_GAIN) * spread
 
 
 def mean_squares(output: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The `secateurs` program. Torch is imported only once a command runs."""
 
+import time
 from importlib import import_module
 
 from typer import Typer
@@ -21,6 +22,7 @@ _COMMANDS = {
     "demo": arguments.DemoArguments,
     "inspect": arguments.InspectArguments,
     "shrink": arguments.ShrinkArguments,
+    "explore": arguments.ExploreArguments,
     "audit": arguments.AuditArguments,
     "measure": arguments.MeasureArguments,
     "probe": arguments.ProbeArguments,
@@ -31,6 +33,7 @@ for _name, _arguments in _COMMANDS.items():
 
 def _run(given: arguments.Arguments) -> None:
     """Hand the parsed arguments to the module in `commands` that has the command's name."""
+    given.context.meta["started"] = time.monotonic()
     module = f"secateurs._cli.commands.{given.context.command.name}"
     with command_line_flags(given.flags()):
         run_and_exit(lambda: import_module(module).run(given), getattr(given, "json", False))
@@ -45,6 +48,7 @@ def main() -> None:
 
     \b
     Examples:
+      secateurs explore timm:resnet18.a1_in1k --data photos/ --minutes 5 -o frontier/
       secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 --methods auto -o small/
       secateurs audit timm:resnet18.a1_in1k small/ --data other-photos/
       secateurs inspect timm:resnet50.a1_in1k

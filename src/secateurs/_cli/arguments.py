@@ -31,7 +31,7 @@ class Arguments:
 
 @dataclass(frozen=True)
 class DemoArguments(Arguments):
-    """Train a small CNN on scikit-learn's digits, make it twice as fast, and save it."""
+    """Train a small CNN on scikit-learn's digits, show its frontier, and save one result."""
 
     output: o.Output = Path("secateurs-demo")
 
@@ -64,8 +64,8 @@ class InspectArguments(Arguments):
 class ShrinkArguments(Arguments):
     """Shrink a model to a budget, and save it with a report.
 
-    Start with --methods auto, which weighs quantization and low rank against pruning. Give one
-    budget or several. If the run is stopped, the same command resumes it.
+    Start with --methods auto, which weighs quantization, fewer pixels or tokens, and low rank
+    against pruning. Give one budget or several. If the run is stopped, the same command resumes it.
 
     \b
     Examples:
@@ -86,14 +86,10 @@ class ShrinkArguments(Arguments):
     params: Annotated[float | None, Option(help="Budget: the fraction of parameters kept.")] = None
     size_mb: Annotated[float | None, Option(help="Budget: the deployed file's size.")] = None
     max_drop: Annotated[float | None, Option(help="Budget: the most the metric may drop.")] = None
-    methods: Annotated[
-        str,
-        Option(
-            metavar="auto|A,B",
-            help="auto takes every method that suits the model, the budget and the target, "
-            "and usually loses least. Or name any of prune, lowrank, int8 and int4.",
-        ),
-    ] = "prune"
+    methods: o.Methods = "prune"
+    minutes: Annotated[
+        float | None, Option(help="End within this time, with the best result so far.")
+    ] = None
     steps: Annotated[int, Option(min=0, help="Steps of distillation after the repair.")] = 0
     recipes: Annotated[
         str | None, Option(metavar="A,B", help="Training recipes, such as low_churn.")
@@ -150,6 +146,32 @@ class ShrinkArguments(Arguments):
     seed: o.Seed = 0
     json: o.Json = False
     quiet: o.Quiet = False
+
+
+_NoBudget = Annotated[float | None, Option(hidden=True)]  # taken only to explain the mistake
+
+
+@dataclass(frozen=True)
+class ExploreArguments(ShrinkArguments):
+    """Show the trade-off between time, size and quality, and save a result at each point.
+
+    The folder gets frontier.html, and an ordinary result folder for each point as soon as that is
+    finished. If the run is stopped, the same command goes on from them.
+
+    \b
+    Examples:
+      secateurs explore timm:resnet50.a1_in1k --data photos/ --minutes 10 -o frontier/
+      secateurs explore hf:my-classifier/ --data reviews.csv -o frontier/
+    """
+
+    speedup: _NoBudget = None
+    latency_ms: _NoBudget = None
+    macs: _NoBudget = None
+    params: _NoBudget = None
+    size_mb: _NoBudget = None
+    max_drop: _NoBudget = None
+    methods: o.Methods = "auto"
+    force: Annotated[bool, Option("--force", help="Replace another job's frontier.")] = False
 
 
 @dataclass(frozen=True)

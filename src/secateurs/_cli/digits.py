@@ -7,15 +7,21 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from secateurs._api.shrink import shrink
+from secateurs._api.exploring import Destination, run_explore
+from secateurs._api.frontier import Frontier
+from secateurs._api.shrink_inputs import InputOptions
 from secateurs._data.isolation import seeded
+from secateurs._errors import BudgetError
+from secateurs._inputs.user_data import UserData
+from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
 from secateurs._store.folder import require_writable
-from secateurs._store.result import Result
+from secateurs._store.result import Result, save_with
 
 _EPOCHS = 5
 _BATCH_SIZE = 64
-_TEST_EXAMPLES = 450
+_CALIBRATION_EXAMPLES, _TEST_EXAMPLES = 512, 450
+_METHODS, _RESULTS = ("prune", "int8"), 3
 
 
 class Block(nn.Module):
@@ -44,7 +50,7 @@ def _convolution(inputs: int, outputs: int) -> nn.Module:
     )
 
 
-def run_demo(output: Path) -> Result:
+def run_demo(output: Path) -> tuple[Frontier, Result]:
     require_writable(output)
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
@@ -53,9 +59,16 @@ def run_demo(output: Path) -> Result:
         test, train = torch.randperm(len(images)).tensor_split([_TEST_EXAMPLES])
         model = _trained(DigitNet(), images[train], labels[train])
 
-    result = shrink(model, images[train], speedup=2, eval_data=(images[test], labels[test]))
-    result.save(output)
-    return result
+    given = UserData(images[train], (images[test], labels[test]))
+    options = InputOptions(max_examples=_CALIBRATION_EXAMPLES)
+    untrained, few = read_train_options(0, None, ()), Destination(most_results=_RESULTS)
+    frontier, _ = run_explore(model, given, options, _METHODS, untrained, None, Progress(True), few)
+    try:
+        result = frontier.pick(speedup=2)
+    except BudgetError as error:
+        result = error.best
+    save_with(result, output, frontier.save)
+    return frontier, result
 
 
 def _trained(model: nn.Module, images: Tensor, labels: Tensor) -> nn.Module:

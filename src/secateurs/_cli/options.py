@@ -66,6 +66,15 @@ Device = Annotated[str, Option(metavar="NAME", help="Time on cpu, or on a GPU su
 BatchSize = Annotated[int, Option(min=1, help="Examples in one timed call.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads for one timed call.")]
 
+Methods = Annotated[
+    str,
+    Option(
+        metavar="auto|A,B",
+        help="auto takes every method that suits the model, the budget and the target, and "
+        "usually loses least. Or name any of prune, lowrank, int8, int4, resolution, tokens and "
+        "vocabulary. auto leaves out the last, but can stand beside it.",
+    ),
+]
 Metric = Annotated[
     str | None, Option(metavar="NAME", help="A metric's name, or file.py:function(model, data).")
 ]

@@ -92,3 +92,18 @@ class Budget:
         by_latency = timing.speedup * timing.latency_ms / (self.latency_ms or inf)
         low, high = timing.speedup_interval
         return low < max(self.speedup or 0, by_latency) < high
+
+
+class NoBudget(Budget):
+    """For `explore`: time and size are both to be lowered, and neither is limited."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def is_timed(self) -> bool:
+        return True
+
+    @property
+    def costs(self) -> set[str]:
+        return {TIME, SIZE}

@@ -12,7 +12,7 @@ from secateurs._evaluate.task_metrics.choice import TaskScoring
 
 @dataclass(frozen=True)
 class HeldOut:
-    batches: Iterable[Batch]  # for the report; they can be read only once unless there is max_drop
+    batches: Iterable[Batch]  # for the report; unless they are a Spool, they can be read only once
     origin: str
     set_aside: Spool[Batch]  # from `data`, which training must not see
     metric: str | MetricFunction | None
@@ -20,3 +20,4 @@ class HeldOut:
     notes: tuple[str, ...]
     for_metric: Any  # the report's part of the user's own data, for a metric function
     for_search: Any  # the part that steers `max_drop`: batches, or the user's own data
+    count: int = 0  # of the examples in `batches`, or 0 if that is not known

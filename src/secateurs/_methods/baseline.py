@@ -7,7 +7,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.divergence import divergence
+from secateurs._calibrate.divergence import aligned, divergence
+from secateurs._calibrate.precision import fast_products
 from secateurs._calibrate.statistics import Statistics, collect
 from secateurs._data import trees
 from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
@@ -46,7 +47,10 @@ class Baseline:
         """Return the mean over the validation examples, or over `enough` of them."""
         total, count = 0.0, 0
         for batch in self.calibration.validation or self.calibration.batches:
-            total += divergence(self.original_outputs(batch.call), predict(batch.call), batch.call)
+            expected = self.original_outputs(batch.call)
+            total += divergence(
+                expected, [*map(aligned, expected, predict(batch.call))], batch.call
+            )
             if (count := count + batch.size) >= enough:
                 break
         return total / count
@@ -69,7 +73,7 @@ class Baseline:
         """Calibrate a quantizer, which takes far fewer examples than a repair does."""
         batches = self.calibration.enough_for(self.analysis, *_FOR_ROUNDING)
         count = sum(batch.size for batch in batches)
-        with seeded(0):
+        with fast_products(self.analysis, self.calibration), seeded(0):
             statistics = collect(Programs(plain(artifact.model)), enumerate(batches), count, set())
         calls = [each.call for each in self.calibration.enough_for(self.analysis, *_FOR_RANGES)]
         return self.runtime.quantizer(artifact, calls, statistics.layers)

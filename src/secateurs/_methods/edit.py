@@ -37,6 +37,7 @@ class Edit:
     adapters: tuple[Adapter, ...] = ()  # applied after the repair, in this order
     changes: tuple[str, ...] = ()  # what the adapters do, as sentences for the report
     quantization: Quantization | None = None
+    unseen_loss: float = 0.0  # a divergence on new examples that the validation ones cannot show
 
     @staticmethod
     def nothing(analysis: Analysis) -> "Edit":

@@ -78,7 +78,8 @@ class MethodRequest:
     def works_in_torch(self) -> bool:
         """Whether the budget and the named methods need no exported file."""
         needs_a_file = any(each.name in self.names and not each.cuts for each in METHODS)
-        return self.budget.costs == self.budget.counted.keys() and not needs_a_file
+        is_counted = self.budget.costs == self.budget.counted.keys()
+        return (is_counted or not self.budget.given) and not needs_a_file
 
 
 def applicable(

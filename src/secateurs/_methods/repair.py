@@ -9,10 +9,10 @@ from torch import nn
 
 from secateurs._calibrate.calibration import Calibration
 from secateurs._calibrate.divergence import divergence
+from secateurs._calibrate.precision import fast_products
 from secateurs._calibrate.statistics import Statistics
-from secateurs._data.batches import Batch
+from secateurs._data.batches import Batch, rebatched
 from secateurs._data.models import named_tensors, throwaway
-from secateurs._data.sources import Source
 from secateurs._data.spool import Spool
 from secateurs._evaluate.figures import Figures
 from secateurs._graph.surgery.plan import Plan
@@ -36,7 +36,7 @@ class Repaired:
     figures: Figures = field(default_factory=Figures)  # what the report says about its making
 
 
-def calibration_of(batches: Spool[Batch], source: Source, batch_size: int) -> Calibration:
+def calibration_of(batches: Spool[Batch], divisible: bool, batch_size: int) -> Calibration:
     """Set apart, for validation, an even sample of the examples that `refit` never fits."""
     count = sum(batch.size for batch in batches)
     unfitted = is_for_validation(torch.arange(count)).nonzero()[:, 0]
@@ -47,11 +47,23 @@ def calibration_of(batches: Spool[Batch], source: Source, batch_size: int) -> Ca
     )
     for batch in batches:
         if len(rows := chosen[(chosen >= first) & (chosen < first + batch.size)] - first):
-            parts.append(batch.rows(rows) if source.divisible else batch)
+            parts.append(batch.rows(rows) if divisible else batch)
         first += batch.size
-    return Calibration(
-        batches, count, Spool.of(source.regrouped(parts, batch_size)), source.divisible
-    )
+    validation = Spool.of(rebatched(parts, batch_size)) if divisible else parts
+    return Calibration(batches, count, validation, divisible)
+
+
+def with_fewer_examples(calibration: Calibration, count: int, validated: int) -> Calibration:
+    """Keep evenly spread batches with about `count` examples. Some of the rest join validation."""
+    batches, whole = calibration.batches, len(calibration.batches)
+    kept = np.linspace(0, whole - 1, -(-whole * count // calibration.count)).round().astype(int)
+    size = max(each.size for each in batches)
+    fewer = calibration_of(Spool.of(batches[n] for n in kept.tolist()), calibration.divisible, size)
+    missing = max(validated - sum(each.size for each in fewer.validation), 0)
+    spare = np.random.default_rng(0).permutation(np.setdiff1d(np.arange(whole), kept))
+    for number in spare[: missing // size].tolist():
+        fewer.validation.append(batches[number])
+    return fewer
 
 
 def repair(
@@ -67,12 +79,16 @@ def repair(
 
     def refit_in_place() -> None:
         parts = edit.kept, list(edit.removed), statistics, calibration.batches
-        refit(small, analysis, *parts, progress, edit.ranks)
+        with fast_products(analysis, calibration):
+            refit(small, analysis, *parts, progress, edit.ranks)
 
     # The model may have been trained since the workdir's own key was made.
     weights = workdir.folder and fingerprint([analysis.model])[:12]
     key = replace(edit, quantization=None, adapters=()).key
-    cached_repair(workdir, f"{key}-{weights}", small, refit_in_place)
+    # A repair that may be cut short must not stand in for a whole one.
+    cached_repair(
+        workdir, f"{key}-{weights}{'-timed' * progress.clock.is_limited}", small, refit_in_place
+    )
     if not any(tensor.isnan().any() for tensor in named_tensors(small).values()):
         small, plan = edit.finished(small, plan)
         if _is_closer(small, edit, calibration):

@@ -69,7 +69,7 @@ class ScheduledPruning:
             channels.baseline, channels.budget, np.append(scores, 0)[coupling.unit_of]
         )
         baseline = replace(channels.baseline, analysis=allocator.analysis)
-        return Allocator([scored, *others], baseline, coordinator.progress)
+        return Allocator([scored, *others], baseline, is_thorough=True)
 
     def cut(self, edit: Edit) -> Repaired:
         """Cut the trained model. It needs no repair, as its gates have silenced what goes."""

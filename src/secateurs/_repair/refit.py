@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secateurs._calibrate.precision import exact_products
 from secateurs._calibrate.statistics import Statistics
 from secateurs._data.batches import Batch
 from secateurs._data.spool import Spool
@@ -68,13 +69,15 @@ def refit(
     """
     rank_of = {f"{path}.weight": rank for path, rank in (ranks or {}).items()}
     keys = _layers_to_refit(small, analysis, kept, removed, rank_of.keys())
-    refit_experts(small, analysis, kept, statistics.layers)
+    with exact_products():
+        refit_experts(small, analysis, kept, statistics.layers)
     programs = Programs(plain(small), live_routing=True)
     own = [programs(batch.call) for batch in batches]
     sizes = [batch.size for batch in batches]
     with closing(Cursor(own, batches)) as student:
         for key in progress.over(keys, "Refitting the layers"):
-            if key in statistics.layers:
+            # Once the time is up, the remaining layers keep their weights.
+            if key in statistics.layers and not progress.clock.is_up:
                 samples = LayerSamples(key, _kept_outputs(analysis, key, kept), statistics, student)
                 _refit_layer(small, samples, sizes, analysis.protected, rank_of.get(key))
 

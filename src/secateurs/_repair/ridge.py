@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from secateurs._calibrate.moments import Gram, column_scales, damped_cholesky, with_constant
+from secateurs._calibrate.precision import exact_products
 
 _RIDGES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.02, 3e-3, 1e-4)  # relative to each column's variance
 
@@ -77,6 +78,7 @@ class Fit:
     def change(self) -> Tensor:
         return self.step(self._cross, torch.zeros_like(self._cross))
 
+    @exact_products()
     def step(self, cross: Tensor, so_far: Tensor) -> Tensor:
         """Return the further change, given the inputs' products with the remaining errors."""
         inputs = self._inputs
@@ -86,6 +88,7 @@ class Fit:
         return torch.cat([step, cross[:, -1:] * inputs.per_count - inputs.mean.mT @ step], 1)
 
 
+@exact_products()
 def best_fit(training: Fold, validation: Fold, with_offset: bool) -> Fit | None:
     """Return the fit that lowers the validation error most, or None if none lowers it."""
     if training.cross is None or validation.cross is None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from secateurs._calibrate.moments import Gram, damped_cholesky, with_constant
+from secateurs._calibrate.precision import exact_products
 from secateurs._calibrate.spectra import input_root, truncated
 from secateurs._repair.samples import LayerSamples
 
@@ -27,9 +28,10 @@ def truncation(
     gram = Gram()
     for inputs, weights in pieces:
         gram.add(with_constant(inputs - mean, weights))
-    inputs = input_root(gram, sum(len(weights) for _, weights in pieces))
-    change = truncated(weight, rank, inputs, _output_root(samples)) - weight
-    return torch.cat([change.T, -(change @ mean)[None]])[None]
+    with exact_products():
+        inputs = input_root(gram, sum(len(weights) for _, weights in pieces))
+        change = truncated(weight, rank, inputs, _output_root(samples)) - weight
+        return torch.cat([change.T, -(change @ mean)[None]])[None]
 
 
 def _output_root(samples: LayerSamples) -> Tensor:

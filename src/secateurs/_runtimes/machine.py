@@ -1,15 +1,20 @@
 """The hardware that times hold for."""
 
+import os
 import platform
 import re
+import time
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+import psutil
 import torch
 
 from secateurs._runtimes.target import Target
 
+_ENOUGH_CORES = 0.85
 # Those that decide how fast float and int8 kernels run, by their names in Linux.
 _FEATURES = {
     "avx2": "AVX2",
@@ -31,6 +36,34 @@ class Machine:
     threads: int | None
     gpu: str | None = None
     is_remote: bool = False  # Its times are predicted from a profile.
+
+
+class CpuLoad:
+    """Watches, from now on, how much of this process's cores other programs use."""
+
+    def __init__(self, target: Target) -> None:
+        self._threads, self._start = target.threads, self._seconds()
+
+    def was_high(self) -> bool:
+        """Whether they left the timed threads clearly fewer cores than those need."""
+        cores, (wall, others) = len(_own_cores()), self._seconds() - self._start
+        needed = min(self._threads or psutil.cpu_count(logical=False) or cores, cores)
+        return bool(wall > 1 and cores - others / wall < _ENOUGH_CORES * needed)
+
+    @staticmethod
+    def _seconds() -> np.ndarray:
+        times = psutil.cpu_times(percpu=True)
+        busy = sum(times[n].user + times[n].system for n in _own_cores() if n < len(times))
+        return np.array([time.monotonic(), busy - time.process_time()])
+
+
+def _own_cores() -> list[int]:
+    process = psutil.Process()
+    return (
+        process.cpu_affinity()
+        if hasattr(process, "cpu_affinity")
+        else [*range(os.cpu_count() or 1)]
+    )
 
 
 def local_machine(target: Target) -> Machine:

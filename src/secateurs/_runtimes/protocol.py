@@ -10,7 +10,7 @@ from secateurs._calibrate.statistics import LayerStatistics
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
 from secateurs._runtimes.kernels import Kernel
-from secateurs._runtimes.machine import Machine, local_machine
+from secateurs._runtimes.machine import CpuLoad, Machine, local_machine
 from secateurs._runtimes.target import Target, torch_threads
 from secateurs._runtimes.timing import Run, TimingPair, time_side_by_side
 
@@ -135,9 +135,10 @@ class Runtime(Protocol):
     def time(self, original: Artifact, candidate: Artifact) -> TimingPair:
         """Time both in turns. The candidate may be the original itself."""
         openers = [original.open] if candidate is original else [original.open, candidate.open]
+        load = CpuLoad(self.target)
         with torch_threads(self.target.threads):
             timings = time_side_by_side(openers)
-        return TimingPair(timings[0], timings[-1])
+        return TimingPair(timings[0], timings[-1], was_busy=load.was_high())
 
     def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:
         """Return the reason if "int8" or "int4" cannot be used here, or on this artifact."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 from scipy.stats import t as student
@@ -55,6 +55,8 @@ class TimingPair:
 
     original: Timing
     candidate: Timing
+    _: KW_ONLY
+    was_busy: bool = False  # whether other programs took much of the CPU meanwhile
 
     @property
     def speedup(self) -> float:

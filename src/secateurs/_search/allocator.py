@@ -17,7 +17,6 @@ from secateurs._methods.baseline import Baseline
 from secateurs._methods.edit import Edit
 from secateurs._methods.protocol import Config, Decision, EditRejected, Method
 from secateurs._methods.registry import applicable
-from secateurs._progress import Progress
 
 Shares = Mapping[str, float]  # of the uncut model's costs, by the cost's name
 _USUAL_ERROR = 2.0  # a measured divergence over the one that the statistics predict
@@ -71,24 +70,33 @@ class Problem:
 class Allocator:
     """Holds every method's decisions, and narrows them whenever a method rejects an edit."""
 
-    def __init__(self, methods: Sequence[Method], baseline: Baseline, progress: Progress) -> None:
+    def __init__(self, methods: Sequence[Method], baseline: Baseline, is_thorough: bool) -> None:
+        """`is_thorough` says that the user has asked for the slow methods by name."""
         self.methods, self.analysis = methods, baseline.analysis
         self.cutting_methods = [*{each.name: None for each in methods if each.cuts}]
         # These need the layers' statistics and a repair, which take most of a search's time.
         self.slow_methods = frozenset(x.name for x in methods if x.cuts and not x.adapts)
-        self._examples, self._progress = baseline.calibration.count, progress
+        self._examples, self._progress = baseline.calibration.count, baseline.progress
+        self.is_thorough = is_thorough or not baseline.calibration.is_large(baseline.analysis)
         self._decisions: dict[Method, list[Decision]] = {}
         self._locked: set[str] = set()
         self._problems: dict[tuple[LatencyModel | None, frozenset[str]], Problem] = {}
 
     @property
     def measured_decisions(self) -> list[Decision]:
-        return [x for each in self.methods if not each.cuts for x in self._decisions_of(each)]
+        return [x for each in self.methods if not each.cuts for x in self.decisions_of(each)]
 
     @property
     def first_corrections(self) -> dict[str, float]:
         """The factors on each method's losses, before any cut has been measured."""
         return {n: _USUAL_ERROR if n in self.slow_methods else 1 for n in self.cutting_methods}
+
+    @property
+    def has_quick_methods(self) -> bool:
+        return len(self.cutting_methods) > len(self.slow_methods)
+
+    def corrections(self, left_out: frozenset[str]) -> dict[str, float]:
+        return self.first_corrections | dict.fromkeys(left_out, math.inf)
 
     @property
     def notes(self) -> list[str]:
@@ -140,7 +148,7 @@ class Allocator:
         """The methods that are left out are not asked for their decisions."""
         if (key := (latency, left_out)) not in self._problems:
             used = [each for each in self.methods if each.cuts and each.name not in left_out]
-            if not (owned := [(m, each) for m in used for each in self._decisions_of(m)]):
+            if not (owned := [(m, each) for m in used for each in self.decisions_of(m)]):
                 return Problem([], [], [], {}, np.zeros(0, np.int64))
             decisions = [method.for_target(each, latency) for method, each in owned]
             effects = [each.effect for each in decisions if each.effect]
@@ -181,7 +189,7 @@ class Allocator:
         self.analysis, self._problems = analysis, {}
         self._decisions = {each: own for each, own in self._decisions.items() if not each.cuts}
 
-    def _decisions_of(self, method: Method) -> list[Decision]:
+    def decisions_of(self, method: Method) -> list[Decision]:
         """List them on first use, since ranking units is slow and only a cut needs it."""
         if method not in self._decisions:
             self._progress.say(f"Predicting the losses of {method.subject}")

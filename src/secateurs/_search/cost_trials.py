@@ -13,12 +13,14 @@ from torch import nn
 from secateurs._costs.budget import SIZE, TIME
 from secateurs._runtimes.timing import Timing
 from secateurs._search.allocator import Allocator, Proposal, Request
-from secateurs._search.evaluator import Candidate, Evaluator
+from secateurs._search.evaluator import Candidate, Evaluator, step_for
+from secateurs._search.pace import Step
 from secateurs._search.timings import Readings
 
 _TRIES = 6  # After so many, the best so far will do.
 _MOST_TRIES = 12
 _MOST_RECOUNTS = 4
+_HURRIED = 0.85
 
 
 class Margin(NamedTuple):
@@ -88,13 +90,20 @@ class CostTrials:
         )
         can_go_on = self._latest.allocation.fits and self._allocator.cutting_methods
         is_recounted = self._tighten_counts(candidate.artifact.model)
-        return bool(can_go_on) and not is_stuck and (is_recounted or not self._passes(finished))
+        has_time = self._evaluator.pace.allows(step_for(self._latest.edit))
+        return (
+            bool(can_go_on and has_time)
+            and not is_stuck
+            and (is_recounted or not self._passes(finished))
+        )
 
     def _find_best(self) -> Proposal:
         for _ in range(_MOST_TRIES):
             proposal = self._propose()
             if not self.margins or not proposal.edit.is_cut:
                 return proposal
+            if not self._evaluator.pace.allows(Step.DRAFT, step_for(proposal.edit)):
+                return self._largest_passing() or self._propose(hurried=True)
             config = proposal.allocation.config
             is_repeated = any(each.proposal.allocation.config == config for each in self._cuts)
             if is_repeated and self._passing():
@@ -104,12 +113,18 @@ class CostTrials:
                 break
             if self._is_snug(trial) or (self._passing() and len(self._cuts) >= _TRIES):
                 break
-        if passing := self._passing():
-            return max(passing, key=lambda x: sum(x.proposal.allocation.shares.values())).proposal
-        return max(self._cuts, key=lambda each: min(self._slack(each).values())).proposal
+        closest = max(self._cuts, key=lambda each: min(self._slack(each).values()))
+        return self._largest_passing() or closest.proposal
 
-    def _propose(self) -> Proposal:
+    def _largest_passing(self) -> Proposal | None:
+        passing = [each.proposal for each in self._passing()]
+        return max(passing, key=lambda each: sum(each.allocation.shares.values()), default=None)
+
+    def _propose(self, hurried: bool = False) -> Proposal:
+        """A `hurried` cut gets no draft and perhaps no second attempt, so it is made deeper."""
         shares = {name: self._next_share(name) for name in self.margins}
+        if hurried:
+            shares = {name: share * _HURRIED if share < 1 else 1 for name, share in shares.items()}
         for _ in range(_MOST_RECOUNTS):
             limits = {**self._request.limits, **shares}
             proposal = self._allocator.propose(replace(self._request, limits=limits))
@@ -129,19 +144,21 @@ class CostTrials:
         return bool(lower)
 
     def _measure(self, proposal: Proposal) -> _Trial:
-        artifact, readings, speed = self._evaluator.draft(proposal.edit), None, ""
-        if self._budget.is_timed:
-            readings = self._evaluator.timer.time(artifact, proposal.edit.key)
+        self._evaluator.progress.say("Trying a cut, for its time and size")
+        with self._evaluator.pace.timing(Step.DRAFT):
+            artifact, readings, speed = self._evaluator.draft(proposal.edit), None, ""
+            if self._budget.is_timed:
+                readings = self._evaluator.timer.time(artifact, proposal.edit.key)
         self._cuts.append(trial := _Trial(proposal, artifact.size, readings))
         self._retake_strays([self._uncut, *self._cuts])
         if readings:
             timing = readings.timing.candidate
             speed = f", {timing.latency_ms:.3g} ms, {timing.speedup:.2f}x as fast"
-        self._evaluator.progress.say(f"Measured a cut: {trial.size / 1e6:.3g} MB{speed}")
+        self._evaluator.progress.tell(f"Measured a cut: {trial.size / 1e6:.3g} MB{speed}")
         return trial
 
     def _retake_strays(self, trials: list[_Trial]) -> None:
-        if self._budget.is_timed:
+        if self._budget.is_timed and not self._evaluator.pace.clock.is_up:
             timed = [(x.proposal.allocation.shares[TIME], x.readings) for x in trials if x.readings]
             self._evaluator.timer.retake_strays(timed, lambda x: self._budget.slack(1, x)[TIME])
 

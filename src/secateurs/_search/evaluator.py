@@ -18,6 +18,7 @@ from secateurs._progress import Progress
 from secateurs._runtimes.protocol import Artifact, Quantization, QuantizationError
 from secateurs._runtimes.timing import TimingPair
 from secateurs._search.allocator import Allocation, Allocator, Proposal, Request
+from secateurs._search.pace import Pace, Step
 from secateurs._search.timings import Readings, Timer
 from secateurs._search.validation import Validation
 
@@ -60,6 +61,10 @@ class Candidate:
         )
 
 
+def step_for(edit: Edit) -> Step:
+    return Step.REPAIRED if edit.needs_repair else Step.ADAPTED if edit.is_cut else Step.QUANTIZED
+
+
 @dataclass(frozen=True)
 class Evaluator:
     baseline: Baseline
@@ -67,18 +72,27 @@ class Evaluator:
     timer: Timer
     validation: Validation
     hooks: Hooks
+    pace: Pace
     progress: Progress
 
     def evaluate(self, proposal: Proposal) -> Candidate:
+        if not proposal.edit.methods:
+            return self._evaluate(proposal)
+        with self.pace.timing(step_for(proposal.edit)):
+            return self._evaluate(proposal)
+
+    def _evaluate(self, proposal: Proposal) -> Candidate:
         edit, artifact, repaired = proposal.edit, self.baseline.artifact, None
         notes: tuple[str, ...] = ()
         if edit.is_cut:
             repaired = self.hooks.repair(edit)
+            self.progress.say("Building the cut model")
             artifact, notes = self._built(repaired.model, edit.quantization)
             edit = replace(repaired.edit, quantization=artifact.quantization)
-            self.progress.say("Measuring the result")
         elif edit.quantization:
+            self.progress.say(f"Quantizing to {edit.quantization.precision}")
             artifact = self.baseline.quantizer(edit.quantization)
+        self.progress.say("Measuring the result" if edit.methods else "Timing the original")
         readings = self.timer.time(artifact, edit.key)
         candidate = Candidate(proposal.allocation, edit, artifact, readings, repaired, notes=notes)
         # Whether a drop is small enough can be told only after training.
@@ -147,10 +161,11 @@ class Evaluator:
             quantized = self._quantized(artifact, quantization)
         except QuantizationError as error:
             return artifact, (str(error),)
-        if (
-            SIZE in self.budget.costs
-            or self.baseline.runtime.time(artifact, quantized).speedup >= 1
-        ):
+        # Only a small model's layers can become so small that quantizing them costs time.
+        is_surely_faster = self.baseline.calibration.is_large(self.baseline.analysis)
+        if SIZE in self.budget.costs or is_surely_faster:
+            return quantized, ()
+        if self.baseline.runtime.time(artifact, quantized).speedup >= 1:
             return quantized, ()
         return artifact, (
             f"Once cut, the model is slower in {quantization.precision} than in float.",
@@ -161,16 +176,16 @@ class Evaluator:
         return self.baseline.quantizer_for(artifact)(quantization)
 
     def _scored(self, candidate: Candidate) -> Candidate:
-        found = self.validation.divergence(candidate.artifact)
+        found = self.validation.divergence(candidate.artifact) + candidate.edit.unseen_loss
         candidate = replace(candidate, divergence=math.inf if math.isnan(found) else found)
-        self.progress.say(f"In {candidate.describe()}, at {candidate.artifact.size / 1e6:.3g} MB")
+        self.progress.tell(f"In {candidate.describe()}, at {candidate.artifact.size / 1e6:.3g} MB")
         return self._with_drop(candidate)
 
     def _with_drop(self, candidate: Candidate) -> Candidate:
         if not self.budget.wants_fastest:
             return candidate
         drop = self.validation.drop(candidate.artifact)
-        self.progress.say(
+        self.progress.tell(
             f"At {candidate.timing.speedup:.2f}x, the drop in {drop.name} is {drop.drop:.3g}"
         )
         return replace(candidate, drop=drop)

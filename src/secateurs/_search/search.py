@@ -1,6 +1,6 @@
 """The one search: measure the uncut model in each precision, and then each proposed cut."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,12 +9,15 @@ from secateurs._methods.protocol import Decision
 from secateurs._runtimes.protocol import QuantizationError
 from secateurs._search.allocator import Allocator, Proposal
 from secateurs._search.evaluator import Candidate, Evaluator
+from secateurs._search.pace import Step
 from secateurs._search.within_costs import WithinCosts
 from secateurs._search.within_drop import WithinDrop
 
 
 class Objective(Protocol):
     """What a kind of budget wants from the search."""
+
+    notes: list[str]
 
     def needs_gentler(self, tried: Sequence[Candidate]) -> bool:
         """Whether to try a measured decision's next option, after those that have been tried."""
@@ -38,31 +41,33 @@ def search(allocator: Allocator, evaluator: Evaluator, budget: Budget) -> Search
     objective: Objective = kind(allocator, evaluator, budget)
     candidates, notes = [evaluator.evaluate(allocator.uncut({}))], list[str]()
     for decision in allocator.measured_decisions:
-        try:
-            candidates += _useful_options(decision, allocator, evaluator, objective, notes)
-        except QuantizationError as error:
-            notes.append(str(error))
+        candidates += useful_options(decision, allocator, evaluator, objective.needs_gentler, notes)
     for proposal in objective.proposals(candidates):
         candidates.append(evaluator.evaluate(proposal))
-    return SearchResult(candidates, objective.ranked(candidates), allocator.notes + notes)
+    return SearchResult(
+        candidates, objective.ranked(candidates), allocator.notes + objective.notes + notes
+    )
 
 
-def _useful_options(
+def useful_options(
     decision: Decision,
     allocator: Allocator,
     evaluator: Evaluator,
-    objective: Objective,
+    needs_gentler: Callable[[Sequence[Candidate]], bool],
     notes: list[str],
-) -> list[Candidate]:
+) -> Iterator[Candidate]:
     """Measure the decision's options on the uncut model, for as long as they save anything."""
     tried: list[Candidate] = []
     for option in decision.options[:-1].tolist():
-        candidate = evaluator.evaluate(allocator.uncut({decision.key: option}))
+        try:
+            candidate = evaluator.evaluate(allocator.uncut({decision.key: option}))
+        except QuantizationError as error:
+            notes.append(str(error))
+            return
         if not evaluator.saves_anything(candidate):
-            if not tried:
-                notes.append(f"In {candidate.describe()}, so that was not used.")
-            break
+            notes += [f"In {candidate.describe()}, so that was not used."] * (not tried)
+            return
         tried.append(candidate)
-        if not objective.needs_gentler(tried):
-            break
-    return tried
+        yield candidate
+        if not (evaluator.pace.allows(Step.QUANTIZED, Step.ADAPTED) and needs_gentler(tried)):
+            return

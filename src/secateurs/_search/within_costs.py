@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secateurs._costs.budget import MACS, TIME, Budget
+from secateurs._costs.budget import TIME, Budget
 from secateurs._search.allocator import Allocator, Proposal, Request
 from secateurs._search.cost_trials import MARGINS, CostTrials
 from secateurs._search.evaluator import Candidate, Evaluator
+from secateurs._search.pace import Step, cut_not_tried, no_time_to_cut
 
 _MOST_APPROACHES = 3
 _MOST_ATTEMPTS = 4  # to meet the budget with one approach
@@ -17,9 +18,9 @@ _USUAL_ERRORS = 1.2, 5  # measured divergences over predicted ones
 _FITTING_ROUNDS = 8
 _WORTH_A_REPAIR = 0.8  # the share of the best divergence so far that a cut must promise
 _CLOSE_CALL = 0.8  # A mix of methods must be predicted to win by this much, or both are measured.
-_CHEAP_REPAIR = 5e11  # MACs over all the examples. Beyond this, close calls go by the predictions.
 # Divergences that are not worth lowering: by any means, and by a cut.
 _HARMLESS, _HARD_TO_BEAT = 1e-3, 4e-3
+_SEVERE = 0.1  # Below it, a large job that names no slow method does without them.
 _TOLERABLE = 0.04  # of a quantization that no budget calls for
 
 
@@ -39,6 +40,7 @@ class WithinCosts:
     def __init__(self, allocator: Allocator, evaluator: Evaluator, budget: Budget) -> None:
         self._allocator, self._evaluator, self._budget = allocator, evaluator, budget
         self._corrections, self._slow = allocator.first_corrections, allocator.slow_methods
+        self.notes: list[str] = []
         self._finished: list[tuple[_Approach, Candidate]] = []
 
     def needs_gentler(self, tried: Sequence[Candidate]) -> bool:
@@ -88,6 +90,8 @@ class WithinCosts:
             return None if self._finished else _Approach(bases[0], frozenset(), {}, 0, 0)
         if (best := self._best()) and best.divergence <= _HARMLESS:
             return None
+        if self._finished and not self._evaluator.pace.allows(Step.ADAPTED):
+            return None
         tried = [(each.base, each.left_out) for each, _ in self._finished]
         approaches = self._approaches(bases)
         if not self._finished:
@@ -101,40 +105,53 @@ class WithinCosts:
             return min(untried, key=self._promise, default=None)
         # Methods' predictions are wrong by different factors, so a mix may lose to a part of it.
         base = next(each.base for each, candidate in self._finished if candidate is best)
-        if len(self._corrections) > 1 and best.edit.needs_repair:
-            parts = [frozenset([name]) for name, loss in best.allocation.losses.items() if loss]
+        used = [name for name, loss in best.allocation.losses.items() if loss]
+        if len(self._corrections) > 1 and (best.edit.needs_repair or len(used) > 1):
+            unused = frozenset() if best.edit.needs_repair else self._slow
+            parts = [unused | {name} for name in used]
             approaches += [self._approach(base, x) for x in parts if (base, x) not in tried]
         approaches = [x for x in approaches if x.needs_repair or (x.base, x.left_out) not in tried]
+        approaches = [x for x in approaches if not x.needs_repair or self._has_time_to_repair]
         challenger = min(approaches, key=self._promise, default=None)
         return challenger if challenger and self._promise(challenger) < best.divergence else None
 
     def _approaches(self, bases: Sequence[Candidate]) -> list[_Approach]:
         """Consider the slow methods only if the others are not likely to be enough."""
         quick: list[_Approach] = []
-        if self._slow and self._corrections.keys() > self._slow:
+        if self._slow and (self._allocator.has_quick_methods or not self._has_time_to_repair):
             quick = [self._approach(each, self._slow) for each in bases]
             tried = [(each.base, each.left_out) for each, _ in self._finished]
-            best = self._best()
-            if (best and best.divergence <= _HARD_TO_BEAT) or any(
-                x.expected <= _HARD_TO_BEAT and (x.base, x.left_out) not in tried for x in quick
-            ):
+            reached = [x.expected for x in quick if (x.base, x.left_out) not in tried]
+            least = min([*reached, best.divergence if (best := self._best()) else math.inf])
+            if least <= _HARD_TO_BEAT:
                 return quick
+            if reason := self._why_not_slow(least):
+                self.notes = [reason]
+                return quick
+        self.notes = []
         reachable = [each for each in quick if math.isfinite(each.expected)]
         return reachable + [self._approach(each, frozenset()) for each in bases]
+
+    def _why_not_slow(self, divergence: float) -> str | None:
+        """`divergence` is the least with which the budget can be met without the slow methods."""
+        if self._evaluator.pace.clock.is_limited:
+            can_do_without = math.isfinite(divergence) or self._finished
+            return no_time_to_cut() if can_do_without and not self._has_time_to_repair else None
+        return None if self._allocator.is_thorough or divergence > _SEVERE else cut_not_tried()
+
+    @property
+    def _has_time_to_repair(self) -> bool:
+        return self._evaluator.pace.allows(Step.STATISTICS, Step.DRAFT, Step.REPAIRED)
 
     def _promise(self, approach: _Approach) -> float:
         """Return the divergence by which an approach is compared with others."""
         if not approach.needs_repair:
             return approach.expected
-        if approach.left_out and self._repairs_are_cheap:
+        # Where a repair takes minutes, a close call goes by the predictions.
+        baseline = self._evaluator.baseline
+        if approach.left_out and not baseline.calibration.is_large(baseline.analysis):
             return approach.expected * _CLOSE_CALL
         return approach.expected / _WORTH_A_REPAIR
-
-    @property
-    def _repairs_are_cheap(self) -> bool:
-        baseline = self._evaluator.baseline
-        calls = baseline.calibration.count / baseline.analysis.call.size
-        return self._evaluator.original_counts[MACS] * calls < _CHEAP_REPAIR
 
     def _approach(self, base: Candidate, left_out: frozenset[str]) -> _Approach:
         """Predict with the float model's layer times, since other precisions' are not yet known."""

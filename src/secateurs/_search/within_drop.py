@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from secateurs._costs.budget import TIME, Budget
+from secateurs._costs.budget import MACS, TIME, Budget
+from secateurs._errors import option_name
 from secateurs._search.allocator import Allocator, Proposal, Request
-from secateurs._search.evaluator import Candidate, Evaluator
+from secateurs._search.evaluator import Candidate, Evaluator, step_for
+from secateurs._search.pace import Step, cut_not_tried, no_time_to_cut
 
 _MOST_CUTS = 6
 _FIRST_SHARE = 0.7  # of the time
@@ -18,6 +20,7 @@ class WithinDrop:
     def __init__(self, allocator: Allocator, evaluator: Evaluator, budget: Budget) -> None:
         self._allocator, self._evaluator = allocator, evaluator
         self._max_drop = budget.max_drop or 0
+        self.notes: list[str] = []
 
     def needs_gentler(self, tried: Sequence[Candidate]) -> bool:
         return _cautious_drop(tried[-1]) > self._max_drop
@@ -27,7 +30,9 @@ class WithinDrop:
         if not self._allocator.cutting_methods:
             return
         base, timer = self.ranked(candidates)[0], self._evaluator.timer
-        corrections = self._allocator.first_corrections
+        if (left_out := self._left_out()) >= {*self._allocator.cutting_methods}:
+            return
+        corrections = self._allocator.corrections(left_out)
         request = Request(base.allocation.config, {}, timer.latency(base.readings), corrections)
         cuts: list[Candidate] = []
         passed, failed = 1.0, 0.0
@@ -46,6 +51,11 @@ class WithinDrop:
                 (each for each in cuts if each.allocation.config == proposal.allocation.config),
                 None,
             )
+            if latest is None and not self._evaluator.pace.allows(step_for(proposal.edit)):
+                self.notes.append(
+                    f"The search ended early, to stay within {option_name('minutes')}."
+                )
+                return
             if latest is None:
                 yield proposal
                 cuts.append(latest := candidates[-1])
@@ -63,6 +73,18 @@ class WithinDrop:
         original, *others = candidates
         passing = [x for x in others if self._passes(x) and self._evaluator.saves_anything(x)]
         return [*sorted(passing, key=lambda each: -each.timing.speedup), original]
+
+    def _left_out(self) -> frozenset[str]:
+        allocator, pace = self._allocator, self._evaluator.pace
+        if allocator.slow_methods and not pace.allows(Step.STATISTICS, Step.REPAIRED):
+            self.notes.append(no_time_to_cut())
+        elif allocator.slow_methods and not (allocator.is_thorough or pace.clock.is_limited):
+            # Skipping unread rows alone saves too little to do without the slow methods.
+            quick = Request(
+                {}, {MACS: _FIRST_SHARE}, None, allocator.corrections(allocator.slow_methods)
+            )
+            self.notes += [cut_not_tried()] * allocator.allocate(quick).fits
+        return allocator.slow_methods if self.notes else frozenset()
 
     def _passes(self, candidate: Candidate) -> bool:
         assert candidate.drop is not None

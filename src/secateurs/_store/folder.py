@@ -1,6 +1,8 @@
 """The names in a result's folder, and the checks that a folder can take a result."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from secateurs._errors import SecateursError
@@ -57,11 +59,22 @@ def hidden_path(folder: Path, name: str) -> Path:
 
 def require_writable(folder: Path, overwrite: bool = True) -> None:
     """Check, before the long work, that a save to this folder can succeed."""
-    try:
+    with _as_unwritable(folder):
         require_replaceable(folder, overwrite)
+    require_creatable(folder)
+
+
+def require_creatable(folder: Path) -> None:
+    with _as_unwritable(folder):
         resolved = folder.resolve()
         nearest = next(each for each in (resolved, *resolved.parents) if each.exists())
         tempfile.TemporaryDirectory(prefix=HIDDEN_PREFIX, dir=nearest).cleanup()
+
+
+@contextmanager
+def _as_unwritable(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise SecateursError(f"'{folder}' cannot be written: {error.strerror}.") from error
 

@@ -46,6 +46,7 @@ class Result:
         model: An instance of the original's class, in eval mode, with smaller tensors.
         plan: What was taken out.
         report: The figures before and after.
+        tokenizer: The one that was given, if any. After "vocabulary", it avoids dropped tokens.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class Result:
     ) -> None:
         plan_file.attach(model, plan)
         self.model, self.plan, self.report = model, plan, report
-        self._call, self._exported, self._tokenizer = call, exported, tokenizer
+        self._call, self._exported, self.tokenizer = call, exported, tokenizer
         self._is_saved_elsewhere = False
         self._measured_weights = hashlib.sha256(weights_file(model)).digest()
 
@@ -135,6 +136,9 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
     weights = weights_file(result.model)
     (staging / folder.WEIGHTS).write_bytes(weights)
     (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")
+    # `AutoTokenizer` looks in the folder itself, and the command line in the subfolder.
+    for place in (staging, staging / folder.PROCESSOR) if result.tokenizer is not None else ():
+        result.tokenizer.save_pretrained(place)
     report, exported, problems = result.report, result._exported, []
     if hashlib.sha256(weights).digest() != result._measured_weights:
         if _is_quantized(report):

@@ -49,7 +49,9 @@ def cached_timing(workdir: Workdir, name: str, measure: Callable[[], TimingPair]
         f"timing-{name}",
         measure,
         asdict,
-        lambda stored: TimingPair(**{side: Timing(**each) for side, each in stored.items()}),
+        lambda x: TimingPair(
+            Timing(**x["original"]), Timing(**x["candidate"]), was_busy=x["was_busy"]
+        ),
     )
 
 

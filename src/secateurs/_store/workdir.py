@@ -68,7 +68,11 @@ def open_workdir(
     progress = progress or Progress(shown=False)
     if (folder := writable_folder(path)) is None:
         return Workdir(None, "", progress)
-    return Workdir(folder, fingerprint(_job(model, batches, settings)), progress)
+    return Workdir(folder, job_key(model, batches, settings), progress)
+
+
+def job_key(model: nn.Module, batches: Iterable[Batch], settings: dict) -> str:
+    return fingerprint(_job(model, batches, settings))
 
 
 def writable_folder(path: str | PathLike[str] | None) -> Path | None:

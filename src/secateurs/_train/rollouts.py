@@ -79,7 +79,7 @@ def repaired_on_rollouts(
     """Repair the same cut again, with the cut model's own examples among the original's."""
     source, edit = rollouts.with_those_of(repaired.model).source(), repaired.edit
     sample = draw_sample(source, max_examples, False, batch_size, rollouts.seed)
-    calibration = calibration_of(sample.calibration, source, batch_size)
+    calibration = calibration_of(sample.calibration, source.divisible, batch_size)
     statistics = shared_statistics(edit.analysis, calibration, rollouts.seed, progress)
     again = repair(edit, statistics, calibration, Workdir(None, "", progress), progress)
     return replace(again, figures=repaired.figures)

@@ -3,6 +3,7 @@
 import torch
 
 from secateurs._calibrate.calibration import Calibration
+from secateurs._calibrate.precision import fast_products
 from secateurs._calibrate.statistics import Statistics, collect
 from secateurs._data import trees
 from secateurs._data.isolation import seeded
@@ -27,7 +28,7 @@ def shared_statistics(
     numbers = range(processes.rank, len(calibration.batches), processes.size)
     batches = ((n, calibration.batches[n]) for n in progress.over(numbers, "Collecting statistics"))
     programs, refitted = Programs(analysis.plain_model), refittable(analysis)
-    with seeded(seed):
+    with fast_products(analysis, calibration), seeded(seed):
         own = collect(programs, batches, calibration.count, refitted, seed)
     if processes.size == 1:
         return own

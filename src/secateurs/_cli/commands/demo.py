@@ -7,4 +7,6 @@ from secateurs._cli.digits import run_demo
 
 
 def run(given: DemoArguments) -> CommandOutput:
-    return CommandOutput(f"\n{saved_text(run_demo(given.output), given.output)}")
+    frontier, result = run_demo(given.output)
+    picked = "The result with the least drop that is twice as fast, or else the closest:"
+    return CommandOutput(f"\n{frontier}\n\n{picked}\n\n{saved_text(result, given.output)}")

@@ -13,7 +13,7 @@ from secateurs._evaluate.render.numbers import verdict_format
 
 def page(figures: Figures) -> str:
     points = [point for point in figures.frontier or () if None not in (point.speedup, point.drop)]
-    return _template().render(
+    return template("report.html").render(
         figures=figures,
         sentences=sentences,
         metric=verdict_format(figures),
@@ -24,16 +24,19 @@ def page(figures: Figures) -> str:
 
 
 def framed(figures: Figures) -> str:
-    """Wrap the page in an iframe, so that a notebook's styles do not mix with its own."""
+    return in_frame(page(figures), "Report")
+
+
+def in_frame(page: str, title: str) -> str:
+    """Wrap a page in an iframe, so that a notebook's styles do not mix with its own."""
     style = "width:100%;height:42rem;border:0"
-    content = html.escape(page(figures))
-    return f'<iframe sandbox title="Report" style="{style}" srcdoc="{content}"></iframe>'
+    return f'<iframe sandbox title="{title}" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     loader = jinja2.PackageLoader("secateurs._evaluate.render")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    return environment.get_template("report.html")
+    return environment.get_template(name)

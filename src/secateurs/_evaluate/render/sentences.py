@@ -78,13 +78,13 @@ def facts(figures: Figures) -> list[str]:
     """Say what the figures rest on and how the candidate was made, and add the notes."""
     lines = [*_quality(figures)]
     if figures.compression:
-        lines.append(_compression(figures.compression))
+        lines.append(compression(figures.compression))
     if training := figures.training:
         recipes = f", with {', '.join(training.recipes)}" if training.recipes else ""
         lines.append(f"It was trained for {training.steps:,} steps{recipes}.")
     lines += _budget(figures)
     if figures.target:
-        lines.append(_timing(figures.target, figures.speedup_interval))
+        lines.append(timing(figures.target, figures.speedup_interval))
     return [*lines, *figures.notes]
 
 
@@ -147,7 +147,7 @@ def _budget(figures: Figures) -> Iterator[str]:
         )
 
 
-def _timing(target: TargetFigures, speedup_interval: Interval | None) -> str:
+def timing(target: TargetFigures, speedup_interval: Interval | None) -> str:
     threads = "default threads" if target.threads is None else f"threads={target.threads}"
     timed = f"{target.function}()" if target.function else f"the inputs {target.inputs}"
     where = f"{target.runtime} ({target.device}, {threads}) with {timed}"
@@ -166,14 +166,14 @@ def _timing(target: TargetFigures, speedup_interval: Interval | None) -> str:
     return f"Timed on {where}. The speed-up's 95% interval is {low:.2f}x to {high:.2f}x."
 
 
-def _compression(compression: Compression) -> str:
-    parts = [f"Methods: {', '.join(compression.methods) or 'none'}.", *(compression.changes or ())]
-    if compression.quantization:
-        parts.append(f"Quantization: {compression.quantization}.")
-    if compression.float_layers:
-        parts.append(f"Kept in float: {_listed(compression.float_layers)}.")
-    if compression.factored:
-        layers = [f"{name} (rank {rank})" for name, rank in compression.factored.items()]
+def compression(used: Compression) -> str:
+    parts = [f"Methods: {', '.join(used.methods) or 'none'}.", *(used.changes or ())]
+    if used.quantization:
+        parts.append(f"Quantization: {used.quantization}.")
+    if used.float_layers:
+        parts.append(f"Kept in float: {_listed(used.float_layers)}.")
+    if used.factored:
+        layers = [f"{name} (rank {rank})" for name, rank in used.factored.items()]
         parts.append(f"Factored: {_listed(layers)}.")
     return " ".join(parts)
 

@@ -18,15 +18,15 @@ def summary(figures: Figures) -> str:
     )
     further = [*sections.subgroups(figures), *check_sections(figures), sections.frontier(figures)]
     parts = [
-        _lines([*verdict, *sentences.harm(figures)]),
+        plain_lines([*verdict, *sentences.harm(figures)]),
         _table(sections.headline(figures)),
-        _lines(sentences.facts(figures)),
+        plain_lines(sentences.facts(figures)),
         *map(_table, further),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def _lines(lines: list[str]) -> str:
+def plain_lines(lines: list[str]) -> str:
     return "\n".join(_CONTROLS.sub(" ", line) for line in lines)
 
 
@@ -40,7 +40,7 @@ def _table(section: Section) -> str:
     ]
     rows = [(f"{r.cells[0]} ({r.mark})" if r.mark else r.cells[0], *r.cells[1:]) for r in shown]
     header, *cells = ([_CONTROLS.sub(" ", cell) for cell in row] for row in (section.header, *rows))
-    lines = [_lines([f"{section.title}. {section.about}"])] if section.title else []
+    lines = [plain_lines([f"{section.title}. {section.about}"])] if section.title else []
     lines.append(table(header, cells, numeric=range(1, len(header))))
     if hidden := len(section.rows) - len(shown):
         lines.append(f"and {hidden:,} more, in the saved report")

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Protocol, Self
 
 from torch import nn
 
+Kept = dict[str, dict[int, list[int]]]  # by tensor and axis, the indices that stay
+
 _KINDS = {
     "resolution": "secateurs._graph.surgery.resize:Resize",
     "tokens": "secateurs._graph.surgery.token_reduction:TokenReduction",
@@ -22,7 +24,7 @@ class Adapter(Protocol):
     def fits_config(self) -> bool:
         """Whether a Hugging Face config still describes the model afterwards."""
 
-    def apply(self, model: nn.Module) -> dict[str, dict[int, list[int]]]:
+    def apply(self, model: nn.Module) -> Kept:
         """Change the model in place. Return what each sliced entry of its state dict has kept.
 
         The model may share its parameters' memory with the original, so replace their `data`.
@@ -41,3 +43,18 @@ def adapter_from_json(content: Mapping[str, Any]) -> Adapter:
 
 def adapter_to_json(adapter: Adapter) -> dict[str, Any]:
     return {"method": adapter.method, **adapter.to_json()}
+
+
+def submodule(model: nn.Module, path: str) -> nn.Module:
+    """Unlike `get_submodule`, this follows no other attribute that a plan might name."""
+    return dict(model.named_modules(remove_duplicate=False))[path]
+
+
+def whole_number(number: Any, least: int = 0) -> int:
+    if type(number) is not int or not least <= number < 2**31:
+        raise ValueError(f"expected a whole number of at least {least}")
+    return number
+
+
+def whole_numbers(numbers: Any, least: int = 0) -> tuple[int, ...]:
+    return tuple(whole_number(each, least) for each in numbers)

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from secateurs._graph.surgery.adapters import Adapter
+from secateurs._graph.surgery.adapters import Adapter, Kept
 
-Kept = dict[str, dict[int, list[int]]]
 Shapes = dict[str, list[int]]
 # By module: a kind of placeholder, and the length of the tuple that it returns, or 0.
 Placeholders = dict[str, tuple[str, int]]

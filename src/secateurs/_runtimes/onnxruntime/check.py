@@ -24,6 +24,7 @@ from secateurs._runtimes.onnxruntime.source import ExportSource
 
 # Limits on the size of a check beyond the data. An integer input counts as an embedding's row.
 _MOST_INPUT_VALUES, _MOST_OUTPUT_VALUES, _VALUES_PER_INTEGER = 2**22, 2**26, 256
+_TIE_TRIALS = 6
 _ALWAYS_AFFORDABLE = 3  # times the example's size
 
 
@@ -127,14 +128,14 @@ def _sample(call: Call, lengths: dict[Axis, int]) -> Call:
     return _with_noise(resized(call, lengths), 0.05)
 
 
-def _with_noise(call: Call, scale: float) -> Call:
+def _with_noise(call: Call, scale: float, seed: int = 0) -> Call:
     def noisy(tensor: Tensor) -> Tensor:
         # Whole numbers may be masks or counts.
         if not tensor.is_floating_point() or torch.equal(tensor, tensor.round()):
             return tensor
         return tensor * (1 - scale * torch.rand_like(tensor))
 
-    with seeded(0):
+    with seeded(seed):
         return trees.mapped(noisy, call)
 
 
@@ -164,6 +165,19 @@ def _same_outputs(
         if close(got, wanted, slack):
             continue
         again = outputs_if_accepted(source.model, _with_noise(call, 1e-6), seed=1) or expected
-        if got.shape != wanted.shape or close(again[number], expected[number], slack / 3):
+        if got.shape != wanted.shape:
+            return False
+        is_steady = close(again[number], expected[number], slack / 3)
+        if is_steady and not _is_a_near_tie(source, call, number, got, slack):
             return False
     return True
+
+
+def _is_a_near_tie(
+    source: ExportSource, call: Call, number: int, got: Tensor, slack: float
+) -> bool:
+    """Whether the model gives this output on nearly the same input, as one that sorts may."""
+    has_floats = any(each.is_floating_point() for each in trees.tensors(call))
+    nearby = (_with_noise(call, 1e-4, seed) for seed in range(_TIE_TRIALS * has_floats))
+    found = filter(None, (outputs_if_accepted(source.model, each) for each in nearby))
+    return any(close(got.squeeze(), outputs[number].squeeze(), slack) for outputs in found)

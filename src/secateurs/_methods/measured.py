@@ -1,0 +1,107 @@
+"""What the methods that make an `Adapter` share. Their losses are measured, and not predicted."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor, nn
+
+from secateurs._costs.budget import MACS, TIME
+from secateurs._costs.terms import Effect
+from secateurs._data.calls import Call
+from secateurs._data.isolation import quiet
+from secateurs._data.models import throwaway
+from secateurs._errors import option
+from secateurs._evaluate.costs import count_macs
+from secateurs._graph.analysis import Analysis
+from secateurs._graph.surgery.adapters import Adapter
+from secateurs._graph.trace.nodes import Node
+from secateurs._methods.edit import Edit
+from secateurs._methods.protocol import Config, Decision, Method
+from secateurs._runtimes.protocol import Artifact, Runtime
+
+_WHOLE = 1000  # Options are thousandths of the work.
+# Each option is measured on as many examples as take so many MACs, but no fewer than these.
+_MACS_EACH_OPTION, _LEAST_EXAMPLES = 2e11, 24
+_UNHURRIED = 480  # seconds. A job with less time measures on fewer.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An adapter, with the share of the work that it leaves and its loss over all the examples."""
+
+    adapter: Adapter
+    share: float
+    loss: float
+    sentence: str  # for the report
+
+
+class AdapterMethod(Method):
+    adapts = True
+    saves = frozenset({TIME, MACS})
+
+    @classmethod
+    def conflict(cls, runtime: Runtime, uniform: bool, original: Artifact | None) -> str | None:
+        reason = f"No config describes '{cls.name}': drop it or {option('uniform', True)}."
+        return reason if uniform else None
+
+    def edit(self, edit: Edit, decisions: list[Decision], config: Config) -> Edit:
+        chosen = [x.detail[config[x.key]] for x in decisions if x.is_changed(config)]
+        return with_choices(edit, chosen)
+
+    @cached_property
+    def original_macs(self) -> int:
+        return max(count_macs(self.baseline.analysis.model, self.baseline.analysis.call), 1)
+
+    @cached_property
+    def _examples(self) -> float:
+        """How many examples measure each option."""
+        enough = max(_LEAST_EXAMPLES, _MACS_EACH_OPTION / self.original_macs)
+        return max(enough * min(self.baseline.progress.clock.limit / _UNHURRIED, 1), 4)
+
+    def measured_loss(self, analysis: Analysis, adapter: Adapter) -> float:
+        """Return infinity if the adapted model fails, or changes an output's shape."""
+        model, baseline = adapted(analysis, adapter), self.baseline
+
+        def predict(call: Call) -> list[Tensor]:
+            outputs, expected = call.outputs(model), baseline.original_outputs(call)
+            if [each.shape for each in outputs] != [each.shape for each in expected]:
+                raise ValueError("the outputs have other shapes")
+            return outputs
+
+        try:
+            with quiet():
+                loss = baseline.divergence(predict, self._examples) * baseline.calibration.count
+        except MemoryError:
+            raise
+        except Exception:  # The user's code may refuse an example in any way.
+            return math.inf
+        return math.inf if math.isnan(loss) else loss
+
+
+def adapted(analysis: Analysis, adapter: Adapter) -> nn.Module:
+    """Return a cheap copy of the original with the adapter."""
+    adapter.apply(model := throwaway(analysis.model))
+    return model
+
+
+def with_choices(edit: Edit, chosen: list[Choice]) -> Edit:
+    adapters = (*edit.adapters, *(each.adapter for each in chosen))
+    changes = (*edit.changes, *(each.sentence for each in chosen))
+    return replace(edit, adapters=adapters, changes=changes)
+
+
+def decision_between(key: str, choices: Iterable[Choice], nodes: Iterable[Node]) -> list[Decision]:
+    """Keep the choices that lose less than all cheaper ones. Their shares are of these nodes."""
+    useful: dict[int, Choice] = {}
+    least = math.inf
+    for choice in sorted(choices, key=lambda each: (each.share, each.loss)):
+        if choice.loss < least and (option := math.ceil(choice.share * _WHOLE)) < _WHOLE:
+            useful[max(option, 1)], least = choice, choice.loss
+    if not useful:
+        return []
+    options, losses = [*useful, _WHOLE], [*(each.loss for each in useful.values()), 0]
+    effect = Effect(_WHOLE, nodes=frozenset(nodes))
+    return [Decision(key, np.array(options), np.array(losses), effect, useful)]

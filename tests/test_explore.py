@@ -1,0 +1,173 @@
+"""`explore`, its `Frontier`, and `secateurs explore`."""
+
+import gc
+import json
+import re
+from itertools import permutations
+
+import numpy as np
+import pytest
+import torch
+from machines import Machine
+from nets import ON_TORCH, mlp, same_weights
+from typer.testing import CliRunner
+
+import secateurs as sec
+from secateurs._api.frontier import _allowing_for_luck
+from secateurs._cli import app
+from secateurs._evaluate.figures import Figures
+from secateurs._search import along_frontier
+from secateurs._search.evaluator import Evaluator
+from secateurs._store.result import Result
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    monkeypatch.setattr(along_frontier, "_MOST_RESULTS", 4)
+    return Machine(monkeypatch)
+
+
+def job():
+    torch.manual_seed(0)
+    return mlp(12, 96, 96, 3), torch.randn(400, 12)
+
+
+@pytest.fixture(scope="module")
+def frontier():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(along_frontier, "_MOST_RESULTS", 5)
+        Machine(patch)
+        return sec.explore(*job(), metric="output_error", progress=False)
+
+
+def merits(result):
+    report = result.report.to_dict()
+    return report["speedup"], -report["candidate"]["size_mb"], -report["drop"]
+
+
+def test_int8_comes_first_and_no_result_beats_another(frontier):
+    reports = [each.report.to_dict() for each in frontier.results]
+    assert len(reports) >= 4
+    assert reports[0]["compression"]["methods"] == ["int8"]
+    assert [*map(merits, frontier.results)] == sorted(map(merits, frontier.results))
+    for first, second in permutations(map(merits, frontier.results), 2):
+        assert any(a < b for a, b in zip(first, second, strict=True))
+    assert len({(each["examples"], each["evaluated_on"]) for each in reports}) == 1
+    assert all(len(each["drop_interval"]) == 2 for each in reports)
+    assert len(repr(frontier).partition("\n\n")[0].splitlines()) == len(reports) + 3
+
+
+def test_results_lie_on_disk_until_their_model_is_read(machine):
+    def models():
+        machine.timed.clear()
+        gc.collect()
+        return sum(type(each) is torch.nn.Sequential for each in gc.get_objects())
+
+    model, x = job()
+    before = models()
+    results = sec.explore(model, x, target=ON_TORCH, progress=False).results
+    assert models() == before + 1  # our copy of the original
+    assert results[-1].model is results[-1].model
+    assert models() == before + 2
+    assert all(isinstance(each, Result) for each in results)
+
+
+def test_pick_takes_the_least_drop_or_under_max_drop_alone_the_fastest(frontier):
+    second, third = frontier.results[1:3]
+    picked = frontier.pick(speedup=merits(second)[0])
+    assert picked == second
+    assert picked.report.to_dict()["budget_met"]
+    assert "was picked among" in str(picked.report)
+    assert frontier.pick(max_drop=third.report.to_dict()["drop_interval"][1]) == third
+    # A drop that is only just within the limit has probably been lucky.
+    assert frontier.pick(max_drop=third.report.to_dict()["drop"]) == second
+    with pytest.raises(sec.BudgetError, match="speedup=1000 was asked") as caught:
+        frontier.pick(speedup=1000)
+    assert caught.value.best == frontier.results[-1]
+    assert not caught.value.best.report.to_dict()["budget_met"]
+    with pytest.raises(sec.SecateursError, match="no budget"):
+        frontier.pick()
+
+
+def test_the_luckiest_of_equal_results_is_on_average_counted_at_its_true_drop():
+    luckiest = np.random.default_rng(0).normal(0.02, 0.005, (2000, 8)).min(1)
+    counted = [
+        _allowing_for_luck(Figures(drop=x, drop_interval=(x - 0.0098, x + 0.0098)), 8)
+        for x in luckiest
+    ]
+    assert luckiest.mean() < 0.014
+    assert np.mean(counted) == pytest.approx(0.02, abs=4e-4)
+
+
+def test_each_saved_point_is_an_ordinary_result(frontier, tmp_path):
+    model, folder = job()[0], tmp_path / "frontier"
+    frontier.save(folder)
+    (folder / "notes.txt").write_text("mine")
+    frontier.save(folder)
+    page = (folder / "frontier.html").read_text()
+    links = re.findall(r'href="(.*?)/report.html"', page)
+    assert sorted(links) == sorted(each.name for each in folder.iterdir() if each.is_dir())
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert page.count("<svg") == frontier._repr_html_().count("&lt;svg") == 2
+    assert not re.search(r"<script|src=|href=\"http", page)
+    for link, result in zip(links, frontier.results, strict=True):
+        assert same_weights(sec.load(folder / link, model), result.model)
+    frontier.pick(speedup=2).save(tmp_path / "picked")
+    files = (each / "model.onnx" for each in (tmp_path / "picked", folder / links[0]))
+    assert len({each.read_bytes() for each in files}) == 1
+    with pytest.raises(sec.SecateursError, match="not a saved frontier"):
+        frontier.save(tmp_path / "picked")
+
+
+def stop_at(monkeypatch, cuts):
+    """Press Ctrl-C at a later cut, and list the cuts that are evaluated."""
+    evaluate, keys = Evaluator._evaluate, []
+
+    def stopping(self, proposal):
+        keys.extend([proposal.edit.key] * proposal.edit.is_cut)
+        if len(keys) == cuts and proposal.edit.is_cut:
+            raise KeyboardInterrupt
+        return evaluate(self, proposal)
+
+    monkeypatch.setattr(Evaluator, "_evaluate", stopping)
+    return keys
+
+
+def test_ctrl_c_returns_the_finished_results_and_the_same_call_goes_on(monkeypatch, tmp_path):
+    keys, options = stop_at(monkeypatch, 3), {"target": ON_TORCH, "progress": False}
+    with pytest.warns(match="stopped"):
+        assert len(sec.explore(*job(), workdir=tmp_path, **options).results) == 2
+    sec.explore(*job(), workdir=tmp_path, **options)
+    assert (len(keys), len(set(keys)), keys[2]) == (5, 4, keys[3])
+
+
+def test_the_command_keeps_its_points_when_stopped_and_goes_on(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    code = "from nets import mlp\nimport torch\ndef build():\n    torch.manual_seed(0)\n"
+    (tmp_path / "net.py").write_text(code + "    return mlp(12, 96, 96, 3)\n")
+    np.save("x.npy", job()[1].numpy())
+    command = ["explore", "net.py:build", "--data", "x.npy", "--runtime", "torch", "-o", "out"]
+    keys = stop_at(monkeypatch, 2)
+    stopped = CliRunner().invoke(app, command)
+    assert (stopped.exit_code, "goes on" in stopped.stderr) == (130, True)
+    assert (tmp_path / "out/frontier.html").is_file()
+    finished = CliRunner().invoke(app, [*command, "--json"])
+    assert (finished.exit_code, len(keys), len(set(keys))) == (0, 5, 4)
+    assert all((tmp_path / "out" / x / "model.onnx").is_file() for x in json.loads(finished.stdout))
+    assert not (tmp_path / "out.work").exists()
+    for flags, message in [
+        (["--seed", "1"], "another model, data or options"),
+        (["--speedup", "2"], "takes no budget"),
+        (["--minutes", "0"], "--minutes must be a time above 0"),
+    ]:
+        refused = CliRunner().invoke(app, [*command, *flags])
+        assert (refused.exit_code, message in refused.stderr) == (1, True)
+
+
+def test_bad_input():
+    with pytest.raises(sec.SecateursError, match=r"takes no budget.*speedup=2.*pick"):
+        sec.explore(*job(), speedup=2)
+    with pytest.raises(sec.SecateursError, match="minutes must be a time above 0"):
+        sec.explore(*job(), minutes=0)
+    with pytest.raises(TypeError, match="minuets"):
+        sec.explore(*job(), minuets=1)

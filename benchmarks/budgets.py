@@ -1,8 +1,10 @@
 """Pruning trained models to a budget."""
 
+import re
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -15,6 +17,9 @@ from benchmarks.machine import peak_gb
 from benchmarks.rows import BUDGETS
 from benchmarks.tasks import TASKS, Task, has_data
 
+# The gist of each sentence in a report's `changes`.
+_GIST = re.compile(r"[\d, x]*\d of [\d, x]+\w+|\d+ tokens fall to \d+")
+
 
 def names() -> list[str]:
     return list(BUDGETS) if has_data("the budgets") else []
@@ -24,7 +29,7 @@ def run(name: str) -> dict:
     task_name, budget = BUDGETS[name]
     task = TASKS[task_name]()
     figures = shrink_and_measure(task_name, task, budget, 10 if "speedup" in budget else 3)
-    return figures | {"pass_seconds": _pass_seconds(task)}
+    return figures | {"pass_seconds": pass_seconds(task)}
 
 
 def shrink_and_measure(task_name: str, task: Task, options: dict, processes: int) -> dict:
@@ -44,10 +49,15 @@ def shrink_and_measure(task_name: str, task: Task, options: dict, processes: int
         file, reloaded = Path(scratch, "model.onnx"), sec.load(scratch, task.model)
         outputs = [judge.logits(model(**task.timed)) for model in (result.model, reloaded)]
         assert torch.equal(*outputs), "the saved folder does not give the same model back"
-        after = judge.file_quality(file, task)
+        judged = replace(task, tokenizer=result.tokenizer) if result.tokenizer else task
+        after, extra = judge.file_quality(file, judged), {}
+        if task.tokenizer:
+            old = judge.embeddings(lambda batch: task.model(**batch), task)
+            new = judge.embeddings(judge.one_by_one(file), judged)
+            extra = {"cosine": torch.cosine_similarity(old, new).mean().item()}
         speedups = judge.speedups(original_file, file, task, processes)
         size_mb = file.stat().st_size / 1e6
-    figures = {
+    figures = extra | {
         "original": before,
         "result": after,
         "drop": judge.drop(before, after, task),
@@ -55,7 +65,7 @@ def shrink_and_measure(task_name: str, task: Task, options: dict, processes: int
         "reported_speedup": report["speedup"],
         "size_mb": size_mb,
         "macs": report["candidate"]["macs"] / report["original"]["macs"],
-        "chose": _chosen(report.get("compression") or {}),
+        "chose": chosen(report.get("compression") or {}),
         "seconds": seconds,
         "peak_gb": peak,
     }
@@ -64,20 +74,24 @@ def shrink_and_measure(task_name: str, task: Task, options: dict, processes: int
     return figures
 
 
-def _pass_seconds(task: Task) -> float:
-    """Estimate the time of one forward pass over the calibration data, from every eighth batch."""
-    start = time.perf_counter()
+def pass_seconds(task: Task) -> float:
+    """Estimate the time of one forward pass over the calibration data, from a sample of it."""
+    start, sample = time.perf_counter(), task.calibration[3 :: max(len(task.calibration) // 12, 4)]
     with torch.no_grad():
-        for batch in task.calibration[3::8]:
+        for batch in sample:
             task.model(**batch)
-    return (time.perf_counter() - start) * len(task.calibration) / len(task.calibration[3::8])
+    return (time.perf_counter() - start) * len(task.calibration) / len(sample)
 
 
-def _chosen(compression: dict) -> str:
+def chosen(compression: dict) -> str:
     """Describe the methods that the search chose, from the report's `compression`."""
     factored, floats = (len(compression.get(key, ())) for key in ("factored", "float_layers"))
     parts = ["pruned"] * ("prune" in compression.get("methods", ()))
     parts += [f"{factored} layers factored"] * bool(factored)
+    parts += [
+        each[0].strip() if (each := _GIST.search(sentence)) else "unread rows skipped"
+        for sentence in compression.get("changes", ())
+    ]
     parts += filter(None, [compression.get("quantization")])
     return ", ".join(parts + [f"{floats} layers in float"] * bool(floats))
 

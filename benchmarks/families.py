@@ -29,10 +29,10 @@ def names() -> list[str]:
 
 
 def run(family: str) -> dict:
-    name = _small_member(family)
-    options, shape = _lighter(name)
+    name = small_member(family)
+    options, shape = lighter(name)
     torch.manual_seed(0)
-    model, image = nets.enlivened(_build(name, options)), torch.randn(1, *shape)
+    model, image = nets.enlivened(build(name, options)), torch.randn(1, *shape)
     row = {"model": name, "options": options, "removed": 0.0}
     try:
         result = sec.prune(model, image, remove=REMOVE)
@@ -43,7 +43,7 @@ def run(family: str) -> dict:
         row["reason"] = _commonest_pin(model, image)
     try:
         row["gap"] = oracle.gap(model, result, torch.randn_like(image))
-        _train_and_reload(result, _build(name, options), torch.randn(2, *shape))
+        train_and_reload(result, build(name, options), torch.randn(2, *shape))
     except Exception:
         traceback.print_exc()
         return row | {"failure": "does not run, train or reload"}
@@ -52,18 +52,18 @@ def run(family: str) -> dict:
     return row
 
 
-def _build(name: str, options: dict) -> torch.nn.Module:
+def build(name: str, options: dict) -> torch.nn.Module:
     return timm.create_model(name, num_classes=1000, **options)
 
 
-def _small_member(family: str) -> str:
+def small_member(family: str) -> str:
     members = [each for each in timm.list_models(module=family) if not each.startswith("test_")]
     likely = sorted(members, key=lambda name: not _SMALL.search(name))[:6]
     with torch.device("meta"):
         return min(likely, key=lambda name: nets.size(timm.create_model(name)))
 
 
-def _lighter(name: str) -> tuple[dict, tuple[int, ...]]:
+def lighter(name: str) -> tuple[dict, tuple[int, ...]]:
     """Return options and an input shape that make a large model smaller, where timm allows it."""
     with torch.device("meta"):
         model = timm.create_model(name)
@@ -76,7 +76,7 @@ def _lighter(name: str) -> tuple[dict, tuple[int, ...]]:
     return options, (shape[0], 224, 224) if "img_size" in options else shape
 
 
-def _train_and_reload(result: sec.Result, fresh: torch.nn.Module, images: torch.Tensor) -> None:
+def train_and_reload(result: sec.Result, fresh: torch.nn.Module, images: torch.Tensor) -> None:
     """Check that the cut model trains and reloads, at another batch size than the example's."""
     battery.check_trains(result, images, rate=1e-6)
     with tempfile.TemporaryDirectory() as folder, battery.without_onnx():

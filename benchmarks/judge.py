@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.stats import spearmanr
 from torch import Tensor, nn
 
 from benchmarks.retime import session
 from benchmarks.store import ROOT, cache_file
-from benchmarks.tasks import Task
+from benchmarks.tasks import Task, stsb
 
 
 def logits(output) -> Tensor:
@@ -68,7 +69,11 @@ def module_quality(model: nn.Module, task: Task) -> float:
 
 
 def file_quality(file: Path, task: Task) -> float:
-    """Measure an ONNX file with one example in each call, as it is timed."""
+    return _quality(one_by_one(file), task)
+
+
+def one_by_one(file: Path) -> Callable[[dict[str, Tensor]], Tensor]:
+    """Run an ONNX file with one example in each call, as it is timed."""
     opened = session(file)
 
     def run(batch: dict[str, Tensor]) -> Tensor:
@@ -76,10 +81,27 @@ def file_quality(file: Path, task: Task) -> float:
         feeds = [{name: tensor[None].numpy() for name, tensor in row.items()} for row in rows]
         return torch.from_numpy(np.concatenate([opened.run(None, feed)[0] for feed in feeds]))
 
-    return _quality(run, task)
+    return run
+
+
+def embeddings(run: Callable[[dict[str, Tensor]], Tensor], task: Task) -> Tensor:
+    """Embed the first sentence of each pair, and then the second of each."""
+    texts = np.array([*stsb("dev").sentence1, *stsb("dev").sentence2])
+    lengths = np.array([*map(len, task.tokenizer(texts.tolist()).input_ids)])
+    found = {}
+    for length in np.unique(lengths):  # so that nothing is padded
+        rows = np.flatnonzero(lengths == length)
+        batch = task.tokenizer(
+            texts[rows].tolist(), return_token_type_ids=False, return_tensors="pt"
+        )
+        found.update(zip(rows, run(dict(batch)), strict=True))
+    return torch.stack([found[row] for row in range(len(texts))])
 
 
 def _quality(run: Callable[[dict[str, Tensor]], Tensor], task: Task) -> float:
+    if task.tokenizer:
+        pairs = embeddings(run, task).unflatten(0, (2, -1))
+        return spearmanr(F.cosine_similarity(*pairs), stsb("dev").score).statistic.item()
     if task.is_text:
         losses = [F.cross_entropy(run(batch)[0, :-1], ids[0, 1:]) for batch, ids in task.test]
         return torch.stack(losses).mean().exp().item()

@@ -1,4 +1,4 @@
-"""The README's picture: accuracy against measured speed-up."""
+"""The pictures in the docs: accuracy against measured speed-up."""
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -29,6 +29,31 @@ def _points() -> list[tuple[str, str, dict]]:
 
 
 def draw() -> None:
+    _draw_pruning()
+    if row := load_rows("frontier").get("ResNet-50"):
+        _draw_frontier(row)
+
+
+def _draw_frontier(row: dict) -> None:
+    figure = Figure((7.5, 3.3), layout="constrained")
+    axes, points = figure.subplots(), [x for x in row["points"] if x["speedup"] > 1.2]
+    places = [(1, 100 * row["original"]), *((x["speedup"], 100 * x["result"]) for x in points)]
+    axes.plot(*np.transpose(places), "o-", color=_STYLES["secateurs"][0], label="secateurs explore")
+    axes.annotate("original", places[0], (0, -15), textcoords="offset points", ha="center")
+    others = {**load_rows("quantization"), **load_rows("auto")}
+    peers = {"ONNX Runtime, configured": "s", "ONNX Runtime, defaults": "^", "NNCF": "v"}
+    for peer, marker in peers.items():
+        if other := others.get(f"ResNet-50 {peer}"):
+            place = other["speedup"], 100 * other["result"]
+            axes.plot(*place, marker, color="#b35806", fillstyle="none", label=f"int8 by {peer}")
+    title = "ResNet-50 on two CPU cores, without labels or training"
+    axes.set(title=title, xlabel="Measured speed-up", ylabel="Test accuracy (%)", xlim=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower center")
+    figure.savefig(ROOT / "docs/frontier.png", dpi=110)
+
+
+def _draw_pruning() -> None:
     points = _points()
     figure, legend = Figure((10, 3.4), layout="constrained"), {}
     for model, axes in zip(_MODELS, figure.subplots(1, len(_MODELS)), strict=True):

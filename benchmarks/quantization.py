@@ -81,13 +81,20 @@ def names() -> list[str]:
 
 
 def run(name: str) -> dict:
-    task_name, options = QUANTIZATION[name]
+    return measure(*QUANTIZATION[name], processes=3)
+
+
+def measure(task_name: str, options: dict | str, processes: int) -> dict:
+    """Measure `shrink` with these options, or the peer of this name."""
     task = TASKS[task_name]()
     if isinstance(options, str):
         return _by_peer(task_name, task, options)
     if "max_drop" in options:
         task, options = _with_labels(task, options)
-    return budgets.shrink_and_measure(task_name, task, options, 3)
+    if "vocabulary" in options["methods"]:
+        options = options | {"tokenizer": task.tokenizer}
+    figures = budgets.shrink_and_measure(task_name, task, options, processes)
+    return figures | {"pass_seconds": budgets.pass_seconds(task)}
 
 
 def _with_labels(task: Task, options: dict) -> tuple[Task, dict]:

@@ -1,7 +1,8 @@
 """The settings of the rows by name, in the order of their tables.
 
 This module imports nothing, so that the tables can be rebuilt without the models. The suites
-`families` and `published` take their rows from timm's and the library's own lists instead.
+`families`, `adapted_families` and `published` take their rows from timm's and the library's own
+lists instead.
 """
 
 _LOW_RANK = {"methods": ("prune", "lowrank")}
@@ -73,19 +74,38 @@ QUANTIZATION = {
         ("ResNet-50", {"speedup": 2.5, "methods": "auto"}),
         ("ResNet-50", {"max_drop": 0.005, "methods": ("int8",)}),
         ("ResNet-50", {"size_mb": 27, "methods": ("int8",)}),
-        ("ResNet-50", {"speedup": 4, "methods": ("prune", "int8")}),
     ),
     **_other_quantizers("ResNet-50"),
-    **_named(
-        ("DistilBERT", {"speedup": 7} | _ALL_METHODS),
-        ("DistilBERT", {"size_mb": 25} | _ALL_METHODS),
-    ),
+    **_named(("DistilBERT", {"size_mb": 25} | _ALL_METHODS)),
     **_other_quantizers("DistilBERT"),
-    **_named(("ViT-B/16", {"speedup": 3.5} | _ALL_METHODS)),
-    **_other_quantizers("ViT-B/16"),
     **_named(("GPT-2", {"size_mb": 100} | _ALL_METHODS)),
     **_other_quantizers("GPT-2"),
 }
+
+_IN_FLOAT = {"methods": ("resolution", "tokens")}
+_CONFIGURED = "ONNX Runtime, configured"
+
+
+def _beside_peers(model: str, *rows: dict, peers: tuple[str, ...] = (_CONFIGURED,)) -> dict:
+    ours = _named(
+        *((model, {**options, "methods": options.get("methods", "auto")}) for options in rows)
+    )
+    return ours | {f"{model} {peer}": (model, peer) for peer in peers}
+
+
+# The rows have the same form as those of QUANTIZATION.
+AUTO = {
+    **_beside_peers(
+        "ResNet-50", {"speedup": 2, "methods": ("resolution",)}, {"speedup": 6}, {"speedup": 9}
+    ),
+    **_beside_peers("ViT-B", {"speedup": 1.8} | _IN_FLOAT, {"speedup": 5}),
+    **_beside_peers("MobileNetV3", {"max_drop": 0.01}, peers=(_CONFIGURED, "NNCF")),
+    **_beside_peers("DistilBERT", {"speedup": 10}),
+    **_beside_peers("MiniLM", {"speedup": 3}),
+    **_beside_peers("Multilingual MiniLM", {"size_mb": 30, "methods": ("auto", "vocabulary")}),
+}
+
+FRONTIER = {"ResNet-50": {"minutes": 10}}  # a model, and the options of `explore`
 
 # Each row is a training recipe, and the figure that its paper claims to improve.
 RECIPES = {

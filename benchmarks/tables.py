@@ -88,6 +88,47 @@ def _quantization(rows: Rows) -> Table:
             yield [model, tool, row.get("chose", ""), *costs, *quality]
 
 
+def _auto(rows: Rows) -> Table:
+    header = ["Model", "Tool", "Chose", "Speed-up", "Size", "Original", "Result"]
+    yield [*header, "Under, within, over", "Time", "One pass", "Peak memory"]
+    for name, row in _in_order(rows, defined.AUTO):
+        model, tool = defined.AUTO[name]
+        own = [""] * 4
+        if isinstance(options := tool, dict):
+            tool = f"**secateurs**, `{defined.budget_of(options)}`"
+            tool += "" if options["methods"] == "auto" else f", {' and '.join(options['methods'])}"
+            own = [", ".join(map(str, row.get("timings", {}).values())), f"{row['seconds']:.0f} s"]
+            own += f"{row['pass_seconds']:.0f} s", f"{row['peak_gb']:.1f} GB"
+        if "failure" in row:
+            yield [model, f"{tool}: {row['failure']}", *[""] * 9]
+            continue
+        costs = f"{row['speedup']:.2f}x", f"{row['size_mb']:.1f} MB"
+        cosine = f", cosine {row['cosine']:.3f}" if "cosine" in row else ""
+        quality = _quality(row["original"]), _quality(row["result"]) + cosine
+        yield [model, tool, row.get("chose", ""), *costs, *quality, *own]
+
+
+def _frontier(rows: Rows) -> Table:
+    yield ["Model", "Chose", "Speed-up", "Size", "Original", "Result", "Finished after"]
+    for name, row in _in_order(rows, defined.FRONTIER):
+        for point in row["points"]:
+            costs = f"{point['speedup']:.2f}x", f"{point['size_mb']:.1f} MB"
+            quality = _quality(row["original"]), _quality(point["result"])
+            yield [name, point["chose"], *costs, *quality, f"{point['seconds']:.0f} s"]
+        whole = f"The whole call, where one pass takes {row['pass_seconds']:.0f} s"
+        yield [name, whole, *[""] * 4, f"{row['seconds']:.0f} s"]
+
+
+def _adapted_families(rows: Rows) -> Table:
+    yield ["Outcome", "Count", "Families"]
+    outcomes: dict[str, list[str]] = {"**Broken**": []}
+    for family, row in _in_order(rows, sorted(rows)):
+        outcome = "**Broken**" if "failure" in row else row["outcome"]
+        outcomes.setdefault(outcome, []).append(family)
+    for outcome, families in sorted(outcomes.items(), key=lambda pair: -len(pair[1])):
+        yield [outcome, str(len(families)), ", ".join(families)]
+
+
 def _training(rows: Rows) -> Table:
     yield ["Model", "Budget", "Steps", "Original", "Result", "Timed again", "Time"]
     for name, row in _in_order(rows, defined.TRAINING):
@@ -165,6 +206,8 @@ def _families(rows: Rows) -> Table:
 
 # Each suite is a module of this package, with the functions `names` and `run`.
 TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
+    "auto": ("benchmarks.md", _auto),
+    "frontier": ("benchmarks.md", _frontier),
     "budgets": ("benchmarks.md", _budgets),
     "peers": ("benchmarks.md", _peers),
     "quantization": ("benchmarks.md", _quantization),
@@ -176,4 +219,5 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
     "growth": ("benchmarks.md", _growth),
     "inspection": ("benchmarks.md", _inspection),
     "families": ("timm.md", _families),
+    "adapted_families": ("timm.md", _adapted_families),
 }

@@ -6,8 +6,9 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import timm
@@ -16,21 +17,28 @@ import transformers
 from torch import Tensor, nn
 
 EXAMPLES = 1024
-# The two largest models get less, so that each of their rows takes minutes on two cores.
+# For pruning, the two largest models get less, so that a row takes minutes on two cores.
 VIT_EXAMPLES, VIT_TEST_EXAMPLES = 128, 400
 GPT2_TEXTS, GPT2_TEST_EVERY = 16, 20
 _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
+
+Batches = list[tuple[dict[str, Tensor], Tensor]]
 
 
 @dataclass(frozen=True)
 class Task:
     model: nn.Module
     calibration: list[dict[str, Tensor]]  # batches of keywords, without labels
-    test: list[tuple[dict[str, Tensor], Tensor]]
+    read_test: Callable[[], Batches]  # called late, so that it adds nothing to the peak memory
     timed: dict[str, Tensor]
     inner: str  # the layers whose outputs stay inside a block, as a hint for the peers
     is_text: bool = False  # judged by perplexity
+    tokenizer: Any = None  # of an embedder, which is judged by Spearman's correlation on STS-B
+
+    @cached_property
+    def test(self) -> Batches:
+        return self.read_test()
 
 
 def shared_folder() -> Path | None:
@@ -51,14 +59,22 @@ def case(name: str):
 
 
 def _images(
-    model: nn.Module, calibration: Tensor, test: tuple[Tensor, Tensor], size: int, inner: str
+    model: nn.Module,
+    calibration: Tensor,
+    test: Callable[[], tuple[Tensor, Tensor]],
+    size: int,
+    inner: str,
 ) -> Task:
     name = next(iter(inspect.signature(model.forward).parameters))
-    batches = zip(*(each.split(size) for each in test), strict=True)
+
+    def read_test() -> Batches:
+        batches = zip(*(each.split(size) for each in test()), strict=True)
+        return [({name: x}, labels) for x, labels in batches]
+
     return Task(
         model.eval(),
         [{name: x} for x in calibration.split(size)],
-        [({name: x}, labels) for x, labels in batches],
+        read_test,
         {name: calibration[:1].clone()},
         inner,
     )
@@ -68,24 +84,26 @@ def _cifar(depth: int) -> Task:
     cifar = case("cifar_resnet")
     images, _ = cifar.images("train")
     chosen = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:EXAMPLES]
-    return _images(cifar.pretrained(depth), images[chosen], cifar.images("test"), 64, r".*\.conv1")
+    test = partial(cifar.images, "test")
+    return _images(cifar.pretrained(depth), images[chosen], test, 64, r".*\.conv1")
 
 
 def _imagenet(name: str, inner: str) -> Task:
     photos, model = case("imagenet"), timm.create_model(name, pretrained=True)
-    return _images(model, photos.images("calibration")[0], photos.images("test"), 8, inner)
+    return _images(model, photos.images("calibration")[0], partial(photos.images, "test"), 8, inner)
 
 
-def vit() -> Task:
+def vit(examples: int | None = None, test_examples: int | None = None) -> Task:
     photos = case("imagenet")
     mean, spread = (torch.tensor(each).view(3, 1, 1) for each in (photos.MEAN, photos.STD))
-    calibration, _ = photos.images("calibration", VIT_EXAMPLES)
-    test, labels = photos.images("test", VIT_TEST_EXAMPLES)
-    for images in (calibration, test):
-        images.mul_(spread).add_(mean).mul_(2).sub_(1)
-    name = "google/vit-base-patch16-224"
+
+    def read(split: str, count: int | None) -> tuple[Tensor, Tensor]:
+        images, labels = photos.images(split, count)
+        return images.mul_(spread).add_(mean).mul_(2).sub_(1), labels
+
+    name, test = "google/vit-base-patch16-224", partial(read, "test", test_examples)
     model = transformers.AutoModelForImageClassification.from_pretrained(name)
-    return _images(model, calibration, (test, labels), 4, r".*(fc1|[qkv]_proj)")
+    return _images(model, read("calibration", examples)[0], test, 4, r".*(fc1|[qkv]_proj)")
 
 
 def gpt2(every: int = GPT2_TEST_EVERY) -> Task:
@@ -100,7 +118,7 @@ def gpt2(every: int = GPT2_TEST_EVERY) -> Task:
     return Task(
         transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False).eval(),
         [{"input_ids": each} for each in valid[:: len(valid) // GPT2_TEXTS][:GPT2_TEXTS]],
-        [({"input_ids": each}, each) for each in windows("test")[::every]],
+        lambda: [({"input_ids": each}, each) for each in windows("test")[::every]],
         {"input_ids": valid[0][:, :128].clone()},
         "",
         is_text=True,
@@ -127,10 +145,35 @@ def distilbert() -> Task:
     return Task(
         transformers.AutoModelForSequenceClassification.from_pretrained(_DISTILBERT).eval(),
         [inputs for inputs, _ in sst2_batches("train", EXAMPLES)],
-        sst2_batches("dev"),
+        partial(sst2_batches, "dev"),
         _encoded([" ".join(_sst2("train").sentence[:8])], max_length=32, truncation=True),
         r".*\.(lin1|[qkv]_lin)",
     )
+
+
+class Embedder(nn.Module):
+    """The mean of a text's tokens, as sentence-transformers pools them."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.encoder = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        tokens, mask = self.encoder(input_ids, attention_mask)[0], attention_mask[..., None]
+        return (tokens * mask).sum(1) / mask.sum(1)
+
+
+def stsb(split: str) -> pd.DataFrame:
+    return pd.read_csv(shared_folder() / f"data/stsb-{split}.tsv", sep="\t", quoting=3)
+
+
+def embedder(name: str) -> Task:
+    tokenizer, table = _tokenizer(name), stsb("train")
+    encoded = partial(tokenizer, padding=True, return_token_type_ids=False, return_tensors="pt")
+    texts = sorted([*table.sentence1[: EXAMPLES // 2], *table.sentence2[-EXAMPLES // 2 :]], key=len)
+    batches = [dict(encoded(texts[start : start + 32])) for start in range(0, EXAMPLES, 32)]
+    timed = dict(encoded([" ".join(texts[-8:])], max_length=32, truncation=True))
+    return Task(Embedder(name).eval(), batches, list, timed, "", tokenizer=tokenizer)
 
 
 TASKS: dict[str, Callable[[], Task]] = {
@@ -139,6 +182,12 @@ TASKS: dict[str, Callable[[], Task]] = {
     "ResNet-18": lambda: _imagenet("resnet18.a1_in1k", r".*\.conv1"),
     "ResNet-50": lambda: _imagenet("resnet50.a1_in1k", r".*\.conv[12]"),
     "DistilBERT": distilbert,
-    "ViT-B/16": vit,
+    "MobileNetV3": lambda: _imagenet("mobilenetv3_large_100.ra_in1k", ""),
+    "ViT-B/16": partial(vit, VIT_EXAMPLES, VIT_TEST_EXAMPLES),
+    "ViT-B": vit,
+    "MiniLM": partial(embedder, "sentence-transformers/all-MiniLM-L6-v2"),
+    "Multilingual MiniLM": partial(
+        embedder, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    ),
     "GPT-2": gpt2,
 }

@@ -22,7 +22,11 @@ def test_every_row_names_its_commit_and_machine_and_has_a_place_in_its_table():
     for file in files:
         row, suite = json.loads(file.read_text()), file.parent.name
         assert row["commit"] and row["machine"], file
-        if suite not in ("families", "published"):  # whose tables show every file
+        if suite not in (
+            "families",
+            "adapted_families",
+            "published",
+        ):  # whose tables show every file
             assert row["name"] in getattr(rows, suite.upper()), file
 
 

@@ -1,10 +1,13 @@
 """Graphs that are hard to quantize: tied tables, experts, and both kinds of int8 on one tensor."""
 
 import math
+from collections import Counter
 
 import onnx
+import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
 from nets import Net, mlp
 from torch import nn
 
@@ -13,8 +16,11 @@ from secateurs._data.calls import Call
 from secateurs._runtimes.onnxruntime.export import ExportError, export
 from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.graph import folded
+from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
+from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.protocol import STATIC_INT8, Quantization
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
@@ -129,3 +135,36 @@ def test_a_branch_that_changes_the_outputs_is_not_left_out():
 
     with pytest.raises(ExportError):
         export(Net(forward), Call((torch.tensor([[0.5, 0.1], [2.5, 0.3]]),), {}))
+
+
+def test_a_depthwise_network_with_hard_swish_and_uneven_channels_runs_all_in_int8(
+    tmp_path, monkeypatch
+):
+    def forward(net, x):
+        x = F.hardswish(net.depthwise(F.hardswish(net.expand(x))))
+        return net.project(x * F.hardsigmoid(net.squeeze(x.mean((2, 3), keepdim=True))))
+
+    parts = {"expand": nn.Conv2d(8, 96, 1), "depthwise": nn.Conv2d(96, 96, 3, groups=96)}
+    model = Net(forward, **parts, squeeze=nn.Conv2d(96, 96, 1), project=nn.Conv2d(96, 64, 1))
+    for tensor in model.expand.parameters():
+        tensor.data[:4] *= 60
+    model.depthwise.weight.data[:4] /= 60
+    x = torch.randn(64, 8, 8, 8)
+    original = OnnxRuntime(sec.Target()).build(model, Call((x[:1],), {}))
+
+    def error_and_file():
+        quantizer = OnnxQuantizer(original, [Call((x[:48],), {})], {})
+        artifact = quantizer(Quantization(STATIC_INT8, weight_bits=7))
+        (got,), wanted = artifact.session().outputs(Call((x[48:],), {})), model(x[48:]).detach()
+        return ((got - wanted).norm() / wanted.norm()).item(), artifact.exported.file
+
+    equalized, file = error_and_file()
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "run.onnx"), 4
+    onnxruntime.InferenceSession(file, options)
+    kernels = Counter(node.op_type for node in onnx.load(tmp_path / "run.onnx").graph.node)
+    assert (kernels["QLinearConv"], kernels["QuantizeLinear"], kernels["HardSigmoid"]) == (4, 1, 0)
+    monkeypatch.setattr(
+        "secateurs._runtimes.onnxruntime.quantize.quantizer.find_groups", lambda *_: []
+    )
+    assert equalized < min(0.06, error_and_file()[0] / 3)

@@ -32,11 +32,11 @@ def hidden_by_infinity(shown):
 FUSED = {
     "plain": lambda q, k, v, _: sdpa(q, k, v, scale=0.9),
     "padded": lambda q, k, v, shown: sdpa(q, k, v, shown),
+    "mask for all queries": lambda q, k, v, shown: sdpa(q, k, v, shown[:, :, :1]),
     "fewer queries": lambda q, k, v, _: sdpa(q[:, :, :1], k, v),
 }
 LEFT = {
     "infinite mask": lambda q, k, v, shown: sdpa(q, k, v, hidden_by_infinity(shown)),
-    "mask for all queries": lambda q, k, v, shown: sdpa(q, k, v, shown[:, :, :1]),
     "keys for all examples": lambda q, k, v, _: sdpa(q, k[:1], v[:1]),
 }
 

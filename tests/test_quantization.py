@@ -57,9 +57,46 @@ def test_convolutions_run_in_int8_after_pruning(trained, tmp_path):
     assert same_weights(sec.load(tmp_path / "small", model), saved.result.model)
 
 
-def test_a_layer_with_an_outlier_among_its_inputs_stays_in_float(tmp_path):
-    model, x = mlp(32, 64, 64, 64, 4), torch.randn(300, 32)
+def with_an_outlier():
+    model = mlp(32, 64, 64, 64, 4)
     model[2].bias.data[0], model[4].weight.data[:, 0] = 500, 0
+    return model, torch.randn(300, 32)
+
+
+@pytest.mark.parametrize("after_norm", [False, True])
+def test_smoothing_keeps_a_layer_with_an_outlier_among_its_inputs_in_int8(after_norm, tmp_path):
+    model, x = with_an_outlier()
+    if after_norm:
+        model[2].bias.data[0], model[3] = 0, nn.LayerNorm(64)
+        model[3].weight.data[0] = 500
+    saved = Saved(tmp_path, model, x, speedup=1.5, methods="int8")
+    assert saved.report["compression"]["float_layers"] == []
+    assert saved.error(x) < 0.05
+    graph = onnx.load(saved.file).graph
+    read = {node.input[0] for node in graph.node if node.op_type == "DynamicQuantizeLinear"}
+    assert read >= {node.output[0] for node in graph.node if node.op_type == "LayerNormalization"}
+
+
+@pytest.mark.parametrize(
+    ("options", "most_bytes", "most_error"),
+    [
+        ({"speedup": 1.5, "methods": "int8"}, 1.2e6, 0.02),
+        ({"size_mb": 0.75, "methods": "int4"}, 0.75e6, 0.15),
+    ],
+)
+def test_a_large_table_is_packed_and_only_its_rows_in_a_call_are_unpacked(
+    options, most_bytes, most_error, tmp_path
+):
+    model = nn.Sequential(nn.Embedding(9000, 120), nn.Linear(120, 64))
+    saved = Saved(tmp_path, model, ids := torch.randint(9000, (40, 6)), **options)
+    assert saved.file.stat().st_size <= most_bytes
+    assert (tmp_path / "run.onnx").stat().st_size < 1.1 * most_bytes
+    assert saved.error(ids) < most_error
+
+
+def test_without_smoothing_a_layer_with_an_outlier_stays_in_float(monkeypatch, tmp_path):
+    monkeypatch.setattr("secateurs._runtimes.onnxruntime.quantize.smoothing._STRENGTHS", ())
+    model, x = with_an_outlier()
     portable = sec.Target(portable=True)
     saved = Saved(tmp_path, model, x, speedup=1.5, methods="int8", target=portable)
     assert "4.weight" in saved.report["compression"]["float_layers"]

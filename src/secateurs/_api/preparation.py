@@ -12,6 +12,7 @@ from secateurs._data.spool import Spool
 from secateurs._errors import option_name
 from secateurs._methods.baseline import Baseline, build_original
 from secateurs._methods.protocol import Method
+from secateurs._methods.quantize import Int4
 from secateurs._methods.registry import applicable
 from secateurs._methods.repair import with_fewer_examples
 from secateurs._search.allocator import Allocator
@@ -78,7 +79,10 @@ def prepare_search(
     collect = pace.timing(Step.STATISTICS)(
         partial(cached_statistics, cache, extensions.collect_statistics)
     )
-    baseline = Baseline(analysis, calibration, runtime, original, collect, shown, inputs.tokenizer)
+    wants_4_bits = Int4 in usable and bool(budget.given)
+    baseline = Baseline(
+        analysis, calibration, runtime, original, collect, shown, inputs.tokenizer, wants_4_bits
+    )
     validation = Validation(baseline, inputs.held_out, budget.max_drop)
     validation.require_measurable_drop()
     timer = Timer(runtime, original, cache, shown)

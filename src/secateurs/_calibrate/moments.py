@@ -51,6 +51,11 @@ class Gram:
             return rows.square().sum(1)
         return self._summed().diagonal(dim1=1, dim2=2)
 
+    def keep_diagonal(self) -> None:
+        """Free the rest. Each column is then a group of its own."""
+        if self._upper is not None or self._pending:
+            self._upper, self._pending = self.diagonal().reshape(-1, 1, 1).clone(), []
+
     def last_column(self) -> Tensor:
         if (rows := self.rows()) is not None:
             return (rows.mT @ rows[:, :, -1:])[:, :, 0]

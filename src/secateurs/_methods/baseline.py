@@ -9,7 +9,7 @@ from typing import Any
 from secateurs._calibrate.calibration import Calibration
 from secateurs._calibrate.divergence import aligned, divergence
 from secateurs._calibrate.precision import fast_products
-from secateurs._calibrate.statistics import Statistics, collect
+from secateurs._calibrate.statistics import LayerStatistics, Statistics, collect
 from secateurs._data import trees
 from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
 from secateurs._data.isolation import seeded
@@ -25,7 +25,7 @@ from secateurs._runtimes.registry import open_runtime
 from secateurs._store.memo import remembering
 
 # Quantization looks at so many rows of a typical layer, from no fewer than so many examples.
-_FOR_ROUNDING = 16384, 64
+_FOR_4_BITS, _FOR_8_BITS = (16384, 64), (4096, 32)
 _FOR_RANGES = 4096, 32
 
 
@@ -38,6 +38,7 @@ class Baseline:
     collect_statistics: Callable[[], Statistics]
     progress: Progress
     tokenizer: Any = None
+    may_use_4_bits: bool = False
 
     @cached_property
     def original_outputs(self) -> Predictor:
@@ -67,16 +68,27 @@ class Baseline:
 
     @cached_property
     def quantizer(self) -> Quantizer:
-        return self.quantizer_for(self.artifact)
+        return self.quantizer_for(self.artifact, has_original_layers=True)
 
-    def quantizer_for(self, artifact: Artifact) -> Quantizer:
+    def quantizer_for(self, artifact: Artifact, has_original_layers: bool = False) -> Quantizer:
         """Calibrate a quantizer, which takes far fewer examples than a repair does."""
-        batches = self.calibration.enough_for(self.analysis, *_FOR_ROUNDING)
-        count = sum(batch.size for batch in batches)
-        with fast_products(self.analysis, self.calibration), seeded(0):
-            statistics = collect(Programs(plain(artifact.model)), enumerate(batches), count, set())
+        layers = self._original_rounding if has_original_layers else self._for_rounding(artifact)
         calls = [each.call for each in self.calibration.enough_for(self.analysis, *_FOR_RANGES)]
-        return self.runtime.quantizer(artifact, calls, statistics.layers)
+        return self.runtime.quantizer(artifact, calls, layers)
+
+    @cached_property
+    def _original_rounding(self) -> dict[str, LayerStatistics]:
+        return self._for_rounding(self.artifact)
+
+    def _for_rounding(self, artifact: Artifact) -> dict[str, LayerStatistics]:
+        amounts = _FOR_4_BITS if self.may_use_4_bits else _FOR_8_BITS
+        batches = self.calibration.enough_for(self.analysis, *amounts)
+        count, programs = sum(batch.size for batch in batches), Programs(plain(artifact.model))
+        with fast_products(self.analysis, self.calibration), seeded(0):
+            layers = collect(programs, enumerate(batches), count, set()).layers
+        for layer in layers.values():
+            layer.gradients.keep_diagonal()  # Rounding needs no more.
+        return layers
 
 
 def build_original(

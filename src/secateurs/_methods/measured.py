@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from secateurs._costs.budget import MACS, TIME
+from secateurs._costs.latency import LatencyModel
 from secateurs._costs.terms import Effect
 from secateurs._data.calls import Call
 from secateurs._data.isolation import quiet
@@ -24,7 +25,8 @@ from secateurs._runtimes.protocol import Artifact, Runtime
 
 _WHOLE = 1000  # Options are thousandths of the work.
 # Each option is measured on as many examples as take so many MACs, but no fewer than these.
-_MACS_EACH_OPTION, _LEAST_EXAMPLES = 2e11, 24
+_MACS_EACH_OPTION, _LEAST_EXAMPLES = 1.3e11, 24
+_TIME_EXPONENT = 0.8  # Time falls more slowly than work, since all the weights are still read.
 _UNHURRIED = 480  # seconds. A job with less time measures on fewer.
 
 
@@ -46,6 +48,12 @@ class AdapterMethod(Method):
     def conflict(cls, runtime: Runtime, uniform: bool, original: Artifact | None) -> str | None:
         reason = f"No config describes '{cls.name}': drop it or {option('uniform', True)}."
         return reason if uniform else None
+
+    def for_target(self, decision: Decision, latency: LatencyModel | None) -> Decision:
+        if latency is None or not isinstance(decision.detail, dict):  # only `decision_between`'s
+            return decision
+        shares = np.arange(_WHOLE + 1) / _WHOLE
+        return replace(decision, charged=_WHOLE * shares**_TIME_EXPONENT)
 
     def edit(self, edit: Edit, decisions: list[Decision], config: Config) -> Edit:
         chosen = [x.detail[config[x.key]] for x in decisions if x.is_changed(config)]

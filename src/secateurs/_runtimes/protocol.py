@@ -32,7 +32,7 @@ class Quantization:
     float_layers: frozenset[str] = frozenset()  # the keys of the layers that are left as they are
     weight_bits: int = 8
     clip: float = 0.0  # the share of extreme activations that static ranges leave out
-    most_bytes: float | None = None  # with a limit on the size, embedding tables are packed too
+    most_bytes: float | None = None  # with a limit on the size, all other weights are packed too
     is_timed: bool = False
 
 
@@ -92,8 +92,14 @@ class Artifact(Protocol):
     def with_model(self, model: nn.Module) -> "Artifact":
         """Build another float model in the same way."""
 
+    def quick_draft(self, model: nn.Module) -> "Artifact | None":
+        """Build a model only to be timed, if there is a quicker way that gives the same time."""
+
     def open(self) -> Run:
         """Load a new instance, and return a function that runs the timed work once."""
+
+    def open_at_its_best(self) -> Run:
+        """Like `open`, but specialised to the timed shapes, as a user could build the original."""
 
     def predictor(self, divisible: bool) -> ArtifactPredictor:
         """If calls are `divisible` into examples, they run at the batch size that is timed."""
@@ -134,7 +140,8 @@ class Runtime(Protocol):
 
     def time(self, original: Artifact, candidate: Artifact) -> TimingPair:
         """Time both in turns. The candidate may be the original itself."""
-        openers = [original.open] if candidate is original else [original.open, candidate.open]
+        first = original.open_at_its_best
+        openers = [first] if candidate is original else [first, candidate.open]
         load = CpuLoad(self.target)
         with torch_threads(self.target.threads):
             timings = time_side_by_side(openers)

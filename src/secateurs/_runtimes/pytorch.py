@@ -48,6 +48,9 @@ class TorchArtifact:
     def with_model(self, model: nn.Module) -> "TorchArtifact":
         return replace(self, model=model)
 
+    def quick_draft(self, model: nn.Module) -> None:
+        return None
+
     def open(self) -> Run:
         device = torch.device(self.target.device)
         model = own_copy(self.model).to(device)
@@ -61,6 +64,9 @@ class TorchArtifact:
             _wait_for(device)
 
         return run
+
+    def open_at_its_best(self) -> Run:
+        return self.open()
 
     def predictor(self, divisible: bool) -> _ModulePredictor:
         return _ModulePredictor(throwaway(self.model))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import nn
@@ -74,6 +74,8 @@ class Evaluator:
     hooks: Hooks
     pace: Pace
     progress: Progress
+    # The float drafts of edits without a repair, which are already the finished files.
+    _exports: dict[str, Artifact] = field(default_factory=dict)
 
     def evaluate(self, proposal: Proposal) -> Candidate:
         if not proposal.edit.methods:
@@ -87,7 +89,7 @@ class Evaluator:
         if edit.is_cut:
             repaired = self.hooks.repair(edit)
             self.progress.say("Building the cut model")
-            artifact, notes = self._built(repaired.model, edit.quantization)
+            artifact, notes = self._built(repaired.model, edit)
             edit = replace(repaired.edit, quantization=artifact.quantization)
         elif edit.quantization:
             self.progress.say(f"Quantizing to {edit.quantization.precision}")
@@ -101,7 +103,13 @@ class Evaluator:
 
     def draft(self, edit: Edit) -> Artifact:
         """Build the edit without repair or careful rounding, which change neither time nor size."""
-        artifact = self.baseline.artifact.with_model(edit.unrepaired())
+        original, model, artifact = self.baseline.artifact, edit.unrepaired(), None
+        if SIZE not in self.budget.costs and self._is_large:
+            artifact = original.quick_draft(model)
+        if artifact is None:
+            artifact = original.with_model(model)
+            if not edit.needs_repair:
+                self._exports[edit.key] = artifact
         if not (wanted := edit.quantization):
             return artifact
         # The finished file uses up whatever room is left, so a draft is made as small as can be.
@@ -150,20 +158,21 @@ class Evaluator:
             is_smaller and SIZE in self.budget.costs
         )
 
-    def _built(
-        self, model: nn.Module, quantization: Quantization | None
-    ) -> tuple[Artifact, tuple[str, ...]]:
+    def _built(self, model: nn.Module, edit: Edit) -> tuple[Artifact, tuple[str, ...]]:
         """Leave the model in float, with a note, if quantizing it fails or makes it slower."""
-        artifact = self.baseline.artifact.with_model(model)
-        if quantization is None:
+        # A schedule trains the model before it is cut, so its drafts have other weights.
+        is_untouched = not (edit.needs_repair or self.hooks.reallocate)
+        artifact = self._exports.get(edit.key) if is_untouched else None
+        artifact = artifact or self.baseline.artifact.with_model(model)
+        self._exports.clear()
+        if (quantization := edit.quantization) is None:
             return artifact, ()
         try:
-            quantized = self._quantized(artifact, quantization)
+            quantized = self._quantized(artifact, quantization, is_untouched)
         except QuantizationError as error:
             return artifact, (str(error),)
         # Only a small model's layers can become so small that quantizing them costs time.
-        is_surely_faster = self.baseline.calibration.is_large(self.baseline.analysis)
-        if SIZE in self.budget.costs or is_surely_faster:
+        if SIZE in self.budget.costs or self._is_large:
             return quantized, ()
         if self.baseline.runtime.time(artifact, quantized).speedup >= 1:
             return quantized, ()
@@ -171,9 +180,15 @@ class Evaluator:
             f"Once cut, the model is slower in {quantization.precision} than in float.",
         )
 
-    def _quantized(self, artifact: Artifact, quantization: Quantization) -> Artifact:
+    @property
+    def _is_large(self) -> bool:
+        return self.baseline.calibration.is_large(self.baseline.analysis)
+
+    def _quantized(
+        self, artifact: Artifact, quantization: Quantization, is_untouched: bool = False
+    ) -> Artifact:
         self.progress.say(f"Quantizing to {quantization.precision}")
-        return self.baseline.quantizer_for(artifact)(quantization)
+        return self.baseline.quantizer_for(artifact, is_untouched)(quantization)
 
     def _scored(self, candidate: Candidate) -> Candidate:
         found = self.validation.divergence(candidate.artifact) + candidate.edit.unseen_loss

@@ -43,7 +43,7 @@ class Forecast:
 
     def quantization(self, examples: int) -> float:
         """Calibrating a quantizer, and rounding the weights."""
-        count = min(examples, max(64, 16384 * self.analysis.call.size / self._typical_rows))
+        count = min(examples, max(32, 4096 * self.analysis.call.size / self._typical_rows))
         return self._collecting(count) + 1.5 * self.build
 
     def statistics(self, examples: int) -> float:

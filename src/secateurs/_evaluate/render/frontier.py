@@ -21,7 +21,7 @@ _MOST_TICKS = 6
 
 @dataclass(frozen=True)
 class Mark:
-    """One model in a plot. Its `kind` is "original", "result" or "other"."""
+    """One model in a plot. Its `kind` is "original" or "result"."""
 
     label: str
     kind: str
@@ -51,10 +51,10 @@ def frontier_page(points: Points, notes: Sequence[str], links: bool = True) -> s
     )
 
 
-def time_plot(points: Points, others: Sequence[Mark] = ()) -> Markup:
+def time_plot(points: Points) -> Markup:
     whole = _original_ms(points)
     marks = _marks(points, whole, lambda each: whole / (each.speedup or 1))
-    return _plot([*marks, *others], "Time of one call (ms)", points)
+    return _plot(marks, "Time of one call (ms)", points)
 
 
 def size_plot(points: Points) -> Markup:

@@ -29,9 +29,9 @@ def merge(
     # No gradient flows through the choice, which is made in float32 so that it has few ties.
     keys = F.normalize(keys.detach().float(), dim=2)
     alike = keys @ keys.transpose(1, 2) - 4 * is_protected.float()
-    attention = attention.detach().float() * (1 + 1e-5 * places)
+    attention = attention.detach().float() * (1 + 1e-5 * places.float())
     nearest = torch.where(attention[:, None] > attention[:, :, None], alike, -1).amax(2)
-    scores = torch.where(is_protected, 1e4 - places, (1 - nearest) * attention)
+    scores = torch.where(is_protected, 1e4 - places.float(), (1 - nearest) * attention)
     order = scores.topk(x.shape[1]).indices
     stay, go = order[:, :count], order[:, count:]
 

@@ -72,6 +72,9 @@ class _Forward:
         reduction, x = self._reduction, trees.tensors((args, kwargs))[0]
         is_last = self._number == len(reduction.blocks) - 1
         mode = _Reducing(reduction, x, None if is_last else self._count_after(x))
+        if mode.state and (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            # Only while it is traced, transformers passes a mask that hides none of the tokens.
+            args, kwargs = trees.mapped(lambda t: None if t.ndim == 4 else t, (args, kwargs))
         with mode:
             forward = self._inner or type(self._block).forward.__get__(self._block)
             output = forward(*args, **kwargs)

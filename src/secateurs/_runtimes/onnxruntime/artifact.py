@@ -1,13 +1,15 @@
 """An exported ONNX file together with the module that it came from."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import own_copy, throwaway
-from secateurs._runtimes.onnxruntime.export import Export, export
+from secateurs._runtimes.onnxruntime.export import Export, export, traced_cnn
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.protocol import Quantization
@@ -47,8 +49,26 @@ class OnnxArtifact:
             self, model=model, exported=exported, quantization=None, int8_layers=frozenset()
         )
 
+    def quick_draft(self, model: nn.Module) -> "OnnxArtifact | None":
+        """For a CNN, torch's older exporter writes the same layers in a fraction of the time."""
+        if self.exported.is_float16 or not (exported := traced_cnn(model, self.call)):
+            return None
+        return replace(self, model=model, exported=exported)
+
     def open(self) -> Run:
         return self.session().opened(self.call)
+
+    def open_at_its_best(self) -> Run:
+        """With its axes fixed, the runtime folds the shape arithmetic and fuses more operators."""
+        return Session(self.exported.file, self.target, self._timed_lengths).opened(self.call)
+
+    @cached_property
+    def _timed_lengths(self) -> dict[str, int]:
+        declared = zip(self.session().input_shapes, trees.tensors(self.call), strict=True)
+        axes = (
+            axis for names, tensor in declared for axis in zip(names, tensor.shape, strict=True)
+        )
+        return {name: length for name, length in axes if isinstance(name, str)}
 
     def predictor(self, divisible: bool) -> "_FilePredictor":
         return _FilePredictor(self, divisible)

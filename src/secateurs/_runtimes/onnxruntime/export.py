@@ -15,6 +15,7 @@ from secateurs._data.distributions import unvalidated
 from secateurs._data.isolation import quiet
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.trace.record import record
 from secateurs._runtimes.onnxruntime.assumptions import SizeAssumptions
 from secateurs._runtimes.onnxruntime.axes import Axis, is_batch, length, variable_axes
 from secateurs._runtimes.onnxruntime.check import (
@@ -38,6 +39,19 @@ FILE_NAME = "model.onnx"
 Axes = tuple[Axis, ...]
 Writer = Callable[[ExportSource, Axes, Path, int | None], SizeAssumptions]
 _WRITERS = (write_captured, write_without_skips, write_traced)
+# Those that both exporters write alike.
+_CNN_OPERATORS = {
+    *("conv2d", "batch_norm", "linear", "add", "mul", "cat", "mean", "dropout"),
+    *("relu", "relu6", "hardtanh", "leaky_relu", "silu", "sigmoid", "hardswish", "hardsigmoid"),
+    *(
+        "max_pool2d",
+        "avg_pool2d",
+        "adaptive_avg_pool2d",
+        "upsample_bilinear2d",
+        "upsample_nearest2d",
+    ),
+    *("flatten", "view", "reshape", "zeros_like", "new_zeros"),
+}
 
 
 class ExportError(SecateursError):
@@ -101,6 +115,20 @@ def export(
         f"The model does not export to ONNX ({summarise(failures[0])}). Rewrite that step with "
         "operators that ONNX has, or leave it out with forward=."
     ) from failures[0]
+
+
+def traced_cnn(model: nn.Module, call: Call) -> Export | None:
+    """Write an unchecked file with fixed shapes. Return None if it is more than a plain CNN."""
+    if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        return None
+    with _silenced(), _collecting([]):
+        source, exported = on_cpu(model, call, ()), Export(Scratch(), (), write_traced)
+        if not half_types(source) and all(
+            x.name in _CNN_OPERATORS for x in record(source.model, source.call).nodes
+        ):
+            write_traced(source, (), exported.file, None)
+            return exported
+    return None
 
 
 class _Exporter:

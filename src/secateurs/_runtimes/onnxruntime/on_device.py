@@ -29,13 +29,19 @@ _ERROR_FACTOR, _ERROR_MARGIN = 2, 0.02
 
 
 def open_session(
-    file: Path | bytes, threads: int | None, profile_in: Path | None = None, providers: Any = None
+    file: Path | bytes,
+    threads: int | None,
+    profile_in: Path | None = None,
+    providers: Any = None,
+    lengths: dict[str, int] | None = None,
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = int(threads or 0)
     # Idle threads would go on spinning, and slow down whichever model is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    for name, length in (lengths or {}).items():
+        options.add_free_dimension_override_by_name(name, length)
     if profile_in:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "profile")
     return onnxruntime.InferenceSession(file, options, providers or ["CPUExecutionProvider"])

@@ -22,9 +22,10 @@ _CUDA = "CUDAExecutionProvider"
 class Session:
     """An open ONNX file, which takes a call's tensors in their order."""
 
-    def __init__(self, file: Path, target: Target) -> None:
+    def __init__(self, file: Path, target: Target, lengths: dict[str, int] | None = None) -> None:
+        """`lengths` fixes dynamic axes, by their names."""
         self._device = torch.device(target.device)
-        self._session = open_on_target(file, target)
+        self._session = open_on_target(file, target, lengths=lengths)
         self.input_names = [each.name for each in self._session.get_inputs()]
         # A dynamic length is a name or None.
         self.input_shapes = [each.shape for each in self._session.get_inputs()]
@@ -77,10 +78,13 @@ def as_array(tensor: Tensor) -> np.ndarray:
 
 
 def open_on_target(
-    file: Path | bytes, target: Target, profile_in: Path | None = None
+    file: Path | bytes,
+    target: Target,
+    profile_in: Path | None = None,
+    lengths: dict[str, int] | None = None,
 ) -> onnxruntime.InferenceSession:
     """Open a file, and refuse the runtime's silent fallback from a GPU to the CPU."""
-    session = open_session(file, target.threads, profile_in, providers(target))
+    session = open_session(file, target.threads, profile_in, providers(target), lengths)
     if torch.device(target.device).type == "cuda":
         if _CUDA not in session.get_providers():
             raise SecateursError(

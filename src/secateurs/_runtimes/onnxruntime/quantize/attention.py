@@ -30,6 +30,7 @@ class _Attention:
     mask: str
     heads: int
     scale: float
+    spreads_mask: bool  # whether the mask has one row, for all queries
 
 
 def declared_shapes(file: Path) -> Shapes:
@@ -79,25 +80,34 @@ class _AttentionMatcher:
         q, k, v = (self._shapes.get(name, []) for name in inputs)
         if not (len(q) == len(k) == len(v) == 4 and q[:2] == k[:2] == v[:2]):
             return None
-        needed = self._needed_mask(mask, [q[2], k[2]])
+        needed, rows = self._needed_mask(mask), self._shapes.get(mask, [])[2:]
+        if needed and rows not in ([q[2], k[2]], [1, k[2]]):
+            return None
         # To the kernel, a scale of 0 means the usual one.
         if needed is None or not isinstance(q[1], int) or not first * second:
             return None
-        return _Attention(inputs, needed, q[1], first * second)
+        return _Attention(inputs, needed, q[1], first * second, rows != [q[2], k[2]])
 
-    def _needed_mask(self, mask: str, positions: list[int | str]) -> str | None:
+    def _needed_mask(self, mask: str) -> str | None:
         """Return the mask's name: empty if it hides nothing, None if the kernel cannot take it."""
         if not mask:
             return ""
         if not (choice := self._inputs(mask, "Where")):
-            return None
+            return mask if self._is_log_of_counts(mask) else None
         visible, hidden = map(self._scalar, choice[1:])
         if visible is None or hidden is None or not np.isfinite([visible, hidden]).all():
             return None
         allowed = self._constants.get((self._inputs(choice[0], "Expand") or choice)[0])
         if allowed is not None and visible == 0 and numpy_helper.to_array(allowed).all():
             return ""
-        return mask if self._shapes.get(mask, [])[2:] == positions else None
+        return mask
+
+    def _is_log_of_counts(self, name: str) -> bool:
+        """Whether it is the bias for merged tokens: the log of a sum, which is at least 1."""
+        while source := self._inputs(name, "Unsqueeze") or self._inputs(name, "Reshape"):
+            name = source[0]
+        (total,) = self._inputs(name, "Log") or [""]
+        return any(self._inputs(each, "ReduceSum") for each in self._inputs(total, "Add"))
 
     def _unscaled(self, name: str) -> tuple[str, float]:
         factors = self._inputs(name, "Mul")
@@ -143,7 +153,11 @@ def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodePr
         add("Reshape", [add("Transpose", [name], perm=_SWAP_HEADS), joined])
         for name in attention.inputs
     ]
-    inputs += ["", "", attention.mask] if attention.mask else []
+    if (mask := attention.mask) and attention.spreads_mask:
+        one = add_constant(graph, f"{output}_one", np.array([1], np.int64))
+        queries = add("Shape", [inputs[0]], start=1, end=2)
+        mask = add("Expand", [mask, add("Concat", [queries, one], axis=0)])
+    inputs += ["", "", mask] if mask else []
     attributes = {"domain": "com.microsoft", "num_heads": attention.heads, "scale": attention.scale}
     result = add("Reshape", [add("MultiHeadAttention", inputs, **attributes), split])
     return [*nodes, helper.make_node("Transpose", [result], [output], perm=_SWAP_HEADS)]

@@ -1,7 +1,7 @@
 """Choosing each weight's bits and block size, within a limit on the file's size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from secateurs._allocate.knapsack import knapsack
 from secateurs._calibrate.rounding import Grid, block_grid, nearest
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
+_SAMPLED_ROWS = 2048
 _UNPACKING_BYTES = 1500  # of the nodes that read one weight
 
 
@@ -23,7 +24,11 @@ class Format:
         return block_grid(layer.weight.matrix, self.bits, self.block, layer.input_energy)
 
 
-TABLES_IN_INT8 = Format(8, 128)
+def in_int8(layer: FileLayer) -> Format:
+    """Return the format of a weight that int8 does not multiply by, such as a table."""
+    return Format(8, layer.weight.values.shape[1] if layer.weight.is_large_lookup else 128)
+
+
 _DEFAULT = Format(4, 32)
 _FORMATS = (Format(4, 128), _DEFAULT, Format(8, 128), Format(8, 32), None)
 
@@ -35,6 +40,8 @@ def size_in(layer: FileLayer, form: Format | None) -> int:
         return 4 * count
     blocks = math.ceil(count / rows / form.block)
     each_row = blocks * (form.block * form.bits // 8 + 2) + math.ceil(blocks * form.bits / 8)
+    if layer.weight.is_large_lookup:  # which has a whole byte for each zero point
+        each_row = blocks * (form.block * form.bits // 8 + 3)
     return rows * each_row + _UNPACKING_BYTES
 
 
@@ -56,6 +63,9 @@ def choose_formats(layers: list[FileLayer], room: float | None) -> list[Format |
 def _losses(layers: list[FileLayer]) -> np.ndarray:
     losses, whole = np.zeros((len(layers), len(_FORMATS))), np.zeros(len(layers))
     for row, layer in enumerate(layers):
+        if layer.weight.is_large_lookup:  # Only its relative error counts, which a sample shows.
+            rows = layer.weight.values[:: math.ceil(len(layer.weight.values) / _SAMPLED_ROWS)]
+            layer = FileLayer(layer.key, replace(layer.weight, values=rows, rows=(1, len(rows))))
         matrix = layer.weight.matrix
         whole[row] = max(layer.loss_from(matrix), 1e-30)
         for column, form in enumerate(filter(None, _FORMATS)):

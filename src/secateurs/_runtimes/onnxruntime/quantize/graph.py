@@ -17,7 +17,7 @@ from torch import Tensor
 
 from secateurs._data.scratch import Scratch
 
-_SMALLEST_TABLE = 1024
+_SMALLEST_TABLE, _LARGE_TABLE = 1024, 2**20
 _LARGEST_VALUE = 1e4  # a constant with larger values is a mask
 
 
@@ -30,6 +30,12 @@ class Weight:
     axes: tuple[int, ...]  # in the order of the matrix form
     rows: tuple[int, int]  # groups and outputs
     nodes: list[NodeProto]  # the convolutions or matrix products that apply it; none for a table
+    is_looked_up: bool = False  # whether it is a table of which only Gathers read rows
+
+    @property
+    def is_large_lookup(self) -> bool:
+        """Whether unpacking all of it, as the file is opened, would take much time and memory."""
+        return self.is_looked_up and self.values.numel() >= _LARGE_TABLE
 
     @property
     def matrix(self) -> Tensor:
@@ -64,8 +70,13 @@ class ConstantWriter:
     def __call__(self, operator: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
         names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         output = output or next(self._names)
-        self._nodes.append(helper.make_node(operator, names, [output], **attributes))
+        self._nodes.append(helper.make_node(operator, names, [output], output, **attributes))
         return output
+
+    def take_nodes(self) -> list[NodeProto]:
+        """Hand over the nodes so far, for a caller who places them."""
+        nodes, self._nodes = self._nodes, []
+        return nodes
 
     def finish(self) -> None:
         """Put the nodes before all others, and drop the initializers that they replace."""
@@ -109,9 +120,17 @@ def find_weights(graph: GraphProto) -> list[Weight]:
             weights.append(Weight(tensor.name, values, (0, *axes[2:], 1), rows, nodes))
         elif kinds == {"MatMul"} and len(shape) == 2:
             weights.append(Weight(tensor.name, values, (1, 0), (1, shape[1]), nodes))
-        elif values.numel() >= _SMALLEST_TABLE and values.abs().max() < _LARGEST_VALUE:
+        elif values.numel() >= _SMALLEST_TABLE and values.norm(torch.inf) < _LARGEST_VALUE:
             rows = 1, values.numel() // shape[-1] if shape[-1] >= 16 else shape[0]
-            weights.append(Weight(tensor.name, values, axes, rows, []))
+            is_looked_up = (
+                len(shape) == 2
+                and rows[1] == shape[0]
+                and all(
+                    node.op_type == "Gather" and not attributes_of(node).get("axis")
+                    for node in users[tensor.name]
+                )
+            )
+            weights.append(Weight(tensor.name, values, axes, rows, [], is_looked_up))
     return weights
 
 
@@ -155,6 +174,14 @@ def drop_unused(graph: GraphProto) -> None:
     del graph.value_info[:]
 
 
+def without(model: ModelProto, initializers: set[str]) -> ModelProto:
+    """Delete these, and return a copy, since protobuf frees nothing until a whole message goes."""
+    for number in reversed(range(len(model.graph.initializer))):
+        if model.graph.initializer[number].name in initializers:
+            del model.graph.initializer[number]
+    return copy.deepcopy(model) if initializers else model
+
+
 def drop_unread_nodes(graph: GraphProto) -> None:
     while True:
         used = _names_read(graph)
@@ -178,6 +205,18 @@ def _names_read(graph: GraphProto) -> set[str]:
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
+def pool_means(graph: GraphProto, images: set[str]) -> None:
+    """Rewrite spatial means of these 4-D tensors as GlobalAveragePool, which has an 8-bit kernel."""
+    constants = {each.name: each for each in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "ReduceMean" and node.input[0] in images and node.input[-1] in constants:
+            axes = numpy_helper.to_array(constants[node.input[-1]]) % 4
+            if sorted(axes.flat) == [2, 3] and attributes_of(node).get("keepdims", 1):
+                node.CopyFrom(
+                    helper.make_node("GlobalAveragePool", node.input[:1], node.output, node.name)
+                )
 
 
 def _split_gemms(graph: GraphProto) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from secateurs._calibrate.rounding import channel_grid, nearest
 from secateurs._data.scratch import Scratch
 from secateurs._runtimes.onnxruntime.on_device import overflows
+from secateurs._runtimes.onnxruntime.quantize.gates import remove_gates, restore_gates
 from secateurs._runtimes.onnxruntime.quantize.graph import shift_outputs
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 from secateurs._runtimes.onnxruntime.quantize.ranges import Ranges
@@ -21,7 +22,18 @@ _ACTIVATIONS = {"Relu", "Clip"}
 # Operators that have 8-bit kernels or only move numbers, so that a run of layers stays in 8 bits.
 _PASS_THROUGH = {
     *_ACTIVATIONS,
-    *("Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", "Split", "Slice", "Pad", "Resize"),
+    *(
+        "Add",
+        "Mul",
+        "Sigmoid",
+        "HardSigmoid",
+        "LeakyRelu",
+        "Concat",
+        "Split",
+        "Slice",
+        "Pad",
+        "Resize",
+    ),
     *("MaxPool", "AveragePool", "GlobalAveragePool", "Reshape", "Transpose"),
 }
 
@@ -54,11 +66,12 @@ def rounded_weights(layer: FileLayer, bits: int, is_tied: bool) -> Tensor:
     return grid.values(codes).scatter_(2, largest, matrix.gather(2, largest))
 
 
-def set_weights(graph: GraphProto, layer: FileLayer, matrix: Tensor) -> None:
-    """Replace a layer's weight, and correct its bias for the mean change of its outputs."""
+def set_weights(graph: GraphProto, layer: FileLayer, rounded: Tensor | None) -> None:
+    """Store a layer's weight, and correct its bias for the mean effect of any rounding."""
+    matrix = layer.weight.matrix if rounded is None else rounded
     tensor = next(each for each in graph.initializer if each.name == layer.weight.name)
     tensor.CopyFrom(numpy_helper.from_array(layer.weight.shaped(matrix), tensor.name))
-    for node in layer.weight.nodes:
+    for node in layer.weight.nodes if rounded is not None else ():
         shift_outputs(graph, node.name, layer.mean_effect(layer.weight.matrix - matrix))
 
 
@@ -83,7 +96,9 @@ def static_nodes(graph: GraphProto, layers: set[str]) -> list[NodeProto]:
 def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: int) -> ModelProto:
     """Quantize nodes with fixed ranges, unsigned because x86 runs signed ones in float."""
     # A node that computes integers, such as lengths, has no range.
-    nodes = [node for node in nodes if node.output[0] in ranges]
+    names, ranges = {node.name for node in nodes if node.output[0] in ranges}, dict(ranges)
+    gates = remove_gates(model.graph, names, ranges)
+    nodes = [node for node in model.graph.node if node.name in names]
     limits = {name: tuple(np.array(x, np.float32) for x in ends) for name, ends in ranges.items()}
     quantizer = QDQQuantizer(
         model,
@@ -98,6 +113,7 @@ def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: 
         extra_options={"ForceQuantizeNoInputCheck": True},
     )
     quantizer.quantize_model()
+    restore_gates(quantizer.model.model.graph, gates)
     quantizer.model.topological_sort()
     return quantizer.model.model
 
@@ -134,7 +150,7 @@ def _rename_new(graph: GraphProto, old_names: set[str]) -> None:
             names[:] = [renamed.get(name, name) for name in names]
 
 
-def rounding_loss(layer: FileLayer, ranges: Ranges, bits: int, with_output: bool) -> float:
+def rounding_loss(layer: FileLayer, ranges: Ranges, bits: int) -> float:
     """Predict the loss from rounding a layer's weights, inputs and outputs, as uniform noise."""
 
     def noise(name: str) -> float:
@@ -145,5 +161,5 @@ def rounding_loss(layer: FileLayer, ranges: Ranges, bits: int, with_output: bool
     by_output = channel_grid(matrix, bits).step.square() / 12 * energy.sum(1).view(-1, 1, 1)
     # A channel that is smaller than the step is lost, but no more than that.
     by_output += matrix.square() @ torch.clamp(energy, max=noise(node.input[0]))[:, :, None]
-    by_output += noise(node.output[0]) if with_output else 0
+    by_output += noise(node.output[0]) if layer.weight.is_convolution else 0
     return (by_output[:, :, 0] * layer.output_importance).sum().item()

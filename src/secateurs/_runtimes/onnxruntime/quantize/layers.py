@@ -31,13 +31,19 @@ class FileLayer:
     macs: int = 0
     statistics: LayerStatistics | None = None
     gains: Tensor | None = None  # each output's scale, from the norm that was folded into the layer
+    input_scales: Tensor | None = None  # by which the file divides the inputs of `statistics`
 
     @cached_property
     def input_energy(self) -> Tensor:
         """Return the mean square of each input, as (groups, columns)."""
         if self.statistics is None:
             return torch.ones(self.weight.rows[0], self.weight.matrix.shape[2])
-        return self.statistics.inputs.diagonal()[:, :-1].cpu() / self.statistics.weight
+        squares = self.statistics.inputs.diagonal()[:, :-1].cpu()
+        return squares / self.statistics.weight / self._scales.square()
+
+    @property
+    def _scales(self) -> Tensor:
+        return torch.ones(1) if self.input_scales is None else self.input_scales
 
     @cached_property
     def output_importance(self) -> Tensor:
@@ -61,13 +67,14 @@ class FileLayer:
         if columns_each_row > 2 or self.statistics.inputs.rows() is not None:
             return balanced(matrix, grid, self.weight.kernel_size)
         gram = self.statistics.inputs.total()[:, :-1, :-1].cpu()
+        gram = gram.div_(self._scales[..., None, :]).div_(self._scales[..., None])
         return compensated(matrix, grid, gram, 0.01 + 0.1 * columns_each_row)
 
     def mean_effect(self, change: Tensor) -> Tensor:
         """Return the mean change of each output that a change of the weights causes."""
         assert self.statistics is not None
         means = self.statistics.inputs.last_column()[:, :-1].cpu() / self.statistics.weight
-        return (change @ means[:, :, None]).flatten()
+        return (change @ (means / self._scales)[:, :, None]).flatten()
 
 
 @dataclass(frozen=True)

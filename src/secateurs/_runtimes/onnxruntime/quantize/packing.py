@@ -37,9 +37,9 @@ def pack(graph: GraphProto, formats: dict[FileLayer, Format], ties: Ties, fast: 
             shift_outputs(graph, node.name, layer.mean_effect(weight.matrix - grid.values(codes)))
         blocks = F.pad(codes, (0, -codes.shape[2] % form.block)).unflatten(2, (-1, form.block))
         stored = (
-            write.constant(_bytes(blocks, form.bits)),
+            write.constant(as_bytes(blocks, form.bits)),
             write("Cast", grid.step.flatten(0, 1).half().numpy(), to=onnx.TensorProto.FLOAT),
-            write.constant(_bytes(grid.zero, form.bits)),
+            write.constant(as_bytes(grid.zero, form.bits)),
         )
         if form.bits == 4 and weight.nodes and not weight.is_convolution:
             _multiply_packed(graph, weight, stored, form, fast)
@@ -50,13 +50,21 @@ def pack(graph: GraphProto, formats: dict[FileLayer, Format], ties: Ties, fast: 
     write.finish()
 
 
-def _bytes(codes: Tensor, bits: int) -> np.ndarray:
+def as_bytes(codes: Tensor, bits: int) -> np.ndarray:
     """Return codes as bytes. Of two 4-bit codes along the last axis, the first is the low half."""
     codes = codes.flatten(0, 1).to(torch.uint8)
     if bits == 4:
         codes = F.pad(codes, (0, codes.shape[-1] % 2))
         codes = codes[..., ::2] + 16 * codes[..., 1::2]
     return codes.contiguous().numpy()
+
+
+def as_numbers(write: ConstantWriter, x: str, bits: int) -> str:
+    """Undo `as_bytes`, for bytes that are cast to float and have a last axis of length 1."""
+    if bits != 4:
+        return x
+    high = write("Floor", write("Mul", x, np.float32(1 / 16)))
+    return write("Concat", write("Sub", x, write("Mul", high, np.float32(16))), high, axis=-1)
 
 
 def _multiply_packed(
@@ -82,10 +90,7 @@ def _unpack(
 
     def numbers(name: str, *shape: int) -> str:
         x = write("Cast", write("Reshape", name, [rows, -1, 1]), to=onnx.TensorProto.FLOAT)
-        if form.bits == 4:
-            high = write("Floor", write("Mul", x, np.float32(1 / 16)))
-            x = write("Concat", write("Sub", x, write("Mul", high, np.float32(16))), high, axis=2)
-        return write("Reshape", x, [rows, *shape])
+        return write("Reshape", as_numbers(write, x, form.bits), [rows, *shape])
 
     def first(name: str, count: int) -> str:
         return write("Slice", name, [0], [count], [1])

@@ -20,11 +20,39 @@ from secateurs._errors import summarise
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention
-from secateurs._runtimes.onnxruntime.quantize.formats import TABLES_IN_INT8, choose_formats, size_in
-from secateurs._runtimes.onnxruntime.quantize.graph import drop_unused, find_weights, folded
+from secateurs._runtimes.onnxruntime.quantize.equalization import (
+    equalize,
+    find_groups,
+    is_depthwise,
+)
+from secateurs._runtimes.onnxruntime.quantize.formats import (
+    Format,
+    choose_formats,
+    in_int8,
+    size_in,
+)
+from secateurs._runtimes.onnxruntime.quantize.graph import (
+    add_constant,
+    drop_unused,
+    find_weights,
+    folded,
+    pool_means,
+    without,
+)
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer, match_layers
+from secateurs._runtimes.onnxruntime.quantize.lookups import pack_lookups
 from secateurs._runtimes.onnxruntime.quantize.packing import pack
-from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
+from secateurs._runtimes.onnxruntime.quantize.ranges import (
+    clipped,
+    observe_channels,
+    observe_extremes,
+)
+from secateurs._runtimes.onnxruntime.quantize.smoothing import (
+    Smoothing,
+    choose_smoothing,
+    divide_inputs,
+    input_of,
+)
 from secateurs._runtimes.onnxruntime.quantize.ties import Ties, find_ties, store_once
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.protocol import (
@@ -49,8 +77,20 @@ class OnnxQuantizer:
         self._source, self._calls = source, _accepted(source, calls)
         self._model = folded(source.exported.file)
         self._shapes = declared_shapes(source.exported.file)
+        pool_means(self._model.graph, {name for name, x in self._shapes.items() if len(x) == 4})
         weights = find_weights(self._model.graph)
         self.layers = match_layers(weights, source.model, self._calls[0], dict(statistics))
+        self._floors: dict[str, float] = {}
+        if any(map(is_depthwise, self.layers)) and (
+            groups := find_groups(self._model.graph, self.layers)
+        ):
+            names = {name for group in groups for name in group.tensors}
+            extremes = observe_channels(self._model, names, self._calls, axis=1)
+            self.layers, self._floors = equalize(self._model.graph, self.layers, groups, extremes)
+        # A large table is kept out of the graph, which is copied and saved many times.
+        self._lookups = [x for x in self._ties if x.weight.is_large_lookup and not self._ties[x]]
+        self._model = without(self._model, {each.weight.name for each in self._lookups})
+        self._smoothing: dict[int, Smoothing] = {}
         self._built: dict[Quantization, OnnxArtifact] = {}
         self._rounded: dict[FileLayer, Tensor] = {}
 
@@ -129,12 +169,41 @@ class OnnxQuantizer:
     def layer_losses(self, quantization: Quantization) -> list[LayerLoss]:
         if quantization.precision == INT4:  # Each weight's format is already chosen by its loss.
             return []
-        ranges, bits = clipped(self._extremes, quantization.clip), quantization.weight_bits
-        return [
-            LayerLoss(x.key, int8.rounding_loss(x, ranges, bits, x.weight.is_convolution), x.macs)
-            for x in self.int8_layers(quantization)
-            if x.statistics
-        ]
+        known = self._smoothed(bits := quantization.weight_bits).losses
+        layers = [each for each in self.int8_layers(quantization) if each.statistics]
+        others = [each for each in layers if each not in known]
+        ranges = clipped(self._extremes, quantization.clip) if others else {}
+        known = {**known, **{x: int8.rounding_loss(x, ranges, bits) for x in others}}
+        return [LayerLoss(each.key, known[each], each.macs) for each in layers]
+
+    def _smoothed(self, bits: int) -> Smoothing:
+        if bits not in self._smoothing:
+            products = [
+                layer
+                for layer, tables in self._ties.items()
+                if [node.op_type for node in layer.weight.nodes] == ["MatMul"] and not tables
+            ]
+            names = {*map(input_of, products)} - {
+                each.name for each in self._model.graph.initializer
+            }
+            extremes = observe_channels(self._runnable(), names, self._calls) if names else {}
+            self._smoothing[bits] = choose_smoothing(self._model.graph, products, extremes, bits)
+        return self._smoothing[bits]
+
+    def _runnable(self) -> ModelProto:
+        """Return the float graph with its large tables, which are in 8 bits to save memory."""
+        if not self._lookups:
+            return self._model
+        model = copy.deepcopy(self._model)
+        self._add_lookups(model, {each: in_int8(each) for each in self._lookups})
+        return model
+
+    def _add_lookups(self, model: ModelProto, formats: Mapping[FileLayer, Format]) -> None:
+        for table in self._lookups:
+            if table in formats:
+                pack_lookups(model.graph, table, formats[table])
+            else:
+                add_constant(model.graph, table.weight.name, table.weight.values.numpy())
 
     def _allowed(self, quantization: Quantization) -> list[FileLayer]:
         """Return the layers that may be quantized. Tied layers stay in float together."""
@@ -161,17 +230,21 @@ class OnnxQuantizer:
             x for node in int8.static_nodes(graph, layers) for x in (*node.input, *node.output)
         }
         names -= {"", *(each.name for each in graph.initializer)}
-        return observe_extremes(self._model, names, self._calls)
+        found = observe_extremes(self._runnable(), names, self._calls)
+        return {
+            name: ends.clip(min=self._floors.get(name, -np.inf)) for name, ends in found.items()
+        }
 
     def _in_int8(self, model: ModelProto, quantization: Quantization) -> ModelProto:
         layers, bits = self.int8_layers(quantization), quantization.weight_bits
+        allowed, smoothing = self._allowed(quantization), self._smoothed(bits)
+        self._add_lookups(model, {x: in_int8(x) for x in self._lookups if x in allowed})
+        divide_inputs(model.graph, smoothing, layers)
         for layer in layers:
-            if layer.statistics:
-                if layer not in self._rounded:
-                    self._rounded[layer] = int8.rounded_weights(
-                        layer, bits, bool(self._ties[layer])
-                    )
-                int8.set_weights(model.graph, layer, self._rounded[layer])
+            if (smooth := smoothing.of(layer)).statistics and layer not in self._rounded:
+                self._rounded[layer] = int8.rounded_weights(smooth, bits, bool(self._ties[layer]))
+            if smooth is not layer or layer.statistics:
+                int8.set_weights(model.graph, smooth, self._rounded.get(layer))
         nodes = [node for layer in layers for node in layer.weight.nodes]
         convolutions = {node.name for node in nodes if node.op_type == "Conv"}
         # Always dynamic: with a bias, a static product has its weights unpacked in every call.
@@ -187,14 +260,12 @@ class OnnxQuantizer:
             linked = int8.static_nodes(model.graph, convolutions)
             model = int8.statically(model, linked, clipped(self._extremes, quantization.clip), bits)
         store_once(model.graph, self._ties)
-        if quantization.most_bytes is not None:
-            drop_unused(model.graph)
-            left = {each.name for each in model.graph.initializer}
-            rest = [
-                x for x in self._allowed(quantization) if x.weight.name in left and x not in layers
-            ]
-            worth = [x for x in rest if size_in(x, TABLES_IN_INT8) < size_in(x, None)]
-            pack(model.graph, dict.fromkeys(worth, TABLES_IN_INT8), {}, fast=False)
+        drop_unused(model.graph)
+        left = {each.name for each in model.graph.initializer}
+        rest = [x for x in allowed if x.weight.name in left and x not in layers]
+        rest = [x for x in rest if x.weight.is_looked_up or quantization.most_bytes is not None]
+        worth = {x: in_int8(x) for x in rest if size_in(x, in_int8(x)) < size_in(x, None)}
+        pack(model.graph, worth, {}, fast=False)
         return model
 
     def _packed(self, model: ModelProto, quantization: Quantization) -> ModelProto:
@@ -202,9 +273,12 @@ class OnnxQuantizer:
         stored, room = [layer for layer in allowed if layer in self._ties], quantization.most_bytes
         if room is not None:
             tied = [table for tables in self._ties.values() for table in tables]
-            room -= model.ByteSize() - sum(size_in(layer, None) for layer in (*stored, *tied))
+            whole = model.ByteSize() + sum(size_in(each, None) for each in self._lookups)
+            room -= whole - sum(size_in(layer, None) for layer in (*stored, *tied))
         chosen = zip(stored, choose_formats(stored, room), strict=True)
         formats = {layer: form for layer, form in chosen if form}
+        self._add_lookups(model, formats)
+        formats = {layer: form for layer, form in formats.items() if layer not in self._lookups}
         pack(model.graph, formats, self._ties, quantization.is_timed)
         store_once(model.graph, self._ties)
         return model

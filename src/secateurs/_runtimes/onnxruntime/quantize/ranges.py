@@ -1,19 +1,23 @@
 """Calibrating the ranges of a file's activations."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
+import torch
 from onnx import ModelProto
+from torch import Tensor
 
 from secateurs._data.calls import Call
 from secateurs._data.scratch import Scratch
+from secateurs._runtimes.onnxruntime.quantize.graph import replace_all
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.target import Target
 
 Ranges = dict[str, tuple[float, float]]
 
+_MOST_EXAMPLES_EACH_CALL = 32
 _CHUNK = 1024  # values, of which only the least and the greatest are kept
 
 
@@ -21,23 +25,45 @@ def observe_extremes(
     model: ModelProto, names: set[str], calls: Sequence[Call]
 ) -> dict[str, np.ndarray]:
     """Return each float tensor's least and greatest value in every chunk, as (2, chunks)."""
-    model, scratch = copy.deepcopy(model), Scratch()
-    del model.graph.output[:]
-    model.graph.output.extend(
-        map(onnx.helper.make_empty_tensor_value_info, wanted := sorted(names))
-    )
-    onnx.save(model, file := scratch.path / "open.onnx")
+
+    def in_chunks(values: Tensor) -> Tensor:
+        size = min(_CHUNK, values.numel())
+        return values.flatten()[values.numel() % size :].view(-1, size)
+
+    return _observe(model, names, calls, in_chunks)
+
+
+def observe_channels(
+    model: ModelProto, names: set[str], calls: Sequence[Call], axis: int = -1
+) -> dict[str, np.ndarray]:
+    """Return the extremes of the channels on `axis`, as (2, examples, channels)."""
+
+    def by_example(values: Tensor) -> Tensor:
+        values = torch.atleast_2d(values).movedim(axis, -1)
+        return values.reshape(len(values), -1, values.shape[-1])[:_MOST_EXAMPLES_EACH_CALL]
+
+    return _observe(model, names, calls, by_example)
+
+
+def _observe(
+    model: ModelProto, names: set[str], calls: Sequence[Call], arrange: Callable[[Tensor], Tensor]
+) -> dict[str, np.ndarray]:
+    """Take the extremes along the second axis of what `arrange` returns."""
+    outputs, scratch = [copy.deepcopy(each) for each in model.graph.output], Scratch()
+    wanted = [*map(onnx.helper.make_empty_tensor_value_info, sorted(names))]
+    replace_all(model.graph.output, wanted)
+    try:
+        onnx.save(model, file := scratch.path / "open.onnx")
+    finally:
+        replace_all(model.graph.output, outputs)
     session = Session(file, Target())
-    found: dict[str, list[np.ndarray]] = {}
+    found: dict[str, list[Tensor]] = {}
     for call in calls:
-        for name, values in zip(wanted, session.run(session.feed(call)), strict=True):
-            if values.dtype == np.float32 and values.size:
-                size = min(_CHUNK, values.size)
-                chunks = values.ravel()[values.size % size :].reshape(-1, size)
-                found.setdefault(name, []).append(np.stack([chunks.min(1), chunks.max(1)]))
-    return {
-        name: np.nan_to_num(np.hstack(parts), posinf=0, neginf=0) for name, parts in found.items()
-    }
+        for name, values in zip(sorted(names), session.outputs(call), strict=True):
+            if values.dtype == torch.float32 and values.numel():
+                parts = arrange(values)
+                found.setdefault(name, []).append(torch.stack([parts.amin(1), parts.amax(1)]))
+    return {name: torch.cat(parts, 1).nan_to_num(0, 0, 0).numpy() for name, parts in found.items()}
 
 
 def clipped(extremes: dict[str, np.ndarray], share: float) -> Ranges:

@@ -12,12 +12,12 @@ from torch import nn
 
 from secateurs._costs.budget import SIZE, TIME
 from secateurs._runtimes.timing import Timing
-from secateurs._search.allocator import Allocator, Proposal, Request
+from secateurs._search.allocator import Allocator, Proposal, Request, Shares
 from secateurs._search.evaluator import Candidate, Evaluator, step_for
 from secateurs._search.pace import Step
 from secateurs._search.timings import Readings
 
-_TRIES = 6  # After so many, the best so far will do.
+_TRIES = {TIME: 4, SIZE: 6}  # After so many, the best so far will do.
 _MOST_TRIES = 12
 _MOST_RECOUNTS = 4
 _HURRIED = 0.85
@@ -48,8 +48,15 @@ class CostTrials:
     """The trials of cuts that all start from one uncut candidate."""
 
     def __init__(
-        self, allocator: Allocator, evaluator: Evaluator, request: Request, base: Candidate
+        self,
+        allocator: Allocator,
+        evaluator: Evaluator,
+        request: Request,
+        base: Candidate,
+        first: Shares | None = None,
     ) -> None:
+        """`first` holds the shares of the costs to try first, if another cut has fitted there."""
+        self._first = first or {}
         self._allocator, self._evaluator, self._request = allocator, evaluator, request
         self._budget = evaluator.budget
         self._uncut = _Trial(
@@ -111,7 +118,8 @@ class CostTrials:
             trial = self._measure(proposal)
             if proposal.allocation.is_smallest and not self._passes(trial):
                 break
-            if self._is_snug(trial) or (self._passing() and len(self._cuts) >= _TRIES):
+            has_tried_enough = len(self._cuts) >= max(_TRIES[name] for name in self.margins)
+            if self._is_snug(trial) or (self._passing() and has_tried_enough):
                 break
         closest = max(self._cuts, key=lambda each: min(self._slack(each).values()))
         return self._largest_passing() or closest.proposal
@@ -177,6 +185,8 @@ class CostTrials:
         return self._passes(trial) and any(each <= self.margins[n].most for n, each in slacks)
 
     def _next_share(self, name: str) -> float:
+        if name in self._first and not self._cuts:
+            return self._first[name]
         trials = [self._uncut, *self._cuts]
         points = [(x.proposal.allocation.shares[name], self._slack(x)[name]) for x in trials]
         return next_share(points, self.margins[name])
@@ -186,7 +196,8 @@ def time_margin(timings: Sequence[Timing]) -> Margin:
     spread = np.median([each.speedup_interval[1] / each.speedup - 1 for each in timings] or [0])
     margin = MARGINS[TIME]
     extra = float(np.clip(spread - _STEADY, 0, _WIDEST_MARGIN - margin.least))
-    return Margin(margin.least + extra, margin.aim + extra, margin.most + extra)
+    # Further drafts could not land closer than a timing is precise.
+    return Margin(margin.least + extra, margin.aim + extra, margin.most + 2 * extra)
 
 
 def next_share(points: list[tuple[float, float]], margin: Margin) -> float:

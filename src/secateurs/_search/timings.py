@@ -68,7 +68,9 @@ class Timer:
         levels = [share * speed(each.timing.candidate) for share, each in ordered]
         for number, (_, readings) in enumerate(ordered):
             neighbours = [*levels[:number][-1:], *levels[number + 1 :][:1]]
-            is_stray = neighbours and all(_differ(levels[number], each) for each in neighbours)
+            # Against one neighbour alone, the prediction is as likely to be wrong as the timing.
+            times = 3 - len(neighbours)
+            is_stray = neighbours and all(_differ(levels[number], x, times) for x in neighbours)
             if is_stray and len(readings.pairs) == 1 and readings is not self.original:
                 self._progress.say("A timing contradicts its neighbours, so it is taken again")
                 first, second = (speed(x.candidate) for x in self._add_reading(readings).pairs)
@@ -89,5 +91,5 @@ class Timer:
         return readings
 
 
-def _differ(first: float, second: float) -> bool:
-    return abs(math.log(first / second)) > math.log(_CONTRADICTION)
+def _differ(first: float, second: float, times: int = 1) -> bool:
+    return abs(math.log(first / second)) > times * math.log(_CONTRADICTION)

@@ -208,7 +208,7 @@ def attributes_of(node: NodeProto) -> dict[str, Any]:
 
 
 def pool_means(graph: GraphProto, images: set[str]) -> None:
-    """Rewrite spatial means of these 4-D tensors as GlobalAveragePool, which has an 8-bit kernel."""
+    """Rewrite these 4-D tensors' spatial means as GlobalAveragePool, which runs in 8 bits."""
     constants = {each.name: each for each in graph.initializer}
     for node in graph.node:
         if node.op_type == "ReduceMean" and node.input[0] in images and node.input[-1] in constants:

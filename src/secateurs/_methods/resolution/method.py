@@ -72,8 +72,10 @@ class Resolution(AdapterMethod):
     def _between(
         self, analysis: Analysis, image: Image, place: Place, measured: list[Choice]
     ) -> Iterator[Choice]:
-        """Halve the steps between the measured sizes, by lowering one side before the other."""
-        for larger, smaller in pairwise(measured) if len(place.size) == 2 else ():
+        """Whole patches make coarse steps. Halve them, by lowering one side before the other."""
+        for larger, smaller in (
+            pairwise(measured) if len(place.size) == 2 and image.patch > 1 else ()
+        ):
             assert isinstance(larger.adapter, Resize) and isinstance(smaller.adapter, Resize)
             size = smaller.adapter.after[0], larger.adapter.after[1]
             with suppress(UnsuitableSizeError):

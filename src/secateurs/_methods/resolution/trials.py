@@ -17,7 +17,7 @@ from secateurs._graph.surgery.resize import Resize, Size
 from secateurs._methods.measured import adapted
 from secateurs._methods.resolution.places import SHORTEST_SIDE, Image, Place, position_tables
 
-_MOST_SIZES = 14  # up to the whole side
+_USUAL_UNIT, _FEWEST_SIZES, _MOST_SIZES = 8, 16, 32  # the pixels between sizes, and their number
 _SMALLEST_SHARE = 0.3  # of the side
 _USUAL_STRIDE = 32
 # Integers that may equal a side by chance, as in a ViT that is 384 wide and takes 384 pixels.
@@ -32,7 +32,7 @@ class UnsuitableSizeError(Exception):
 def smaller_sizes(size: Size, patch: int) -> list[Size]:
     """List sizes of about the same proportions, the largest first. Short axes stay whole."""
     longest, unit = max(size), patch
-    while longest / unit > _MOST_SIZES * 1.2:
+    while longest / unit > min(_MOST_SIZES, max(_FEWEST_SIZES, longest / _USUAL_UNIT)):
         unit *= 2
     sides = range((longest - 1) // unit * unit, int(_SMALLEST_SHARE * longest), -unit)
 

@@ -2,10 +2,12 @@
 
 import io
 import logging
+import os
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -59,3 +61,17 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Discard all output, also that of C++ code, such as the graph that a failed export prints."""
+    with ExitStack() as stack:
+        sink = stack.enter_context(Path(os.devnull).open("wb"))
+        for descriptor in (1, 2):
+            with suppress(OSError):  # a process without a console has none
+                stack.callback(os.close, saved := os.dup(descriptor))
+                stack.callback(os.dup2, saved, descriptor)
+                os.dup2(sink.fileno(), descriptor)
+        with quiet():
+            yield

@@ -1,8 +1,7 @@
 """Exporting to ONNX. An input axis is dynamic only if the file is right at other lengths."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from torch import nn
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.distributions import unvalidated
-from secateurs._data.isolation import quiet
+from secateurs._data.isolation import silenced
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
 from secateurs._graph.trace.record import record
@@ -102,7 +101,7 @@ def export(
         keep_float16: Leave a float16 model in float16 if it exports so, as suits a GPU.
     """
     failures: list[BaseException] = []
-    with _silenced(), unvalidated(), _collecting(failures):
+    with silenced(), unvalidated(), _collecting(failures):
         source = on_cpu(model, call, tuple(others))
         types = half_types(source)
         keeps = types == {torch.float16} and (like.is_float16 if like else keep_float16)
@@ -121,7 +120,7 @@ def traced_cnn(model: nn.Module, call: Call) -> Export | None:
     """Write an unchecked file with fixed shapes. Return None if it is more than a plain CNN."""
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return None
-    with _silenced(), _collecting([]):
+    with silenced(), _collecting([]):
         source, exported = on_cpu(model, call, ()), Export(Scratch(), (), write_traced)
         if not half_types(source) and all(
             x.name in _CNN_OPERATORS for x in record(source.model, source.call).nodes
@@ -262,17 +261,3 @@ def _collecting(failures: list[BaseException]) -> Iterator[None]:
         ):
             error = error.__cause__
         failures.append(error)
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """Discard all output, also that of torch's C++ code, which prints a graph when it fails."""
-    with ExitStack() as stack:
-        sink = stack.enter_context(Path(os.devnull).open("wb"))
-        for descriptor in (1, 2):
-            with suppress(OSError):  # a process without a console has none
-                stack.callback(os.close, saved := os.dup(descriptor))
-                stack.callback(os.dup2, saved, descriptor)
-                os.dup2(sink.fileno(), descriptor)
-        with quiet():
-            yield

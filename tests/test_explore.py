@@ -119,6 +119,15 @@ def test_each_saved_point_is_an_ordinary_result(frontier, tmp_path):
         frontier.save(tmp_path / "picked")
 
 
+def test_a_model_that_has_been_cut_can_be_explored(monkeypatch, tmp_path):
+    monkeypatch.setattr(along_frontier, "_MOST_RESULTS", 1)
+    model, x = job()
+    cut = sec.prune(model, x[:2]).model
+    (result,) = sec.explore(cut, x, target=ON_TORCH, progress=False).results
+    result.save(tmp_path)
+    assert same_weights(sec.load(tmp_path, model), result.model)
+
+
 def stop_at(monkeypatch, cuts):
     """Press Ctrl-C at a later cut, and list the cuts that are evaluated."""
     evaluate, keys = Evaluator._evaluate, []

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from machines import Machine
 from users import photos, reviews, run, text_model, timm_model
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -43,6 +44,16 @@ def test_the_tutorial(monkeypatch):
 def test_the_page_on_training(capsys):
     follow("training.md", {"steps=200": "steps=5"})
     assert capsys.readouterr().err.count("Training") == 2
+
+
+def test_the_page_on_explore(monkeypatch):
+    monkeypatch.setattr("secateurs._search.along_frontier._MOST_RESULTS", 1)
+    Machine(monkeypatch)
+    photos(Path("photos"), each=8)
+    (printed,) = follow("explore.md", {r"timm:\S+": timm_model(Path("resnet"))})
+    assert "Drop (95% interval)" in printed
+    assert Path("small/model.onnx").stat().st_size <= 0.5e6
+    assert len([*Path("frontier").glob("*/model.onnx")]) == 1
 
 
 def test_the_recipes(capsys):

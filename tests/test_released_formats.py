@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import secateurs as sec
+from secateurs._store.frontier_folder import open_frontier
 
 FOLDERS = sorted(Path(__file__).with_name("released").glob("format-*"))
 
@@ -28,8 +29,37 @@ class Original(nn.Module):
         return self.head(self.layer(self.middle(x)))
 
 
+class Block(nn.TransformerEncoderLayer):
+    def __init__(self):
+        super().__init__(8, 2, 8, batch_first=True, norm_first=True)
+
+
+class Adaptable(nn.Module):
+    """From format 3 on. Its image was resized, its patches merged and its vocabulary cut."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.positions = nn.Conv2d(1, 8, 2, 2), nn.Parameter(torch.zeros(1, 37, 8))
+        self.words, self.blocks = nn.Embedding(20, 8), nn.Sequential(Block(), Block())
+
+    def forward(self, x):
+        first = self.words(x[:, 0, 0, :1].abs().mul(8).long().clamp(max=19))
+        tokens = torch.cat([first, self.patches(x).flatten(2).mT], 1) + self.positions
+        return self.blocks(tokens)[:, 0]
+
+
+def original_of(folder):
+    return Adaptable() if folder.name == "format-3" else Original()
+
+
+def test_a_released_frontier_opens():
+    frontier = open_frontier(Path(__file__).with_name("released") / "frontier-1")
+    assert [each.drop > 0 for each in frontier.points.values()] == [True, True]
+    assert len(frontier.trials) == 2
+
+
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_released_folder_opens(folder):
     example = json.loads((folder / "example.json").read_text())
-    output = sec.load(folder, Original())(torch.tensor(example["input"]))
+    output = sec.load(folder, original_of(folder))(torch.tensor(example["input"]))
     torch.testing.assert_close(output, torch.tensor(example["output"]))

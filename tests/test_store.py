@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nets import Net, ResidualNet, blobs, fit, mlp, same_weights, shrink
 from oracle import gap
-from test_released_formats import FOLDERS, Original
+from test_released_formats import FOLDERS, original_of
 from torch import nn
 
 import secateurs as sec
@@ -194,12 +194,12 @@ def test_any_edit_of_a_plan_is_refused_or_gives_the_saved_weights(released, tmp_
     part = data.draw(st.sampled_from(["cuts"] * 5 + list(plan)))
     (tmp_path / "plan.json").write_text(json.dumps(plan | {part: mutated(plan[part], data.draw)}))
     shutil.copyfile(released / "model.safetensors", tmp_path / "model.safetensors")
-    model = Original()
+    model = original_of(released)
     before = copy.deepcopy(model)
     with contextlib.suppress(sec.SecateursError):
         assert same_weights(sec.load(tmp_path, model), sec.load(released, model))
     assert same_weights(model, before)
-    assert (repr(model), model.width) == (repr(before), before.width)
+    assert (repr(model), vars(model).get("width")) == (repr(before), vars(before).get("width"))
 
 
 def test_a_plan_cannot_reach_what_copies_of_the_model_share(saved):

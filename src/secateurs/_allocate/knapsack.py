@@ -1,30 +1,18 @@
 """The multiple-choice knapsack: one option from each group, for the least loss within limits."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import block_diag
 
+from secateurs._data.isolation import silenced
+
 # A count, not a time, so that the solver's answer does not depend on the machine.
 _MOST_NODES = 200
 
 
-@contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """The solver's C code now and then prints a line, which would spoil a program's output."""
-    stdout = os.dup(1)
-    try:
-        os.dup2(2, 1)
-        yield
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
-
-
-@_printing_to_stderr()
+@silenced()  # The solver's C code now and then prints a line.
 def knapsack(
     losses: Sequence[np.ndarray], costs: Sequence[np.ndarray], limits: np.ndarray
 ) -> list[int] | None:

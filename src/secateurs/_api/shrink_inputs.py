@@ -94,7 +94,7 @@ def read_inputs(
     extensions = Extensions(model, training, options.max_examples, options.seed, progress)
     with isolated(options.seed):
         analysis, calibration, held_out = _read(model, given, options, budget, extensions, progress)
-    applicable(selected, analysis, request.names)
+        applicable(selected, analysis, request.names)
     if Vocabulary in selected:
         require_editable(options.tokenizer)
     settings = {"methods": request, "protect": analysis.protected, "seed": options.seed}

@@ -117,7 +117,8 @@ class AlongFrontier:
         request = Request(curve.base.allocation.config, {curve.cost: share}, latency, corrections)
         proposal = allocator.propose(request)
         allocation, key = proposal.allocation, proposal.edit.key
-        if not allocation.fits:
+        has_ended = any(x.is_last and x.curve == curve.name for x in self._results.trials)
+        if not (allocation.fits or has_ended):
             share = allocation.shares.get(curve.cost, 1)
         trial = Trial(key, curve.name, share, curve.base.divergence, not allocation.fits)
         if not proposal.edit.is_cut:

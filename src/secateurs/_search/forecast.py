@@ -10,6 +10,7 @@ import torch
 from secateurs._calibrate.calibration import Calibration
 from secateurs._calibrate.precision import fast_products
 from secateurs._data.devices import device_of
+from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.sites import Site
@@ -92,7 +93,8 @@ class Forecast:
 def forecast(analysis: Analysis, calibration: Calibration, exports: bool) -> Forecast:
     model, device = throwaway(analysis.model), device_of(analysis.model)
     batch = calibration.batches[len(calibration.batches) // 2]
-    example = _least_seconds(lambda: batch.call.outputs(model), device) / batch.size
+    with seeded(0):  # How often it runs depends on the machine, and must change no later draw.
+        example = _least_seconds(lambda: batch.call.outputs(model), device) / batch.size
     matrix = torch.ones(_MATRIX, _MATRIX, device=device)
     with fast_products(analysis, calibration):
         each_mac = _least_seconds(lambda: matrix @ matrix, device) / _MATRIX**3

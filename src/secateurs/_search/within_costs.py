@@ -99,7 +99,8 @@ class WithinCosts:
         if best is None:
             slack = max(each.slack for each, _ in self._finished)
             # The slow methods reach further than the others do alone.
-            deeper = [x for x in approaches if not x.left_out and (x.base, self._slow) in tried]
+            done = [base for base, left_out in tried if self._slow and left_out >= self._slow]
+            deeper = [x for x in approaches if not x.left_out and x.base in done]
             faster = [x for x in approaches if x.slack > slack and math.isfinite(x.expected)]
             untried = [x for x in faster + deeper if (x.base, x.left_out) not in tried]
             return min(untried, key=self._promise, default=None)
@@ -119,10 +120,14 @@ class WithinCosts:
         """Consider the slow methods only if the others are not likely to be enough."""
         quick: list[_Approach] = []
         if self._slow and (self._allocator.has_quick_methods or not self._has_time_to_repair):
-            quick = [self._approach(each, self._slow) for each in bases]
+            quick = [x for each in bases for x in self._with_single_adapters(each, self._slow)]
             tried = [(each.base, each.left_out) for each, _ in self._finished]
             reached = [x.expected for x in quick if (x.base, x.left_out) not in tried]
-            least = min([*reached, best.divergence if (best := self._best()) else math.inf])
+            if best := self._best():
+                reached.append(best.divergence)
+            elif self._finished:  # They were predicted to reach the budget, and did not.
+                reached = []
+            least = min(reached, default=math.inf)
             if least <= _HARD_TO_BEAT:
                 return quick
             if reason := self._why_not_slow(least):
@@ -130,7 +135,16 @@ class WithinCosts:
                 return quick
         self.notes = []
         reachable = [each for each in quick if math.isfinite(each.expected)]
-        return reachable + [self._approach(each, frozenset()) for each in bases]
+        return reachable + [
+            x for each in bases for x in self._with_single_adapters(each, frozenset())
+        ]
+
+    def _with_single_adapters(self, base: Candidate, left_out: frozenset[str]) -> list[_Approach]:
+        """Where the allocator mixes adapters, also offer each without the others."""
+        mix = self._approach(base, left_out)
+        used = {name for name, loss in mix.losses.items() if loss} - self._slow
+        singles = (self._approach(base, left_out | (used - {name})) for name in sorted(used))
+        return [mix, *singles] if len(used) > 1 else [mix]
 
     def _why_not_slow(self, divergence: float) -> str | None:
         """`divergence` is the least with which the budget can be met without the slow methods."""
@@ -163,7 +177,10 @@ class WithinCosts:
         }
         request = self._request(base, left_out, in_float=True)
         found = self._allocator.allocate(replace(request, limits={**request.limits, **limits}))
-        loss = sum(self._corrections[name] * each for name, each in found.losses.items())
+        losses = {name: self._corrections[name] * each for name, each in found.losses.items()}
+        # Fewer pixels and fewer tokens use up the same redundancy, so their errors add up in full.
+        loss = sum(max(x, 0) ** 0.5 for name, x in losses.items() if name not in self._slow) ** 2
+        loss += sum(x for name, x in losses.items() if name in self._slow)
         expected = base.divergence + loss if found.fits else math.inf
         needs_repair = any(found.losses.get(name) for name in self._slow)
         return _Approach(base, left_out, found.losses, expected, self._slack(base), needs_repair)

@@ -33,16 +33,22 @@ def load(path: str | PathLike[str], model: Model) -> Model:
     Returns:
         The small model, in eval mode, on the device and in the floating type of `model`.
     """
-    plan, weights = _read(folder.current(Path(path)))
+    return rebuilt(Path(path), model, None)
+
+
+def rebuilt(path: Path, model: Model, done: Plan | None) -> Model:
+    """`done` is the part of the saved plan that the model has been through already."""
+    plan, weights = _read(folder.current(path))
     with isolated():
         small = own_copy(model)
-        if difference := _first_difference(plan._original_shapes, state_shapes(small)):
+        shapes = done._original_shapes if done else state_shapes(small)
+        if difference := _first_difference(plan._original_shapes, shapes):
             raise SecateursError(
                 f"This is not the model that '{path}' was cut from: {difference}. "
                 "Pass a fresh instance of the original, uncut model."
             )
         try:
-            for cut in plan._cuts:
+            for cut in plan._cuts[len(done._cuts) if done else 0 :]:
                 _require_inside(cut, small)
                 apply_cut(small, cut)
         except Exception as error:  # a plan that was tampered with can fail anywhere

@@ -136,9 +136,10 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
     weights = weights_file(result.model)
     (staging / folder.WEIGHTS).write_bytes(weights)
     (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")
-    # `AutoTokenizer` looks in the folder itself, and the command line in the subfolder.
-    for place in (staging, staging / folder.PROCESSOR) if result.tokenizer is not None else ():
-        result.tokenizer.save_pretrained(place)
+    if hasattr(result.tokenizer, "save_pretrained"):
+        # `AutoTokenizer` looks in the folder itself, and the command line in the subfolder.
+        for place in (staging, staging / folder.PROCESSOR):
+            result.tokenizer.save_pretrained(place)
     report, exported, problems = result.report, result._exported, []
     if hashlib.sha256(weights).digest() != result._measured_weights:
         if _is_quantized(report):

@@ -15,7 +15,7 @@ from secateurs._data.scratch import Scratch
 from secateurs._evaluate.report import Report
 from secateurs._runtimes.onnxruntime.export import Export
 from secateurs._store import folder, plan_file
-from secateurs._store.load import load
+from secateurs._store.load import rebuilt
 from secateurs._store.result import Result
 
 
@@ -57,12 +57,14 @@ class StoredResult(Result):
 
     def _opened(self) -> Result:
         origin, exported = self._origin, None
-        origin.place(model := load(self._path, origin.original))
+        origin.place(
+            model := rebuilt(self._path, origin.original, plan_file.attached(origin.original))
+        )
         if origin.exported and (self._path / folder.ONNX).is_file():
             exported = replace(origin.exported, folder=Scratch())
             for file in self._path.glob(f"{folder.ONNX}*"):
                 shutil.copyfile(file, exported.folder.path / file.name)
         tokenizer = origin.tokenizer
-        if tokenizer is not None:
+        if hasattr(tokenizer, "save_pretrained"):
             tokenizer = type(tokenizer).from_pretrained(self._path / folder.PROCESSOR)
         return Result(model, self.plan, self.report, origin.call, exported, tokenizer)

@@ -11,6 +11,7 @@ from secateurs._data.isolation import isolated
 from secateurs._evaluate.costs import counted
 from secateurs._graph.rules.groups import Group
 from secateurs._inputs.models import open_module
+from secateurs._methods.registry import METHODS
 
 
 def run(given: InspectArguments) -> CommandOutput:
@@ -26,6 +27,7 @@ def run(given: InspectArguments) -> CommandOutput:
             "groups": [*map(_described, analysis.coupling.groups)],
             "pinned": [*map(_described, analysis.coupling.pinned)],
             "branches": [list(branch.modules) for branch in analysis.branches],
+            "obstacles": {each.name: each.obstacle(analysis) for each in METHODS if each.adapts},
         }
         return CommandOutput(f"Inputs: {figures['inputs']}\n{Structure(analysis)}", figures)
 

@@ -73,12 +73,13 @@ def test_the_cut_is_corrected_until_the_measurement_holds(machine, budget):
     assert all(layer.out_features % 4 == 0 for layer in result.model[:-1:2])
 
 
-def test_a_final_measurement_that_misses_is_not_reported_as_met(machine):
+@pytest.mark.parametrize("slow_timings", [1, 3])
+def test_a_final_timing_that_misses_is_taken_again_and_never_reported_as_met(machine, slow_timings):
     first = shrink(*WIDE, speedup=2)
-    machine.errors = {2 * len(machine.timed) - 1: 1.1}
+    machine.errors = {2 * len(machine.timed) - 1 + n: 1.1 for n in range(slow_timings)}
     second = shrink(*WIDE, speedup=2)
     assert second.report.to_dict()["speedup"] >= 2
-    assert size(second.model) < size(first.model)
+    assert (size(second.model) < size(first.model)) == (slow_timings == 3)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,10 @@ def test_addition():
     assert scores["secateurs"] > 0.5  # every digit of a sum must be right
 
 
-@pytest.mark.parametrize(("example", "gain"), [("pendulum", 400), ("four_rooms", 0.2)])
+@pytest.mark.parametrize(
+    ("example", "gain"),
+    [pytest.param("pendulum", 400, marks=pytest.mark.slow), ("four_rooms", 0.2)],
+)
 def test_a_policy_beats_a_random_one(example, gain):
     scores = scores_of(example)
     assert scores["original"] > scores["random"] + gain

@@ -156,7 +156,7 @@ def test_a_depthwise_network_with_hard_swish_and_uneven_channels_runs_all_in_int
         quantizer = OnnxQuantizer(original, [Call((x[:48],), {})], {})
         artifact = quantizer(Quantization(STATIC_INT8, weight_bits=7))
         (got,), wanted = artifact.session().outputs(Call((x[48:],), {})), model(x[48:]).detach()
-        return ((got - wanted).norm() / wanted.norm()).item(), artifact.exported.file
+        return ((got - wanted).norm() / wanted.norm()).item(), artifact.exported.file.read_bytes()
 
     equalized, file = error_and_file()
     options = onnxruntime.SessionOptions()

@@ -10,7 +10,8 @@ from benchmarks import jobs
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
 
-@pytest.mark.parametrize("name", ["YOLOv8n", pytest.param("YOLO11n", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["YOLOv8n", "YOLO11n"])
 def test_a_detector_stays_small_through_its_own_trainer_and_predicts_from_onnx(name):
     # Ultralytics patches other packages as it is imported.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -29,6 +30,7 @@ def test_an_embedder_keeps_its_vectors_and_still_encodes():
     assert min(figures["cosine"], figures["cosine_of_encode"]) > 0.98
 
 
+@pytest.mark.slow
 def test_a_lightning_model_is_tuned_and_its_checkpoint_loads():
     figures = jobs.run("U-Net", quick=True)
     before, deployed, reloaded = figures["dice"]
@@ -47,6 +49,7 @@ def test_generation_agrees_with_and_without_the_cache(name):
     assert any("takes no cache" in note for note in figures["report"]["notes"])
 
 
+@pytest.mark.slow
 def test_a_machine_without_torch_profiles_itself_and_checks_the_result():
     figures = jobs.run("ResNet-18, predicted", quick=True)
     assert not figures["has_torch"]

@@ -210,7 +210,9 @@ def during_the_work(monkeypatch, action):
 
 
 def test_a_second_run_is_refused_before_its_work(run, monkeypatch):
-    monkeypatch.setattr(command, "open_module", lambda *_: pytest.fail("it began to work"))
+    monkeypatch.setattr(
+        command.searching, "open_module", lambda *_: pytest.fail("it began to work")
+    )
     with reserved(Path("out"), overwrite=False):
         outcome = run(SHRINK)
     assert outcome.exit_code == 1

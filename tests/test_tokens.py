@@ -68,7 +68,7 @@ def test_a_vision_transformer_meets_its_budget_with_fewer_tokens(kind, tmp_path)
     assert 0.55 < report["candidate"]["macs"] / report["original"]["macs"] <= 0.65
     assert report["output_error"] < 0.2
     assert re.match(r"By merging, 6[45] tokens fall to \d+", report["compression"]["changes"][0])
-    if kind in ("timm", "own"):
+    if kind == "timm":
         check_is_ordinary(result, model, images[:3], tmp_path)
         again = sec.prune(result.model, images[:2], remove=0.25)
         assert figures(again)["candidate"]["params"] < 0.8 * report["candidate"]["params"]

@@ -198,8 +198,8 @@ class WithinCosts:
     def _trials(self, approach: _Approach) -> CostTrials:
         allocator, request = self._allocator, self._request(approach.base, approach.left_out)
         fitted = [x for a, x in self._finished if a.base is approach.base and x is self._best()]
-        first = fitted[0].allocation.shares if fitted and self._budget.costs == {TIME} else None
-        trials = CostTrials(allocator, self._evaluator, request, approach.base, first)
+        shares = fitted[0].allocation.shares if fitted and self._budget.costs == {TIME} else None
+        trials = CostTrials(allocator, self._evaluator, request, approach.base, shares)
         reallocate = self._evaluator.hooks.reallocate
         if reallocate is None or not (first := trials.best()).edit.is_cut:
             return trials

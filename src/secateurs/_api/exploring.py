@@ -149,5 +149,6 @@ class _SavedResults:
 def _in_words(figures: Figures, name: str | None) -> str:
     if name is None:
         return "That result is no better than an earlier one, so it is not kept"
-    drop = "unknown" if figures.drop is None else verdict_format(figures).with_unit(figures.drop)
-    return f"Finished the result {name}, whose drop is {drop}"
+    metric = verdict_format(figures)
+    drop = "unknown" if figures.drop is None else metric.with_unit(figures.drop)
+    return f"Finished the result {name}. {metric.title}: the drop is {drop}"

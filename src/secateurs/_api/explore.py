@@ -58,7 +58,7 @@ def explore(
     Args:
         model: Any module. It is not changed.
         data: As in `shrink`.
-        minutes: The time that the call may take. Without it, up to twelve results are made.
+        minutes: The time that the call may take. At most twelve results are made.
         methods: As in `shrink`, but "auto" by default.
         metric: As in `shrink`.
         queries: As in `shrink`.

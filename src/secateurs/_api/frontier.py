@@ -98,10 +98,7 @@ class Frontier:
 
         An earlier frontier there is replaced, and your own files are left as they are.
         """
-        self._save(open_frontier(Path(path)))
-
-    def _save(self, there: FrontierFolder) -> None:
-        stored = self._stored
+        stored, there = self._stored, open_frontier(Path(path))
         if there.path.resolve() == stored.path.resolve():
             return
         try:

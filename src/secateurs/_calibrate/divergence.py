@@ -59,7 +59,7 @@ def divergence(before: list[Tensor], after: list[Tensor], call: Call) -> float:
 def aligned(old: Tensor, new: Tensor) -> Tensor:
     """Shift and scale each row of logits or each embedding towards the original's.
 
-    That changes no prediction and no cosine. After a resize, it can be nine tenths of the squared
+    That changes no predicted class. After a resize, it can remove nine tenths of the squared
     error, which would make a resize look far worse than a cut that changes as many predictions.
     """
     is_wide = old.ndim == 2 and old.shape[1] >= _LEAST_CLASSES and old.shape == new.shape

@@ -1,6 +1,5 @@
 """secateurs explore"""
 
-import json
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -60,9 +59,9 @@ def run(given: ExploreArguments) -> CommandOutput:
             if not given.workdir:
                 with suppress(OSError):
                     workdir.rmdir()  # only if nothing is left to resume from
-    names = [*open_frontier(output).points]
+    names = [*frontier._stored.points]
     text = f"{frontier}\n\nSaved in {output}: {PAGE}, and the results {', '.join(names)}"
-    figures = {x: json.loads((output / x / folder.REPORT).read_bytes()) for x in names}
+    figures = {x: each.report.to_dict() for x, each in zip(names, frontier.results, strict=True)}
     if was_stopped:
         error = "Stopped before the end. The same command goes on from these results."
         return CommandOutput(text, figures, Exit.STOPPED, error)

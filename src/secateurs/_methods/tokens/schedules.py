@@ -9,7 +9,7 @@ _LEAST_SHARE = 0.04  # of the tokens
 def schedule(tokens: int, leading: int, blocks: int, share: float, delay: float) -> tuple[int, ...]:
     """Return the count before each block that leaves this share of the work, if any does.
 
-    At a `delay` of 1, every block merges as many tokens. Above that, later blocks merge more.
+    A higher `delay` moves the merges towards the later blocks.
     """
     others, depths = tokens - leading, (np.arange(blocks) / max(blocks - 1, 1)) ** delay
 

@@ -1,7 +1,7 @@
 """Choosing each weight's bits and block size, within a limit on the file's size."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def _losses(layers: list[FileLayer]) -> np.ndarray:
     for row, layer in enumerate(layers):
         if layer.weight.is_large_lookup:  # Only its relative error counts, which a sample shows.
             rows = layer.weight.values[:: math.ceil(len(layer.weight.values) / _SAMPLED_ROWS)]
-            layer = FileLayer(layer.key, replace(layer.weight, values=rows, rows=(1, len(rows))))
+            layer = layer.with_rows(rows)
         matrix = layer.weight.matrix
         whole[row] = max(layer.loss_from(matrix), 1e-30)
         for column, form in enumerate(filter(None, _FORMATS)):

@@ -5,7 +5,7 @@ by the ratio of each output's L1 and L2 norms, which no scale changes.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -52,6 +52,10 @@ class FileLayer:
             return torch.ones(self.weight.rows)
         squares = self.statistics.gradients.diagonal().cpu().view(self.weight.rows)
         return (squares / self.gains.square()).nan_to_num(0, 0)
+
+    def with_rows(self, rows: Tensor) -> "FileLayer":
+        """Return a table that holds only these rows of this one."""
+        return FileLayer(self.key, replace(self.weight, values=rows, rows=(1, len(rows))))
 
     def loss_from(self, change: Tensor) -> float:
         """Predict the loss from a change of the weights, with its entries taken as independent."""

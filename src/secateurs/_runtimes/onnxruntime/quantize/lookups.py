@@ -1,7 +1,5 @@
 """Storing a large embedding table as small integers, of which a call unpacks only its own rows."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import torch
@@ -55,7 +53,7 @@ def pack_lookups(graph: GraphProto, table: FileLayer, form: Format) -> None:
 
 
 def _packed(table: FileLayer, rows: torch.Tensor, form: Format) -> tuple[np.ndarray, ...]:
-    part = FileLayer(table.key, replace(table.weight, values=rows, rows=(1, len(rows))))
+    part = table.with_rows(rows)
     grid = form.grid(part)
     codes = F.pad(nearest(part.weight.matrix, grid), (0, -rows.shape[1] % form.block))
     return as_bytes(codes, form.bits), grid.step[0].half().numpy(), grid.zero[0].byte().numpy()

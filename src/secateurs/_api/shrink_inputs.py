@@ -189,6 +189,7 @@ def _split_for_max_drop(held_out: HeldOut, budget: Budget, divisible: bool) -> H
             (search if is_halved and number % 2 == 0 else report).append(batch)
     if not report:
         raise SecateursError("max_drop needs held-out examples, and there is only one. Pass more.")
-    held_out = replace(held_out, batches=report, for_search=search or held_out.for_search)
+    count, search_part = sum(each.size for each in report), search or held_out.for_search
+    held_out = replace(held_out, batches=report, for_search=search_part, count=count)
     note = "Other held-out examples steered the search, and gave the frontier's figures."
     return replace(held_out, notes=(*held_out.notes, note)) if budget.wants_fastest else held_out

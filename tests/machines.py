@@ -42,7 +42,7 @@ class Machine:
         ms = self.fixed_ms + (10 - self.fixed_ms) * share
         return ms * (self.quantized_share if artifact.quantization else 1)
 
-    def _time(self, original, candidate):
+    def _time(self, original, candidate, is_rough=False):
         self._original_size = size(original.model) if candidate is original else self._original_size
         ms = self.milliseconds(candidate, original)
         if candidate is not original:

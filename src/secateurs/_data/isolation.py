@@ -1,5 +1,6 @@
 """Setting the process's global state for our work, and restoring it afterwards."""
 
+import gc
 import io
 import logging
 import os
@@ -48,6 +49,18 @@ def isolated(seed: int = 0) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Put off Python's garbage collection, which would scan an exporter's objects many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """Making private copies of the user's model, and listing its tensors."""
 
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import save, save_file
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -101,10 +104,35 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def weights_file(model: nn.Module) -> bytes:
     """The model's tensors in the safetensors format."""
-    tensors = stored_tensors(model).items()
-    layout = torch.contiguous_format
-    copies = {key: t.detach().to("cpu", copy=True, memory_format=layout) for key, t in tensors}
-    return save(copies, {CHECKSUM_KEY: checksum(copies)})
+    tensors = _savable(model)
+    return save(tensors, {CHECKSUM_KEY: checksum(tensors)})
+
+
+def save_weights(model: nn.Module, file: Path) -> str:
+    """Write what `weights_file` returns without holding it in memory, and return its checksum."""
+    tensors = _savable(model)
+    file.touch()
+    mode = file.stat().st_mode  # safetensors would leave the file readable only by its owner.
+    try:
+        save_file(tensors, file, {CHECKSUM_KEY: (digest := checksum(tensors))})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    file.chmod(mode)
+    return digest
+
+
+def weights_checksum(model: nn.Module) -> str:
+    return checksum(_savable(model))
+
+
+def _savable(model: nn.Module) -> dict[str, Tensor]:
+    """Copy only the tensors that safetensors would refuse, such as two views of one storage."""
+    tensors = {key: each.detach().cpu().contiguous() for key, each in stored_tensors(model).items()}
+    views = Counter(each.untyped_storage().data_ptr() for each in tensors.values())
+    return {
+        key: each.clone() if views[each.untyped_storage().data_ptr()] > 1 else each
+        for key, each in tensors.items()
+    }
 
 
 def require_finite_weights(model: nn.Module) -> None:

@@ -127,8 +127,8 @@ class ProfileRuntime(OnnxRuntime):
             f"profile again from `secateurs probe --methods {method}`."
         )
 
-    def time(self, original: Artifact, candidate: Artifact) -> TimingPair:
-        here = super().time(original, candidate)
+    def time(self, original: Artifact, candidate: Artifact, is_rough: bool = False) -> TimingPair:
+        here = super().time(original, candidate, is_rough)
         precision = candidate.quantization.precision if candidate.quantization else FLOAT
         if precision not in self._uncut:
             self._uncut[precision] = self._time_uncut(original, candidate, here)

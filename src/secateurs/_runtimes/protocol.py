@@ -138,13 +138,13 @@ class Runtime(Protocol):
     def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
         """Return the milliseconds of each kernel, or NaN for one whose time is not known."""
 
-    def time(self, original: Artifact, candidate: Artifact) -> TimingPair:
+    def time(self, original: Artifact, candidate: Artifact, is_rough: bool = False) -> TimingPair:
         """Time both in turns. The candidate may be the original itself."""
         first = original.open_at_its_best
         openers = [first] if candidate is original else [first, candidate.open]
         load = CpuLoad(self.target)
         with torch_threads(self.target.threads):
-            timings = time_side_by_side(openers)
+            timings = time_side_by_side(openers, is_rough=is_rough)
         return TimingPair(timings[0], timings[-1], was_busy=load.was_high())
 
     def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:

@@ -63,11 +63,16 @@ class TimingPair:
         return self.candidate.speedup
 
 
-def time_side_by_side(openers: Sequence[Opener], seconds: float | None = None) -> list[Timing]:
-    """Time until the speed-ups are precise, or for about `seconds` with each model opened once."""
+def time_side_by_side(
+    openers: Sequence[Opener], seconds: float | None = None, is_rough: bool = False
+) -> list[Timing]:
+    """Time until the speed-ups are precise, or for about `seconds` with each model opened once.
+
+    A rough timing stops at the least number of instances, however much they differ.
+    """
     calls: list[list[float]] = [[] for _ in openers]
     if seconds is None:
-        instances = _until_precise(openers, calls)
+        instances = _until_precise(openers, calls, 0 if is_rough else _PATIENCE_SECONDS)
     else:
         instances = _for_a_while([each() for each in openers], seconds, calls)
     speedups = _speedups(np.concatenate(instances)).tolist()
@@ -98,10 +103,12 @@ def repeat_briefly(run: Run) -> None:
             run()
 
 
-def _until_precise(openers: Sequence[Opener], calls: list[list[float]]) -> list[np.ndarray]:
+def _until_precise(
+    openers: Sequence[Opener], calls: list[list[float]], patience: float
+) -> list[np.ndarray]:
     """Return an array of (rounds, models) for each time that the models were opened."""
     instances: list[np.ndarray] = []
-    give_up = time.perf_counter() + _PATIENCE_SECONDS
+    give_up = time.perf_counter() + patience
     while len(instances) < _LEAST_INSTANCES or (
         len(instances) < _MOST_INSTANCES
         and time.perf_counter() < give_up

@@ -17,10 +17,11 @@ from secateurs._search.evaluator import Candidate, Evaluator, step_for
 from secateurs._search.pace import Step
 from secateurs._search.timings import Readings
 
-_TRIES = {TIME: 4, SIZE: 6}  # After so many, the best so far will do.
+_TRIES = {TIME: 3, SIZE: 6}  # After so many, the best so far will do.
 _MOST_TRIES = 12
 _MOST_RECOUNTS = 4
 _HURRIED = 0.85
+_NEAR = 1.25  # Within this factor of the aim, a measured time is about proportional to its share.
 
 
 class Margin(NamedTuple):
@@ -33,7 +34,7 @@ class Margin(NamedTuple):
 
 # A cut that only just met a timed budget would miss it in every other new timing.
 MARGINS = {TIME: Margin(1.04, 1.06, 1.095), SIZE: Margin(1.0, 1.005, 1.03)}
-_STEADY, _WIDEST_MARGIN = 0.015, 1.08  # the half-width of an interval that the margin above covers
+_STEADY, _WIDEST_MARGIN = 0.015, 1.06  # the half-width of an interval that the margin above covers
 _BARELY = 1.02  # A finished cut with less slack is timed twice more.
 
 
@@ -64,6 +65,7 @@ class CostTrials:
         )
         self._cuts: list[_Trial] = []
         self._latest = self._uncut.proposal
+        self._has_missed = False  # whether a finished cut has
 
     @property
     def margins(self) -> dict[str, Margin]:
@@ -87,6 +89,7 @@ class CostTrials:
             self._evaluator.timer.settle(candidate.readings)
         if not self._evaluator.misses(candidate):
             return False
+        self._has_missed = True
         if self._latest.edit.is_cut:
             self._cuts = [each for each in self._cuts if each.proposal is not self._latest]
             self._cuts.append(finished)
@@ -119,7 +122,11 @@ class CostTrials:
             if proposal.allocation.is_smallest and not self._passes(trial):
                 break
             has_tried_enough = len(self._cuts) >= max(_TRIES[name] for name in self.margins)
-            if self._is_snug(trial) or (self._passing() and has_tried_enough):
+            if self._is_snug(trial):
+                break
+            if self._passing() and has_tried_enough:
+                if self._pooled_share() and self.margins.keys() == {TIME}:
+                    return self._propose()  # Together the drafts say more than another would.
                 break
         closest = max(self._cuts, key=lambda each: min(self._slack(each).values()))
         return self._largest_passing() or closest.proposal
@@ -156,7 +163,7 @@ class CostTrials:
         with self._evaluator.pace.timing(Step.DRAFT):
             artifact, readings, speed = self._evaluator.draft(proposal.edit), None, ""
             if self._budget.is_timed:
-                readings = self._evaluator.timer.time(artifact, proposal.edit.key)
+                readings = self._evaluator.timer.time(artifact, proposal.edit.key, is_rough=True)
         self._cuts.append(trial := _Trial(proposal, artifact.size, readings))
         self._retake_strays([self._uncut, *self._cuts])
         if readings:
@@ -187,17 +194,34 @@ class CostTrials:
     def _next_share(self, name: str) -> float:
         if name in self._first and not self._cuts:
             return self._first[name]
+        if name == TIME and self._passing() and (pooled := self._pooled_share()):
+            return pooled
         trials = [self._uncut, *self._cuts]
         points = [(x.proposal.allocation.shares[name], self._slack(x)[name]) for x in trials]
         return next_share(points, self.margins[name])
+
+    def _pooled_share(self) -> float | None:
+        """Once a finished cut has missed, only one that was itself timed as passing will do."""
+        if self._has_missed or TIME not in self.margins:
+            return None
+        points = [(x.proposal.allocation.shares[TIME], self._slack(x)[TIME]) for x in self._cuts]
+        return pooled_share(points, self.margins[TIME].aim)
 
 
 def time_margin(timings: Sequence[Timing]) -> Margin:
     spread = np.median([each.speedup_interval[1] / each.speedup - 1 for each in timings] or [0])
     margin = MARGINS[TIME]
     extra = float(np.clip(spread - _STEADY, 0, _WIDEST_MARGIN - margin.least))
-    # Further drafts could not land closer than a timing is precise.
-    return Margin(margin.least + extra, margin.aim + extra, margin.most + 2 * extra)
+    return Margin(margin.least + extra, margin.aim + extra, margin.most + extra)
+
+
+def pooled_share(points: list[tuple[float, float]], aim: float) -> float | None:
+    """Average the shares of the time that the trials near the aim point to, if there are several.
+
+    Interpolating between the two closest trials would follow their noise.
+    """
+    shares = [share * slack / aim for share, slack in points if 1 / _NEAR < slack / aim < _NEAR]
+    return min(float(np.mean(shares)), 0.99) if len(shares) > 1 else None
 
 
 def next_share(points: list[tuple[float, float]], margin: Margin) -> float:

@@ -22,6 +22,7 @@ class Readings:
 
     artifact: Artifact
     key: str
+    is_rough: bool = False  # as suits a draft, whose timing is pooled with those of others
     pairs: list[TimingPair] = field(default_factory=list)
 
     @property
@@ -45,9 +46,10 @@ class Timer:
     def original(self) -> Readings:
         return self._add_reading(Readings(self._original, "original"))
 
-    def time(self, artifact: Artifact, key: str) -> Readings:
-        is_original = artifact is self._original
-        return self.original if is_original else self._add_reading(Readings(artifact, key))
+    def time(self, artifact: Artifact, key: str, is_rough: bool = False) -> Readings:
+        if artifact is self._original:
+            return self.original
+        return self._add_reading(Readings(artifact, key, is_rough))
 
     def latency(self, uncut: Readings) -> LatencyModel:
         if uncut not in self._latencies:
@@ -84,7 +86,7 @@ class Timer:
 
     def _add_reading(self, readings: Readings) -> Readings:
         def measure() -> TimingPair:
-            return self._runtime.time(self._original, readings.artifact)
+            return self._runtime.time(self._original, readings.artifact, readings.is_rough)
 
         name = f"{next(self._numbers)}-{readings.key}"
         readings.pairs.append(cached_timing(self._workdir, name, measure))

@@ -1,5 +1,7 @@
 """How far a candidate is from the original, on examples that the report does not use."""
 
+from weakref import WeakKeyDictionary
+
 from secateurs._errors import SecateursError
 from secateurs._evaluate.drop import Drop, as_drop, measure_drop
 from secateurs._evaluate.expected_drop import steadier_drop
@@ -23,6 +25,7 @@ class Validation:
         scoring = held_out.scoring
         self._metric = scoring if scoring and scoring.decides else held_out.metric
         self._divisible = baseline.calibration.divisible
+        self._divergences: WeakKeyDictionary[Artifact, dict[bool, float]] = WeakKeyDictionary()
 
     def require_measurable_drop(self) -> None:
         """Compare the original with itself, so that what would fail at the end fails now."""
@@ -43,7 +46,10 @@ class Validation:
 
     def divergence(self, artifact: Artifact, as_timed: bool = True) -> float:
         """Return the mean over the examples, run at the timed batch size or else in batches."""
-        return self._baseline.divergence(artifact.predictor(self._divisible and as_timed))
+        known, in_parts = self._divergences.setdefault(artifact, {}), self._divisible and as_timed
+        if in_parts not in known:
+            known[in_parts] = self._baseline.divergence(artifact.predictor(in_parts))
+        return known[in_parts]
 
     def drop(self, artifact: Artifact) -> Drop:
         """Return the drop in the metric, on the held-out examples that steer the search."""

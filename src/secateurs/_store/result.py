@@ -1,6 +1,5 @@
 """The result that `prune` and `shrink` return, and how it is saved."""
 
-import hashlib
 import shutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.devices import device_of, to_working_device
 from secateurs._data.isolation import isolated
-from secateurs._data.models import own_copy, weights_file
+from secateurs._data.models import own_copy, save_weights, weights_checksum
 from secateurs._data.scratch import explaining_full_disk
 from secateurs._errors import SecateursError, summarise
 from secateurs._evaluate.figures import Figures
@@ -62,7 +61,7 @@ class Result:
         self.model, self.plan, self.report = model, plan, report
         self._call, self._exported, self.tokenizer = call, exported, tokenizer
         self._is_saved_elsewhere = False
-        self._measured_weights = hashlib.sha256(weights_file(model)).digest()
+        self._measured_weights = weights_checksum(model)
 
     def __repr__(self) -> str:
         return f"Result({type(self.model).__name__}, {self.plan!r})\n{self.report!r}"
@@ -133,19 +132,17 @@ def save_with(
 
 def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str]:
     """Write the result's files, and return the warnings for the user."""
-    weights = weights_file(result.model)
-    (staging / folder.WEIGHTS).write_bytes(weights)
+    saved_weights = save_weights(result.model, staging / folder.WEIGHTS)
     (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")
     if hasattr(result.tokenizer, "save_pretrained"):
         # `AutoTokenizer` looks in the folder itself, and the command line in the subfolder.
         for place in (staging, staging / folder.PROCESSOR):
             result.tokenizer.save_pretrained(place)
     report, exported, problems = result.report, result._exported, []
-    if hashlib.sha256(weights).digest() != result._measured_weights:
+    if saved_weights != result._measured_weights:
         if _is_quantized(report):
             problems.append(_NO_LONGER_QUANTIZED)
         report, exported = without_measurements(report), None
-    del weights
     try:
         with explaining_full_disk():  # the export writes to TMPDIR, and not to this folder
             exported, report = _onnx_file(result, exported, report, save_options)

@@ -210,3 +210,28 @@ def test_max_drop_beside_another_budget_only_constrains():
 def test_what_cannot_run_is_refused_before_the_data_is_read(options, message):
     with pytest.raises(sec.SecateursError, match=message):
         sec.shrink(mlp(4, 8, 2), None, speedup=2, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{"methods": ["int8"], "size_mb": 0.1}, {"methods": ["int4"], "size_mb": 0.06}]
+)
+def test_a_model_beyond_one_file_is_quantized_with_external_weights(
+    options, tmp_path, monkeypatch, quick_timing
+):
+    monkeypatch.setattr(
+        "secateurs._runtimes.onnxruntime.quantize.large_files._LARGEST_SINGLE_FILE", 0
+    )
+    model = nn.Sequential(
+        nn.Conv1d(16, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256, 256), nn.Linear(256, 8)
+    )
+    x = torch.randn(128, 16, 6)
+    sec.shrink(model, x, progress=False, **options).save(tmp_path)
+    assert (
+        sum(file.stat().st_size for file in tmp_path.glob("model.onnx*"))
+        <= options["size_mb"] * 1e6
+    )
+    assert (tmp_path / "model.onnx.data").stat().st_size > 30_000
+    assert (
+        sec.audit(model, tmp_path / "model.onnx", x, progress=False).to_dict()["output_error"]
+        < 0.15
+    )

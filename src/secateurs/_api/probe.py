@@ -25,6 +25,7 @@ from secateurs._runtimes.onnxruntime import on_device
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.quantize.int8 import overflow_probe
+from secateurs._runtimes.onnxruntime.quantize.large_files import save_model
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.onnxruntime.sessions import as_array
@@ -52,7 +53,7 @@ def write_probe(
         models, in_int8 = {FLOAT: on_device.ORIGINAL}, set[str]()
         for precision, artifact in _quantized(original, methods, progress):
             models[precision] = f"{precision.replace(' ', '-')}.onnx"
-            shutil.copyfile(artifact.exported.file, folder / models[precision])
+            save_model(onnx.load(artifact.exported.file), folder / models[precision])
             in_int8.update(artifact.int8_layers)
         progress.say("Writing the layers")
         layers = {"layers-float.onnx": _write_layers(original, (), folder / "layers-float.onnx")}

@@ -14,7 +14,7 @@ from secateurs._data import trees
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, option_name, summarise
 
-MEMORY_BYTES = 256 * 2**20
+MEMORY_BYTES = 96 * 2**20
 
 Item = TypeVar("Item")
 

@@ -49,8 +49,6 @@ class OnnxRuntime(Runtime):
                 f"{method} is written for ONNX Runtime's CPU kernels, so it cannot be measured on "
                 f"'{self.target.device}'. Keep to the methods 'prune' and 'lowrank'."
             )
-        if original and original.exported and len(original.exported.files) > 1:
-            return "Quantization takes models of up to 1.5 GB. Prune this one first."
         return None
 
     def quantizer(

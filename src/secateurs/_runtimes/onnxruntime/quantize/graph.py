@@ -93,6 +93,10 @@ def folded(file: Path) -> ModelProto:
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(scratch.path / file.name)
+    if file.with_name(data := f"{file.name}.data").exists():
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", data
+        )
     onnxruntime.InferenceSession(
         file, options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
     )

@@ -15,6 +15,7 @@ from secateurs._data.scratch import Scratch
 from secateurs._runtimes.onnxruntime.on_device import overflows
 from secateurs._runtimes.onnxruntime.quantize.gates import remove_gates, restore_gates
 from secateurs._runtimes.onnxruntime.quantize.graph import shift_outputs
+from secateurs._runtimes.onnxruntime.quantize.large_files import is_large
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 from secateurs._runtimes.onnxruntime.quantize.ranges import Ranges
 
@@ -129,6 +130,7 @@ def dynamically(model: ModelProto, layers: set[str], bits: int) -> ModelProto:
         per_channel=True,
         reduce_range=bits < 8,
         nodes_to_quantize=sorted(layers),
+        use_external_data_format=is_large(model),
         extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
     )
     model = onnx.load(file)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import onnx
 from onnx import ModelProto
 from torch import Tensor
 
@@ -39,6 +38,7 @@ from secateurs._runtimes.onnxruntime.quantize.graph import (
     pool_means,
     without,
 )
+from secateurs._runtimes.onnxruntime.quantize.large_files import byte_size, save_model
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer, match_layers
 from secateurs._runtimes.onnxruntime.quantize.lookups import pack_lookups
 from secateurs._runtimes.onnxruntime.quantize.packing import pack
@@ -144,7 +144,7 @@ class OnnxQuantizer:
                 )
                 fuse_attention(model.graph, self._shapes)
                 drop_unused(model.graph)
-                onnx.save(model, exported.file)
+                save_model(model, exported.file)
                 Session(exported.file, self._source.target).outputs(self._source.call)
         except (OSError, MemoryError):
             raise
@@ -273,7 +273,7 @@ class OnnxQuantizer:
         stored, room = [layer for layer in allowed if layer in self._ties], quantization.most_bytes
         if room is not None:
             tied = [table for tables in self._ties.values() for table in tables]
-            whole = model.ByteSize() + sum(size_in(each, None) for each in self._lookups)
+            whole = byte_size(model) + sum(size_in(each, None) for each in self._lookups)
             room -= whole - sum(size_in(layer, None) for layer in (*stored, *tied))
         chosen = zip(stored, choose_formats(stored, room), strict=True)
         formats = {layer: form for layer, form in chosen if form}

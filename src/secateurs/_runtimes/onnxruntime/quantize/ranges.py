@@ -12,6 +12,7 @@ from torch import Tensor
 from secateurs._data.calls import Call
 from secateurs._data.scratch import Scratch
 from secateurs._runtimes.onnxruntime.quantize.graph import replace_all
+from secateurs._runtimes.onnxruntime.quantize.large_files import save_model
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.target import Target
 
@@ -53,7 +54,7 @@ def _observe(
     wanted = [*map(onnx.helper.make_empty_tensor_value_info, sorted(names))]
     replace_all(model.graph.output, wanted)
     try:
-        onnx.save(model, file := scratch.path / "open.onnx")
+        save_model(model, file := scratch.path / "open.onnx")
     finally:
         replace_all(model.graph.output, outputs)
     session = Session(file, Target())

@@ -105,6 +105,22 @@ AUTO = {
     **_beside_peers("Multilingual MiniLM", {"size_mb": 30, "methods": ("auto", "vocabulary")}),
 }
 
+# Each row is a model, a runtime, and the budget of `shrink` or the name of another quantizer. A
+# budget that is a pair is so many times the figure of another row.
+GENERATION = {
+    "135M IQ4_XS": ("SmolLM2-135M", "llama.cpp", "IQ4_XS"),
+    "135M size_mb=91": ("SmolLM2-135M", "llama.cpp", {"size_mb": 91}),
+    "135M Q4_K_M": ("SmolLM2-135M", "llama.cpp", "Q4_K_M"),
+    "135M size_mb=105.5": ("SmolLM2-135M", "llama.cpp", {"size_mb": 105.5}),
+    "360M genai": ("SmolLM2-360M", "onnxruntime", "onnxruntime-genai"),
+    "360M speedup=3": ("SmolLM2-360M", "onnxruntime", {"speedup": 3}),
+    "360M Q4_K_M": ("SmolLM2-360M", "llama.cpp", "Q4_K_M"),
+    "360M faster": ("SmolLM2-360M", "llama.cpp", {"speedup": (1.15, "360M Q4_K_M")}),
+    "1.7B Q4_K_M": ("SmolLM2-1.7B", "llama.cpp", "Q4_K_M"),
+    "1.7B as small": ("SmolLM2-1.7B", "llama.cpp", {"size_mb": (1, "1.7B Q4_K_M")}),
+    "Whisper speedup=2": ("Whisper", "onnxruntime", {"speedup": 2}),
+}
+
 FRONTIER = {"ResNet-50": {"minutes": 10}}  # a model, and the options of `explore`
 
 # Each row is a training recipe, and the figure that its paper claims to improve.

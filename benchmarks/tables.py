@@ -108,6 +108,34 @@ def _auto(rows: Rows) -> Table:
         yield [model, tool, row.get("chose", ""), *costs, *quality, *own]
 
 
+def _generation(rows: Rows) -> Table:
+    header = ["Model", "Runtime", "Tool", "Chose", "Size", "Speed-up", "Tokens a second"]
+    yield [*header, "KL, WikiText-2", "KL, Dolly", "LAMBADA", "ARC-Easy", "Time", "Peak memory"]
+    for name, row in _in_order(rows, defined.GENERATION):
+        model, runtime, tool = defined.GENERATION[name]
+        if isinstance(tool, dict):
+            ((budget, amount),) = tool.items()
+            asked = f"{amount[0]} times that row's" if isinstance(amount, tuple) else amount
+            tool = f"**secateurs**, `{budget}` {asked}"
+        if "word_errors" in row:
+            quality = [
+                "Word errors: {:.2%} before, {:.2%} after".format(*row["word_errors"]),
+                *[""] * 3,
+            ]
+        else:
+            quality = [f"{row[key]:.4f}" for key in ("wikitext", "dolly")]
+            quality += [f"{row[key]:.0%}" for key in ("lambada", "arc_easy")]
+        costs = (
+            f"{row['size_mb']:.1f} MB",
+            f"{row['speedup']:.2f}x",
+            f"{row['tokens_per_second']:.0f}",
+        )
+        own = (
+            [f"{row['seconds']:.0f} s", f"{row['peak_gb']:.1f} GB"] if "chose" in row else [""] * 2
+        )
+        yield [model, runtime, tool, row.get("chose", ""), *costs, *quality, *own]
+
+
 def _frontier(rows: Rows) -> Table:
     yield ["Model", "Chose", "Speed-up", "Size", "Original", "Result", "Finished after"]
     for name, row in _in_order(rows, defined.FRONTIER):
@@ -207,6 +235,7 @@ def _families(rows: Rows) -> Table:
 # Each suite is a module of this package, with the functions `names` and `run`.
 TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
     "auto": ("benchmarks.md", _auto),
+    "generation": ("benchmarks.md", _generation),
     "frontier": ("benchmarks.md", _frontier),
     "budgets": ("benchmarks.md", _budgets),
     "peers": ("benchmarks.md", _peers),

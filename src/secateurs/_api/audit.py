@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from secateurs._api.audit_generators import audit_generators, generating_target
 from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward, as_call
 from secateurs._data.isolation import isolated
 from secateurs._data.sources import is_shuffled
-from secateurs._errors import SecateursError, require_integer, require_number
+from secateurs._errors import SecateursError, option, require_integer, require_number
 from secateurs._evaluate.audit_data import AuditData, open_audit_data
 from secateurs._evaluate.batch_size import fix_batch_size
 from secateurs._evaluate.checks import CheckContext, read_checks, run_checks
@@ -30,7 +31,7 @@ from secateurs._evaluate.subgroups import read_subgroups, require_one_each
 from secateurs._evaluate.subjects import Subject, open_subjects
 from secateurs._evaluate.task_metrics.reporting import compare_with_task_metric
 from secateurs._evaluate.tasks import task_named
-from secateurs._inputs.task_data import read_task_data
+from secateurs._inputs.task_data import checked_tokenizer, read_task_data
 from secateurs._progress import Progress
 from secateurs._runtimes.target import Target, as_own_target
 
@@ -62,7 +63,8 @@ def audit(
     """Run two models on the same examples, and report what the second one loses and saves.
 
     Args:
-        original: A module, or the path of an ONNX file from any tool. It is not changed.
+        original: A module, or the path of an ONNX or a GGUF file from any tool. It is not
+            changed. GGUF files and cached decoders get the audit for generation.
         candidate: The same, for the model that might replace it.
         data: Examples that chose neither model, in any form that `shrink` takes. Without labels,
             the candidate is judged by its agreement with the original.
@@ -91,10 +93,21 @@ def audit(
         seed: For all random choices.
         progress: Whether to show progress on standard error.
     """
-    check_metric(metric)
     require_number("max_drop", max_drop, lambda drop: drop >= 0, "a number, at least 0")
     require_integer("seed", seed, 0)
     as_own_target(target)
+    if generating := generating_target((original, candidate), target):
+        unsuited = {"task": task, "queries": queries, "subgroups": subgroups, "ood_data": ood_data}
+        unsuited |= {"checks": checks or None, "forward": forward, "unpack": unpack}
+        if name := next((name for name, value in unsuited.items() if value is not None), None):
+            raise SecateursError(f"An audit of generation does not take {option(name)}.")
+        shown = Progress(progress)
+        with shown.never_silent(), isolated(seed):
+            models, tokenizer = (original, candidate), checked_tokenizer(tokenizer)
+            return audit_generators(
+                models, data, tokenizer, metric, max_drop, generating, seed, shown
+            )
+    check_metric(metric)
     if ece not in ESTIMATORS:
         raise SecateursError(f"ece must be one of {', '.join(ESTIMATORS)}, but got {ece!r}.")
     task, wanted = task_named(task), read_checks(checks, ood_data is not None)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
+from secateurs._api.audit_generators import generating_target, measure_generators
 from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.isolation import isolated
@@ -43,11 +44,12 @@ def measure(
     """Time models in turns, so that a busy machine slows all of them alike.
 
     Args:
-        models: A list or a mapping of modules and paths of ONNX files. Each speed-up is against
-            the first. A module is exported first if the target is ONNX Runtime.
+        models: A list or a mapping of modules and paths of ONNX or GGUF files. Each speed-up is
+            against the first. A module is exported first if the target is not PyTorch.
         inputs: One call's arguments. They are timed as they are, unless the target has `inputs`
             of its own, or a `batch_size` above 1 to which they are then cut or repeated. If the
-            target has a `function`, that is timed, and they may be None.
+            target has a `function`, that is timed, and they may be None. Models that generate
+            are timed on one new token, and need only an encoder's inputs, as a mapping.
         target: Where time is measured. By default ONNX Runtime on the CPU.
         forward: A function of a module and the inputs, which returns the outputs that matter.
 
@@ -61,10 +63,13 @@ def measure(
     target = as_own_target(target)
     inputs = inputs if target.inputs is None else target.inputs
     with isolated():
-        listed = models.values() if isinstance(models, Mapping) else models
-        openers = [_opener(model, inputs, target, forward) for model in listed]
-        with torch_threads(target.threads):
-            timings = time_side_by_side(openers)
+        listed = [*(models.values() if isinstance(models, Mapping) else models)]
+        if generating := generating_target(listed, target):
+            timings = measure_generators(listed, inputs, generating)
+        else:
+            openers = [_opener(model, inputs, target, forward) for model in listed]
+            with torch_threads(target.threads):
+                timings = time_side_by_side(openers)
     return dict(zip(models, timings, strict=True)) if isinstance(models, Mapping) else timings
 
 

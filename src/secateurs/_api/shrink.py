@@ -1,6 +1,7 @@
 """`shrink`: from a model, data and a budget to a measured result."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from secateurs._api.preparation import planned, prepare_search
+from secateurs._api.shrink_generator import shrink_generator
 from secateurs._api.shrink_inputs import InputOptions, Inputs, read_inputs
 from secateurs._api.shrink_report import Reporter
 from secateurs._clock import Clock
@@ -15,12 +17,16 @@ from secateurs._costs.budget import Budget
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
+from secateurs._errors import SecateursError
 from secateurs._evaluate.own_metric import MetricFunction
+from secateurs._generation.inputs import Methods
 from secateurs._graph.protection import Protect
+from secateurs._inputs.task_data import checked_tokenizer
 from secateurs._inputs.user_data import UserData
+from secateurs._methods.registry import read_methods
 from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
-from secateurs._runtimes.target import Target
+from secateurs._runtimes.target import Target, as_target
 from secateurs._search.pace import Job, estimate_in_words
 from secateurs._search.search import search
 from secateurs._store.result import Result
@@ -99,6 +105,8 @@ def shrink(
         criterion: The name of a published way to rank each group's units.
         schedule: The name of a way to cut during training.
         target: Where time is measured. By default ONNX Runtime on the CPU, one example a call.
+            With llama.cpp or `new_tokens`, the result is a file that generates with a KV cache,
+            and `data` may also hold chats.
         eval_data: Held-out data for the report. Without it, part of `data` is set aside.
         max_examples: The most examples that choose and repair the cut.
         forward: A function of the model and the inputs, which returns the outputs that matter.
@@ -119,6 +127,20 @@ def shrink(
     options = InputOptions(
         forward, unpack, protect, uniform, metric, queries, tokenizer, max_examples, seed
     )
+
+    if target is not None and as_target(target).new_tokens:
+        if steps or recipes or criterion or schedule:
+            raise SecateursError(
+                "Training and the published pruning methods do not go with a target that "
+                "generates. "
+                "Use them in a first call without it, and then pass that result's model."
+            )
+        options = replace(options, tokenizer=checked_tokenizer(tokenizer))
+        request = Methods(read_methods(methods), budget, uniform)
+        with shown.never_silent(), isolated(seed):
+            return shrink_generator(
+                model, UserData(data, eval_data), options, request, target, workdir, shown
+            )
 
     def stages(inputs: Inputs, job: Job) -> Result:
         # 2. Build the original on its runtime.

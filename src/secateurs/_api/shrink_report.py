@@ -10,7 +10,7 @@ from secateurs._data.overlap import OverlapCheck
 from secateurs._errors import BudgetError, SecateursError, option, worded
 from secateurs._evaluate.batch_size import batch_size_notes
 from secateurs._evaluate.comparison import function_figures
-from secateurs._evaluate.costs import timing_figures
+from secateurs._evaluate.costs import BUSY, timing_figures
 from secateurs._evaluate.drop import measure_drop
 from secateurs._evaluate.expected_drop import steadier_drop
 from secateurs._evaluate.figures import Compression, Figures, FrontierPoint, ModelFigures, merged
@@ -62,7 +62,7 @@ class Reporter:
         if misses:
             is_too_large = "size_mb" in misses and "vocabulary" not in candidate.edit.methods
             advice = advice_on_size(self.evaluator.baseline.analysis) if is_too_large else ""
-            raise BudgetError(_explanation(budget, misses) + advice, result)
+            raise BudgetError(explanation(budget, misses) + advice, result)
         if candidate.edit.stale_config:
             warnings.warn(STALE_CONFIG, stacklevel=6)
         return result
@@ -108,11 +108,7 @@ class Reporter:
                 "The budget lies inside the interval of the timing, so noise prevents a firm "
                 "verdict. Time the result again with secateurs.measure when the machine is idle."
             )
-        if candidate.timing.was_busy:
-            notes.append(
-                "Other programs were using the CPU during the timing, so these times may not hold "
-                "on an idle machine. Time the result again with secateurs.measure."
-            )
+        notes += [BUSY] * candidate.timing.was_busy
         return merged(
             Figures(original=before, candidate=after, compression=compression, layers=layers),
             timing_figures(candidate.timing, runtime, original.call),
@@ -221,7 +217,7 @@ def _drop(figures: Figures) -> float:
     return min(figures.drop, figures.expected_drop)
 
 
-def _explanation(budget: Budget, misses: dict[str, float]) -> str:
+def explanation(budget: Budget, misses: dict[str, float]) -> str:
     gaps = [
         f"{name}={budget.given[name]:g} was asked, but "
         + (

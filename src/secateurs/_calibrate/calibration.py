@@ -9,7 +9,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.spool import Spool
 from secateurs._graph.analysis import Analysis
 
-_LARGE_MACS = 3e11
+LARGE_MACS = 3e11
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Calibration:
         """Whether a pass over all the examples takes more than a few seconds."""
         sites = [site for each in analysis.layers.values() for site in each]
         macs = sum(site.rows * math.prod(site.weight.shape) for site in sites)
-        return macs / analysis.call.size * self.count > _LARGE_MACS
+        return macs / analysis.call.size * self.count > LARGE_MACS
 
     def enough_for(self, analysis: Analysis, rows: int, examples: int) -> list[Batch]:
         """Pick evenly spread batches that give a typical layer so many rows and examples."""

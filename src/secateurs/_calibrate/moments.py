@@ -14,7 +14,8 @@ TOO_WIDE = 12288
 class Gram:
     """The sum of the outer products of rows, which are added as (groups, rows, columns)."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_keep_rows: bool = True) -> None:
+        self._may_keep_rows = may_keep_rows
         self._upper: Tensor | None = None
         self._pending: list[Tensor] = []
 
@@ -22,9 +23,9 @@ class Gram:
         # Rows are buffered, since adding a few at a time would be bound by memory traffic.
         self._pending.append(rows)
         count, columns = sum(each.shape[1] for each in self._pending), rows.shape[2]
-        keeps_rows = columns > _WIDE and self._upper is None
+        keeps_rows = self._may_keep_rows and columns > _WIDE and self._upper is None
         enough = columns // 3 if keeps_rows else min(_ROWS_AT_ONCE, columns // 4)
-        if count >= enough and columns <= TOO_WIDE:
+        if count >= enough and (columns <= TOO_WIDE or not self._may_keep_rows):
             self._flush()
 
     def merge(self, other: "Gram") -> None:
@@ -43,13 +44,13 @@ class Gram:
 
     def total(self) -> Tensor:
         """Return the symmetric matrix, as (groups, columns, columns)."""
-        upper = self._summed()
+        upper = self.summed()
         return upper.triu().add_(upper.triu(1).mT)
 
     def diagonal(self) -> Tensor:
         if (rows := self.rows()) is not None:
             return rows.square().sum(1)
-        return self._summed().diagonal(dim1=1, dim2=2)
+        return self.summed().diagonal(dim1=1, dim2=2)
 
     def keep_diagonal(self) -> None:
         """Free the rest. Each column is then a group of its own."""
@@ -59,9 +60,10 @@ class Gram:
     def last_column(self) -> Tensor:
         if (rows := self.rows()) is not None:
             return (rows.mT @ rows[:, :, -1:])[:, :, 0]
-        return self._summed()[:, :, -1]
+        return self.summed()[:, :, -1]
 
-    def _summed(self) -> Tensor:
+    def summed(self) -> Tensor:
+        """Return the sum itself, of which only the upper triangle is complete."""
         self._flush()
         assert self._upper is not None
         return self._upper

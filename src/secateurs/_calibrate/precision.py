@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from secateurs._calibrate.calibration import Calibration
+from secateurs._calibrate.calibration import LARGE_MACS, Calibration
 from secateurs._calibrate.divergence import divergence
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
@@ -27,6 +27,11 @@ def fast_products(analysis: Analysis, calibration: Calibration) -> AbstractConte
     with seeded(0), _products_in("bf16"):
         moved = divergence(exact, call.outputs(throwaway(analysis.model)), call) / call.size
     return _products_in("bf16") if moved <= _NEGLIGIBLE else nullcontext()
+
+
+def rounded_products(macs: float) -> AbstractContextManager[None]:
+    """Round to bfloat16 in the block if it has so much work, for models that were trained so."""
+    return _products_in("bf16") if macs > LARGE_MACS else nullcontext()
 
 
 @contextmanager

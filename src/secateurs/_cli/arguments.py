@@ -75,6 +75,8 @@ class ShrinkArguments(Arguments):
           --methods auto -o small/
       secateurs shrink nets.py:build --weights best.safetensors --data train.npz \\
           --eval-data test.npz --size-mb 1 --methods prune,int8 -o small/
+      secateurs shrink hf:my-chat-model/ --data chats.jsonl --size-mb 230 \\
+          --methods auto --runtime llama.cpp -o small/
     """
 
     model: o.Model
@@ -118,6 +120,8 @@ class ShrinkArguments(Arguments):
     device: o.Device = "cpu"
     batch_size: o.BatchSize = 1
     threads: o.Threads = None
+    new_tokens: o.NewTokens = None
+    prompt_tokens: o.PromptTokens = 128
     portable: Annotated[
         bool, Option("--portable", help="Keep int8 accurate on CPUs without VNNI.")
     ] = False
@@ -186,7 +190,7 @@ class AuditArguments(Arguments):
       secateurs audit hf:my-classifier/ small/ --data reviews.csv -o report.html
     """
 
-    original: Annotated[str, Argument(help="A model, an ONNX file or a saved folder.")]
+    original: Annotated[str, Argument(help="A model, an ONNX or GGUF file, or a saved folder.")]
     candidate: Annotated[str, Argument(help="The model to compare with the original.")]
     data: o.Data
     max_drop: Annotated[float, Option(help="The most that the metric may drop.")] = 0.01
@@ -211,6 +215,8 @@ class AuditArguments(Arguments):
     weights: o.Weights = None
     batch_size: o.BatchSize = 1
     threads: o.Threads = None
+    new_tokens: o.NewTokens = None
+    prompt_tokens: o.PromptTokens = 128
     input_column: o.InputColumn = None
     label_column: o.LabelColumn = None
     query_column: o.QueryColumn = None
@@ -237,7 +243,7 @@ class MeasureArguments(Arguments):
       secateurs measure timm:resnet18.a1_in1k small/ --batch-size 8
     """
 
-    models: Annotated[list[str], Argument(help="Models, ONNX files or saved folders.")]
+    models: Annotated[list[str], Argument(help="Models, ONNX or GGUF files, or saved folders.")]
     weights: o.Weights = None
     data: o.OneExample = None
     input_shape: o.InputShape = None
@@ -245,6 +251,8 @@ class MeasureArguments(Arguments):
     device: o.Device = "cpu"
     batch_size: o.BatchSize = 1
     threads: o.Threads = None
+    new_tokens: o.NewTokens = None
+    prompt_tokens: o.PromptTokens = 128
     input_column: o.InputColumn = None
     label_column: o.LabelColumn = None
     image_size: o.ImageSize = None

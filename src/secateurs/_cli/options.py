@@ -60,11 +60,16 @@ PixelMax = Annotated[
 MaxLength = Annotated[int | None, Option(min=2, help="Truncate texts to this many tokens.")]
 
 Runtime = Annotated[
-    str, Option(metavar="NAME", help="The runtime to time in: onnxruntime or torch.")
+    str, Option(metavar="NAME", help="The runtime to time in: onnxruntime, torch or llama.cpp.")
 ]
 Device = Annotated[str, Option(metavar="NAME", help="Time on cpu, or on a GPU such as cuda:0.")]
 BatchSize = Annotated[int, Option(min=1, help="Examples in one timed call.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads for one timed call.")]
+NewTokens = Annotated[
+    int | None,
+    Option(min=1, help="Generate with a KV cache, and time so many tokens. With llama.cpp, 64."),
+]
+PromptTokens = Annotated[int, Option(min=1, help="The length of the prompt for those tokens.")]
 
 Methods = Annotated[
     str,

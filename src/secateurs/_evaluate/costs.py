@@ -25,6 +25,11 @@ from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target, torch_threads
 from secateurs._runtimes.timing import Opener, Run, TimingPair, time_side_by_side
 
+BUSY = (
+    "Other programs were using the CPU during the timing, so these times may not hold on an idle "
+    "machine. Time the result again with secateurs.measure."
+)
+
 
 def counted(model: nn.Module, call: Call) -> ModelFigures:
     """Count the parameters, and the multiply-adds for one example of the call."""

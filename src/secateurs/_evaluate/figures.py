@@ -46,6 +46,8 @@ class ModelFigures:
     compressed_size_mb: float | None = None
     latency_ms: float | None = None
     p95_ms: float | None = None
+    first_token_ms: float | None = None
+    tokens_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,8 @@ class TargetFigures(JsonRecord):
     cpu_features: tuple[str, ...] | None = None
     gpu: str | None = None
     predicted: bool | None = None  # from a profile of another machine
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -201,6 +205,7 @@ class Compression(JsonRecord):
     float_layers: tuple[str, ...] | None = None
     weight_bits: int | None = None
     changes: tuple[str, ...] | None = None  # sentences on the resolution, tokens and vocabulary
+    weight_types: Mapping[str, str] | None = None  # in a file that generates, by the weight's name
 
 
 @dataclass(frozen=True)
@@ -216,6 +221,25 @@ class TrainingFigures(JsonRecord):
 class CriteriaAgreement(JsonRecord):
     criteria: tuple[str, ...]
     spearman: tuple[tuple[float, ...], ...] | None = None
+
+
+@dataclass(frozen=True)
+class Answers(JsonRecord):
+    """What both models answer to one prompt, by greedy decoding."""
+
+    prompt: str
+    original: str
+    candidate: str
+    original_loops: bool
+    candidate_loops: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationFigures(JsonRecord):
+    tokens: int
+    divergence_p99: float
+    divergence_max: float
+    answers: tuple[Answers, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,6 +282,7 @@ class Figures(JsonRecord):
     subgroups: tuple[SubgroupFigures, ...] | None = None
     calibration: CalibrationFigures | None = None
     checks: Mapping[str, CheckFigures] | None = None
+    generation: GenerationFigures | None = None
 
     speedup: float | None = None
     speedup_interval: Interval | None = None

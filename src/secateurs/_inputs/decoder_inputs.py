@@ -10,9 +10,9 @@ from secateurs._errors import SecateursError, summarise
 from secateurs._evaluate.task_metrics.generation import DECODER_IDS
 
 
-def own_transcripts(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+def own_transcripts(model: Any, inputs: dict[str, Tensor], **options: Any) -> Tensor:
     """Generate the model's transcripts with their prompts, which its decoder sees in use."""
-    options = {"use_cache": True, "do_sample": False, "num_beams": 1}
+    options |= {"use_cache": True, "do_sample": False, "num_beams": 1}
     try:
         return model.generate(**inputs, **options, return_dict_in_generate=True).sequences[:, :-1]
     except Exception as error:

@@ -55,7 +55,9 @@ def read_task_data(
 ) -> TaskData:
     """Choose the task metric, and refuse at once if it lacks something."""
     model, forward, unpack = read.model, read.forward, read.unpack
-    context = task_context(model, read_queries(queries), _tokenizer(tokenizer), class_names or {})
+    context = task_context(
+        model, read_queries(queries), checked_tokenizer(tokenizer), class_names or {}
+    )
     if queries is not None and is_shuffled(data if eval_data is None else eval_data):
         raise SecateursError(
             "A DataLoader that shuffles cannot be matched with queries. Pass its .dataset, or a "
@@ -79,7 +81,7 @@ def read_task_data(
     return TaskData(parts[0], parts[1], unpack, scoring, rows)
 
 
-def _tokenizer(given: Any) -> Any:
+def checked_tokenizer(given: Any) -> Any:
     tokenizer = getattr(given, "tokenizer", given)  # a speech processor holds one
     if given is not None and not (callable(tokenizer) and hasattr(tokenizer, "all_special_ids")):
         raise SecateursError(

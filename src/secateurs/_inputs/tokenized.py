@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from secateurs._data.calls import Forward, positional_parameters
 from secateurs._errors import SecateursError
 from secateurs._evaluate.task_metrics.interface import TaskContext
+from secateurs._inputs.chats import as_conversation, rendered
 from secateurs._inputs.examples.texts import needs_prefix_space
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 
@@ -118,6 +119,8 @@ def _is_text(value: Any) -> bool:
 
 def tokenized(data: Any, model: nn.Module, forward: Forward | None, context: TaskContext) -> Any:
     """Return texts as a Dataset for this model, and data of any other form as it is."""
+    if context.tokenizer is not None and isinstance(data, list):
+        data = [_as_text(number, each, context.tokenizer) for number, each in enumerate(data)]
     if context.tokenizer is None or (found := _texts_and_labels(data)) is None:
         return data
     offered = list(context.tokenizer("a"))
@@ -125,6 +128,11 @@ def tokenized(data: Any, model: nn.Module, forward: Forward | None, context: Tas
     if len(annotations) == 1 and "dict[" in annotations[0].lower():
         return TokenizedTexts(*found, context, {name: name for name in offered}, True)
     return TokenizedTexts(*found, context, _model_arguments(model, forward, offered), False)
+
+
+def _as_text(number: int, example: Any, tokenizer: Any) -> Any:
+    messages = as_conversation(location := f"Example {number}", example)
+    return rendered(location, messages, tokenizer) if messages else example
 
 
 def _model_arguments(

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from secateurs._errors import SecateursError, require_integer
+from secateurs._errors import SecateursError, option_name, require_integer
 
 # Each is imported when it is first used, so that a runtime's library can be an optional extra.
 RUNTIMES = {
     "onnxruntime": "secateurs._runtimes.onnxruntime.runtime:OnnxRuntime",
     "torch": "secateurs._runtimes.pytorch:TorchRuntime",
 }
+LLAMA_CPP = "llama.cpp"  # It only generates, so it has a `GeneratorFormat` and no `Runtime`.
+_NEW_TOKENS = 64
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,7 +24,7 @@ class Target:
     """The runtime and the input on which speed is measured.
 
     Attributes:
-        runtime: "onnxruntime" or "torch".
+        runtime: "onnxruntime", "torch" or "llama.cpp".
         device: "cpu", or a GPU such as "cuda:0".
         batch_size: How many examples one timed call takes.
         threads: The CPU threads for one call. None leaves the runtime's own default.
@@ -33,6 +35,10 @@ class Target:
         function: With `runtime="torch"`, a function of the model to time in place of one call,
             such as one that generates. It must do as much work whatever the weights are.
         profile: The `profile.json` of another machine, whose times `shrink` then predicts.
+        new_tokens: Time the generation of so many tokens with a KV cache, in place of one call.
+            The speed-up and the latency are then those of decoding one token. With llama.cpp it
+            is 64 by default.
+        prompt_tokens: The length of the prompt from which those are generated.
     """
 
     runtime: str = "onnxruntime"
@@ -43,12 +49,12 @@ class Target:
     portable: bool = False
     function: Callable[[Any], Any] | None = None
     profile: str | PathLike[str] | None = None
+    new_tokens: int | None = None
+    prompt_tokens: int = 128
 
     def __post_init__(self) -> None:
-        if self.runtime not in tuple(RUNTIMES):
-            raise SecateursError(
-                f"runtime must be one of {tuple(RUNTIMES)}, but got {self.runtime!r}."
-            )
+        if self.runtime not in (names := (*RUNTIMES, LLAMA_CPP)):
+            raise SecateursError(f"runtime must be one of {names}, but got {self.runtime!r}.")
         try:
             kind = torch.device(self.device).type
         except (RuntimeError, TypeError):
@@ -70,6 +76,26 @@ class Target:
         if self.profile is not None and (self.runtime, kind) != ("onnxruntime", "cpu"):
             raise SecateursError(
                 "A profile holds the times of ONNX Runtime on a CPU, and no other."
+            )
+        if self.runtime == LLAMA_CPP and self.new_tokens is None:
+            object.__setattr__(self, "new_tokens", _NEW_TOKENS)
+        require_integer("prompt_tokens", self.prompt_tokens, 1)
+        if self.new_tokens is not None:
+            require_integer("new_tokens", self.new_tokens, 1)
+            self._require_one_sequence_on_a_cpu(kind)
+
+    def _require_one_sequence_on_a_cpu(self, kind: str) -> None:
+        if self.runtime == "torch":
+            raise SecateursError(
+                "new_tokens is for ONNX Runtime and llama.cpp. To time generation in PyTorch, give "
+                "a function, such as `lambda model: model.generate(ids)`."
+            )
+        others = {"device": kind != "cpu", "batch_size": self.batch_size > 1}
+        others |= {name: getattr(self, name) is not None for name in ("inputs", "profile")}
+        if name := next((name for name, is_given in others.items() if is_given), None):
+            raise SecateursError(
+                "Generation is timed for one sequence on this machine's CPU, so leave out "
+                f"{option_name(name)}."
             )
 
 

@@ -13,6 +13,7 @@ REPORT = "report.json"
 PAGE = "report.html"
 ONNX = "model.onnx"
 ONNX_DATA = "model.onnx.data"
+GGUF = "model.gguf"
 PREPROCESSING = "preprocessing.json"
 PROCESSOR = "processor"
 

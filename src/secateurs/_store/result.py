@@ -16,7 +16,7 @@ from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.devices import device_of, to_working_device
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, save_weights, weights_checksum
-from secateurs._data.scratch import explaining_full_disk
+from secateurs._data.scratch import Scratch, explaining_full_disk
 from secateurs._errors import SecateursError, summarise
 from secateurs._evaluate.figures import Figures
 from secateurs._evaluate.report import Report, figures_of, with_note, without_measurements
@@ -33,7 +33,11 @@ _NO_LONGER_QUANTIZED = (
 )
 _NO_CACHE = (
     "model.onnx is one forward pass, and takes no cache of earlier tokens. To generate with a "
-    "cache, load the weights in PyTorch."
+    "cache, load the weights in PyTorch, or shrink for a target with new_tokens."
+)
+_NO_GENERATOR = (
+    "The weights changed after the cut, so the runtime's files no longer match them and were left "
+    "out. To write those, shrink the trained model again."
 )
 _OTHER_CALL = "model.onnx holds another call of the model than the one whose figures these are."
 
@@ -61,6 +65,7 @@ class Result:
         self.model, self.plan, self.report = model, plan, report
         self._call, self._exported, self.tokenizer = call, exported, tokenizer
         self._is_saved_elsewhere = False
+        self._generator_files: Scratch | None = None  # which take the place of `exported`
         self._measured_weights = weights_checksum(model)
 
     def __repr__(self) -> str:
@@ -82,7 +87,9 @@ class Result:
         An earlier result there is replaced, and your own files in the folder are left as they are.
         If `model` has been trained since the cut, its present weights are saved, and the report
         loses the figures that no longer hold. If the model does not export to ONNX, the rest is
-        saved, with a warning. Of several processes that shared the work, only the first writes.
+        saved, with a warning. For a target that generates, the runtime's own files take the place
+        of `model.onnx`, and there are no options. Of several processes that shared the work, only
+        the first writes.
 
         Args:
             path: The folder.
@@ -138,8 +145,40 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
         # `AutoTokenizer` looks in the folder itself, and the command line in the subfolder.
         for place in (staging, staging / folder.PROCESSOR):
             result.tokenizer.save_pretrained(place)
+    is_changed = saved_weights != result._measured_weights
+    write = _write_generator if result._generator_files else _write_onnx
+    report, problems = write(result, staging, save_options, is_changed)
+    report = reduce(with_note, problems, report)
+    for name in (folder.REPORT, folder.PAGE):
+        try:
+            report.save(staging / name)
+        except Exception as error:  # a failed report must not lose the weights
+            (staging / name).unlink(missing_ok=True)
+            problems.append(f"The result was saved without {name} ({summarise(error)}).")
+    return problems
+
+
+def _write_generator(
+    result: Result, staging: Path, save_options: SaveOptions, is_changed: bool
+) -> tuple[Report, list[str]]:
+    if any(vars(save_options).values()):
+        raise SecateursError(
+            "A runtime that generates fixes its file's inputs, outputs and settings. Save it "
+            "without options."
+        )
+    if is_changed:
+        return without_measurements(result.report), [_NO_GENERATOR]
+    assert result._generator_files is not None
+    for file in result._generator_files.path.iterdir():
+        shutil.copyfile(file, staging / file.name)
+    return result.report, []
+
+
+def _write_onnx(
+    result: Result, staging: Path, save_options: SaveOptions, is_changed: bool
+) -> tuple[Report, list[str]]:
     report, exported, problems = result.report, result._exported, []
-    if saved_weights != result._measured_weights:
+    if is_changed:
         if _is_quantized(report):
             problems.append(_NO_LONGER_QUANTIZED)
         report, exported = without_measurements(report), None
@@ -155,14 +194,7 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
             report = _with_size(figures, exported.size / 1e6, problems)
     if getattr(result.model, "can_generate", bool)() and exported and not save_options.call:
         report = with_note(report, _NO_CACHE)
-    report = reduce(with_note, problems, report)
-    for name in (folder.REPORT, folder.PAGE):
-        try:
-            report.save(staging / name)
-        except Exception as error:  # a failed report must not lose the weights
-            (staging / name).unlink(missing_ok=True)
-            problems.append(f"The result was saved without {name} ({summarise(error)}).")
-    return problems
+    return report, problems
 
 
 def _is_quantized(report: Report) -> bool:

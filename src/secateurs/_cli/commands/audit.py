@@ -3,6 +3,7 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from secateurs._api.audit import audit
 from secateurs._cli.arguments import AuditArguments
@@ -11,7 +12,9 @@ from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import SecateursError
 from secateurs._evaluate.report import figures_of
 from secateurs._inputs.examples.opening import open_examples
-from secateurs._inputs.models import open_models
+from secateurs._inputs.generation_files import read_for_generation
+from secateurs._inputs.models import Models, open_models
+from secateurs._inputs.options import ReadOptions
 from secateurs._inputs.task_files import as_data, task_arguments
 from secateurs._progress import Progress
 
@@ -20,32 +23,22 @@ _TASKS = {"language_model": "language_modelling", "tokens": "token_classificatio
 
 
 def run(given: AuditArguments) -> CommandOutput:
-    reading, progress = read_options(given), Progress(not given.quiet)
+    specs, progress = [given.original, given.candidate], Progress(not given.quiet)
     if given.output:
         _require_report_file(given.output)
-    models = open_models([given.original, given.candidate], reading)
-    data = open_examples(given.data, models.first, models.preprocessing, reading, progress)
-    preprocessing = data.preprocessing
-    unlabelled = replace(reading, no_labels=True, subgroup_column=None, query_column=None)
-    ood = given.ood_data and open_examples(
-        given.ood_data, models.first, preprocessing, unlabelled, progress
-    )
+    models = open_models(specs, reading := read_options(given, specs))
+    read = _generation_options if reading.generates else _call_options
     report = audit(
         models.first,
         models.each[1],
-        as_data(data),
         metric=metric_of(given),
-        task=given.task or _TASKS.get(preprocessing.kind or ""),
         max_drop=given.max_drop,
-        subgroups=data.subgroups(),
-        class_names=preprocessing.classes,
-        ood_data=ood,
         checks=names_in(given.checks),
         target=target_of(given),
         show_examples=given.show_examples,
         seed=given.seed,
         progress=not given.quiet,
-        **task_arguments(data),
+        **read(given, models, reading, progress),
     )
     figures = report.to_dict()
     code = _CODES.get(figures_of(report).verdict or "", Exit.AUDIT_UNDECIDED)
@@ -55,6 +48,37 @@ def run(given: AuditArguments) -> CommandOutput:
     except SecateursError as error:
         return CommandOutput(str(report), figures, Exit.ERROR, str(error))
     return CommandOutput(str(report), figures, code)
+
+
+def _generation_options(
+    given: AuditArguments, models: Models, reading: ReadOptions, progress: Progress
+) -> dict[str, Any]:
+    """Options that such an audit does not take are passed on, so that it refuses them."""
+    return {
+        "data": read_for_generation(given.data, models, reading, progress),
+        "tokenizer": models.preprocessing.processor,
+        "task": given.task,
+        "subgroups": given.subgroup_column,
+        "ood_data": given.ood_data,
+    }
+
+
+def _call_options(
+    given: AuditArguments, models: Models, reading: ReadOptions, progress: Progress
+) -> dict[str, Any]:
+    data = open_examples(given.data, models.first, models.preprocessing, reading, progress)
+    preprocessing = data.preprocessing
+    unlabelled = replace(reading, no_labels=True, subgroup_column=None, query_column=None)
+    ood = given.ood_data and open_examples(
+        given.ood_data, models.first, preprocessing, unlabelled, progress
+    )
+    return task_arguments(data) | {
+        "data": as_data(data),
+        "task": given.task or _TASKS.get(preprocessing.kind or ""),
+        "subgroups": data.subgroups(),
+        "class_names": preprocessing.classes,
+        "ood_data": ood,
+    }
 
 
 def _require_report_file(file: Path) -> None:

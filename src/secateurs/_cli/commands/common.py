@@ -1,5 +1,6 @@
 """Turning the arguments that several commands share into the library's objects."""
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from secateurs._cli.arguments import (
     ShrinkArguments,
 )
 from secateurs._inputs.examples.opening import open_examples
-from secateurs._inputs.models import Models
+from secateurs._inputs.models import Models, names_a_generator
 from secateurs._inputs.models.code import named_callable
 from secateurs._inputs.models.dummy_inputs import dummy_inputs
 from secateurs._inputs.options import ReadOptions
@@ -26,8 +27,10 @@ def target_of(given: Arguments) -> Target:
     return Target(**_values_for(Target, given))
 
 
-def read_options(given: Arguments) -> ReadOptions:
-    return ReadOptions(**_values_for(ReadOptions, given))
+def read_options(given: Arguments, specs: Sequence[str] = ()) -> ReadOptions:
+    """`specs` names the models, if files among them can make this a job that generates."""
+    generates = bool(target_of(given).new_tokens) or any(map(names_a_generator, specs))
+    return ReadOptions(**_values_for(ReadOptions, given), generates=generates)
 
 
 def _values_for(settings: type, given: Arguments) -> dict[str, Any]:

@@ -7,13 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from secateurs._api.shrink import shrink
 from secateurs._cli.arguments import ShrinkArguments
 from secateurs._cli.commands import searching
-from secateurs._cli.commands.common import metric_of, names_in, saved_text
+from secateurs._cli.commands.common import metric_of, names_in, read_options, saved_text
 from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import BudgetError, SecateursError
-from secateurs._inputs.models.preprocessing import save_preprocessing
+from secateurs._inputs.generation_files import read_for_generation
+from secateurs._inputs.models import open_module
+from secateurs._inputs.models.preprocessing import Preprocessing, save_preprocessing
 from secateurs._inputs.task_files import as_data
 from secateurs._progress import Progress
 from secateurs._store import folder
@@ -24,6 +28,8 @@ from secateurs._train.rendezvous import process_count
 
 _CLOSEST = "closest"
 _SAVING = 1  # the seconds of --minutes that are kept for it
+# The model, its data, its preprocessing, and further options of `shrink`.
+_Opened = tuple[nn.Module, Any, Preprocessing, dict[str, Any]]
 
 
 def run(given: ShrinkArguments) -> CommandOutput:
@@ -48,15 +54,15 @@ def run(given: ShrinkArguments) -> CommandOutput:
 
 def _shrink_and_save(given: ShrinkArguments, workdir: Path, progress: Progress) -> Result:
     options = _options(given)
-    model, data, eval_data = searching.open_model_and_data(given, progress)
+    is_generating = read_options(given).generates
+    model, data, preprocessing, more = (_for_generation if is_generating else _for_calls)(
+        given, progress
+    )
     if progress.clock.is_limited:
         options["minutes"] = max(round((progress.clock.left - _SAVING) / 60, 3), 0.001)
-    add_files = partial(save_preprocessing, (eval_data or data).preprocessing)
+    add_files = partial(save_preprocessing, preprocessing)
     try:
-        options |= searching.task_options(eval_data or data, given) | {
-            "eval_data": as_data(eval_data)
-        }
-        result = shrink(model, as_data(data), workdir=workdir, **options)
+        result = shrink(model, data, workdir=workdir, **options, **more)
     except BudgetError as error:
         if error.best is not None:
             # Not in the output folder, where a script could take it for what was asked.
@@ -75,6 +81,24 @@ def _shrink_and_save(given: ShrinkArguments, workdir: Path, progress: Progress) 
     if not (given.workdir or result._is_saved_elsewhere):
         _clear(workdir)
     return result
+
+
+def _for_calls(given: ShrinkArguments, progress: Progress) -> _Opened:
+    model, data, eval_data = searching.open_model_and_data(given, progress)
+    options = searching.task_options(eval_data or data, given) | {"eval_data": as_data(eval_data)}
+    return model, as_data(data), (eval_data or data).preprocessing, options
+
+
+def _for_generation(given: ShrinkArguments, progress: Progress) -> _Opened:
+    progress.say("Loading the model and the data")
+    model, models = open_module(given.model, reading := read_options(given))
+    if (tokenizer := models.preprocessing.processor) is None:
+        raise SecateursError("Generation needs the model's tokenizer, so name the model with hf:.")
+    data, eval_data = (
+        path and read_for_generation(path, models, reading, progress)
+        for path in (given.data, given.eval_data)
+    )
+    return model, data, models.preprocessing, {"tokenizer": tokenizer, "eval_data": eval_data}
 
 
 def _budget_missed(error: BudgetError, closest: Path) -> CommandOutput:

@@ -62,8 +62,11 @@ def headline(figures: Figures) -> Section:
         # The speed-up is the median of paired ratios, which differs from the ratio of the two
         # medians under noise. Budgets are on it and on the result's latency, so those are kept.
         latencies = cost(new.latency_ms * speedup, "ms"), cost(new.latency_ms, "ms")
-        rows.append(Row(("Latency", *latencies, f"{speedup:.2f}x as fast")))
+        title = "Each new token" if new.tokens_per_second else "Latency"
+        rows.append(Row((title, *latencies, f"{speedup:.2f}x as fast")))
     rows += _cost_row("Latency, p95", old.p95_ms, new.p95_ms, "ms")
+    rows += _cost_row("Tokens a second", old.tokens_per_second, new.tokens_per_second, "/s")
+    rows += _cost_row("First token", old.first_token_ms, new.first_token_ms, "ms")
     return Section(header=_COMPARISON, rows=rows)
 
 
@@ -92,6 +95,15 @@ def _cost_row(title: str, before: float | None, after: float | None, unit: str =
         return []
     change = f"{after / before - 1:+.1%}" if before else ""
     return [Row((title, cost(before, unit), cost(after, unit), change))]
+
+
+def answers(figures: Figures) -> Section:
+    rows = [
+        Row((each.prompt, each.original, each.candidate), "loops" * each.candidate_loops)
+        for each in (figures.generation.answers if figures.generation else ())
+    ]
+    about = "What each model answers by greedy decoding. Of a long prompt, only the end is shown."
+    return Section("Answers", about, ("Prompt", "Original", "Result"), rows)
 
 
 def calibration(figures: Figures) -> Section:

@@ -1,5 +1,6 @@
 """The sentences of a report, for a terminal and a page alike."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from secateurs._evaluate.figures import Compression, Figures, Interval, TargetFigures
@@ -114,6 +115,12 @@ def _quality(figures: Figures) -> Iterator[str]:
         )
     elif figures.divergence is not None:
         yield f"The mean KL divergence from the original is {figures.divergence:.3g} nats."
+    if generation := figures.generation:
+        yield (
+            f"Of {generation.tokens:,} tokens, 1% diverge by more than "
+            f"{generation.divergence_p99:.3g} nats, and the worst by "
+            f"{generation.divergence_max:.3g}."
+        )
     if figures.classes and not figures.harmed_classes:
         yield "No single class has a statistically significant drop."
 
@@ -150,6 +157,8 @@ def _budget(figures: Figures) -> Iterator[str]:
 def timing(target: TargetFigures, speedup_interval: Interval | None) -> str:
     threads = "default threads" if target.threads is None else f"threads={target.threads}"
     timed = f"{target.function}()" if target.function else f"the inputs {target.inputs}"
+    if target.new_tokens:
+        timed = f"{target.new_tokens} new tokens after a prompt of {target.prompt_tokens}"
     where = f"{target.runtime} ({target.device}, {threads}) with {timed}"
     if target.predicted:
         return (
@@ -170,6 +179,9 @@ def compression(used: Compression) -> str:
     parts = [f"Methods: {', '.join(used.methods) or 'none'}.", *(used.changes or ())]
     if used.quantization:
         parts.append(f"Quantization: {used.quantization}.")
+    if used.weight_types:
+        counts = Counter(used.weight_types.values()).most_common()
+        parts.append(f"Matrices: {', '.join(f'{count} in {name}' for name, count in counts)}.")
     if used.float_layers:
         parts.append(f"Kept in float: {_listed(used.float_layers)}.")
     if used.factored:

@@ -8,7 +8,7 @@ from secateurs._evaluate.render.checks import check_sections
 from secateurs._evaluate.render.sections import Section
 from secateurs._evaluate.render.tables import table
 
-_MOST_ROWS = 12
+_MOST_ROWS, _MOST_ANSWERS = 12, 3
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # in a user's names, they would steer the terminal
 
 
@@ -22,12 +22,23 @@ def summary(figures: Figures) -> str:
         _table(sections.headline(figures)),
         plain_lines(sentences.facts(figures)),
         *map(_table, further),
+        *_answers(sections.answers(figures)),
     ]
     return "\n\n".join(filter(None, parts))
 
 
 def plain_lines(lines: list[str]) -> str:
     return "\n".join(_CONTROLS.sub(" ", line) for line in lines)
+
+
+def _answers(section: Section) -> list[str]:
+    """Texts are too long to stand side by side in a terminal."""
+    return [
+        plain_lines(
+            [f"{title:>8}: {text}" for title, text in zip(section.header, row.cells, strict=True)]
+        )
+        for row in section.rows[:_MOST_ANSWERS]
+    ]
 
 
 def _table(section: Section) -> str:

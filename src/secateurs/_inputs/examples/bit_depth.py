@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.extras import optional
+from secateurs._extras import optional
 
 _USUAL_WHITE_LEVELS = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 _BITS_PER_SAMPLE = 258  # the TIFF tag

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from secateurs._errors import SecateursError, summarise
+from secateurs._extras import optional
 from secateurs._inputs.examples.bit_depth import (
     DecodedImage,
     depth_of,
     infer_white_level,
     to_8_bits,
 )
-from secateurs._inputs.extras import optional
 from secateurs._inputs.files.table import IMAGE_ENDINGS, DataFile, Row
 from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 

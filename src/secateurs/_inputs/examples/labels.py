@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.extras import optional
+from secateurs._extras import optional
 from secateurs._inputs.files.table import DataFile, listed, name_key, parse_number
 
 _MOST_CLASSES = 100_000

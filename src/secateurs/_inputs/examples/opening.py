@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from secateurs._errors import SecateursError
+from secateurs._inputs.chats import with_rendered_chats
 from secateurs._inputs.examples import images, numbers, texts
 from secateurs._inputs.examples.batches import FileDataset
 from secateurs._inputs.examples.columns import Columns, find_columns, first_row
@@ -43,6 +44,8 @@ def open_examples(
     if dataset := open_task_file(path, model, preprocessing, options, progress):
         return dataset
     table = open_table(path)
+    if preprocessing.kind == "language_model" and not options.input_column:
+        table = with_rendered_chats(table, preprocessing.processor)
     columns = find_columns(table, preprocessing, input_names(model), options)
     preprocessing = replace(preprocessing, columns=_names_to_keep(columns, preprocessing))
     dataset, output = _first_accepted(table, columns, preprocessing, model)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from secateurs._errors import SecateursError, summarise
-from secateurs._inputs.extras import optional
+from secateurs._extras import optional
 from secateurs._inputs.files.header import (
     ROWS_SEARCHED,
     column_positions,

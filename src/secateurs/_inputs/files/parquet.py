@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from secateurs._inputs.extras import optional
+from secateurs._extras import optional
 from secateurs._inputs.files.table import DataFile, Row
 
 _ROWS_AT_ONCE = 64

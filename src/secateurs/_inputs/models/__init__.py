@@ -21,6 +21,7 @@ from secateurs._inputs.models.preprocessing import (
 from secateurs._inputs.models.signature import Runnable
 from secateurs._inputs.models.vision_hubs import from_timm, from_torchvision
 from secateurs._inputs.options import ReadOptions
+from secateurs._runtimes.onnxruntime.cached.session import is_cached_decoder
 from secateurs._runtimes.onnxruntime.export import FILE_NAME
 from secateurs._store import folder
 from secateurs._store.load import load
@@ -52,7 +53,7 @@ def open_models(specs: Sequence[str], options: ReadOptions, runtime: str = "onnx
             model, own = _from_files(Path(spec), opened[0] if opened else None, runtime)
             saved.append(own)
         else:
-            model, own = _build(spec, None if opened else options.weights)
+            model, own = _build(spec, None if opened else options.weights, options.generates)
             if preprocessing.kind and own.kind and not same_preprocessing(preprocessing, own):
                 warnings.warn(
                     f"'{spec}' has preprocessing or classes of its own, but gets those of "
@@ -78,15 +79,26 @@ def open_module(spec: str, options: ReadOptions) -> tuple[nn.Module, Models]:
     return models.first, models
 
 
+def names_a_generator(spec: str) -> bool:
+    """Whether it is a GGUF file or a cached decoder, or a saved folder that holds one."""
+    path = Path(spec)
+    is_gguf = path.suffix.lower() == ".gguf" or (path / folder.GGUF).is_file()
+    return _is_file(spec) and (
+        is_gguf or is_cached_decoder(path / FILE_NAME if path.is_dir() else path)
+    )
+
+
 def _is_file(spec: str) -> bool:
-    return ":" not in spec or spec.lower().endswith(".onnx") or Path(spec).is_dir()
+    return ":" not in spec or spec.lower().endswith((".onnx", ".gguf")) or Path(spec).is_dir()
 
 
-def _build(spec: str, weights: Path | None) -> tuple[nn.Module, Preprocessing]:
+def _build(spec: str, weights: Path | None, generates: bool) -> tuple[nn.Module, Preprocessing]:
     checkpoint = read_checkpoint(weights) if weights else None
     prefix, _, name = spec.partition(":")
     with seeded(0), loading_errors(spec):
-        if prefix in _HUBS:
+        if prefix == "hf":
+            model, preprocessing = from_hugging_face(name, checkpoint, generates)
+        elif prefix in _HUBS:
             model, preprocessing = _HUBS[prefix](name, checkpoint)
         else:
             build = named_callable(spec)
@@ -103,9 +115,12 @@ def _from_files(
     path: Path, original: Runnable | None, runtime: str
 ) -> tuple[Runnable, Preprocessing]:
     path = folder.current(path)
-    if path.is_file() and path.suffix.lower() == ".onnx":
-        return path, saved_preprocessing(path.parent) if path.name == FILE_NAME else Preprocessing()
+    if path.is_file() and path.suffix.lower() in (".onnx", ".gguf"):
+        is_ours = path.name in (FILE_NAME, folder.GGUF)
+        return path, saved_preprocessing(path.parent) if is_ours else Preprocessing()
     if (path / folder.PLAN).is_file():
+        if (path / folder.GGUF).is_file() and runtime != "torch":
+            return path / folder.GGUF, saved_preprocessing(path)
         if (path / FILE_NAME).is_file() and runtime == "onnxruntime":
             return path / FILE_NAME, saved_preprocessing(path)
         if not isinstance(original, nn.Module):
@@ -117,5 +132,6 @@ def _from_files(
         raise SecateursError(f"'{path}' looks like a Hugging Face model. Write hf:{path}")
     raise SecateursError(
         f"'{path}' is not a model. Write timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, "
-        "file.py:callable or package.module:callable, or name an .onnx file or a saved folder."
+        "file.py:callable or package.module:callable, or name an .onnx file, a .gguf file or "
+        "a saved folder."
     )

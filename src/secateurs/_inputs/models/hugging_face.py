@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.extras import optional
+from secateurs._extras import optional
 from secateurs._inputs.files.table import listed
 from secateurs._inputs.models.checkpoints import (
     PRETRAINED_FILES,
@@ -33,19 +33,26 @@ _HEADS = {
     "CTC": ("CTC", "speech"),
     "SpeechSeq2Seq": ("SPEECH_SEQ_2_SEQ", "speech"),
 }
+_GENERATING_HEADS = {"Seq2SeqLM": ("SEQ_TO_SEQ_CAUSAL_LM", "text_without_labels")}
 _LOAD_OPTIONS = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
 
 
-def from_hugging_face(name: str, checkpoint: Checkpoint | None) -> tuple[nn.Module, Preprocessing]:
+def from_hugging_face(
+    name: str, checkpoint: Checkpoint | None, generates: bool = False
+) -> tuple[nn.Module, Preprocessing]:
+    """A model that generates keeps its checkpoint's type, and so stays mapped from its file."""
     transformers = optional("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _read_config(name, checkpoint)
-    if hasattr(config, "use_cache"):
+    if hasattr(config, "use_cache") and not generates:
         config.use_cache = False
-    auto_name, kind = _find_head(config)
+    auto_name, kind = _find_head(config, generates)
     auto = getattr(transformers, auto_name)
-    model = _load_own(auto, config, checkpoint) if checkpoint else _load(auto, config, name)
+    options = _LOAD_OPTIONS | ({"dtype": "auto"} if generates else {})
+    model = (
+        _load_own(auto, config, checkpoint) if checkpoint else _load(auto, config, name, options)
+    )
 
     takes_text = model.main_input_name == "input_ids"
     kind = kind or ("text_without_labels" if takes_text else "image_without_labels")
@@ -66,30 +73,28 @@ def _read_config(name: str, checkpoint: Checkpoint | None) -> Any:
     return optional("transformers").AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
-def _find_head(config: Any) -> tuple[str, str | None]:
+def _find_head(config: Any, generates: bool) -> tuple[str, str | None]:
     """Return the name of the Auto class that builds the model, and its `Preprocessing.kind`."""
     names = optional("transformers.models.auto.modeling_auto")
     saved_as = set(config.architectures or ())
     choices = [
         (f"AutoModelFor{head}", getattr(names, f"MODEL_FOR_{table}_MAPPING_NAMES"), kind)
-        for head, (table, kind) in _HEADS.items()
+        for head, (table, kind) in (_HEADS | _GENERATING_HEADS if generates else _HEADS).items()
     ]
     for auto, by_type, kind in [*choices, ("AutoModel", names.MODEL_MAPPING_NAMES, None)]:
         classes = by_type.get(config.model_type, ())
         fits = saved_as & ({classes} if isinstance(classes, str) else set(classes))
-        if fits and (kind in ("detection", "speech") or not config.is_encoder_decoder):
+        if fits and (generates or kind in ("detection", "speech") or not config.is_encoder_decoder):
             return auto, kind
     raise SecateursError(
         f"The model was saved as {listed(saved_as) or 'no class'}, but hf: takes models for "
-        f"{', '.join(_HEADS)} and embeddings, and no encoder-decoder models for text. "
-        "Build it in a file.py, or use secateurs from Python."
+        f"{', '.join(_HEADS)} and embeddings, and encoder-decoder models for text only with "
+        "--new-tokens. Build it in a file.py, or use secateurs from Python."
     )
 
 
-def _load(auto: Any, config: Any, name: str) -> Any:
-    model, info = auto.from_pretrained(
-        name, config=config, trust_remote_code=False, **_LOAD_OPTIONS
-    )
+def _load(auto: Any, config: Any, name: str, options: dict[str, Any]) -> Any:
+    model, info = auto.from_pretrained(name, config=config, trust_remote_code=False, **options)
     if missing := _drop_unsaved_pooler(model, info):
         raise SecateursError(f"'{name}' has no weights for {listed(missing, 4)}.")
     return model

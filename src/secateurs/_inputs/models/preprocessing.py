@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from secateurs._errors import SecateursError, require_number, summarise
-from secateurs._inputs.extras import optional
+from secateurs._extras import optional
 from secateurs._inputs.files.table import lines, reading
 from secateurs._inputs.options import ReadOptions
 from secateurs._store.folder import PREPROCESSING, PROCESSOR

@@ -7,7 +7,7 @@ from typing import Any, get_type_hints
 from torch import nn
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.extras import optional
+from secateurs._extras import optional
 from secateurs._inputs.models.checkpoints import Checkpoint, load_checkpoint, state_for
 from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 

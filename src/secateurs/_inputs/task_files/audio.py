@@ -12,9 +12,9 @@ from scipy.signal import resample_poly
 from torch import Tensor
 
 from secateurs._errors import SecateursError, summarise
+from secateurs._extras import optional
 from secateurs._inputs.decoder_inputs import own_transcripts
 from secateurs._inputs.examples.columns import Columns, find_columns, first_row
-from secateurs._inputs.extras import optional
 from secateurs._inputs.files import open_table
 from secateurs._inputs.files.table import DataFile, Row, lines, listed, name_key, reading
 from secateurs._inputs.models.preprocessing import Preprocessing

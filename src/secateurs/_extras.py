@@ -5,7 +5,13 @@ from typing import Any
 
 from secateurs._errors import SecateursError, summarise
 
-_EXTRAS = {"soundfile": "audio", "timm": "timm", "transformers": "hf"}
+_EXTRAS = {
+    "gguf": "llamacpp",
+    "llama_cpp": "llamacpp",
+    "soundfile": "audio",
+    "timm": "timm",
+    "transformers": "hf",
+}
 
 
 def optional(module: str) -> Any:

@@ -1,0 +1,123 @@
+"""Language models in llama.cpp and onnxruntime-genai beside their peers, and cached Whisper."""
+
+import shutil
+import time
+import warnings
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+
+import secateurs as sec
+from benchmarks import generation_peers as peers
+from benchmarks import generation_quality as quality
+from benchmarks.machine import peak_gb
+from benchmarks.rows import GENERATION
+from benchmarks.store import cache_file, load_rows
+from benchmarks.tasks import has_data
+from secateurs._generation.files import Files, open_format
+from secateurs._runtimes.llamacpp.session import open_gguf
+from secateurs._runtimes.onnxruntime.cached.session import open_decoder
+
+TARGETS = {"llama.cpp": sec.Target(runtime="llama.cpp"), "onnxruntime": sec.Target(new_tokens=64)}
+
+
+def names() -> list[str]:
+    return list(GENERATION) if has_data("generation") else []
+
+
+def run(name: str) -> dict:
+    model_name, runtime, tool = GENERATION[name]
+    shutil.rmtree(folder := cache_file("generation", name), ignore_errors=True)
+    with warnings.catch_warnings(action="ignore"):
+        if model_name == "Whisper":
+            return _whisper(tool, folder)
+        return _language_model(model_name, runtime, tool, folder)
+
+
+def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Path) -> dict:
+    hub = f"HuggingFaceTB/{model_name}-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(hub, dtype="auto")
+    tokenizer, target = transformers.AutoTokenizer.from_pretrained(hub), TARGETS[runtime]
+    data, original = (
+        quality.calibration(tokenizer),
+        cache_file("generation", f"{model_name} {runtime}"),
+    )
+    if not original.exists():
+        files = Files.of(open_format(model, tokenizer, {}, target), model, tokenizer)
+        shutil.copytree(files.folder.path, original)
+    start = time.perf_counter()
+    if isinstance(tool, dict):
+        held_out = {"eval_data": data[:1], "tokenizer": tokenizer, "target": target}
+        result = _best(
+            partial(sec.shrink, model, data, methods="auto", **_budget(tool), **held_out)
+        )
+        figures = {"chose": _chosen(result.report.to_dict()), "peak_gb": peak_gb()}
+        result.save(folder)
+    else:
+        figures = {}
+        peers.quantize(tool, hub, original, data, tokenizer, folder)
+    figures["seconds"] = time.perf_counter() - start
+    with torch.no_grad():
+        if runtime == "llama.cpp":
+            file, size = folder / "model.gguf", (folder / "model.gguf").stat().st_size
+            _, after = sec.measure([original / "model.gguf", file], None)
+            speeds = {"speedup": after.speedup, "tokens_per_second": 1e3 / after.latency_ms}
+            generator = open_gguf(file, None)
+        else:
+            size = sum(each.stat().st_size for each in folder.glob("model.onnx*"))
+            speeds, generator = (
+                peers.genai_speeds(original, folder),
+                open_decoder(folder / "model.onnx", None),
+            )
+        figures |= speeds | quality.of_generator(model_name, model, tokenizer, generator)
+    return figures | {"size_mb": size / 1e6}
+
+
+def _best(shrink) -> sec.Result:
+    try:
+        return shrink()
+    except sec.BudgetError as error:
+        return error.best
+
+
+def _budget(options: dict) -> dict:
+    """A budget may be a multiple of a peer's figure, which must then be measured first."""
+    rows = load_rows("generation")
+    return {k: x[0] * rows[x[1]][k] if isinstance(x, tuple) else x for k, x in options.items()}
+
+
+def _chosen(report: dict) -> str:
+    types = Counter(report["compression"].get("weight_types", {}).values()).most_common()
+    changes = [each.rstrip(".") for each in report["compression"].get("changes", ())]
+    missed = ["budget missed"] * (not report["budget_met"])
+    return ", ".join([*(f"{count} {name}" for name, count in types), *changes, *missed])
+
+
+def _whisper(options: dict, folder: Path) -> dict:
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    processor, target = (
+        transformers.AutoProcessor.from_pretrained("openai/whisper-tiny"),
+        sec.Target(new_tokens=32, prompt_tokens=4),
+    )
+    model.generation_config.language = "en"
+    data = [source for source, _ in quality.recordings("calibration", processor)]
+    start = time.perf_counter()
+    result = sec.shrink(model, data, methods="auto", tokenizer=processor, target=target, **options)
+    figures = {"seconds": time.perf_counter() - start, "peak_gb": peak_gb()}
+    result.save(folder)
+    with torch.no_grad():
+        original = Files.of(open_format(model, None, data[0], target), model, None)
+    files = original.folder.path / "model.onnx", folder / "model.onnx"
+    _, after = sec.measure(files, data[0], target=target)
+    errors = [quality.word_errors(open_decoder(each, None), processor) for each in files]
+    report = result.report.to_dict()
+    return figures | {
+        "chose": _chosen(report),
+        "speedup": after.speedup,
+        "tokens_per_second": 1e3 / after.latency_ms,
+        "size_mb": report["candidate"]["size_mb"],
+        "word_errors": errors,
+    }

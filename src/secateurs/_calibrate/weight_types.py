@@ -1,0 +1,180 @@
+"""Types that store a matrix as small integers with a scale for each block, and fitting the scales.
+
+A weight is `step * level + offset`. A symmetric type has no offset, and its step may be negative,
+so that a block's largest weight always falls on the longer side of the levels.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+_STRETCHES = (0.9, 0.94, 0.97, 1.0, 1.03, 1.07, 1.12, 1.2)  # of a block, over the levels' range
+_FINE_LEVELS = 64  # With more, no weight is clipped.
+
+
+@dataclass(frozen=True)
+class WeightType:
+    name: str
+    bits: float  # for each weight, with its share of the scales
+    levels: tuple[int, ...] = ()  # ascending. A float type has none.
+    block: int = 1
+    offset: Literal["none", "free", "zero point"] = "none"
+    # In a K-quant, the blocks' scales are integers in this range, with a scale of their own.
+    superblock: int = 0
+    scale_range: tuple[int, int] = (0, 0)
+
+    @property
+    def tile(self) -> int:
+        """The columns whose scales are fitted together. It must divide the matrix's width."""
+        return self.superblock or self.block
+
+    def nearest_levels(self, scaled: Tensor) -> Tensor:
+        """Round, overwriting `scaled`."""
+        low, high = self.levels[0], self.levels[-1]
+        if high - low < len(self.levels):
+            return scaled.round_().clamp_(low, high)
+        halves = scaled.clamp_(low, high).sub_(low).mul_(2).int()
+        return self._level_by_half.index_select(0, halves.flatten()).view(scaled.shape)
+
+    def codes_of(self, levels: Tensor) -> Tensor:
+        places = (levels - self.levels[0]).byte()
+        if self.levels[-1] - self.levels[0] < len(self.levels):
+            return places
+        table = torch.zeros(256, dtype=torch.uint8)
+        table[torch.tensor(self.levels) - self.levels[0]] = torch.arange(len(self.levels)).byte()
+        return table.index_select(0, places.flatten().int()).view(places.shape)
+
+    @cached_property
+    def _level_by_half(self) -> Tensor:
+        """Levels are integers, so the nearest one changes only at multiples of a half."""
+        levels = torch.tensor(self.levels).float()
+        points = torch.arange(self.levels[0], self.levels[-1] + 0.5, 0.5) + 0.25
+        return levels[(points[:, None] - levels).abs().argmin(1)]
+
+
+class Scales(NamedTuple):
+    """The scales as they are stored. The first axis is the matrix's rows."""
+
+    step: Tensor  # for each block. In a K-quant, in units of `step_unit`.
+    offset: Tensor
+    step_unit: Tensor  # for each tile
+    offset_unit: Tensor
+
+    def by_block(self) -> tuple[Tensor, Tensor]:
+        each = self.step.shape[1] // self.step_unit.shape[1]
+        return (
+            self.step * self.step_unit.repeat_interleave(each, 1),
+            self.offset * self.offset_unit.repeat_interleave(each, 1),
+        )
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A matrix of (outputs, inputs) in a type."""
+
+    type: WeightType
+    codes: Tensor  # each weight's index in the type's levels, as bytes
+    scales: Scales
+
+    def values(self) -> Tensor:
+        table = torch.tensor(self.type.levels).float()
+        levels = table.index_select(0, self.codes.flatten().int())
+        step, offset = (each[..., None] for each in self.scales.by_block())
+        return levels.view(*step.shape[:2], -1).mul_(step).add_(offset).flatten(1)
+
+    def rows(self, index: Tensor | slice) -> "Rounded":
+        return Rounded(self.type, self.codes[index], Scales(*(x[index] for x in self.scales)))
+
+    @staticmethod
+    def blank(kind: WeightType, rows: int, columns: int) -> "Rounded":
+        """Return a matrix of small weights, which costs the time and size of any other."""
+        row = to_nearest(torch.linspace(-1e-3, 1e-3, columns)[None], kind, torch.ones(columns))
+        scales = Scales(*(each.expand(rows, -1) for each in row.scales))
+        return Rounded(kind, row.codes.expand(rows, -1), scales)
+
+
+def to_nearest(matrix: Tensor, kind: WeightType, importance: Tensor) -> Rounded:
+    """Round each weight on its own. `importance` weights the columns' squared errors."""
+    scales = fit_scales(matrix, kind, importance)
+    step, offset = (each[..., None] for each in scales.by_block())
+    levels = kind.nearest_levels((matrix.unflatten(1, (-1, kind.block)) - offset) * inverse(step))
+    return Rounded(kind, kind.codes_of(levels).flatten(1), scales)
+
+
+def inverse(step: Tensor) -> Tensor:
+    """A block whose step is zero takes the level nearest to zero."""
+    return step.reciprocal().nan_to_num_(0, 0, 0)
+
+
+def fit_scales(matrix: Tensor, kind: WeightType, importance: Tensor) -> Scales:
+    """Try several ranges for each block, refit each by least squares, and keep the best."""
+    blocks, weights = matrix.unflatten(1, (-1, kind.block)), importance.view(-1, kind.block)
+    weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30)
+    fits = (_with_offset if kind.offset != "none" else _symmetric)(blocks, weights, kind)
+    options = torch.stack([torch.stack(each) for each in fits])
+    _, step, offset = options.take_along_dim(options[:, :1].min(0, keepdim=True).indices, 0)[0]
+    ones = torch.ones_like(step)
+    if kind.offset == "zero point":
+        return Scales(_half(step), (offset * inverse(step)).round(), ones, _half(step))
+    if not kind.superblock:
+        return Scales(_half(step), _half(offset), ones, ones)
+    (step, step_unit), (offset, offset_unit) = (_as_integers(x, kind) for x in (step, offset))
+    return Scales(step, offset, step_unit, offset_unit)
+
+
+_Fit = tuple[Tensor, Tensor, Tensor]  # each block's error up to a constant, step and offset
+
+
+def _stretches(kind: WeightType) -> tuple[float, ...]:
+    if len(kind.levels) > _FINE_LEVELS:
+        return (1.0,)
+    return tuple(each ** min(16 / len(kind.levels), 2) for each in _STRETCHES)
+
+
+def _symmetric(blocks: Tensor, weights: Tensor, kind: WeightType) -> Iterator[_Fit]:
+    low, high = blocks.amin(2), blocks.amax(2)
+    peak, weighted = torch.where(high > -low, high, low), blocks * weights
+    unit = blocks * inverse(peak)[..., None]
+    for stretch in _stretches(kind):
+        levels = kind.nearest_levels(unit * (kind.levels[0] * stretch))
+        cross = (levels * weighted).sum(2)
+        step = cross * inverse(levels.square_().mul_(weights).sum(2))
+        yield -cross * step, step, torch.zeros_like(step)
+
+
+def _with_offset(blocks: Tensor, weights: Tensor, kind: WeightType) -> Iterator[_Fit]:
+    low, high, top = blocks.amin(2).clamp(max=0), blocks.amax(2).clamp(min=0), kind.levels[-1]
+    weighted = blocks * weights
+    mean = weighted.sum(2)
+    for stretch in _stretches(kind):
+        step = (high - low) / (top * stretch)
+        zero = top / 2 - (high + low) / 2 * inverse(step)
+        zero = zero.round().clamp(0, top) if kind.offset == "zero point" else zero
+        levels = kind.nearest_levels((blocks * inverse(step)[..., None]).add_(zero[..., None]))
+        cross, first = (levels * weighted).sum(2), (levels * weights).sum(2)
+        second = levels.square_().mul_(weights).sum(2)
+        if kind.offset == "zero point":
+            step = (cross - zero * mean) * inverse(second - 2 * zero * first + zero.square())
+            offset = -zero * step
+        else:
+            variance = second - first.square()
+            step = torch.where(variance > 1e-3, (cross - first * mean) / variance, step)
+            offset = (mean - step * first).clamp(max=0)  # K-quants store no other sign.
+        error = step * (step * second + 2 * (offset * first - cross)) + offset * (offset - 2 * mean)
+        yield error, step, offset
+
+
+def _as_integers(values: Tensor, kind: WeightType) -> tuple[Tensor, Tensor]:
+    """Return the blocks' values as integers, and each superblock's unit."""
+    grouped, (low, high) = values.unflatten(1, (-1, kind.tile // kind.block)), kind.scale_range
+    peak = grouped.take_along_dim(grouped.abs().argmax(2, keepdim=True), 2)
+    unit = _half(peak / (low or high))
+    return (grouped * inverse(unit)).round().clamp(low, high).flatten(1), unit[..., 0]
+
+
+def _half(values: Tensor) -> Tensor:
+    return values.half().float()

@@ -1,0 +1,1 @@
+"""llama.cpp as a runtime: GGUF files, and running them."""

@@ -1,0 +1,193 @@
+"""Running a GGUF file in llama.cpp, through the C interface that llama-cpp-python exposes."""
+
+import ctypes
+import logging
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from secateurs._errors import SecateursError
+from secateurs._extras import optional
+from secateurs._runtimes.generation import Generator, Source
+
+_BATCH = 512
+_BELOW_THE_LEAST = 10.0  # The logit of a token that a file lacks is so far below all of its own.
+
+
+@contextmanager
+def _library() -> Iterator[Any]:
+    """Yield the library, without the hundreds of lines that it logs for each file."""
+    library, logger = optional("llama_cpp"), logging.getLogger("llama-cpp-python")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL + 1)
+    try:
+        library.llama_backend_init()
+        yield library
+    finally:
+        logger.setLevel(level)
+
+
+def _freed(function: str, handle: Any, *kept_alive: Any) -> None:
+    with _library() as library:
+        getattr(library, function)(handle)
+
+
+class GgufModel:
+    """A loaded file, with the parts of a Hugging Face tokenizer's interface that we use."""
+
+    def __init__(self, file: Path, only_tokenizer: bool = False) -> None:
+        if not file.is_file():
+            raise SecateursError(f"There is no GGUF file '{file}'.")
+        with _library() as library:
+            options = library.llama_model_default_params()
+            options.n_gpu_layers, options.vocab_only = 0, only_tokenizer
+            self.handle = library.llama_model_load_from_file(os.fsencode(file), options)
+        if not self.handle:
+            raise SecateursError(
+                f"llama.cpp cannot load '{file}'. It is damaged, or holds an architecture that "
+                f"llama-cpp-python {library.__version__} does not know."
+            )
+        weakref.finalize(self, _freed, "llama_model_free", self.handle)
+        self.library, self._vocabulary = library, library.llama_model_get_vocab(self.handle)
+        self.size = library.llama_vocab_n_tokens(self._vocabulary)
+        self.context_length = library.llama_model_n_ctx_train(self.handle)
+        self.parameters = library.llama_model_n_params(self.handle)
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        if not self.library.llama_vocab_type(self._vocabulary):
+            return []
+        texts = (self.library.llama_vocab_get_text(self._vocabulary, n) for n in range(self.size))
+        return [each.decode(errors="replace") for each in texts]
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        return [n for n in range(self.size) if self.library.llama_vocab_is_eog(self._vocabulary, n)]
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.library.llama_model_chat_template(self.handle, None)
+        return template and template.decode()
+
+    def encode(
+        self, text: str, add_special_tokens: bool = True, verbose: bool = False
+    ) -> list[int]:
+        data = text.encode(errors="replace")
+        ids = (ctypes.c_int32 * (len(data) + 8))()
+        arguments = data, len(data), ids, len(ids), add_special_tokens, True
+        return ids[: self.library.llama_tokenize(self._vocabulary, *arguments)]
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        text = ctypes.create_string_buffer(sum(len(self.pieces[n].encode()) + 1 for n in ids) + 1)
+        tokens = (ctypes.c_int32 * len(ids))(*ids)
+        arguments = tokens, len(ids), text, len(text), False, not skip_special_tokens
+        length = self.library.llama_detokenize(self._vocabulary, *arguments)
+        return text.raw[:length].decode(errors="replace")
+
+    def apply_chat_template(self, messages: Any, tokenize: bool = False, **options: Any) -> str:
+        ends = {"bos": self.library.llama_vocab_bos, "eos": self.library.llama_vocab_eos}
+        ids = {f"{name}_token": find(self._vocabulary) for name, find in ends.items()}
+        options |= {name: self.pieces[n] if n >= 0 else "" for name, n in ids.items()}
+        render = optional("transformers.utils.chat_template_utils").render_jinja_template
+        return render([messages], chat_template=self.chat_template, **options)[0][0]
+
+
+class LlamaGenerator(Generator):
+    def __init__(self, file: Path, threads: int | None) -> None:
+        self.model, self._capacity, self._length = GgufModel(file), 0, 0
+        self._threads = threads or psutil.cpu_count(logical=False) or 1
+        self._library = self.model.library
+        self._batch = self._library.llama_batch_init(_BATCH, 0, 1)
+        weakref.finalize(self, _freed, "llama_batch_free", self._batch)
+
+    def start(self, ids: Sequence[int], source: Source, room: int) -> Tensor:
+        self._reset(len(ids) + room)
+        return self._decode(ids, all_logits=False)[-1]
+
+    def step(self, token: int) -> Tensor:
+        return self._decode([token], all_logits=False)[0]
+
+    def rewind(self, length: int) -> None:
+        self._library.llama_memory_seq_rm(
+            self._library.llama_get_memory(self._context), 0, length, -1
+        )
+        self._length = length
+
+    def logits(self, ids: Sequence[int], source: Source) -> Tensor:
+        self._reset(len(ids))
+        return self._decode(ids, all_logits=True)
+
+    def _reset(self, capacity: int) -> None:
+        if capacity > self._capacity:
+            with _library() as library:
+                options = library.llama_context_default_params()
+                options.n_ctx = self._capacity = max(capacity, _BATCH)
+                options.n_threads = options.n_threads_batch = self._threads
+                self._context = library.llama_init_from_model(self.model.handle, options)
+            if not self._context:
+                raise SecateursError(f"llama.cpp has no memory for a cache of {capacity:,} tokens.")
+            weakref.finalize(self, _freed, "llama_free", self._context, self.model)
+        self.rewind(0)
+
+    def _decode(self, ids: Sequence[int], all_logits: bool) -> Tensor:
+        batch, found = self._batch, []
+        for start in range(0, len(ids), _BATCH):
+            batch.n_tokens = len(part := ids[start : start + _BATCH])
+            for n, token in enumerate(part):
+                batch.token[n], batch.pos[n] = token, self._length + n
+                batch.n_seq_id[n], batch.seq_id[n][0] = 1, 0
+                batch.logits[n] = all_logits or n == len(part) - 1
+            if status := self._library.llama_decode(self._context, batch):
+                raise SecateursError(f"llama.cpp could not decode the tokens (status {status}).")
+            self._length += len(part)
+            shape = len(part) if all_logits else 1, self.model.size
+            logits = np.ctypeslib.as_array(self._library.llama_get_logits(self._context), shape)
+            found.append(torch.from_numpy(logits.copy()))  # The next call overwrites it.
+        return found[0] if len(found) == 1 else torch.cat(found)
+
+
+class Renumbered(Generator):
+    """Makes a file with a cut vocabulary take the original's ids, and give logits over those.
+
+    A token that the file lacks is read as the longest one that it starts with.
+    """
+
+    def __init__(self, inner: LlamaGenerator, pieces: Sequence[str]) -> None:
+        self._inner, self._pieces = inner, pieces
+        self._ids = {piece: number for number, piece in enumerate(inner.model.pieces)}
+        self._columns = torch.tensor([self._ids.get(each, inner.model.size) for each in pieces])
+
+    def start(self, ids: Sequence[int], source: Source, room: int) -> Tensor:
+        return self._spread(self._inner.start([*map(self._own, ids)], source, room))
+
+    def step(self, token: int) -> Tensor:
+        return self._spread(self._inner.step(self._own(token)))
+
+    def rewind(self, length: int) -> None:
+        self._inner.rewind(length)
+
+    def logits(self, ids: Sequence[int], source: Source) -> Tensor:
+        return self._spread(self._inner.logits([*map(self._own, ids)], source))
+
+    def _own(self, token: int) -> int:
+        starts = (self._pieces[token][:n] for n in range(len(self._pieces[token]), 0, -1))
+        return next((self._ids[each] for each in starts if each in self._ids), 0)
+
+    def _spread(self, logits: Tensor) -> Tensor:
+        floor = logits.amin(-1, keepdim=True) - _BELOW_THE_LEAST
+        return torch.cat([logits, floor], -1).index_select(-1, self._columns)
+
+
+def open_gguf(file: Path, threads: int | None, pieces: Sequence[str] = ()) -> Generator:
+    """`pieces` is the vocabulary in which the file is to be compared, if that may be larger."""
+    generator = LlamaGenerator(file, threads)
+    return Renumbered(generator, pieces) if generator.model.size < len(pieces) else generator

@@ -1,0 +1,1 @@
+"""Cached decoders in ONNX, which onnxruntime-genai can run."""

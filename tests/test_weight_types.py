@@ -1,0 +1,61 @@
+"""Block types: their bytes against the gguf package's own reader, and rounding onto them."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from secateurs._calibrate.tiled_rounding import compensation, with_compensation
+from secateurs._calibrate.weight_types import to_nearest
+from secateurs._runtimes.llamacpp.packing import TYPES, packed
+from secateurs._runtimes.onnxruntime.cached.weights import TYPES as ONNX_TYPES
+
+
+def named(types):
+    return pytest.mark.parametrize("kind", types, ids=lambda kind: kind.name)
+
+
+def correlated_inputs(columns=512):
+    mixing = torch.randn(columns, columns) * torch.logspace(0, -2, columns)[:, None]
+    return torch.randn(2048, columns) @ mixing * torch.rand(columns).add(0.2)
+
+
+@named(TYPES)
+def test_gguf_reads_back_the_very_values_that_were_rounded(kind):
+    matrix = torch.randn(6, 512) * torch.rand(6, 16).repeat_interleave(32, 1)
+    matrix[0], matrix[1, :32], matrix[2] = 0, 0.5, matrix[2].abs()
+    rounded = to_nearest(matrix, kind, torch.ones(512))
+    content = packed(rounded).numpy()
+    assert content.size * 8 == kind.bits * matrix.numel()
+    read = gguf.dequantize(content, gguf.GGMLQuantizationType[kind.name])
+    np.testing.assert_allclose(read, rounded.values(), atol=1e-6)
+    assert (rounded.values() - matrix).norm() < 2 / len(kind.levels) * matrix.norm()
+
+
+@named([each for each in TYPES if each.name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1")])
+def test_the_fitted_scales_beat_those_of_the_gguf_package(kind):
+    matrix, stored = torch.randn(16, 256), gguf.GGMLQuantizationType[kind.name]
+    theirs = gguf.dequantize(gguf.quantize(matrix.numpy(), stored), stored)
+    ours = to_nearest(matrix, kind, torch.ones(256)).values()
+    assert (ours - matrix).norm() < np.linalg.norm(theirs - matrix.numpy())
+
+
+@named(TYPES + ONNX_TYPES)
+def test_compensation_lowers_the_error_of_the_outputs(kind):
+    inputs, matrix = correlated_inputs(), torch.randn(16, 512)
+    gram = inputs.T @ inputs
+    both = (
+        to_nearest(matrix, kind, gram.diagonal()),
+        with_compensation(matrix, kind, compensation(gram, kind.tile, 0.01)),
+    )
+    nearest, compensated = (((each.values() - matrix) @ inputs.T).norm() for each in both)
+    assert compensated < 0.7 * nearest
+
+
+@named(TYPES[:6] + ONNX_TYPES[:1])
+def test_with_independent_inputs_compensation_changes_nothing(kind):
+    matrix, energy = torch.randn(8, 512), torch.rand(512) + 0.5
+    how = compensation(energy.diag(), kind.tile, 0)
+    assert torch.equal(
+        with_compensation(matrix, kind, how).codes, to_nearest(matrix, kind, how.importance).codes
+    )

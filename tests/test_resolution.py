@@ -148,3 +148,11 @@ def test_a_damaged_resize_in_a_plan_is_refused(change, tmp_path):
     (tmp_path / "plan.json").write_text(json.dumps(plan))
     with pytest.raises(sec.SecateursError, match="plan"):
         sec.load(tmp_path, model)
+
+
+def test_a_timed_budget_does_not_stop_at_a_size_that_is_far_too_fast(monkeypatch):
+    """The predicted time of few pixels is too high here, and the sizes are coarse."""
+    Machine(monkeypatch).by_macs = True
+    model, images = enlivened(ResidualNet()), smooth_images(40)
+    result = shrink(model, images, speedup=1.65, methods=["resolution"])
+    assert figures(result)["compression"]["changes"] == ["It works on 24 of 32 pixels a side."]

@@ -20,6 +20,7 @@ from secateurs._search.timings import Readings
 _TRIES = {TIME: 3, SIZE: 6}  # After so many, the best so far will do.
 _MOST_TRIES = 12
 _MOST_RECOUNTS = 4
+_STEPS_UP = 16
 _HURRIED = 0.85
 _NEAR = 1.25  # Within this factor of the aim, a measured time is about proportional to its share.
 
@@ -114,10 +115,10 @@ class CostTrials:
                 return proposal
             if not self._evaluator.pace.allows(Step.DRAFT, step_for(proposal.edit)):
                 return self._largest_passing() or self._propose(hurried=True)
-            config = proposal.allocation.config
-            is_repeated = any(each.proposal.allocation.config == config for each in self._cuts)
-            if is_repeated and self._passing():
-                break
+            if self._is_repeated(proposal) and self._passing():
+                if (larger := self._next_larger()) is None:
+                    break
+                proposal = larger
             trial = self._measure(proposal)
             if proposal.allocation.is_smallest and not self._passes(trial):
                 break
@@ -126,10 +127,28 @@ class CostTrials:
                 break
             if self._passing() and has_tried_enough:
                 if self._pooled_share() and self.margins.keys() == {TIME}:
-                    return self._propose()  # Together the drafts say more than another would.
+                    pooled = self._propose()  # Together the drafts say more than another would.
+                    return (self._is_repeated(pooled) and self._largest_passing()) or pooled
                 break
         closest = max(self._cuts, key=lambda each: min(self._slack(each).values()))
         return self._largest_passing() or closest.proposal
+
+    def _is_repeated(self, proposal: Proposal) -> bool:
+        return any(x.proposal.allocation.config == proposal.allocation.config for x in self._cuts)
+
+    def _next_larger(self) -> Proposal | None:
+        """Where options are coarse, the predicted share of the time may lie between two of them."""
+        if self.margins.keys() != {TIME} or any(map(self._is_snug, self._cuts)):
+            return None
+        low = max(each.proposal.allocation.shares[TIME] for each in self._passing())
+        shares = (each.proposal.allocation.shares[TIME] for each in self._cuts)
+        high = min((each for each in shares if each > low), default=1)
+        for share in np.geomspace(low, high, _STEPS_UP + 1)[1:-1].tolist():
+            limits = {**self._request.limits, TIME: share}
+            proposal = self._allocator.propose(replace(self._request, limits=limits))
+            if proposal.edit.is_cut and not self._is_repeated(proposal):
+                return proposal
+        return None
 
     def _largest_passing(self) -> Proposal | None:
         passing = [each.proposal for each in self._passing()]

@@ -235,3 +235,23 @@ def test_a_model_beyond_one_file_is_quantized_with_external_weights(
         sec.audit(model, tmp_path / "model.onnx", x, progress=False).to_dict()["output_error"]
         < 0.15
     )
+
+
+def test_float16_halves_the_file_and_leaves_a_layer_that_overflows_in_float32(
+    tmp_path, quick_timing
+):
+    model = nn.Sequential(*(each for _ in range(5) for each in (nn.Linear(64, 64), nn.ReLU())))
+    model[2].weight.data *= 1e6
+    model[4].weight.data /= 1e6
+    x = torch.randn(128, 64)
+    result = sec.shrink(model, x, size_mb=0.07, methods=["float16"], progress=False)
+    result.save(tmp_path)
+    report = result.report.to_dict()
+    assert report["compression"]["float_layers"] == ["2.weight", "4.weight"]
+    assert report["output_error"] < 5e-3
+    stored = Counter(
+        x.data_type
+        for x in onnx.load(tmp_path / "model.onnx").graph.initializer
+        if len(x.dims) == 2
+    )
+    assert stored == {onnx.TensorProto.FLOAT16: 3, onnx.TensorProto.FLOAT: 2}

@@ -8,6 +8,7 @@ from secateurs._errors import SecateursError, summarise
 _EXTRAS = {
     "gguf": "llamacpp",
     "llama_cpp": "llamacpp",
+    "openvino": "openvino",
     "soundfile": "audio",
     "timm": "timm",
     "transformers": "hf",

@@ -21,18 +21,20 @@ from secateurs._graph.protection import Protect
 from secateurs._inputs.user_data import UserData
 from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
+from secateurs._runtimes.onnxruntime.imported.graph import as_module
 from secateurs._runtimes.target import Target
 from secateurs._train.state import Augment
 
 
 def explore(
-    model: nn.Module,
+    model: nn.Module | str | PathLike[str],
     data: Any,
     *,
     minutes: float | None = None,
     methods: Sequence[str] = "auto",
     metric: str | MetricFunction | None = None,
     queries: Any = None,
+    subgroups: Any = None,
     tokenizer: Any = None,
     steps: int = 0,
     augment: Augment | None = None,
@@ -56,12 +58,13 @@ def explore(
     Ctrl-C ends the search, which then returns the results that are finished, with a warning.
 
     Args:
-        model: Any module. It is not changed.
+        model: Any module, or the path of an ONNX file. It is not changed.
         data: As in `shrink`.
         minutes: The time that the call may take. At most twelve results are made.
         methods: As in `shrink`, but "auto" by default.
         metric: As in `shrink`.
         queries: As in `shrink`.
+        subgroups: As in `shrink`. The frontier then shows the worst group's drop.
         tokenizer: As in `shrink`.
         steps: How many batches of distillation follow each cut.
         augment: As in `shrink`.
@@ -91,11 +94,11 @@ def explore(
         )
     training = read_train_options(steps, augment, recipes, criterion, schedule)
     options = InputOptions(
-        forward, unpack, protect, uniform, metric, queries, tokenizer, max_examples, seed
+        forward, unpack, protect, uniform, metric, queries, tokenizer, max_examples, seed, subgroups
     )
     given, destination = UserData(data, eval_data), Destination(workdir)
     frontier, was_stopped = run_explore(
-        model, given, options, methods, training, target, shown, destination
+        as_module(model), given, options, methods, training, target, shown, destination
     )
     if was_stopped:
         warnings.warn("explore was stopped, and returns only the finished results.", stacklevel=2)

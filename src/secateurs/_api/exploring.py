@@ -31,6 +31,7 @@ from secateurs._search.evaluator import Candidate
 from secateurs._search.pace import Step, exploring_in_words
 from secateurs._store.fingerprint import fingerprint
 from secateurs._store.frontier_folder import FrontierFolder, Trial, open_frontier, resumed
+from secateurs._store.libraries import Pooling
 from secateurs._store.result import save_with
 from secateurs._store.stored_result import Origin
 from secateurs._store.workdir import job_key, writable_folder
@@ -49,6 +50,7 @@ class Destination:
     overwrite: bool = False
     add_files: Callable[[Path], None] = lambda _: None
     most_results: int | None = None
+    pooling: Pooling | None = None  # of an embedder that was loaded as a plain encoder
 
 
 def run_explore(
@@ -79,7 +81,7 @@ def run_explore(
             inputs.extensions.start(inputs.analysis, inputs.calibration, inputs.held_out, {})
             allocator, evaluator, notes = prepare_search(inputs, job, destination.workdir)
             reporter = Reporter(evaluator, inputs.held_out, suggests_auto=False)
-            results = _SavedResults(stored, reporter, notes, destination.add_files)
+            results = _SavedResults(stored, reporter, notes, destination)
             search = AlongFrontier(allocator, evaluator, results, destination.most_results)
             was_stopped = _run(search, stored)
     stored.notes = [*allocator.notes, *search.notes]
@@ -112,7 +114,7 @@ def _open_folder(
     target = vars(inputs.runtime.target)
     settings = inputs.settings | {"target": target, "training": training, "metric": held_out.metric}
     key = job_key(inputs.analysis.model, inputs.calibration.batches, settings)
-    key = fingerprint([key, fingerprint(held_out.batches)])
+    key = fingerprint([key, fingerprint(held_out.batches), *filter(None, [held_out.subgroups])])
     workdir = writable_folder(destination.workdir)
     folder = destination.folder or (workdir or Path()) / f"frontier-{key[:12]}"
     return resumed(open_frontier(folder), key, destination.overwrite), None
@@ -123,7 +125,7 @@ class _SavedResults:
     stored: FrontierFolder
     reporter: Reporter
     notes: list[str]
-    add_files: Callable[[Path], None]
+    destination: Destination
 
     @property
     def trials(self) -> list[Trial]:
@@ -135,7 +137,8 @@ class _SavedResults:
             with evaluator.pace.timing(Step.REPORT), warnings.catch_warnings(action="ignore"):
                 result = self.reporter.point(candidate, self.notes)  # Warnings are in its notes.
                 evaluator.progress.say("Saving the result")
-                save = partial(save_with, result, add_files=self.add_files)
+                result._pooling = result._pooling or self.destination.pooling
+                save = partial(save_with, result, add_files=self.destination.add_files)
                 name = self.stored.add(figures := figures_of(result.report), save)
             evaluator.progress.tell(_in_words(figures, name))
             is_useless = trial.divergence > _USELESS_DIVERGENCE or (

@@ -15,6 +15,7 @@ from secateurs._evaluate.render.frontier import frontier_page, frontier_text
 from secateurs._evaluate.render.numbers import verdict_format
 from secateurs._evaluate.render.page import in_frame
 from secateurs._evaluate.report import Report
+from secateurs._evaluate.subgroups import worst_group
 from secateurs._store.frontier_folder import FrontierFolder, copy_point, open_frontier
 from secateurs._store.result import Result
 from secateurs._store.stored_result import Origin, StoredResult
@@ -61,7 +62,11 @@ class Frontier:
             self._stored.points,
         )
         drops = {name: _allowing_for_luck(each, len(points)) for name, each in points.items()}
-        misses = {x: budget.misses(**_costs(points[x]), max_drop=drops[x]) for x in points}
+        limited = {
+            x: max(drops[x], (worst_group(points[x].subgroups) or ("", -math.inf))[1])
+            for x in points
+        }
+        misses = {x: budget.misses(**_costs(points[x]), max_drop=limited[x]) for x in points}
         if not (meeting := [name for name in points if not misses[name]]):
             name = min(points, key=lambda each: _distance(budget, misses[each]))
         elif budget.wants_fastest:

@@ -1,5 +1,6 @@
 """Showing what can be cut."""
 
+from os import PathLike
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ from secateurs._graph.analysis import Analysis
 from secateurs._graph.experts import with_experts
 from secateurs._graph.protection import Protect
 from secateurs._methods.registry import METHODS
+from secateurs._runtimes.onnxruntime.imported.graph import as_module
 
 
 class Structure:
@@ -51,15 +53,19 @@ def _suitability(obstacle: str | None) -> str:
 
 
 def inspect(
-    model: nn.Module, inputs: Any, *, forward: Forward | None = None, protect: Protect = None
+    model: nn.Module | str | PathLike[str],
+    inputs: Any,
+    *,
+    forward: Forward | None = None,
+    protect: Protect = None,
 ) -> Structure:
     """Find the channels that can be cut, what they cost, and why the others cannot.
 
     Args:
-        model: Any module. It is not changed.
+        model: Any module, or the path of an ONNX file. It is not changed.
         inputs: One call's arguments: a tensor, a tuple or list of them, or a mapping of keywords.
         forward: A function of the model and the inputs, which returns the outputs that matter.
         protect: Modules, or patterns of their names, whose tensors stay whole.
     """
     with isolated():
-        return Structure(with_experts(analyse_inputs(model, inputs, forward, protect)))
+        return Structure(with_experts(analyse_inputs(as_module(model), inputs, forward, protect)))

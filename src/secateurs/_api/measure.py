@@ -12,7 +12,8 @@ from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, throwaway
-from secateurs._errors import SecateursError, option, summarise
+from secateurs._errors import SecateursError, summarise
+from secateurs._runtimes.onnxruntime.module import require_runtime_for
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target, as_own_target, torch_threads
@@ -87,10 +88,7 @@ def _opener(model: Timed, inputs: Any, target: Target, forward: Forward | None) 
 
 
 def _file_opener(file: Path, call: Call, target: Target) -> Opener:
-    if target.runtime != "onnxruntime":
-        raise SecateursError(
-            f"'{file}' is a file, which only {option('runtime', 'onnxruntime')} can time."
-        )
+    require_runtime_for(file, target)
     if not file.is_file():
         raise SecateursError(f"There is no ONNX file '{file}'.")
     try:

@@ -26,6 +26,7 @@ from secateurs._inputs.user_data import UserData
 from secateurs._methods.registry import read_methods
 from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
+from secateurs._runtimes.onnxruntime.imported.graph import as_module
 from secateurs._runtimes.target import Target, as_target
 from secateurs._search.pace import Job, estimate_in_words
 from secateurs._search.search import search
@@ -41,7 +42,7 @@ _ONLY_PRUNING = _Unnamed(["prune"])
 
 
 def shrink(
-    model: nn.Module,
+    model: nn.Module | str | PathLike[str],
     data: Any,
     *,
     speedup: float | None = None,
@@ -54,6 +55,7 @@ def shrink(
     minutes: float | None = None,
     metric: str | MetricFunction | None = None,
     queries: Any = None,
+    subgroups: Any = None,
     tokenizer: Any = None,
     steps: int = 0,
     augment: Augment | None = None,
@@ -76,7 +78,7 @@ def shrink(
     Give at least one budget. All that are given must hold.
 
     Args:
-        model: Any module. It is not changed.
+        model: Any module, or the path of an ONNX file. It is not changed.
         data: A `Dataset`, an iterable of batches, a tensor or array of examples, or a tuple
             `(examples, labels)`. Labels are optional, and never choose or repair the cut. Or a
             function of a model that returns such data, which also gets the cut model.
@@ -88,14 +90,17 @@ def shrink(
         max_drop: The most that the metric may fall, in its own units. Alone, it asks for the
             fastest model within that. Without labels, the metric is agreement with the original.
         methods: "auto" for every method that suits the model, the budget and the target, which
-            usually loses least. Or any of "prune", "lowrank", "int8", "int4", "resolution",
-            "tokens" and "vocabulary". "auto" leaves out the last, but can stand beside it.
+            usually loses least. Or any of "prune", "lowrank", "int8", "int4", "float16",
+            "resolution", "tokens" and "vocabulary". "auto" leaves out the last, but can stand
+            beside it.
         minutes: The time that the call may take. It uses fewer examples and tries less, so as to
             end by then with the best so far.
         metric: A name such as "accuracy", or a function of a model and the held-out data that
             returns a number, or one for each example. For a function, higher is better.
         queries: Each example's query, for the ranking metrics "mrr" and "ndcg@10". They align with
             `eval_data` if it is given, and otherwise with `data`.
+        subgroups: Each example's group, or a mapping or data frame of such columns, which align
+            likewise. `max_drop` then holds for each group, and the report shows each.
         tokenizer: A Hugging Face tokenizer. The data may then be texts, pairs of texts, or
             `(texts, labels)`. It is saved with the result, "vocabulary" needs it, and the metric
             "wer" decodes with it.
@@ -125,8 +130,9 @@ def shrink(
     budget = Budget(speedup, latency_ms, macs, params, size_mb, max_drop)
     training = read_train_options(steps, augment, recipes, criterion, schedule)
     options = InputOptions(
-        forward, unpack, protect, uniform, metric, queries, tokenizer, max_examples, seed
+        forward, unpack, protect, uniform, metric, queries, tokenizer, max_examples, seed, subgroups
     )
+    module = as_module(model)
 
     if target is not None and as_target(target).new_tokens:
         if steps or recipes or criterion or schedule:
@@ -139,7 +145,7 @@ def shrink(
         request = Methods(read_methods(methods), budget, uniform)
         with shown.never_silent(), isolated(seed):
             return shrink_generator(
-                model, UserData(data, eval_data), options, request, target, workdir, shown
+                module, UserData(data, eval_data), options, request, target, workdir, shown
             )
 
     def stages(inputs: Inputs, job: Job) -> Result:
@@ -155,7 +161,7 @@ def shrink(
     with shown.never_silent():
         # 1. Find the coupled channels, and divide the data into calibration and held-out examples.
         given = UserData(data, eval_data)
-        inputs = read_inputs(model, given, options, methods, budget, training, target, shown)
+        inputs = read_inputs(module, given, options, methods, budget, training, target, shown)
         with isolated(seed):  # Seeded anew, because a data loader draws random numbers as it likes.
             inputs, job = planned(inputs)
             shown.tell(estimate_in_words(job, shown.clock))

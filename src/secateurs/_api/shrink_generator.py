@@ -110,7 +110,7 @@ def _checked_copy(
     require_generator(unwrapped(given) if isinstance(given, nn.Module) else given)
     require_integer("max_examples", options.max_examples, 1)
     require_integer("seed", options.seed, 0)
-    for name in ("forward", "unpack", "queries"):
+    for name in ("forward", "unpack", "queries", "subgroups"):
         if getattr(options, name) is not None:
             raise SecateursError(
                 f"A target that generates calls the model itself, so leave out {option(name)}."
@@ -224,7 +224,7 @@ def _result(search: Search, candidate: Candidate, comparison: Comparison, split:
     result = Result(
         with_own_weights(candidate.model), candidate.plan, report, call, None, tokenizer
     )
-    result._generator_files = candidate.files.folder if candidate.files else None
+    result._runtime_files = candidate.files.folder if candidate.files else None
     result._is_saved_elsewhere = not group.is_leader
     if misses:
         raise BudgetError(explanation(budget, misses), result)

@@ -16,12 +16,13 @@ from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
 from secateurs._data.overlap import repeat_notes
 from secateurs._data.sampling import MOST_EXAMPLES_READ, draw_sample
-from secateurs._data.sources import open_source
+from secateurs._data.sources import is_shuffled, open_source
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError, option_name, require_integer
 from secateurs._evaluate.drop import check_metric
 from secateurs._evaluate.held_out import HeldOut
 from secateurs._evaluate.own_metric import MetricFunction
+from secateurs._evaluate.subgroups import Subgroups, read_subgroups, require_one_each
 from secateurs._graph.analysis import Analysis, analyse
 from secateurs._graph.experts import with_experts
 from secateurs._graph.protection import Protect
@@ -35,9 +36,11 @@ from secateurs._methods.vocabulary.method import Vocabulary
 from secateurs._methods.vocabulary.pieces import require_editable
 from secateurs._papers.options import TrainOptions, require_compatible
 from secateurs._progress import Progress
+from secateurs._runtimes.onnxruntime.imported.graph import OnnxGraph
 from secateurs._runtimes.protocol import Runtime
 from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target, as_target
+from secateurs._store.plan_file import attached
 from secateurs._train.rendezvous import process_count
 
 
@@ -54,6 +57,7 @@ class InputOptions:
     tokenizer: Any = None
     max_examples: int = 1024
     seed: int = 0
+    subgroups: Any = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,10 @@ def _read(
         evaluation = open_source(given.evaluation, read, "eval_data")
     given, source, evaluation = hold_out_for_task(given, source, evaluation, read, most, seed)
 
+    if isinstance(model, OnnxGraph) and attached(model) is None and options.forward is None:
+        model.require_faithful(source.example.call)
+    subgroups = _subgroups(options, given, (evaluation or source).count)
+
     progress.say("Finding the coupled channels")
     analysis = analyse(read.model, source.example.call.fresh(), options.protect, model)
     analysis = with_experts(analysis) if extensions.can_rank_experts else analysis
@@ -165,10 +173,38 @@ def _read(
     count = (evaluation and evaluation.count) or 0
     count = sum(each.size for each in batches) if isinstance(batches, Spool) else count
     held_out = HeldOut(
-        batches, origin, sample.held_out, metric, given.scoring, (*notes,), *for_function, count
+        batches,
+        origin,
+        sample.held_out,
+        metric,
+        given.scoring,
+        (*notes,),
+        *for_function,
+        count,
+        subgroups,
     )
     calibration = calibration_of(sample.calibration, source.divisible, batch_size)
     return analysis, calibration, _split_for_max_drop(held_out, budget, source.divisible)
+
+
+def _subgroups(options: InputOptions, given: UserData, count: int | None) -> Subgroups:
+    if not (subgroups := read_subgroups(options.subgroups)):
+        return {}
+    if callable(options.metric) or (
+        given.scoring and (given.scoring.decides or given.scoring.has_groups)
+    ):
+        raise SecateursError(
+            "Groups are compared by metrics that each example has on its own, such as accuracy. "
+            f"Leave out {option_name('subgroups')}, or choose such a metric."
+        )
+    if is_shuffled(given.calibration if given.evaluation is None else given.evaluation):
+        raise SecateursError(
+            "A DataLoader that shuffles cannot be matched with subgroups. Pass its .dataset, or a "
+            "loader with shuffle=False."
+        )
+    if count is not None:
+        require_one_each(subgroups, count)
+    return subgroups
 
 
 def _split_for_max_drop(held_out: HeldOut, budget: Budget, divisible: bool) -> HeldOut:

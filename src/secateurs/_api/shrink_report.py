@@ -19,6 +19,7 @@ from secateurs._evaluate.held_out import HeldOut
 from secateurs._evaluate.layers import layer_figures
 from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._evaluate.report import Report
+from secateurs._evaluate.subgroups import ENOUGH_TO_COUNT, worst_group
 from secateurs._evaluate.task_metrics.reporting import compare_or_explain
 from secateurs._methods.edit import STALE_CONFIG
 from secateurs._methods.vocabulary.finishing import Finished, advice_on_size, with_vocabulary
@@ -57,6 +58,7 @@ class Reporter:
                 f"{option('methods', 'auto')}, which also weighs quantization, resolution, tokens "
                 "and low rank, and often loses far less."
             )
+        notes += _group_notes(figures, budget)
         asked = Figures(budget=budget.given, budget_met=not misses, notes=(*notes,))
         result = self._as_result(candidate, merged(figures, asked))
         if misses:
@@ -121,7 +123,9 @@ class Reporter:
         evaluator, held_out, metric = self.evaluator, self.held_out, self.held_out.metric
         budget, calibration = evaluator.budget, evaluator.baseline.calibration
         limit = MAX_DROP if budget.max_drop is None else budget.max_drop
-        asked = AuditOptions(metric if isinstance(metric, str) else None, limit)
+        asked = AuditOptions(
+            metric if isinstance(metric, str) else None, limit, held_out.subgroups, on_a_part=True
+        )
         original = evaluator.validation.original_outputs
         predictor = candidate.artifact.predictor(calibration.divisible)
         is_chosen_by_drop = budget.wants_fastest or not budget.given
@@ -180,6 +184,7 @@ class Reporter:
                 size_mb=each.artifact.size / 1e6,
                 metric=drop.candidate,
                 drop=drop.drop,
+                worst_group_drop=drop.worst_group,
                 output_error=each.divergence**0.5,
                 methods=tuple(each.edit.methods),
                 chosen=each is chosen,
@@ -212,9 +217,24 @@ def _drop(figures: Figures) -> float:
         figures.verdict == "fail" and figures.drop <= (figures.max_drop or 0)
     ):
         return math.nan
-    if figures.expected_drop is None or figures.verdict == "fail":
-        return figures.drop
-    return min(figures.drop, figures.expected_drop)
+    drop = figures.drop
+    if figures.expected_drop is not None and figures.verdict != "fail":
+        drop = min(drop, figures.expected_drop)
+    return max(drop, worst[1]) if (worst := worst_group(figures.subgroups)) else drop
+
+
+def _group_notes(figures: Figures, budget: Budget) -> tuple[str, ...]:
+    if budget.max_drop is None or not (worst := worst_group(figures.subgroups)):
+        return ()
+    sizes = [group.examples for column in figures.subgroups or () for group in column.groups]
+    note = f"The budget's drop also applies to each group. The worst is {worst[0]}."
+    if small := sum(each < ENOUGH_TO_COUNT for each in sizes):
+        note += (
+            f" Of the {len(sizes)} groups, {small} have under {ENOUGH_TO_COUNT} examples. Those "
+            "count only if their whole interval is beyond the limit, so a real drop there may go "
+            "unseen."
+        )
+    return (note,)
 
 
 def explanation(budget: Budget, misses: dict[str, float]) -> str:

@@ -56,6 +56,7 @@ class InspectArguments(Arguments):
     image_size: o.ImageSize = None
     pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
+    tokenizer: o.Tokenizer = None
     json: o.Json = False
     quiet: o.Quiet = False
 
@@ -104,6 +105,7 @@ class ShrinkArguments(Arguments):
         Option(metavar="NAME", help="A schedule for pruning while training, such as halp."),
     ] = None
     metric: o.Metric = None
+    subgroup_column: o.SubgroupColumn = None
     weights: o.Weights = None
     eval_data: Annotated[
         Path | None,
@@ -142,6 +144,7 @@ class ShrinkArguments(Arguments):
     std: o.Std = None
     pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
+    tokenizer: o.Tokenizer = None
     workdir: Annotated[
         Path | None,
         Option(metavar="FOLDER", help="Keep the stages to resume from here, not in OUTPUT.work."),
@@ -198,9 +201,7 @@ class AuditArguments(Arguments):
     task: Annotated[
         str | None, Option(metavar="NAME", help="The task, if it is not inferred correctly.")
     ] = None
-    subgroup_column: Annotated[
-        str | None, Option(metavar="NAME", help="Report on each value of this column.")
-    ] = None
+    subgroup_column: o.SubgroupColumn = None
     ood_data: Annotated[
         Path | None, Option(metavar="PATH", help="Out-of-distribution examples.")
     ] = None
@@ -213,6 +214,7 @@ class AuditArguments(Arguments):
         Path | None, Option("--output", "-o", metavar="FILE", help="Save as .html or .json.")
     ] = None
     weights: o.Weights = None
+    runtime: o.Runtime = "onnxruntime"
     batch_size: o.BatchSize = 1
     threads: o.Threads = None
     new_tokens: o.NewTokens = None
@@ -228,6 +230,7 @@ class AuditArguments(Arguments):
     std: o.Std = None
     pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
+    tokenizer: o.Tokenizer = None
     seed: o.Seed = 0
     json: o.Json = False
     quiet: o.Quiet = False
@@ -258,6 +261,7 @@ class MeasureArguments(Arguments):
     image_size: o.ImageSize = None
     pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
+    tokenizer: o.Tokenizer = None
     json: o.Json = False
     quiet: o.Quiet = False
 
@@ -289,4 +293,5 @@ class ProbeArguments(Arguments):
     std: o.Std = None
     pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
+    tokenizer: o.Tokenizer = None
     quiet: o.Quiet = False

@@ -6,7 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 Model = Annotated[
-    str, Argument(help="timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER or file.py:callable.")
+    str,
+    Argument(
+        help="timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, file.py:callable or an .onnx file."
+    ),
 ]
 Output = Annotated[
     Path, Option("--output", "-o", metavar="FOLDER", help="The folder to save the result in.")
@@ -57,10 +60,20 @@ Std = Annotated[str | None, Option(metavar="R,G,B", help="Then divide them by th
 PixelMax = Annotated[
     float | None, Option(help="The value of white in float, 16-bit or 32-bit images.")
 ]
+Tokenizer = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A Hugging Face tokenizer, for an ONNX file that reads text."),
+]
+SubgroupColumn = Annotated[
+    str | None, Option(metavar="NAME", help="Report on each value of this column.")
+]
 MaxLength = Annotated[int | None, Option(min=2, help="Truncate texts to this many tokens.")]
 
 Runtime = Annotated[
-    str, Option(metavar="NAME", help="The runtime to time in: onnxruntime, torch or llama.cpp.")
+    str,
+    Option(
+        metavar="NAME", help="The runtime to time in: onnxruntime, openvino, torch or llama.cpp."
+    ),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="Time on cpu, or on a GPU such as cuda:0.")]
 BatchSize = Annotated[int, Option(min=1, help="Examples in one timed call.")]
@@ -76,8 +89,8 @@ Methods = Annotated[
     Option(
         metavar="auto|A,B",
         help="auto takes every method that suits the model, the budget and the target, and "
-        "usually loses least. Or name any of prune, lowrank, int8, int4, resolution, tokens and "
-        "vocabulary. auto leaves out the last, but can stand beside it.",
+        "usually loses least. Or name any of prune, lowrank, int8, int4, float16, resolution, "
+        "tokens and vocabulary. auto leaves out the last, but can stand beside it.",
     ),
 ]
 Metric = Annotated[

@@ -102,6 +102,9 @@ def audit_costs(
 
 def _counts(subject: Subject, call: Call) -> ModelFigures:
     model, call, examples = subject.module, subject.adapted(call), call.size
+    if isinstance(model, OnnxModule) and model.file.suffix.lower() == ".xml":
+        files = model.file, model.file.with_suffix(".bin")
+        return ModelFigures(size_mb=sum(each.stat().st_size for each in files) / 1e6)
     if isinstance(model, OnnxModule):
         feed = model.fitted(model.feed(call.args, call.kwargs))
         shapes = {name: array.shape for name, array in feed.items()}

@@ -12,6 +12,7 @@ from secateurs._evaluate.measurements import Measurements, UndefinedMetricError,
 from secateurs._evaluate.metrics.named import METRICS, POSITIVE_F1, Metric
 from secateurs._evaluate.metrics.paired import Paired
 from secateurs._evaluate.pairing import Pairing
+from secateurs._evaluate.subgroups import Subgroups, subgroup_figures, worst_group
 from secateurs._evaluate.task_metrics import TASK_METRICS
 from secateurs._evaluate.task_metrics.choice import TaskScoring
 from secateurs._evaluate.task_metrics.recorder import TaskRecorder
@@ -33,6 +34,7 @@ class Drop:
     examples: int
     at_chance: bool = False  # the original does no better than guessing, so the drop means nothing
     is_expected: bool = False  # estimated from probabilities, and not counted on labels
+    worst_group: float = -math.inf  # the largest drop of any group, if there are groups
 
 
 def check_metric(metric: object) -> None:
@@ -50,6 +52,7 @@ def measure_drop(
     candidate: Predictor,
     batches: Iterable[Batch],
     metric: str | TaskScoring | None,
+    subgroups: Subgroups | None = None,
 ) -> Drop:
     """Measure the drop on these batches, or raise if the labels or the metric do not fit.
 
@@ -75,6 +78,12 @@ def measure_drop(
         )
     is_broken = bool(pairing.nan_outputs or measurements.destroyed or measurements.is_constant)
     drop = as_drop(name, paired, is_broken)
+    if subgroups and (
+        worst := worst_group(
+            subgroup_figures(measurements, subgroups, name, metric_for(measurements, name), True)
+        )
+    ):
+        drop = replace(drop, worst_group=worst[1])
     return replace(drop, at_chance=chance_warning(measurements, name) is not None)
 
 

@@ -192,6 +192,7 @@ class FrontierPoint(JsonRecord):
     size_mb: float | None = None
     metric: float | None = None
     drop: float | None = None
+    worst_group_drop: float | None = None
     output_error: float | None = None
     methods: tuple[str, ...] = ()
     chosen: bool = False

@@ -41,6 +41,7 @@ class AuditOptions:
     ece: str = "adaptive"
     shown: bool | list[Any] = False
     seed: int = 0
+    on_a_part: bool = False  # whether the examples are only some of those that `subgroups` lists
 
 
 def verdict_figures(name: str, paired: Paired, max_drop: float) -> Figures:
@@ -92,7 +93,7 @@ def findings(
         worst_examples=worst_examples(measurements, asked.shown),
         class_names={str(number): text for number, text in asked.class_names.items()} or None,
         subgroups=subgroup_figures(
-            measurements, asked.subgroups, name, metric_for(measurements, name)
+            measurements, asked.subgroups, name, metric_for(measurements, name), asked.on_a_part
         )
         or None,
         notes=tuple(_notes(measurements, pairing)),

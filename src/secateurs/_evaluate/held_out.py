@@ -1,12 +1,13 @@
 """The examples that neither choose nor repair a cut, with the metric that judges them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from secateurs._data.batches import Batch
 from secateurs._data.spool import Spool
 from secateurs._evaluate.own_metric import MetricFunction
+from secateurs._evaluate.subgroups import Subgroups
 from secateurs._evaluate.task_metrics.choice import TaskScoring
 
 
@@ -21,3 +22,4 @@ class HeldOut:
     for_metric: Any  # the report's part of the user's own data, for a metric function
     for_search: Any  # the part that steers `max_drop`: batches, or the user's own data
     count: int = 0  # of the examples in `batches`, or 0 if that is not known
+    subgroups: Subgroups = field(default_factory=dict)  # by each example's `index`

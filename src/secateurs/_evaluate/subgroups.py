@@ -1,6 +1,6 @@
 """Comparing the two models on each group of examples that the user names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from secateurs._evaluate.metrics.named import Columns, Metric
 from secateurs._evaluate.metrics.significance import LEVEL, harm_p_value, holm
 
 MOST_GROUPS = 1000
+ENOUGH_TO_COUNT = 200  # examples of a group, below which its drop is mostly noise
 
 Subgroups = dict[str, np.ndarray]  # by column: each example's group, as text
 
@@ -57,10 +58,13 @@ def require_one_each(subgroups: Subgroups, examples: int) -> None:
 
 
 def subgroup_figures(
-    measurements: Measurements, subgroups: Subgroups, name: str, metric: Metric
+    measurements: Measurements, subgroups: Subgroups, name: str, metric: Metric, on_a_part: bool
 ) -> tuple[SubgroupFigures, ...]:
     """Compare the two models by `metric`, which is called `name`, on each group of each column."""
-    require_one_each(subgroups, int(measurements.index.max()) + 1)
+    seen = int(measurements.index.max()) + 1
+    require_one_each(
+        {x: own[:seen] for x, own in subgroups.items()} if on_a_part else subgroups, seen
+    )
     counted = measurements.original[metric.weight] > 0
     return tuple(
         SubgroupFigures(
@@ -71,6 +75,24 @@ def subgroup_figures(
         )
         for column, groups in subgroups.items()
     )
+
+
+def worst_group(columns: Iterable[SubgroupFigures] | None) -> tuple[str, float] | None:
+    """Return the group with the largest drop, and that drop.
+
+    A small group counts only with the low end of its interval, or noise would rule out every model.
+    """
+
+    def drop(group: GroupFigures) -> float | None:
+        if group.examples >= ENOUGH_TO_COUNT:
+            return group.drop
+        return group.drop_interval[0] if group.drop_interval else None
+
+    drops = {f"{x.name} {group.group}": drop(group) for x in columns or () for group in x.groups}
+    known = [
+        (name, each) for name, each in drops.items() if each is not None and not np.isnan(each)
+    ]
+    return max(known, key=lambda pair: pair[1], default=None)
 
 
 def _group_figures(

@@ -15,8 +15,8 @@ from secateurs._data.calls import Call, Forward, checked_outputs
 from secateurs._data.devices import to_working_device
 from secateurs._data.models import own_copy, throwaway, unwrapped
 from secateurs._data.references import rebound_copy
-from secateurs._errors import SecateursError, option
-from secateurs._runtimes.onnxruntime.module import OnnxModule
+from secateurs._errors import SecateursError
+from secateurs._runtimes.onnxruntime.module import OnnxModule, require_runtime_for
 from secateurs._runtimes.target import Target
 
 _MOST_BYTES_COPIED = 200e6  # a larger model in eval mode shares its weights with the caller's
@@ -80,10 +80,7 @@ def open_subjects(
 
 def _module(side: str, model: Any, target: Target) -> nn.Module:
     if isinstance(model, str | PathLike):
-        if target.runtime != "onnxruntime":
-            raise SecateursError(
-                f"'{model}' is a file, which only {option('runtime', 'onnxruntime')} can time."
-            )
+        require_runtime_for(Path(model), target)
         return OnnxModule(Path(model), target)
     if not isinstance(model, nn.Module):
         raise SecateursError(

@@ -31,6 +31,10 @@ def protected_names(protect: Protect, given: nn.Module, plain_model: nn.Module) 
             chosen.append(paths[id(unwrapped(entry))])
         elif isinstance(entry, str):
             matches = [name for name in (*modules, *tensors) if fnmatchcase(name, entry)]
+            for path, module in plain_model.named_modules():  # those of an ONNX file's nodes
+                matches += [
+                    path for x in getattr(module, "onnx_names", ()) if fnmatchcase(x, entry)
+                ]
             if not matches:
                 hint = "".join(
                     f" Did you mean '{n}'?" for n in get_close_matches(entry, modules, 1)

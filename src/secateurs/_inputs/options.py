@@ -22,4 +22,5 @@ class ReadOptions:
     std: str | None = None
     pixel_max: float | None = None
     max_length: int | None = None
+    tokenizer: str | None = None
     generates: bool = False  # whether the model is to generate with a KV cache

@@ -15,6 +15,7 @@ from secateurs._methods.edit import Edit
 from secateurs._methods.protocol import Config, Decision, Method
 from secateurs._runtimes.protocol import (
     DYNAMIC_INT8,
+    FLOAT16,
     INT4,
     STATIC_INT8,
     Artifact,
@@ -80,3 +81,8 @@ class Int8(_Quantize):
 class Int4(_Quantize):
     name, precisions, saves = "int4", (INT4,), frozenset({SIZE})
     subject = "quantizing to 4 bits"
+
+
+class Float16(_Quantize):
+    name, precisions, saves = "float16", (FLOAT16,), frozenset({TIME, SIZE})
+    subject = "converting to float16"

@@ -11,7 +11,7 @@ from secateurs._methods.channels.method import Channels
 from secateurs._methods.depth import Depth
 from secateurs._methods.lowrank import LowRank
 from secateurs._methods.protocol import Method
-from secateurs._methods.quantize import Int4, Int8
+from secateurs._methods.quantize import Float16, Int4, Int8
 from secateurs._methods.resolution.method import Resolution
 from secateurs._methods.tokens.method import Tokens
 from secateurs._methods.vocabulary.method import Vocabulary
@@ -27,6 +27,7 @@ METHODS: tuple[type[Method], ...] = (
     Tokens,
     Int8,
     Int4,
+    Float16,
 )
 AUTO = "auto"
 NAMES = (AUTO, *dict.fromkeys(each.name for each in METHODS))
@@ -62,6 +63,8 @@ class MethodRequest:
             if is_named and conflict:
                 raise SecateursError(conflict)
             is_offered = AUTO in self.names and method.is_automatic and not conflict
+            # A CPU computes float16 in float32, so there it is only for checking the file.
+            is_offered &= method is not Float16 or runtime.target.device != "cpu"
             is_wanted = is_named or (is_offered and method.saves & costs)
             if is_wanted and (method is Channels or not (method.cuts and self.only_channels)):
                 selected.append(method)

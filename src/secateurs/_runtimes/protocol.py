@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from secateurs._runtimes.onnxruntime.export import Export
 
 STATIC_INT8, DYNAMIC_INT8, INT4 = "static int8", "dynamic int8", "int4"
+FLOAT16 = "float16"
 
 
 class QuantizationError(SecateursError):
@@ -148,7 +149,7 @@ class Runtime(Protocol):
         return TimingPair(timings[0], timings[-1], was_busy=load.was_high())
 
     def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:
-        """Return the reason if "int8" or "int4" cannot be used here, or on this artifact."""
+        """Return the reason if this precision's method cannot be used here, or on this artifact."""
 
     def quantizer(
         self,

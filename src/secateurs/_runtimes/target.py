@@ -13,6 +13,7 @@ from secateurs._errors import SecateursError, option_name, require_integer
 # Each is imported when it is first used, so that a runtime's library can be an optional extra.
 RUNTIMES = {
     "onnxruntime": "secateurs._runtimes.onnxruntime.runtime:OnnxRuntime",
+    "openvino": "secateurs._runtimes.openvino.runtime:OpenVinoRuntime",
     "torch": "secateurs._runtimes.pytorch:TorchRuntime",
 }
 LLAMA_CPP = "llama.cpp"  # It only generates, so it has a `GeneratorFormat` and no `Runtime`.
@@ -24,7 +25,7 @@ class Target:
     """The runtime and the input on which speed is measured.
 
     Attributes:
-        runtime: "onnxruntime", "torch" or "llama.cpp".
+        runtime: "onnxruntime", "openvino", "torch" or "llama.cpp".
         device: "cpu", or a GPU such as "cuda:0".
         batch_size: How many examples one timed call takes.
         threads: The CPU threads for one call. None leaves the runtime's own default.
@@ -85,7 +86,7 @@ class Target:
             self._require_one_sequence_on_a_cpu(kind)
 
     def _require_one_sequence_on_a_cpu(self, kind: str) -> None:
-        if self.runtime == "torch":
+        if self.runtime not in ("onnxruntime", LLAMA_CPP):
             raise SecateursError(
                 "new_tokens is for ONNX Runtime and llama.cpp. To time generation in PyTorch, give "
                 "a function, such as `lambda model: model.generate(ids)`."

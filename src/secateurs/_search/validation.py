@@ -1,5 +1,6 @@
 """How far a candidate is from the original, on examples that the report does not use."""
 
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from secateurs._errors import SecateursError
@@ -61,5 +62,6 @@ class Validation:
         original = candidate = self.original_outputs
         if artifact is not self._original:
             candidate = remembering(artifact.predictor(self._divisible))
-        counted = measure_drop(original, candidate, data, self._metric)
-        return steadier_drop(counted, original, candidate, data) or counted
+        counted = measure_drop(original, candidate, data, self._metric, self._held_out.subgroups)
+        steadier = steadier_drop(counted, original, candidate, data)
+        return replace(steadier, worst_group=counted.worst_group) if steadier else counted

@@ -13,6 +13,7 @@ from secateurs._search.pace import Step, cut_not_tried, no_time_to_cut
 _MOST_CUTS = 6
 _FIRST_SHARE = 0.7  # of the time
 _CLOSE_ENOUGH, _SAME_SHARE = 1.1, 1.002  # ratios of two speeds, and of two shares of the time
+_MISLED = 4  # a measured divergence over the predicted one, after the usual correction
 _SHALLOWEST = 0.95  # the share of the time that is worth a cut
 
 
@@ -21,6 +22,7 @@ class WithinDrop:
         self._allocator, self._evaluator = allocator, evaluator
         self._max_drop = budget.max_drop or 0
         self.notes: list[str] = []
+        self._was_misled = False
 
     def needs_gentler(self, tried: Sequence[Candidate]) -> bool:
         return _cautious_drop(tried[-1]) > self._max_drop
@@ -61,7 +63,9 @@ class WithinDrop:
                 cuts.append(latest := candidates[-1])
                 timed = [(each.allocation.shares[TIME], each.readings) for each in (base, *cuts)]
                 timer.retake_strays(timed, lambda timing: timing.speedup)
-            if not self._passes(latest):
+            if not self._passes(latest) and (corrected := self._corrected(request, base, latest)):
+                request, cuts, failed = corrected, [*filter(self._passes, cuts)], 0.0
+            elif not self._passes(latest):
                 failed = share
             elif latest.allocation.is_smallest:
                 return
@@ -73,6 +77,17 @@ class WithinDrop:
         original, *others = candidates
         passing = [x for x in others if self._passes(x) and self._evaluator.saves_anything(x)]
         return [*sorted(passing, key=lambda each: -each.timing.speedup), original]
+
+    def _corrected(self, request: Request, base: Candidate, cut: Candidate) -> Request | None:
+        """Where cutting weights lost far more than predicted, the other methods get their turn."""
+        slow, losses = self._allocator.slow_methods, cut.allocation.losses
+        predicted = sum(request.corrections[name] * x for name, x in losses.items() if x)
+        is_misled = cut.edit.needs_repair and cut.divergence - base.divergence > _MISLED * predicted
+        if not (is_misled and predicted and self._allocator.has_quick_methods) or self._was_misled:
+            return None
+        self._was_misled, factor = True, min((cut.divergence - base.divergence) / predicted, 1e6)
+        changed = {name: request.corrections[name] * factor for name in slow}
+        return replace(request, corrections={**request.corrections, **changed})
 
     def _left_out(self) -> frozenset[str]:
         allocator, pace = self._allocator, self._evaluator.pace
@@ -90,7 +105,7 @@ class WithinDrop:
         assert candidate.drop is not None
         # The deepest cut that seems to pass has probably been lucky, so cuts need a margin.
         drop = _cautious_drop(candidate) if candidate.edit.is_cut else candidate.drop.drop
-        return drop <= self._max_drop
+        return max(drop, candidate.drop.worst_group) <= self._max_drop
 
     def _is_close(self, base: Candidate, cuts: list[Candidate]) -> bool:
         """Whether a cut has failed that is hardly faster than the fastest one that passed."""
@@ -129,4 +144,5 @@ def _cautious_drop(candidate: Candidate) -> float:
     assert candidate.drop is not None
     # The expected drop's error is so small that a wider margin costs little speed.
     errors = 1.645 if candidate.drop.is_expected else 1
-    return candidate.drop.drop + errors * (candidate.drop.standard_error or 0)
+    overall = candidate.drop.drop + errors * (candidate.drop.standard_error or 0)
+    return max(overall, candidate.drop.worst_group)

@@ -2,7 +2,7 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from secateurs._data.models import own_copy, stored_tensors
 from secateurs._errors import SecateursError, summarise
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Cut, Plan, Shapes, fits_result, state_shapes
+from secateurs._runtimes.onnxruntime.imported.graph import as_module
 from secateurs._store import folder, plan_file
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,18 +23,22 @@ _MAX_CUTS = 1000
 _MAX_TUPLE_LENGTH = 1000
 
 
-def load(path: str | PathLike[str], model: Model) -> Model:
+@overload
+def load(path: str | PathLike[str], model: Model) -> Model: ...
+@overload
+def load(path: str | PathLike[str], model: str | PathLike[str]) -> nn.Module: ...
+def load(path: str | PathLike[str], model: Any) -> Any:
     """Rebuild a saved result. Nothing in the folder is unpickled, imported or run.
 
     Args:
         path: A folder that `Result.save` wrote.
         model: An instance of the original, uncut class. Its weights do not matter, and it is not
-            changed.
+            changed. Or the path of the ONNX file that was shrunk.
 
     Returns:
         The small model, in eval mode, on the device and in the floating type of `model`.
     """
-    return rebuilt(Path(path), model, None)
+    return rebuilt(Path(path), as_module(model), None)
 
 
 def rebuilt(path: Path, model: Model, done: Plan | None) -> Model:

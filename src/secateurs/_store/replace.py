@@ -18,6 +18,8 @@ from filelock import FileLock
 
 from secateurs._runtimes.onnxruntime.cached.graphs import ENCODER
 from secateurs._runtimes.onnxruntime.cached.session import GENAI_CONFIG
+from secateurs._runtimes.openvino.session import FILE_NAME as OPENVINO
+from secateurs._runtimes.openvino.session import WEIGHTS_NAME
 from secateurs._store.file_list import files_in, own_files, remove_files, write_file_list
 from secateurs._store.folder import (
     HIDDEN_PREFIX,
@@ -36,7 +38,13 @@ from secateurs._store.folder import (
 from secateurs._store.locks import locked
 
 # The entries of one group refer to each other, so they must stay in one folder.
-_GROUPS = ((ONNX, ONNX_DATA, ENCODER, GENAI_CONFIG), (PREPROCESSING, PROCESSOR), (REPORT,), (PAGE,))
+_GROUPS = (
+    (ONNX, ONNX_DATA, ENCODER, GENAI_CONFIG),
+    (OPENVINO, WEIGHTS_NAME),
+    (PREPROCESSING, PROCESSOR),
+    (REPORT,),
+    (PAGE,),
+)
 _SUBFOLDER = "from-secateurs"  # for our files whose names the user's files have taken
 
 

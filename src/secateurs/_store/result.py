@@ -1,5 +1,6 @@
 """The result that `prune` and `shrink` return, and how it is saved."""
 
+import copy
 import shutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -9,22 +10,32 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.devices import device_of, to_working_device
-from secateurs._data.isolation import isolated
+from secateurs._data.isolation import isolated, quiet
 from secateurs._data.models import own_copy, save_weights, weights_checksum
 from secateurs._data.scratch import Scratch, explaining_full_disk
 from secateurs._errors import SecateursError, summarise
 from secateurs._evaluate.figures import Figures
 from secateurs._evaluate.report import Report, figures_of, with_note, without_measurements
-from secateurs._graph.surgery.plan import Plan, fits_result
+from secateurs._graph.surgery.plan import Plan, fits_result, state_shapes
 from secateurs._runtimes.onnxruntime.export import Export, ExportError, export
 from secateurs._runtimes.onnxruntime.exporters import opset_of
 from secateurs._runtimes.onnxruntime.save_options import SaveOptions, converted, with_save_options
+from secateurs._runtimes.openvino.session import write_ir
 from secateurs._store import folder, plan_file
+from secateurs._store.libraries import (
+    add_embedder_outputs,
+    pooling_of,
+    pretrained_part,
+    write_config,
+    write_pooling,
+)
+from secateurs._store.readme import write_readme
 from secateurs._store.replace import replacing
 
 _NO_LONGER_QUANTIZED = (
@@ -35,7 +46,7 @@ _NO_CACHE = (
     "model.onnx is one forward pass, and takes no cache of earlier tokens. To generate with a "
     "cache, load the weights in PyTorch, or shrink for a target with new_tokens."
 )
-_NO_GENERATOR = (
+_NO_RUNTIME_FILES = (
     "The weights changed after the cut, so the runtime's files no longer match them and were left "
     "out. To write those, shrink the trained model again."
 )
@@ -64,8 +75,8 @@ class Result:
         plan_file.attach(model, plan)
         self.model, self.plan, self.report = model, plan, report
         self._call, self._exported, self.tokenizer = call, exported, tokenizer
-        self._is_saved_elsewhere = False
-        self._generator_files: Scratch | None = None  # which take the place of `exported`
+        self._is_saved_elsewhere, self._pooling = False, pooling_of(model)
+        self._runtime_files: Scratch | None = None  # which take the place of `exported`
         self._measured_weights = weights_checksum(model)
 
     def __repr__(self) -> str:
@@ -141,13 +152,21 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
     """Write the result's files, and return the warnings for the user."""
     saved_weights = save_weights(result.model, staging / folder.WEIGHTS)
     (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")
-    if hasattr(result.tokenizer, "save_pretrained"):
+    write_config(result.model, staging, _fits_config(result))
+    if result._pooling:
+        write_pooling(result._pooling, staging)
+    is_wrapper = pretrained_part(result.model) not in (None, result.model)
+    tokenizer = result.tokenizer or (
+        getattr(result.model, "tokenizer", None) if is_wrapper else None
+    )
+    if tokenizer is not None and hasattr(tokenizer, "save_pretrained"):
         # `AutoTokenizer` looks in the folder itself, and the command line in the subfolder.
         for place in (staging, staging / folder.PROCESSOR):
-            result.tokenizer.save_pretrained(place)
+            tokenizer.save_pretrained(place)
     is_changed = saved_weights != result._measured_weights
-    write = _write_generator if result._generator_files else _write_onnx
+    write = _write_runtime_files if result._runtime_files else _write_onnx
     report, problems = write(result, staging, save_options, is_changed)
+    write_readme(staging)
     report = reduce(with_note, problems, report)
     for name in (folder.REPORT, folder.PAGE):
         try:
@@ -158,18 +177,36 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
     return problems
 
 
-def _write_generator(
+def _fits_config(result: Result) -> bool:
+    """Whether the model's config builds a model that has just these tensors, and no adapter."""
+    model: Any = result.model
+    if pretrained_part(model) is not model or any(
+        cut.placeholders
+        or cut.ranks
+        or not all(getattr(x, "renumbered", False) for x in cut.adapters)
+        for cut in result.plan._cuts
+    ):
+        return False
+    if not result.plan.kept:
+        return True
+    try:
+        with torch.device("meta"), quiet():
+            return state_shapes(type(model)(copy.deepcopy(model.config))) == state_shapes(model)
+    except Exception:  # A model may refuse a config's sizes in any way.
+        return False
+
+
+def _write_runtime_files(
     result: Result, staging: Path, save_options: SaveOptions, is_changed: bool
 ) -> tuple[Report, list[str]]:
     if any(vars(save_options).values()):
         raise SecateursError(
-            "A runtime that generates fixes its file's inputs, outputs and settings. Save it "
-            "without options."
+            "These files are finished for their runtime, so save them without options."
         )
     if is_changed:
-        return without_measurements(result.report), [_NO_GENERATOR]
-    assert result._generator_files is not None
-    for file in result._generator_files.path.iterdir():
+        return without_measurements(result.report), [_NO_RUNTIME_FILES]
+    assert result._runtime_files is not None
+    for file in result._runtime_files.path.iterdir():
         shutil.copyfile(file, staging / file.name)
     return result.report, []
 
@@ -185,16 +222,25 @@ def _write_onnx(
     try:
         with explaining_full_disk():  # the export writes to TMPDIR, and not to this folder
             exported, report = _onnx_file(result, exported, report, save_options)
-        for file in exported.files:
-            shutil.copyfile(file, staging / file.name)
+        size = _write_export(result, exported, staging)
     except ExportError as error:
         problems.append(f"{error} There is no model.onnx.")
     else:
         if (figures := figures_of(report)).candidate.size_mb is not None and result._exported:
-            report = _with_size(figures, exported.size / 1e6, problems)
+            report = _with_size(figures, size / 1e6, problems)
     if getattr(result.model, "can_generate", bool)() and exported and not save_options.call:
         report = with_note(report, _NO_CACHE)
     return report, problems
+
+
+def _write_export(result: Result, exported: Export, staging: Path) -> int:
+    """Return the size of the files that the target's runtime loads."""
+    if (target := figures_of(result.report).target) and target.runtime == "openvino":
+        return write_ir(exported.file, staging)
+    copies = [Path(shutil.copyfile(file, staging / file.name)) for file in exported.files]
+    if result._pooling:
+        add_embedder_outputs(staging / folder.ONNX, result._pooling)
+    return sum(each.stat().st_size for each in copies)
 
 
 def _is_quantized(report: Report) -> bool:

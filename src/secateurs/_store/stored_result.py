@@ -14,6 +14,8 @@ from secateurs._data.calls import Call
 from secateurs._data.scratch import Scratch
 from secateurs._evaluate.report import Report
 from secateurs._runtimes.onnxruntime.export import Export
+from secateurs._runtimes.openvino.session import FILE_NAME as OPENVINO
+from secateurs._runtimes.openvino.session import WEIGHTS_NAME
 from secateurs._store import folder, plan_file
 from secateurs._store.load import rebuilt
 from secateurs._store.result import Result
@@ -67,4 +69,9 @@ class StoredResult(Result):
         tokenizer = origin.tokenizer
         if hasattr(tokenizer, "save_pretrained"):
             tokenizer = type(tokenizer).from_pretrained(self._path / folder.PROCESSOR)
-        return Result(model, self.plan, self.report, origin.call, exported, tokenizer)
+        result = Result(model, self.plan, self.report, origin.call, exported, tokenizer)
+        if (self._path / OPENVINO).is_file():
+            result._runtime_files = Scratch()
+            for name in (OPENVINO, WEIGHTS_NAME):
+                shutil.copyfile(self._path / name, result._runtime_files.path / name)
+        return result

@@ -26,7 +26,7 @@ def run(given: AuditArguments) -> CommandOutput:
     specs, progress = [given.original, given.candidate], Progress(not given.quiet)
     if given.output:
         _require_report_file(given.output)
-    models = open_models(specs, reading := read_options(given, specs))
+    models = open_models(specs, reading := read_options(given, specs), given.runtime)
     read = _generation_options if reading.generates else _call_options
     report = audit(
         models.first,

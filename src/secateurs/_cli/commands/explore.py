@@ -11,6 +11,7 @@ from secateurs._cli.commands import searching
 from secateurs._cli.commands.common import metric_of, names_in
 from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import SecateursError, option_name
+from secateurs._inputs.models.pooling import saved_pooling
 from secateurs._inputs.models.preprocessing import save_preprocessing
 from secateurs._inputs.task_files import as_data
 from secateurs._inputs.user_data import UserData
@@ -44,9 +45,12 @@ def run(given: ExploreArguments) -> CommandOutput:
             tokenizer=task.get("tokenizer"),
             max_examples=given.max_examples,
             seed=given.seed,
+            subgroups=task["subgroups"],
         )
         add_files = partial(save_preprocessing, (eval_data or data).preprocessing)
-        destination = Destination(workdir, output, given.force, add_files)
+        destination = Destination(
+            workdir, output, given.force, add_files, pooling=saved_pooling(given.model)
+        )
         examples, methods = UserData(as_data(data), as_data(eval_data)), names_in(given.methods)
         target = searching.named_target(given)
         try:

@@ -59,12 +59,12 @@ def open_model_and_data(
 
 
 def task_options(dataset: FileDataset, given: ShrinkArguments) -> dict[str, Any]:
-    """Return `queries=` and `tokenizer=`, where the task or a method needs them."""
+    """Return `queries=`, `subgroups=` and `tokenizer=`, where the task or a method needs them."""
     options, preprocessing = task_arguments(dataset), dataset.preprocessing
     is_needed = "vocabulary" in names_in(given.methods) and preprocessing.takes_text
     if is_needed and options["tokenizer"] is None:
         options["tokenizer"] = preprocessing.processor
-    return options
+    return options | {"subgroups": dataset.subgroups()}
 
 
 def workdir_of(given: ShrinkArguments) -> Path:

@@ -17,6 +17,7 @@ from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import BudgetError, SecateursError
 from secateurs._inputs.generation_files import read_for_generation
 from secateurs._inputs.models import open_module
+from secateurs._inputs.models.pooling import saved_pooling
 from secateurs._inputs.models.preprocessing import Preprocessing, save_preprocessing
 from secateurs._inputs.task_files import as_data
 from secateurs._progress import Progress
@@ -69,6 +70,7 @@ def _shrink_and_save(given: ShrinkArguments, workdir: Path, progress: Progress) 
             save_with(error.best, workdir / _CLOSEST, add_files)
         raise
     progress.say("Saving the result")
+    result._pooling = result._pooling or saved_pooling(given.model)
     try:
         save_with(result, given.output, add_files, overwrite=given.force)
     except folder.FolderInUseError as error:

@@ -12,6 +12,7 @@ from secateurs._evaluate.render.numbers import cost, verdict_format
 from secateurs._evaluate.render.page import template
 from secateurs._evaluate.render.summary import plain_lines
 from secateurs._evaluate.render.tables import table
+from secateurs._evaluate.subgroups import worst_group
 
 Points = Mapping[str, Figures]  # by the name of each one's folder, the slowest first
 
@@ -33,7 +34,8 @@ class Mark:
 def frontier_text(points: Points, notes: Sequence[str]) -> str:
     header, *rows = _cells(points)
     rows = [[plain_lines([cell]) for cell in row] for row in rows]
-    return f"{table(header, rows, range(1, 6))}\n\n{plain_lines([*_facts(points), *notes])}"
+    numeric = range(1, len(header) - 1)
+    return f"{table(header, rows, numeric)}\n\n{plain_lines([*_facts(points), *notes])}"
 
 
 def frontier_page(points: Points, notes: Sequence[str], links: bool = True) -> str:
@@ -94,6 +96,11 @@ def _cells(points: Points) -> list[list[str]]:
         methods = " + ".join(each.compression.methods if each.compression else ())
         value = metric.value(each.candidate.metric)
         rows.append([str(number), f"{each.speedup:.2f}x", *costs, value, drop, methods])
+    if first.subgroups:
+        worst = [worst_group(each.subgroups) for each in points.values()]
+        cells = (f"{metric.with_unit(each[1])} ({each[0]})" if each else "n/a" for each in worst)
+        for row, cell in zip(rows, ["Worst group's drop", "", *cells], strict=True):
+            row.insert(-1, cell)
     return rows
 
 

@@ -201,12 +201,13 @@ def frontier(figures: Figures) -> Section:
             "" if point.size_mb is None else cost(point.size_mb, "MB"),
             "" if point.metric is None else metric.value(point.metric),
             "" if point.drop is None else metric.with_unit(point.drop),
+            "" if point.worst_group_drop is None else metric.with_unit(point.worst_group_drop),
             "" if point.output_error is None else PERCENT.value(point.output_error),
         )
         return Row(cells, "chosen" if point.chosen else "")
 
     rows = [row(point) for point in sorted(points, key=lambda point: point.speedup or 0)]
-    header = ("Methods", "Speed-up", "Size", metric.title, "Drop", "Output error")
+    header = ("Methods", "Speed-up", "Size", metric.title, "Drop", "Worst group", "Output error")
     filled = [n for n in range(len(header)) if any(each.cells[n] for each in rows)]
     about = (
         "The candidates that were tried. These figures steered the search, so they may flatter "

@@ -33,10 +33,7 @@ class FileDataset:
     def __iter__(self) -> Iterator[Batch]:
         if self.sampled is None:
             return self._batches(self._rows())
-        rows: Iterable[Row] = (row for n, row in enumerate(self._rows()) if n in self.sampled)
-        if self.preprocessing.takes_text and self.preprocessing.kind != "language_model":
-            inputs = len(self.columns.inputs)  # texts of similar length need little padding
-            rows = sorted(rows, key=lambda row: len(str(row[1][:inputs])))
+        rows = (row for _, row in self._sampled_rows())
         # Single examples, so that those held out for the report are not a run of one class.
         return (one for batch in self._batches(rows) for one in _one_by_one(batch))
 
@@ -57,7 +54,15 @@ class FileDataset:
     def subgroups(self) -> list[str] | None:
         if self.columns.subgroup is None:
             return None
-        return [str(cell) for _, (cell,) in self.table.rows([self.columns.subgroup])]
+        groups = [str(cell) for _, (cell,) in self.table.rows([self.columns.subgroup])]
+        return groups if self.sampled is None else [groups[n] for n, _ in self._sampled_rows()]
+
+    def _sampled_rows(self) -> Iterable[tuple[int, Row]]:
+        rows = ((n, row) for n, row in enumerate(self._rows()) if n in (self.sampled or ()))
+        if self.preprocessing.takes_text and self.preprocessing.kind != "language_model":
+            inputs = len(self.columns.inputs)  # texts of similar length need little padding
+            return sorted(rows, key=lambda each: len(str(each[1][1][:inputs])))
+        return rows
 
     def _rows(self) -> Iterator[Row]:
         label = [self.columns.label] if self.encode_label and self.columns.label else []

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
@@ -12,6 +12,7 @@ from secateurs._errors import SecateursError
 from secateurs._inputs.models.checkpoints import load_checkpoint, read_checkpoint
 from secateurs._inputs.models.code import loading_errors, named_callable
 from secateurs._inputs.models.hugging_face import from_hugging_face
+from secateurs._inputs.models.onnx_text import for_onnx_text, onnx_only_file
 from secateurs._inputs.models.preprocessing import (
     Preprocessing,
     same_preprocessing,
@@ -23,9 +24,12 @@ from secateurs._inputs.models.vision_hubs import from_timm, from_torchvision
 from secateurs._inputs.options import ReadOptions
 from secateurs._runtimes.onnxruntime.cached.session import is_cached_decoder
 from secateurs._runtimes.onnxruntime.export import FILE_NAME
+from secateurs._runtimes.onnxruntime.imported.graph import as_module
+from secateurs._runtimes.openvino.session import FILE_NAME as OPENVINO
 from secateurs._store import folder
 from secateurs._store.load import load
 
+_FILES = ".onnx", ".gguf", ".xml"
 _HUBS = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_hugging_face}
 
 
@@ -64,19 +68,22 @@ def open_models(specs: Sequence[str], options: ReadOptions, runtime: str = "onnx
         opened.append(model)
     # A saved result's preprocessing comes first, since it includes the options given to shrink.
     preprocessing = next((each for each in saved if each != Preprocessing()), preprocessing)
+    if options.tokenizer:
+        preprocessing = for_onnx_text(opened[0], options.tokenizer)
     return Models(opened, with_options(preprocessing, options))
 
 
 def open_module(spec: str, options: ReadOptions) -> tuple[nn.Module, Models]:
-    """Open one model that has to be a PyTorch module."""
-    if _is_file(spec) and Path(spec).exists() and not (Path(spec) / "config.json").exists():
+    """Open one model as a PyTorch module. An ONNX file becomes one."""
+    is_onnx = spec.lower().endswith(".onnx")
+    if _is_file(spec) and Path(spec).exists() and not (is_onnx or _is_pretrained(Path(spec))):
         raise SecateursError(
             f"This needs a PyTorch model, which '{spec}' alone does not give. Name the code that "
             "builds it, as in file.py:build, and pass its weights with --weights."
         )
     models = open_models([spec], options)
-    assert isinstance(models.first, nn.Module)
-    return models.first, models
+    module = as_module(models.first)
+    return module, replace(models, each=[module])
 
 
 def names_a_generator(spec: str) -> bool:
@@ -88,14 +95,20 @@ def names_a_generator(spec: str) -> bool:
     )
 
 
+def _is_pretrained(path: Path) -> bool:
+    return (path / "config.json").exists() and not folder.is_result(path)
+
+
 def _is_file(spec: str) -> bool:
-    return ":" not in spec or spec.lower().endswith((".onnx", ".gguf")) or Path(spec).is_dir()
+    return ":" not in spec or spec.lower().endswith(_FILES) or Path(spec).is_dir()
 
 
-def _build(spec: str, weights: Path | None, generates: bool) -> tuple[nn.Module, Preprocessing]:
+def _build(spec: str, weights: Path | None, generates: bool) -> tuple[Runnable, Preprocessing]:
     checkpoint = read_checkpoint(weights) if weights else None
     prefix, _, name = spec.partition(":")
     with seeded(0), loading_errors(spec):
+        if prefix == "hf" and not checkpoint and (file := onnx_only_file(name)):
+            return file, for_onnx_text(file, name)
         if prefix == "hf":
             model, preprocessing = from_hugging_face(name, checkpoint, generates)
         elif prefix in _HUBS:
@@ -115,13 +128,15 @@ def _from_files(
     path: Path, original: Runnable | None, runtime: str
 ) -> tuple[Runnable, Preprocessing]:
     path = folder.current(path)
-    if path.is_file() and path.suffix.lower() in (".onnx", ".gguf"):
-        is_ours = path.name in (FILE_NAME, folder.GGUF)
+    if path.is_file() and path.suffix.lower() in _FILES:
+        is_ours = path.name in (FILE_NAME, folder.GGUF, OPENVINO)
         return path, saved_preprocessing(path.parent) if is_ours else Preprocessing()
     if (path / folder.PLAN).is_file():
         if (path / folder.GGUF).is_file() and runtime != "torch":
             return path / folder.GGUF, saved_preprocessing(path)
-        if (path / FILE_NAME).is_file() and runtime == "onnxruntime":
+        if (path / OPENVINO).is_file() and runtime != "torch":
+            return path / OPENVINO, saved_preprocessing(path)
+        if (path / FILE_NAME).is_file() and runtime != "torch":
             return path / FILE_NAME, saved_preprocessing(path)
         if not isinstance(original, nn.Module):
             raise SecateursError(

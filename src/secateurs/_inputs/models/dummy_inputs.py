@@ -14,6 +14,7 @@ from secateurs._inputs.examples.images import as_pixels
 from secateurs._inputs.models import Models
 from secateurs._inputs.models.preprocessing import parse_numbers
 from secateurs._inputs.models.signature import DeclaredInput, declared_inputs
+from secateurs._runtimes.onnxruntime.imported.graph import OnnxGraph
 from secateurs._store.folder import REPORT
 
 _TOKENS, _IMAGE_SIDE = 32, 224
@@ -38,6 +39,8 @@ def dummy_inputs(models: Models, input_shape: str | None, batch_size: int) -> An
         shape = list(as_pixels(preprocessing)(blank).shape)
     if files := [each for each in models.each if isinstance(each, Path)]:
         return _for_files(files, shape, batch_size)
+    if isinstance(models.first, OnnxGraph):
+        return _for_files([models.first.file], shape, batch_size)
     assert isinstance(models.first, nn.Module)
     if not shape:
         raise SecateursError(_SHAPE_UNKNOWN)

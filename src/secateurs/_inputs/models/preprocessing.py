@@ -131,7 +131,8 @@ def _read_classes(text: str) -> list[str]:
 def save_preprocessing(preprocessing: Preprocessing, folder: Path) -> None:
     """Write preprocessing.json, and any tokenizer or image processor, into a new folder."""
     if (processor := preprocessing.processor) is not None:
-        processor.save_pretrained(folder / PROCESSOR)
+        for place in (folder, folder / PROCESSOR):  # The Auto classes look in the folder itself.
+            processor.save_pretrained(place)
     content = {"format": _FORMAT} | asdict(replace(preprocessing, processor=processor is not None))
     (folder / PREPROCESSING).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 

@@ -12,6 +12,7 @@ from secateurs._data.calls import Call, as_call, positional_parameters
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.openvino.session import CompiledModel
 from secateurs._runtimes.target import Target
 
 Runnable = nn.Module | Path
@@ -29,7 +30,10 @@ class DeclaredInput:
 
 def declared_inputs(file: Path) -> dict[str, DeclaredInput]:
     try:
-        graph = onnx.load(file, load_external_data=False).graph
+        if file.suffix.lower() == ".xml":
+            graph = CompiledModel(file, None).as_graph()
+        else:
+            graph = onnx.load(file, load_external_data=False).graph
         weights = {each.name for each in graph.initializer}
         types = {each.name: each.type.tensor_type for each in graph.input}
         inputs = {
@@ -58,6 +62,10 @@ def image_shape(model: Runnable) -> list[int | None]:
     if isinstance(model, Path):
         shape = next(iter(declared_inputs(model).values())).shape
         return shape[1:] if len(shape) == 4 else [None] * 3
+    if (interface := getattr(model, "onnx_interface", None)) and len(
+        own := interface.inputs[0].shape or ()
+    ) == 4:
+        return [each if isinstance(each, int) else None for each in own[1:]]
     first = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
     return [first.in_channels if first else None, None, None]
 
@@ -69,7 +77,9 @@ def first_output(model: Runnable, inputs: Any) -> Tensor:
     try:
         if isinstance(model, nn.Module):
             return call.outputs(throwaway(model))[0]
-        session = Session(model, Target())
+        session = Session(
+            model, Target(runtime="openvino") if model.suffix.lower() == ".xml" else Target()
+        )
         ordered = Call(call.args or tuple(call.kwargs[name] for name in names), {})
         fixed = next(iter(declared_inputs(model).values())).shape[:1]
         return session.outputs(ordered.resized(next(filter(None, fixed), ordered.size)))[0]

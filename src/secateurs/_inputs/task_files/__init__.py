@@ -39,6 +39,10 @@ def open_task_file(
 
 def for_calibration(options: ReadOptions, path: Path) -> ReadOptions:
     """Return the options for --data beside --eval-data, which alone needs boxes and queries."""
+    if options.subgroup_column and name_key(options.subgroup_column) not in map(
+        name_key, open_table(path).columns
+    ):
+        options = replace(options, subgroup_column=None)
     if options.annotations:
         return replace(options, no_labels=True)
     if options.query_column and not path.is_dir():

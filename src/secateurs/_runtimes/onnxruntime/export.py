@@ -29,6 +29,7 @@ from secateurs._runtimes.onnxruntime.exporters import (
     write_traced,
     write_without_skips,
 )
+from secateurs._runtimes.onnxruntime.imported.interface import declared_axes, restore_interface
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.onnxruntime.source import ExportSource, half_types, in_float32, on_cpu
 from secateurs._runtimes.target import Target
@@ -145,6 +146,7 @@ class _Exporter:
             return exported
         source = self._source
         variable = variable_axes(source.model, source.call, source.others)
+        variable = declared_axes(source.interface, variable) if source.interface else variable
         exported = self._with_dynamic_axes(variable)
         for write in _WRITERS:
             exported = exported or self._narrowed(write, ())
@@ -201,6 +203,8 @@ class _Exporter:
         exported = Export(Scratch(), axes, write)
         try:
             self._assumptions.append(write(self._source, axes, exported.file, self._opset))
+            if self._source.interface:
+                restore_interface(exported.file, self._source.interface)
             if self._opset and opset_of(exported.file) != self._opset:
                 raise ValueError(f"some of its operators have no form in opset {self._opset}")
             session = Session(exported.file, Target())
@@ -223,7 +227,7 @@ class _Exporter:
             yield self._fixed_note(axis, reason)
         first = ((0, 0),)
         has_rows = source.input_names and trees.tensors(source.call)[0].ndim
-        if has_rows and not any(map(is_batch, variable)):
+        if has_rows and not (any(map(is_batch, variable)) or source.interface):
             yield self._fixed_note(first, "the model takes no other")
 
     def _fixed_note(self, axis: Axis, reason: str) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import as_tensor
-from secateurs._errors import SecateursError, summarise
+from secateurs._errors import SecateursError, option, summarise
 from secateurs._runtimes.onnxruntime.sessions import Session, as_array
 from secateurs._runtimes.target import Target
 
@@ -25,7 +25,7 @@ class OnnxModule(nn.Module):
             raise SecateursError(f"There is no ONNX file '{file}'.")
         try:
             self.session = Session(file, target)
-            graph = onnx.load(file, "protobuf", load_external_data=False).graph
+            graph = self.session.declared_graph(file)
         except SecateursError:
             raise
         except Exception as error:
@@ -110,6 +110,14 @@ class OnnxModule(nn.Module):
         if outputs and len(trees.tensors(self._like)) == len(outputs):
             return trees.refilled(self._like, outputs.values())
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+
+
+def require_runtime_for(file: Path, target: Target) -> None:
+    needed = "openvino" if file.suffix.lower() == ".xml" else "onnxruntime"
+    if target.runtime not in (needed, "openvino"):
+        raise SecateursError(
+            f"'{file}' is a file, which only {option('runtime', needed)} can time."
+        )
 
 
 def _batch_size(feed: dict[str, np.ndarray]) -> int:

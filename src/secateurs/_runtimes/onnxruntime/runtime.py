@@ -20,7 +20,7 @@ from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.sessions import Session, providers
-from secateurs._runtimes.protocol import DYNAMIC_INT8, INT4, STATIC_INT8, Artifact, Runtime
+from secateurs._runtimes.protocol import DYNAMIC_INT8, FLOAT16, INT4, STATIC_INT8, Artifact, Runtime
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import repeat_briefly, time_in_sequence
 
@@ -32,7 +32,7 @@ class OnnxRuntime(Runtime):
     def __init__(self, target: Target) -> None:
         self.target = target
         self._on_cpu = torch.device(target.device).type == "cpu"
-        self.precisions = (STATIC_INT8, DYNAMIC_INT8, INT4) if self._on_cpu else ()
+        self.precisions = (STATIC_INT8, DYNAMIC_INT8, INT4) * self._on_cpu + (FLOAT16,)
 
     def build(self, model: nn.Module, example: Call, others: Sequence[Call] = ()) -> OnnxArtifact:
         providers(self.target)  # A missing GPU is an error before the export, not after it.
@@ -44,10 +44,13 @@ class OnnxRuntime(Runtime):
         return cached_times(kernels, self.target, onnxruntime.__version__, measure)
 
     def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:
+        if method == FLOAT16:
+            is_half = original and original.exported and original.exported.is_float16
+            return "The model is in float16 already." if is_half else None
         if not self._on_cpu:
             return (
                 f"{method} is written for ONNX Runtime's CPU kernels, so it cannot be measured on "
-                f"'{self.target.device}'. Keep to the methods 'prune' and 'lowrank'."
+                f"'{self.target.device}'. Keep to the methods 'float16', 'prune' and 'lowrank'."
             )
         return None
 

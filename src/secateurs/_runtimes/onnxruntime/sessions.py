@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError, option
 from secateurs._runtimes.onnxruntime.on_device import open_session
+from secateurs._runtimes.openvino.session import CompiledModel
 from secateurs._runtimes.target import Target
 
 _CUDA = "CUDAExecutionProvider"
@@ -29,6 +31,12 @@ class Session:
         self.input_names = [each.name for each in self._session.get_inputs()]
         # A dynamic length is a name or None.
         self.input_shapes = [each.shape for each in self._session.get_inputs()]
+
+    def declared_graph(self, file: Path) -> onnx.GraphProto:
+        """Return the file's graph, or for OpenVINO's own files only its inputs and outputs."""
+        if isinstance(self._session, CompiledModel) and file.suffix.lower() == ".xml":
+            return self._session.as_graph()
+        return onnx.load(file, "protobuf", load_external_data=False).graph
 
     def takes(self, call: Call) -> bool:
         """Return whether the call's shapes fit those that the file declares."""
@@ -84,6 +92,8 @@ def open_on_target(
     lengths: dict[str, int] | None = None,
 ) -> onnxruntime.InferenceSession:
     """Open a file, and refuse the runtime's silent fallback from a GPU to the CPU."""
+    if target.runtime == "openvino":
+        return CompiledModel(file, target.threads, lengths)
     session = open_session(file, target.threads, profile_in, providers(target), lengths)
     if torch.device(target.device).type == "cuda":
         if _CUDA not in session.get_providers():

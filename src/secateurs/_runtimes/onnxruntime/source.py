@@ -12,6 +12,8 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import named_tensors, throwaway
 from secateurs._graph.surgery.apply import plain
+from secateurs._runtimes.onnxruntime.imported.interface import interface_of
+from secateurs._runtimes.onnxruntime.imported.reading import Interface
 from secateurs._runtimes.onnxruntime.names import input_and_output_names
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -27,12 +29,16 @@ class ExportSource:
     input_names: list[str]
     output_names: list[str]
     notes: tuple[str, ...] = ()
+    interface: Interface | None = None  # of the ONNX file that the model came from
 
 
 def on_cpu(model: nn.Module, call: Call, others: tuple[Call, ...]) -> ExportSource:
     model = _converted(plain(model).eval(), Tensor.cpu)
     call, others = trees.mapped(Tensor.cpu, (call, others))
     others = tuple(each for each in others if _structure(each) == _structure(call))
+    if interface := interface_of(model, call):
+        inputs, outputs = ([x.name for x in side] for side in (interface.inputs, interface.outputs))
+        return ExportSource(model, call, others, inputs, outputs, interface=interface)
     with torch.no_grad():
         output = call.fresh().apply(throwaway(model))
     return ExportSource(model, call, others, *input_and_output_names(model, call, output))

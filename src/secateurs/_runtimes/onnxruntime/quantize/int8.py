@@ -111,7 +111,10 @@ def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: 
         nodes_to_quantize=[node.name for node in nodes],
         nodes_to_exclude=[],
         op_types_to_quantize=sorted({node.op_type for node in nodes}),
-        extra_options={"ForceQuantizeNoInputCheck": True},
+        extra_options={
+            "ForceQuantizeNoInputCheck": True,
+            "OpTypesToExcludeOutputQuantization": ["MatMul"],
+        },
     )
     quantizer.quantize_model()
     restore_gates(quantizer.model.model.graph, gates)

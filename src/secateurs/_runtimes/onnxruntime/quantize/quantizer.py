@@ -32,12 +32,14 @@ from secateurs._runtimes.onnxruntime.quantize.formats import (
 )
 from secateurs._runtimes.onnxruntime.quantize.graph import (
     add_constant,
+    drop_unread_nodes,
     drop_unused,
     find_weights,
     folded,
     pool_means,
     without,
 )
+from secateurs._runtimes.onnxruntime.quantize.half import overflowing_values, to_float16
 from secateurs._runtimes.onnxruntime.quantize.large_files import byte_size, save_model
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer, match_layers
 from secateurs._runtimes.onnxruntime.quantize.lookups import pack_lookups
@@ -57,6 +59,7 @@ from secateurs._runtimes.onnxruntime.quantize.ties import Ties, find_ties, store
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.protocol import (
     DYNAMIC_INT8,
+    FLOAT16,
     INT4,
     STATIC_INT8,
     LayerLoss,
@@ -70,6 +73,8 @@ _LEAST_MACS = 0.1  # the share that one kind of layer must have to be worth quan
 
 class OnnxQuantizer:
     """Builds quantized files from one float file. Without statistics, rounding is to nearest."""
+
+    fuses_attention = True
 
     def __init__(
         self, source: OnnxArtifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
@@ -101,6 +106,15 @@ class OnnxQuantizer:
     def calibrate(self, wanted: Quantization) -> Quantization | None:
         if not self.suits(wanted.precision):
             return None
+        if wanted.precision == FLOAT16:
+            nodes = (
+                (x.key, name)
+                for x in self.layers
+                for node in x.weight.nodes
+                for name in (*node.input, *node.output)
+            )
+            overflowing = {key for key, name in nodes if name in self._overflowing}
+            return replace(wanted, weight_bits=16, float_layers=wanted.float_layers | overflowing)
         overflows = self._source.target.portable or int8.products_overflow()
         best = replace(wanted, weight_bits=7 if overflows else 8)
         if wanted.precision != STATIC_INT8:
@@ -139,10 +153,13 @@ class OnnxQuantizer:
         model = copy.deepcopy(self._model)
         try:
             with quiet():
-                model = (self._packed if quantization.precision == INT4 else self._in_int8)(
-                    model, quantization
-                )
-                fuse_attention(model.graph, self._shapes)
+                if quantization.precision == FLOAT16:
+                    model = self._in_float16(model, quantization)
+                else:
+                    convert = self._packed if quantization.precision == INT4 else self._in_int8
+                    model = convert(model, quantization)
+                    if self.fuses_attention:
+                        fuse_attention(model.graph, self._shapes)
                 drop_unused(model.graph)
                 save_model(model, exported.file)
                 Session(exported.file, self._source.target).outputs(self._source.call)
@@ -152,9 +169,8 @@ class OnnxQuantizer:
             raise QuantizationError(
                 f"The model cannot be quantized to {quantization.precision} ({summarise(error)})."
             ) from error
-        keys = frozenset(
-            layer.key for layer in self.int8_layers(quantization) if quantization.precision != INT4
-        )
+        is_int8 = quantization.precision in (STATIC_INT8, DYNAMIC_INT8)
+        keys = frozenset(layer.key for layer in self.int8_layers(quantization) if is_int8)
         return replace(self._source, exported=exported, quantization=quantization, int8_layers=keys)
 
     def int8_layers(self, quantization: Quantization) -> list[FileLayer]:
@@ -167,7 +183,7 @@ class OnnxQuantizer:
         ]
 
     def layer_losses(self, quantization: Quantization) -> list[LayerLoss]:
-        if quantization.precision == INT4:  # Each weight's format is already chosen by its loss.
+        if quantization.precision in (INT4, FLOAT16):  # Each weight's format is already chosen.
             return []
         known = self._smoothed(bits := quantization.weight_bits).losses
         layers = [each for each in self.int8_layers(quantization) if each.statistics]
@@ -247,18 +263,9 @@ class OnnxQuantizer:
                 int8.set_weights(model.graph, smooth, self._rounded.get(layer))
         nodes = [node for layer in layers for node in layer.weight.nodes]
         convolutions = {node.name for node in nodes if node.op_type == "Conv"}
-        # Always dynamic: with a bias, a static product has its weights unpacked in every call.
         products = {node.name for node in nodes} - convolutions
-        if quantization.precision == DYNAMIC_INT8 and not any(
-            "weight_ih" in key for key in quantization.float_layers
-        ):
-            products |= self.recurrent
         drop_unused(model.graph)
-        if products:
-            model = int8.dynamically(model, products, bits)
-        if convolutions:
-            linked = int8.static_nodes(model.graph, convolutions)
-            model = int8.statically(model, linked, clipped(self._extremes, quantization.clip), bits)
+        model = self._with_int8_layers(model, convolutions, products, quantization)
         store_once(model.graph, self._ties)
         drop_unused(model.graph)
         left = {each.name for each in model.graph.initializer}
@@ -266,6 +273,37 @@ class OnnxQuantizer:
         rest = [x for x in rest if x.weight.is_looked_up or quantization.most_bytes is not None]
         worth = {x: in_int8(x) for x in rest if size_in(x, in_int8(x)) < size_in(x, None)}
         pack(model.graph, worth, {}, fast=False)
+        return model
+
+    def _with_int8_layers(
+        self,
+        model: ModelProto,
+        convolutions: set[str],
+        products: set[str],
+        quantization: Quantization,
+    ) -> ModelProto:
+        bits, in_float = quantization.weight_bits, quantization.float_layers
+        if quantization.precision == DYNAMIC_INT8 and not any(
+            "weight_ih" in key for key in in_float
+        ):
+            products = products | self.recurrent
+        # Always dynamic: with a bias, a static product has its weights unpacked in every call.
+        if products:
+            model = int8.dynamically(model, products, bits)
+        if convolutions:
+            linked = int8.static_nodes(model.graph, convolutions)
+            model = int8.statically(model, linked, clipped(self._extremes, quantization.clip), bits)
+        return model
+
+    @cached_property
+    def _overflowing(self) -> set[str]:
+        return overflowing_values(self._runnable(), self._calls)
+
+    def _in_float16(self, model: ModelProto, quantization: Quantization) -> ModelProto:
+        self._add_lookups(model, {})
+        allowed = self._allowed(quantization)
+        kept = [node.name for x in self.layers if x not in allowed for node in x.weight.nodes]
+        drop_unread_nodes((model := to_float16(model, self._overflowing, kept)).graph)
         return model
 
     def _packed(self, model: ModelProto, quantization: Quantization) -> ModelProto:

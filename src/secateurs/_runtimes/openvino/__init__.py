@@ -1,0 +1,1 @@
+"""OpenVINO as a runtime. It reads the ONNX files that are built for it, and saves its own."""

@@ -1,0 +1,108 @@
+"""Building, quantizing and timing for OpenVINO on a CPU."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+from onnx import ModelProto
+from torch import nn
+
+from secateurs._calibrate.statistics import LayerStatistics
+from secateurs._data.calls import Call
+from secateurs._data.scratch import Scratch
+from secateurs._errors import SecateursError, option, summarise
+from secateurs._runtimes.kernels import Kernel
+from secateurs._runtimes.latency_table import cached_times
+from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
+from secateurs._runtimes.onnxruntime.export import export
+from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
+from secateurs._runtimes.onnxruntime.quantize import int8
+from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
+from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
+from secateurs._runtimes.openvino.session import CompiledModel, library, write_ir
+from secateurs._runtimes.protocol import STATIC_INT8, Artifact, Quantization, Runtime
+from secateurs._runtimes.target import Target
+from secateurs._runtimes.timing import time_in_sequence
+
+
+@dataclass(frozen=True, eq=False)
+class OpenVinoArtifact(OnnxArtifact):
+    @cached_property
+    def size(self) -> int:
+        return write_ir(self.exported.file, (_ := Scratch()).path)
+
+
+class _StaticQuantizer(OnnxQuantizer):
+    """Dynamic ranges are slower than float here, so matrix products get static ones too."""
+
+    fuses_attention = False
+
+    def suits(self, precision: str) -> bool:
+        return any(layer.weight.nodes for layer in self.layers)
+
+    def _with_int8_layers(
+        self,
+        model: ModelProto,
+        convolutions: set[str],
+        products: set[str],
+        quantization: Quantization,
+    ) -> ModelProto:
+        nodes = [node for node in model.graph.node if node.name in products]
+        ranges = clipped(self._extremes, quantization.clip) if convolutions else {}
+        if nodes:  # Smoothing has changed their inputs.
+            names = {name for node in nodes for name in (node.input[0], node.output[0])}
+            ranges |= clipped(observe_extremes(model, names, self._calls), quantization.clip)
+        linked = int8.static_nodes(model.graph, convolutions)
+        return int8.statically(model, [*linked, *nodes], ranges, quantization.weight_bits)
+
+
+class OpenVinoRuntime(Runtime):
+    operator_ns = 1500
+    fuses_convolutions = True
+    precisions = (STATIC_INT8,)
+
+    def __init__(self, target: Target) -> None:
+        self.target, self._version = target, library().get_version()
+        if target.device != "cpu":
+            raise SecateursError(f"OpenVINO is measured on the CPU. Use {option('device', 'cpu')}.")
+
+    def build(
+        self, model: nn.Module, example: Call, others: Sequence[Call] = ()
+    ) -> OpenVinoArtifact:
+        artifact = OpenVinoArtifact(
+            model, example, self.target, export(model, example, others=others)
+        )
+        try:
+            artifact.open()()
+        except RuntimeError as error:
+            raise SecateursError(
+                f"OpenVINO cannot run this model ({summarise(error)}). Use "
+                f"{option('runtime', 'onnxruntime')}."
+            ) from error
+        return artifact
+
+    def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
+        return cached_times(kernels, self.target, self._version, self._time_kernels)
+
+    def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:
+        return None if method == "int8" else f"{method} is not written for OpenVINO. Use 'int8'."
+
+    def quantizer(
+        self, artifact: Artifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
+    ) -> OnnxQuantizer:
+        assert isinstance(artifact, OnnxArtifact)
+        return _StaticQuantizer(artifact, calls, statistics)
+
+    def _time_kernels(self, kernels: Sequence[Kernel]) -> list[list[float]]:
+        runs = []
+        for kernel in kernels:
+            graph = kernel_graph([kernel], empty_layers=0, in_standard_form=True)
+            compiled = CompiledModel(graph.SerializeToString(), self.target.threads)
+            feed = {
+                each.name: np.ones(kernel.input_shape, each.dtype) for each in compiled.get_inputs()
+            }
+            runs.append(partial(compiled.run, None, feed))
+        times = np.array(time_in_sequence(runs))
+        # What even the quickest layer takes is mostly the cost of a call, which a model pays once.
+        return (times - 0.9 * times.min()).tolist()

@@ -19,6 +19,7 @@ from benchmarks.tasks import TASKS, Task, has_data
 
 # The gist of each sentence in a report's `changes`.
 _GIST = re.compile(r"[\d, x]*\d of [\d, x]+\w+|\d+ tokens fall to \d+")
+_FILES = {"onnxruntime": ["model.onnx"], "openvino": ["openvino_model.xml", "openvino_model.bin"]}
 
 
 def names() -> list[str]:
@@ -35,10 +36,12 @@ def run(name: str) -> dict:
 def shrink_and_measure(task_name: str, task: Task, options: dict, processes: int) -> dict:
     """Shrink the task's model, and measure the saved file, timing it in so many new processes."""
     # Unless the search needs held-out data, one example keeps the evaluation out of the time.
-    options = {"eval_data": [task.timed], "target": sec.Target(inputs=task.timed)} | options
+    target = sec.Target(runtime=task.runtime, inputs=task.timed)
+    options = {"eval_data": [task.timed], "target": target} | options
+    given = judge.flexible_export(task_name, task) if task.is_file else task.model
     start = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
-        result = sec.shrink(task.model, task.calibration, **options)
+        result = sec.shrink(given, task.calibration, **options)
     seconds = time.perf_counter() - start
     peak = peak_gb()
     report = result.report.to_dict()
@@ -46,9 +49,9 @@ def shrink_and_measure(task_name: str, task: Task, options: dict, processes: int
     original_file, before = judge.original(task_name, task)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         result.save(scratch)
-        file, reloaded = Path(scratch, "model.onnx"), sec.load(scratch, task.model)
-        outputs = [judge.logits(model(**task.timed)) for model in (result.model, reloaded)]
-        assert torch.equal(*outputs), "the saved folder does not give the same model back"
+        files, reloaded = [Path(scratch, x) for x in _FILES[task.runtime]], sec.load(scratch, given)
+        file, outputs = files[0], [model(**task.timed) for model in (result.model, reloaded)]
+        torch.testing.assert_close(*map(judge.logits, outputs), rtol=0, atol=0)
         judged = replace(task, tokenizer=result.tokenizer) if result.tokenizer else task
         after, extra = judge.file_quality(file, judged), {}
         if task.tokenizer:
@@ -56,7 +59,7 @@ def shrink_and_measure(task_name: str, task: Task, options: dict, processes: int
             new = judge.embeddings(judge.one_by_one(file), judged)
             extra = {"cosine": torch.cosine_similarity(old, new).mean().item()}
         speedups = judge.speedups(original_file, file, task, processes)
-        size_mb = file.stat().st_size / 1e6
+        size_mb = sum(each.stat().st_size for each in files) / 1e6
     figures = extra | {
         "original": before,
         "result": after,

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.retime import session
 from benchmarks.store import ROOT, cache_file
-from benchmarks.tasks import Task, stsb
+from benchmarks.tasks import Run, Task, stsb
 
 
 def logits(output) -> Tensor:
@@ -69,22 +68,23 @@ def module_quality(model: nn.Module, task: Task) -> float:
 
 
 def file_quality(file: Path, task: Task) -> float:
-    return _quality(one_by_one(file), task)
+    return _quality(one_by_one(file, task.outputs), task)
 
 
-def one_by_one(file: Path) -> Callable[[dict[str, Tensor]], Tensor]:
-    """Run an ONNX file with one example in each call, as it is timed."""
+def one_by_one(file: Path, outputs: int = 1) -> Run:
+    """Run a file with one example in each call, as it is timed."""
     opened = session(file)
 
     def run(batch: dict[str, Tensor]) -> Tensor:
         rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
         feeds = [{name: tensor[None].numpy() for name, tensor in row.items()} for row in rows]
-        return torch.from_numpy(np.concatenate([opened.run(None, feed)[0] for feed in feeds]))
+        joined = [np.concatenate(opened.run(None, feed)[:outputs], -1) for feed in feeds]
+        return torch.from_numpy(np.concatenate(joined))
 
     return run
 
 
-def embeddings(run: Callable[[dict[str, Tensor]], Tensor], task: Task) -> Tensor:
+def embeddings(run: Run, task: Task) -> Tensor:
     """Embed the first sentence of each pair, and then the second of each."""
     texts = np.array([*stsb("dev").sentence1, *stsb("dev").sentence2])
     lengths = np.array([*map(len, task.tokenizer(texts.tolist()).input_ids)])
@@ -98,7 +98,9 @@ def embeddings(run: Callable[[dict[str, Tensor]], Tensor], task: Task) -> Tensor
     return torch.stack([found[row] for row in range(len(texts))])
 
 
-def _quality(run: Callable[[dict[str, Tensor]], Tensor], task: Task) -> float:
+def _quality(run: Run, task: Task) -> float:
+    if task.score:
+        return float(task.score(run))
     if task.tokenizer:
         pairs = embeddings(run, task).unflatten(0, (2, -1))
         return spearmanr(F.cosine_similarity(*pairs), stsb("dev").score).statistic.item()

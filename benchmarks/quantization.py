@@ -1,5 +1,6 @@
 """All the methods together, beside other quantizers."""
 
+import os
 import tempfile
 import warnings
 from dataclasses import replace
@@ -11,8 +12,9 @@ import torch
 from onnxruntime import quantization as ort
 
 from benchmarks import budgets, judge
+from benchmarks.retime import openvino
 from benchmarks.rows import QUANTIZATION
-from benchmarks.tasks import TASKS, Task, case, has_data
+from benchmarks.tasks import EXAMPLES, Task, case, has_data, load_task, sst2_batches
 from secateurs._runtimes.onnxruntime.quantize.int8 import products_overflow
 
 _PEER_EXAMPLES = 64
@@ -55,18 +57,21 @@ def _configured(source: Path, file: Path, task: Task) -> None:
 
 
 def _nncf(source: Path, file: Path, task: Task) -> None:
+    os.environ["NNCF_CI"] = "1"  # which turns its telemetry off
+    library = openvino()
     import nncf
 
     if task.is_text:  # it finds the tied table only once that is folded
         ort.quant_pre_process(source, source := file, skip_symbolic_shape=True)
-    model, feeds = onnx.load(source), _feeds(task)
+    is_native = task.runtime == "openvino"
+    model, feeds = (library.Core().read_model if is_native else onnx.load)(source), _feeds(task)
     if task.is_text:
         model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT4_ASYM)
     else:
         kind = None if _has_convolutions(source) else nncf.ModelType.TRANSFORMER
         options = {"preset": nncf.QuantizationPreset.MIXED, "subset_size": len(feeds)}
         model = nncf.quantize(model, nncf.Dataset(feeds), model_type=kind, **options)
-    onnx.save(model, file)
+    (library.save_model if is_native else onnx.save)(model, file)
 
 
 _PEERS = {
@@ -86,7 +91,7 @@ def run(name: str) -> dict:
 
 def measure(task_name: str, options: dict | str, processes: int) -> dict:
     """Measure `shrink` with these options, or the peer of this name."""
-    task = TASKS[task_name]()
+    task_name, task = load_task(task_name)
     if isinstance(options, str):
         return _by_peer(task_name, task, options)
     if "max_drop" in options:
@@ -98,7 +103,16 @@ def measure(task_name: str, options: dict | str, processes: int) -> dict:
 
 
 def _with_labels(task: Task, options: dict) -> tuple[Task, dict]:
-    """Hold out most calibration photographs with their labels, for the search and its report."""
+    """Hold out labelled examples for the search and its report: most photographs, or more texts."""
+    if "input_ids" in task.timed:
+        calibrated = {
+            tuple(x[x > 0].tolist()) for each in task.calibration for x in each["input_ids"]
+        }
+        held_out = []
+        for batch, labels in sst2_batches("train", 3 * EXAMPLES):
+            is_new = [tuple(x[x > 0].tolist()) not in calibrated for x in batch["input_ids"]]
+            held_out += [({key: x[is_new] for key, x in batch.items()}, labels[is_new])]
+        return task, options | {"eval_data": [each for each in held_out if len(each[1])]}
     images = torch.cat([next(iter(batch.values())) for batch in task.calibration])
     labels, held = case("imagenet").images("calibration")[1], torch.arange(len(images)) // 8 % 8 > 0
     options = options | {"eval_data": (images[held], labels[held])}
@@ -108,7 +122,8 @@ def _with_labels(task: Task, options: dict) -> tuple[Task, dict]:
 def _by_peer(task_name: str, task: Task, peer: str) -> dict:
     original_file, before = judge.original(task_name, task)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
-        source, file = judge.flexible_export(task_name, task), Path(scratch, "model.onnx")
+        source = judge.flexible_export(task_name, task)
+        file = Path(scratch, "model.xml" if task.runtime == "openvino" else "model.onnx")
         try:
             _PEERS[peer](source, file, task)
         except ImportError:
@@ -123,5 +138,5 @@ def _by_peer(task_name: str, task: Task, peer: str) -> dict:
             "original": before,
             "result": result,
             "speedup": median(judge.speedups(original_file, file, task, 3)),
-            "size_mb": file.stat().st_size / 1e6,
+            "size_mb": sum(each.stat().st_size for each in Path(scratch).iterdir()) / 1e6,
         }

@@ -1,13 +1,33 @@
-"""Print the speed-up of one ONNX file over another, from a plain loop in a process of its own."""
+"""Print the speed-up of one file over another, from a plain loop in a process of its own."""
 
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 
-def session(file) -> onnxruntime.InferenceSession:
+class OpenVinoSession:
+    def __init__(self, file) -> None:
+        compiled = openvino().compile_model(file, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
+        self._request = compiled.create_infer_request()
+
+    def run(self, _, feed: dict) -> tuple:
+        return self._request.infer(feed, share_inputs=True).to_tuple()
+
+
+def openvino():
+    sys.modules.setdefault("openvino_telemetry", None)  # or the import is reported to its makers
+    import openvino
+
+    return openvino
+
+
+def session(file, like=None):
+    """Open the file in the runtime that its own name, or that of the file `like`, calls for."""
+    if Path(like or file).suffix == ".xml":
+        return OpenVinoSession(file)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -15,7 +35,7 @@ def session(file) -> onnxruntime.InferenceSession:
 
 
 def speedup(original_file, small_file, feed: dict) -> float:
-    original, small = session(original_file), session(small_file)
+    original, small = session(original_file, small_file), session(small_file)
 
     def seconds(model) -> float:
         model.run(None, feed)

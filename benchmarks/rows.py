@@ -105,6 +105,16 @@ AUTO = {
     **_beside_peers("Multilingual MiniLM", {"size_mb": 30, "methods": ("auto", "vocabulary")}),
 }
 
+SERVING = {
+    **_beside_peers("Reranker", {"speedup": 3}),
+    **_beside_peers("BERT NER", {"speedup": 5}),
+    **_beside_peers("DETR", {"speedup": 3}),
+    **_beside_peers("ResNet-50, on OpenVINO", {"max_drop": 0.01}, peers=("NNCF",)),
+    **_beside_peers("DistilBERT, on OpenVINO", {"max_drop": 0.01}, peers=("NNCF",)),
+    **_beside_peers("ResNet-50, as an ONNX file", {"speedup": 6}, peers=()),
+    **_beside_peers("DistilBERT, as an ONNX file", {"speedup": 10}, peers=()),
+}
+
 # Each row is a model, a runtime, and the budget of `shrink` or the name of another quantizer. A
 # budget that is a pair is so many times the figure of another row.
 GENERATION = {

@@ -1,6 +1,7 @@
 """The tables of the docs, built from the rows' JSON files."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks import rows as defined
@@ -88,11 +89,11 @@ def _quantization(rows: Rows) -> Table:
             yield [model, tool, row.get("chose", ""), *costs, *quality]
 
 
-def _auto(rows: Rows) -> Table:
+def _auto(rows: Rows, settings: dict = defined.AUTO) -> Table:
     header = ["Model", "Tool", "Chose", "Speed-up", "Size", "Original", "Result"]
     yield [*header, "Under, within, over", "Time", "One pass", "Peak memory"]
-    for name, row in _in_order(rows, defined.AUTO):
-        model, tool = defined.AUTO[name]
+    for name, row in _in_order(rows, settings):
+        model, tool = settings[name]
         own = [""] * 4
         if isinstance(options := tool, dict):
             tool = f"**secateurs**, `{defined.budget_of(options)}`"
@@ -235,6 +236,7 @@ def _families(rows: Rows) -> Table:
 # Each suite is a module of this package, with the functions `names` and `run`.
 TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
     "auto": ("benchmarks.md", _auto),
+    "serving": ("benchmarks.md", partial(_auto, settings=defined.SERVING)),
     "generation": ("benchmarks.md", _generation),
     "frontier": ("benchmarks.md", _frontier),
     "budgets": ("benchmarks.md", _budgets),

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
 
 Batches = list[tuple[dict[str, Tensor], Tensor]]
+Run = Callable[[dict[str, Tensor]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Task:
     inner: str  # the layers whose outputs stay inside a block, as a hint for the peers
     is_text: bool = False  # judged by perplexity
     tokenizer: Any = None  # of an embedder, which is judged by Spearman's correlation on STS-B
+    score: Callable[[Run], float] | None = None  # if the task has a metric of its own
+    outputs: int = 1  # how many of the model's outputs that metric gets, joined on their last axis
+    runtime: str = "onnxruntime"
+    is_file: bool = False  # whether `shrink` gets only the model's ONNX file
 
     @cached_property
     def test(self) -> Batches:
@@ -176,6 +181,10 @@ def embedder(name: str) -> Task:
     return Task(Embedder(name).eval(), batches, list, timed, "", tokenizer=tokenizer)
 
 
+def _scored(name: str) -> Task:
+    return getattr(importlib.import_module("benchmarks.scored_tasks"), name)()
+
+
 TASKS: dict[str, Callable[[], Task]] = {
     "ResNet-20": lambda: _cifar(20),
     "ResNet-56": lambda: _cifar(56),
@@ -190,4 +199,14 @@ TASKS: dict[str, Callable[[], Task]] = {
         embedder, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     ),
     "GPT-2": gpt2,
+    "Reranker": partial(_scored, "reranker"),
+    "BERT NER": partial(_scored, "tagger"),
+    "DETR": partial(_scored, "detector"),
 }
+_VARIANTS = {"": {}, "on OpenVINO": {"runtime": "openvino"}, "as an ONNX file": {"is_file": True}}
+
+
+def load_task(name: str) -> tuple[str, Task]:
+    """Load a model whose name may be followed by a comma and a variant. Return the plain name."""
+    model, _, variant = name.partition(", ")
+    return model, replace(TASKS[model](), **_VARIANTS[variant])

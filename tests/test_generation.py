@@ -359,3 +359,12 @@ def test_processes_share_the_texts(saved_model, tmp_path):
     CliRunner().invoke(app, [*command, str(tmp_path / "one")])
     one, two = (json.loads((tmp_path / x / "report.json").read_text()) for x in ("one", "two"))
     assert two["divergence"] == pytest.approx(one["divergence"], rel=0.25)
+
+
+def test_an_ordinary_file_beside_an_encoder_is_not_taken_for_a_decoder(tmp_path):
+    x = torch.randn(8, 4)
+    torch.onnx.export(torch.nn.Linear(4, 2), (x,), tmp_path / "encoder.onnx", dynamo=False)
+    file = shutil.copy(tmp_path / "encoder.onnx", tmp_path / "model.onnx")
+    assert (
+        sec.audit(tmp_path / "encoder.onnx", file, x, progress=False).to_dict()["output_error"] == 0
+    )

@@ -65,7 +65,9 @@ def measure(
     inputs = inputs if target.inputs is None else target.inputs
     with isolated():
         listed = [*(models.values() if isinstance(models, Mapping) else models)]
-        if generating := generating_target(listed, target):
+        # A cached decoder that is given its whole cache as inputs is timed like any other file.
+        has_cache = not target.new_tokens and len(trees.tensors(inputs)) > 2
+        if not has_cache and (generating := generating_target(listed, target)):
             timings = measure_generators(listed, inputs, generating)
         else:
             openers = [_opener(model, inputs, target, forward) for model in listed]

@@ -91,7 +91,6 @@ class Search:
             limits[PARAMS] = whole.cost(PARAMS) - (1 - counted[PARAMS]) * count_parameters(
                 self.builder.model
             )
-        # The solver needs a little room, where the limit is just what the whole model costs.
         return {name: x for name, x in limits.items() if x < whole.cost(name)}
 
     def _other_bytes(self) -> float:

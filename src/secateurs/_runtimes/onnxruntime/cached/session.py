@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor
@@ -19,7 +20,13 @@ GENAI_CONFIG = "genai_config.json"
 
 def is_cached_decoder(file: Path) -> bool:
     has_companion = any(file.with_name(each).is_file() for each in (GENAI_CONFIG, ENCODER))
-    return file.suffix.lower() == ".onnx" and has_companion
+    if not (file.suffix.lower() == ".onnx" and has_companion):
+        return False
+    try:
+        inputs = onnx.load(file, load_external_data=False).graph.input
+    except Exception:  # Whoever opens the file next says what is wrong with it.
+        return False
+    return any(each.name.startswith(PAST) for each in inputs)
 
 
 def open_decoder(file: Path, threads: int | None) -> Generator:

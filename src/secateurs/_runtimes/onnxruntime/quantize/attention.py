@@ -31,6 +31,7 @@ class _Attention:
     heads: int
     scale: float
     spreads_mask: bool  # whether the mask has one row, for all queries
+    unsplit: tuple[str, ...]  # each input from before it was split into heads, or ""
 
 
 def declared_shapes(file: Path) -> Shapes:
@@ -86,7 +87,15 @@ class _AttentionMatcher:
         # To the kernel, a scale of 0 means the usual one.
         if needed is None or not isinstance(q[1], int) or not first * second:
             return None
-        return _Attention(inputs, needed, q[1], first * second, rows != [q[2], k[2]])
+        unsplit = tuple(map(self._unsplit, inputs))
+        return _Attention(inputs, needed, q[1], first * second, rows != [q[2], k[2]], unsplit)
+
+    def _unsplit(self, name: str) -> str:
+        (split,) = self._inputs(name, "Transpose") or [""]
+        if not split or attributes_of(self._producers[name])["perm"] != _SWAP_HEADS:
+            return ""
+        flat, shape = (self._inputs(split, "Reshape") or [""])[0], self._shapes[name]
+        return flat if self._shapes.get(flat, [])[:-1] == [shape[0], shape[2]] else ""
 
     def _needed_mask(self, mask: str) -> str | None:
         """Return the mask's name: empty if it hides nothing, None if the kernel cannot take it."""
@@ -150,8 +159,8 @@ def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodePr
     joined = add_constant(graph, f"{output}_joined", np.array([0, 0, -1], np.int64))
     split = add_constant(graph, f"{output}_split", np.array([0, 0, attention.heads, -1], np.int64))
     inputs = [
-        add("Reshape", [add("Transpose", [name], perm=_SWAP_HEADS), joined])
-        for name in attention.inputs
+        unsplit or add("Reshape", [add("Transpose", [name], perm=_SWAP_HEADS), joined])
+        for name, unsplit in zip(attention.inputs, attention.unsplit, strict=True)
     ]
     if (mask := attention.mask) and attention.spreads_mask:
         one = add_constant(graph, f"{output}_one", np.array([1], np.int64))

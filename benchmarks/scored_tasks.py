@@ -1,0 +1,126 @@
+"""A reranker, an entity tagger and a detector, each with its field's own metric."""
+
+import io
+import json
+from contextlib import redirect_stdout
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from seqeval.metrics import f1_score
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from benchmarks.tasks import EXAMPLES, Run, Task, shared_folder
+
+_DETECTOR_SIZE = {"height": 600, "width": 800}
+_CALIBRATION_PHOTOGRAPHS = 56  # of 206. The others are the test set.
+
+
+def _in_batches(encode, texts: list) -> list[dict[str, Tensor]]:
+    texts = sorted(texts[:EXAMPLES], key=lambda text: len(str(text)))
+    return [dict(encode(texts[start : start + 32])) for start in range(0, len(texts), 32)]
+
+
+def reranker() -> Task:
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    encode = partial(tokenizer, padding=True, return_tensors="pt")
+
+    def read(split: str) -> tuple[pd.DataFrame, list]:
+        table = pd.read_csv(shared_folder() / f"data/wikiqa-{split}.tsv", sep="\t", quoting=3)
+        return table, [*zip(table.question, table.sentence, strict=True)]
+
+    def mean_reciprocal_rank(run: Run) -> float:
+        table, pairs = read("test")
+        table["score"] = [run(dict(encode([pair]))).item() for pair in pairs]
+        # The worst rank among ties, since the file tends to list the right answers first.
+        table["rank"] = table.groupby("question_id").score.rank(method="max", ascending=False)
+        return (1 / table[table.label == 1].groupby("question_id")["rank"].min()).mean()
+
+    pairs = read("dev")[1]
+    longest = max(pairs, key=lambda pair: len(pair[1]))
+    return Task(
+        transformers.AutoModelForSequenceClassification.from_pretrained(name).eval(),
+        _in_batches(encode, pairs),
+        list,
+        dict(encode([longest], max_length=48, truncation=True)),
+        "",
+        score=mean_reciprocal_rank,
+    )
+
+
+def tagger() -> Task:
+    name = "dslim/bert-base-NER"
+    model = transformers.AutoModelForTokenClassification.from_pretrained(name).eval()
+    options = {"is_split_into_words": True, "return_token_type_ids": False, "padding": True}
+    encode = partial(
+        transformers.AutoTokenizer.from_pretrained(name), return_tensors="pt", **options
+    )
+
+    def read(split: str) -> pd.DataFrame:
+        return pd.read_json(shared_folder() / f"data/conll2003-{split}.jsonl", lines=True)
+
+    def entity_f1(run: Run) -> float:
+        table, found = read("valid")[::2], []
+        for words in table.tokens:
+            encoded = encode([words])
+            tags = run(dict(encoded))[0].argmax(1).tolist()
+            firsts = (encoded.word_to_tokens(n).start for n in range(len(words)))
+            found.append([model.config.id2label[tags[each]] for each in firsts])
+        return f1_score([*table.ner_tags], found)
+
+    sentences = [*read("train").tokens]
+    timed = encode([max(sentences, key=len)], max_length=32, truncation=True)
+    return Task(model, _in_batches(encode, sentences), list, dict(timed), "", score=entity_f1)
+
+
+class Detector(nn.Module):
+    """DETR without its hidden states among the outputs, whose shapes would rule out a resize."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.detr = transformers.AutoModelForObjectDetection.from_pretrained(name)
+
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
+        output = self.detr(pixel_values)
+        return {"logits": output.logits, "pred_boxes": output.pred_boxes}
+
+
+def detector() -> Task:
+    name, data = "facebook/detr-resnet-50", shared_folder() / "data"
+    processor = transformers.AutoImageProcessor.from_pretrained(name, size=_DETECTOR_SIZE)
+    table = pd.read_parquet(data / "coco-val.parquet")
+    calibration, test = table[:_CALIBRATION_PHOTOGRAPHS], table[_CALIBRATION_PHOTOGRAPHS:]
+
+    def encode(file: bytes) -> dict[str, Tensor]:
+        image = Image.open(io.BytesIO(file)).convert("RGB")
+        return {"pixel_values": processor(image, return_tensors="pt").pixel_values}
+
+    def mean_ap(run: Run) -> float:
+        found = []
+        for number, file in zip(test.image_id, test.image, strict=True):
+            output, size = run(encode(file))[0], Image.open(io.BytesIO(file)).size
+            scores, classes = output[:, :-4].softmax(1)[:, :-1].max(1)
+            boxes = box_convert(output[:, -4:], "cxcywh", "xywh") * torch.tensor(size * 2)
+            found.append(np.column_stack([np.full(len(boxes), number), boxes, scores, classes]))
+        with redirect_stdout(io.StringIO()):
+            truth = COCO()
+            truth.dataset = {"info": {}} | json.loads(
+                (data / "coco-val-annotations.json").read_bytes()
+            )
+            truth.createIndex()
+            evaluation = COCOeval(truth, truth.loadRes(np.concatenate(found)), "bbox")
+            evaluation.params.imgIds = [*test.image_id]
+            evaluation.evaluate()
+            evaluation.accumulate()
+            evaluation.summarize()
+        return evaluation.stats[0].item()
+
+    batches = [*map(encode, calibration.image)]
+    return Task(Detector(name).eval(), batches, list, batches[0], "", score=mean_ap, outputs=2)

@@ -24,7 +24,7 @@ import secateurs as sec
 from secateurs._data.checksum import checksum
 from secateurs._data.models import weights_file
 
-FILES = {"model.onnx", "model.safetensors", "plan.json", "report.json", "report.html"}
+FILES = {"model.onnx", "model.safetensors", "plan.json", "report.json", "report.html", "README.md"}
 PLAN_FORMATS = [folder for folder in FOLDERS if folder.name.removeprefix("format-").isdigit()]
 
 

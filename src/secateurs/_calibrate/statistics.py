@@ -145,7 +145,7 @@ class _Sampler:
             if tail and observed.skip is not None
             else None
         )
-        outputs = site.output_rows(observed.output, index).float()
+        outputs = site.output_rows(observed.output, index)
         return OriginalRows(index, self._importance[index] / probability, site.rows, outputs, skip)
 
     def _draw(self, total_rows: float) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from secateurs._calibrate.calibration import Calibration
 from secateurs._calibrate.divergence import aligned, divergence
-from secateurs._calibrate.precision import fast_products
+from secateurs._calibrate.precision import fast_products, passes_in_bfloat16
 from secateurs._calibrate.statistics import LayerStatistics, Statistics, collect
 from secateurs._data import trees
 from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
@@ -43,6 +43,10 @@ class Baseline:
     @cached_property
     def original_outputs(self) -> Predictor:
         return remembering(partial(checked_outputs, model=throwaway(self.artifact.model)))
+
+    @property
+    def bfloat16(self) -> bool:
+        return passes_in_bfloat16(self.analysis, self.calibration)
 
     def divergence(self, predict: Predictor, enough: float = math.inf) -> float:
         """Return the mean over the validation examples, or over `enough` of them."""
@@ -83,7 +87,8 @@ class Baseline:
     def _for_rounding(self, artifact: Artifact) -> dict[str, LayerStatistics]:
         amounts = _FOR_4_BITS if self.may_use_4_bits else _FOR_8_BITS
         batches = self.calibration.enough_for(self.analysis, *amounts)
-        count, programs = sum(batch.size for batch in batches), Programs(plain(artifact.model))
+        count = sum(batch.size for batch in batches)
+        programs = Programs(plain(artifact.model), bfloat16=self.bfloat16)
         with fast_products(self.analysis, self.calibration), seeded(0):
             layers = collect(programs, enumerate(batches), count, set()).layers
         for layer in layers.values():

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor, nn
 
+from secateurs._calibrate.precision import quick_outputs
 from secateurs._costs.budget import MACS, TIME
 from secateurs._costs.latency import LatencyModel
 from secateurs._costs.terms import Effect
@@ -75,7 +76,8 @@ class AdapterMethod(Method):
         model, baseline = adapted(analysis, adapter), self.baseline
 
         def predict(call: Call) -> list[Tensor]:
-            outputs, expected = call.outputs(model), baseline.original_outputs(call)
+            outputs = quick_outputs(call, model, baseline.bfloat16)
+            expected = baseline.original_outputs(call)
             if [each.shape for each in outputs] != [each.shape for each in expected]:
                 raise ValueError("the outputs have other shapes")
             return outputs

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from secateurs._repair.response import Response
 from secateurs._repair.ridge import Fit
-from secateurs._repair.samples import RowSample
+from secateurs._repair.samples import RowSample, product
 
 _ROUNDS = 3
 # The Gram matrix also counts the hidden errors, so its steps are too short. 2 would diverge.
@@ -33,7 +33,7 @@ def through_activation(
         cross = torch.zeros_like(change)
         for each in training:
             _, weighted = _residuals(each, change, response)
-            cross[:, :-1].baddbmm_(each.inputs.mT, weighted)
+            cross[:, :-1] += product(each.inputs.mT, weighted)
             cross[:, -1] += weighted.sum(1)
         candidate = change + _STEP * fit.step(cross, change)
         if not (lower := validation_error(candidate)) < error:
@@ -45,7 +45,7 @@ def through_activation(
 def _residuals(sample: RowSample, change: Tensor, response: Response) -> tuple[Tensor, Tensor]:
     """Return the remaining errors, plain and weighted by their row and by the activation."""
     assert sample.preactivations is not None
-    moved = torch.baddbmm(change[:, -1:], sample.inputs, change[:, :-1])
+    moved = product(sample.inputs, change[:, :-1]).add_(change[:, -1:])
     residual = sample.errors - moved
     weighted = response.transmission(sample.preactivations.addcmul(response.gain, moved), residual)
     return residual, weighted.mul_(residual).mul_(sample.weight[:, None])

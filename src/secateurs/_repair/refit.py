@@ -62,6 +62,7 @@ def refit(
     batches: Spool[Batch],
     progress: Progress,
     ranks: Ranks | None = None,
+    bfloat16: bool = False,
 ) -> None:
     """Refit the layers of `small` in place, so that they reproduce the original's activations.
 
@@ -71,7 +72,7 @@ def refit(
     keys = _layers_to_refit(small, analysis, kept, removed, rank_of.keys())
     with exact_products():
         refit_experts(small, analysis, kept, statistics.layers)
-    programs = Programs(plain(small), live_routing=True)
+    programs = Programs(plain(small), live_routing=True, bfloat16=bfloat16)
     own = [programs(batch.call) for batch in batches]
     sizes = [batch.size for batch in batches]
     with closing(Cursor(own, batches)) as student:

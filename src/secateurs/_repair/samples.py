@@ -6,6 +6,7 @@ A layer that feeds a residual sum is fitted to the error of that sum, not only t
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from secateurs._calibrate.statistics import Statistics
@@ -20,7 +21,7 @@ from secateurs._repair.response import Response, response_of
 class RowSample:
     """The regression data of one call of a layer, on one batch."""
 
-    inputs: Tensor
+    inputs: Tensor  # in float32 or bfloat16
     errors: Tensor  # the target minus the layer's output
     preactivations: Tensor | None  # None if no activation follows
     weight: Tensor
@@ -60,7 +61,8 @@ class LayerSamples:
             if site.rows != rows.population:
                 continue
             live = program.peek(filter(None, [site.input, site.bias]), live)
-            inputs = site.input_rows(program.tensor(site.input, live), rows.index).float()
+            inputs = site.input_rows(program.tensor(site.input, live), rows.index)
+            inputs = inputs.to(torch.bfloat16 if program.bfloat16 else torch.float32)
             outputs = _outputs(program, site, inputs, live, rows.index)
             errors, preactivations = self._kept(rows.outputs) - outputs, None
 
@@ -87,11 +89,16 @@ class LayerSamples:
             kept = rows.transpose(0, 1).flatten(1).index_select(1, mask.flatten().nonzero()[:, 0])
             groups = int(mask.any(1).sum())
             rows = kept.unflatten(1, (groups, kept.shape[1] // groups)).transpose(0, 1)
-        return rows
+        return rows.float()
+
+
+def product(inputs: Tensor, other: Tensor) -> Tensor:
+    """Multiply in the type of a sample's inputs, and return float32."""
+    return (inputs @ other.to(inputs.dtype)).float()
 
 
 def _outputs(program: Program, site: Site, inputs: Tensor, live: Live, rows: Tensor) -> Tensor:
-    outputs = inputs @ site.weight_matrix(program.tensor(site.weight, live)).float().mT
+    outputs = product(inputs, site.weight_matrix(program.tensor(site.weight, live)).mT)
     if site.bias is None:
         return outputs
     bias = site.spread_bias(program.tensor(site.bias, live).float())

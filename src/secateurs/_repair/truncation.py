@@ -17,7 +17,7 @@ def truncation(
     The change is (1, columns + 1, outputs), with the bias last. It is None if there are no rows.
     """
     pieces = [
-        (each.inputs, each.weight)
+        (each.inputs.float(), each.weight)
         for batch in range(len(samples.student.programs))
         for each in samples.in_batch(batch)
     ]

@@ -76,7 +76,11 @@ class WithinCosts:
 
     def ranked(self, candidates: list[Candidate]) -> list[Candidate]:
         closest = max((each for _, each in self._finished), key=self._slack)
-        return [self._evaluator.refined(self._best() or closest)]
+        best = self._best() or closest
+        adapted = (x for name, x in best.allocation.losses.items() if name not in self._slow)
+        if sum(adapted) > _HARD_TO_BEAT:
+            best = self._evaluator.with_refitted_head(best)
+        return [self._evaluator.refined(best)]
 
     def _best(self) -> Candidate | None:
         within = (each for _, each in self._finished if not self._evaluator.misses(each))

@@ -3,7 +3,7 @@
 import torch
 
 from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.precision import fast_products
+from secateurs._calibrate.precision import fast_products, passes_in_bfloat16
 from secateurs._calibrate.statistics import Statistics, collect
 from secateurs._data import trees
 from secateurs._data.isolation import seeded
@@ -27,9 +27,9 @@ def shared_statistics(
     """Only the first process gets the sum over all batches."""
     numbers = range(processes.rank, len(calibration.batches), processes.size)
     batches = ((n, calibration.batches[n]) for n in progress.over(numbers, "Collecting statistics"))
-    programs, refitted = Programs(analysis.plain_model), refittable(analysis)
+    programs = Programs(analysis.plain_model, bfloat16=passes_in_bfloat16(analysis, calibration))
     with fast_products(analysis, calibration), seeded(seed):
-        own = collect(programs, batches, calibration.count, refitted, seed)
+        own = collect(programs, batches, calibration.count, refittable(analysis), seed)
     if processes.size == 1:
         return own
     device = next(analysis.model.parameters()).device

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,6 +27,7 @@ class Program:
 
     trace: Trace
     weights: dict[str, Tensor]
+    bfloat16: bool = False  # whether products are computed, and their results kept, in that type
 
     @cached_property
     def layers(self) -> dict[str, list[Site]]:
@@ -57,7 +59,9 @@ class Program:
 
     def step(self, node: Node, live: Live) -> None:
         if node.outputs and node.outputs[0] not in self.trace.weight_views:
-            outputs = execute(node, lambda value: self._operand(node, value, live))
+            # Without its cache, because a repair changes the weights.
+            with torch.autocast("cpu", cache_enabled=False) if self.bfloat16 else nullcontext():
+                outputs = execute(node, lambda value: self._operand(node, value, live))
             live.update(zip(node.outputs, outputs, strict=True))
 
     def _operand(self, node: Node, value: Value, live: Live) -> Tensor:
@@ -126,9 +130,11 @@ class Program:
 class Programs:
     """Records a model's program for any batch. Batches that take the same path share one."""
 
-    def __init__(self, model: nn.Module, live_routing: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, live_routing: bool = False, bfloat16: bool = False
+    ) -> None:
         """Use `live_routing` if weights will change. It hides the layers after each router."""
-        self._model, self._live_routing = model, live_routing
+        self._model, self._live_routing, self._bfloat16 = model, live_routing, bfloat16
         self.weights = {name: tensor.detach() for name, tensor in named_tensors(model).items()}
         self._by_shapes: dict[str, Program] = {}
         self._by_path: dict[int, Program] = {}
@@ -144,7 +150,7 @@ class Programs:
             raise rejection(call, error) from error
         if self._live_routing and (mixtures := find_mixtures(trace, find_layers(trace))):
             trace = with_live_routing(trace, mixtures, self._model)
-        program = Program(trace, self.weights)
+        program = Program(trace, self.weights, self._bfloat16)
         program = self._by_path.setdefault(trace.fingerprint(), program)
         if not _depends_on(trace, trace.inputs):
             self._by_shapes[shapes] = program

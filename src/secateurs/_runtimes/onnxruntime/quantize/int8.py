@@ -118,8 +118,22 @@ def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: 
     )
     quantizer.quantize_model()
     restore_gates(quantizer.model.model.graph, gates)
+    _keep_in_float(quantizer.model.model.graph, names)
     quantizer.model.topological_sort()
     return quantizer.model.model
+
+
+def _keep_in_float(graph: GraphProto, quantized: set[str]) -> None:
+    """Put a copy before each float convolution that reads an 8-bit tensor.
+
+    Without it the runtime quantizes that layer as it opens the file, with one step for all outputs.
+    """
+    unpacked = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    for node in [each for each in graph.node if each.op_type in ("Conv", "ConvTranspose")]:
+        if node.name not in quantized and node.input[0] in unpacked:
+            name = f"{node.output[0]}_float_input"
+            graph.node.append(helper.make_node("Sum", node.input[:1], [name], name))
+            node.input[0] = name
 
 
 def dynamically(model: ModelProto, layers: set[str], bits: int) -> ModelProto:

@@ -1,4 +1,4 @@
-"""Refitting a model's last linear layer to what it is given after a resize or merged tokens."""
+"""Refitting a model's last linear layer to what it is given after a resize."""
 
 from collections.abc import Callable, Iterable
 

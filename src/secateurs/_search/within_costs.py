@@ -76,9 +76,9 @@ class WithinCosts:
 
     def ranked(self, candidates: list[Candidate]) -> list[Candidate]:
         closest = max((each for _, each in self._finished), key=self._slack)
-        best = self._best() or closest
-        adapted = (x for name, x in best.allocation.losses.items() if name not in self._slow)
-        if sum(adapted) > _HARD_TO_BEAT:
+        best, methods = self._best() or closest, self._allocator.methods
+        losses = (best.allocation.losses.get(each.name, 0) for each in methods if each.refits_head)
+        if sum(losses) > _HARD_TO_BEAT:
             best = self._evaluator.with_refitted_head(best)
         return [self._evaluator.refined(best)]
 

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,39 +11,55 @@ from torch import nn
 
 import secateurs as sec
 
-SHARE = 0.25  # of the parameters, which every example keeps
+SHARE = 0.25  # of the parameters, which an example keeps unless it says otherwise
 
 
-def run(main: Callable[[bool], dict], description: str) -> None:
+def run(main: Callable[..., dict], description: str, data: str = "") -> None:
+    """`data` describes the file that the example reads, if any."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="only show that it learns")
+    if data:
+        parser.add_argument("data", nargs="?", type=Path, help=f"{data}; by default it is made up")
     torch.set_num_threads(1)  # these networks are too small to gain from more
-    main(parser.parse_args().quick)
+    main(**vars(parser.parse_args()))
 
 
 def size(model: nn.Module) -> int:
     return sum(each.numel() for each in model.parameters())
 
 
-def widest(build: Callable[[int], nn.Module], original: nn.Module) -> nn.Module:
+def widest(
+    build: Callable[[int], nn.Module], original: nn.Module, share: float = SHARE
+) -> nn.Module:
     """The new network of the greatest width that is small enough."""
     width = 1
-    while size(build(width + 1)) <= SHARE * size(original):
+    while size(build(width + 1)) <= share * size(original):
         width += 1
     return build(width)
 
 
-def by_magnitude(model: nn.Module, inputs, forward=None) -> nn.Module:
+def by_magnitude(model: nn.Module, inputs, forward=None, share: float = SHARE) -> nn.Module:
     """The least cut of the smallest weights' units that is small enough."""
     low, high, best = 0.0, 1.0, None
-    for _ in range(6):
+    for _ in range(6 if share >= SHARE else 10):
         remove = (low + high) / 2
         cut = sec.prune(model, inputs, remove=remove, forward=forward).model
-        if size(cut) <= SHARE * size(model):
+        if size(cut) <= share * size(model):
             high, best = remove, cut
         else:
             low = remove
     return best
+
+
+def half_width(gaps) -> float:
+    """Of the 95% interval of their mean."""
+    return stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)
+
+
+def paired(method, baseline) -> str:
+    gaps = np.subtract(method, baseline)
+    difference = f"{gaps.mean():+.3g} ± {half_width(gaps):.2g}"
+    return f"{np.mean(method):.4g} against {np.mean(baseline):.4g} ({difference})"
 
 
 @torch.no_grad()
@@ -50,12 +67,11 @@ def compare(models: dict[str, nn.Module], score: Callable, metric: str) -> dict[
     """Print each model's mean score, and its paired difference from the first model's."""
     scores = {name: np.asarray(score(model.eval()), float) for name, model in models.items()}
     first = next(iter(scores.values()))
-    print(f"\n{metric}, on {len(first):,} held-out starts, with 95% intervals")
+    print(f"\n{metric}, on {len(first):,} held-out examples, with 95% intervals")
     for name, values in scores.items():
         gaps = values - first
-        margin = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)
         print(
             f"{name:24}{size(models[name]):8,} parameters{values.mean():12.4g}"
-            f"{gaps.mean():+12.3g} ± {margin:.2g}"
+            f"{gaps.mean():+12.3g} ± {half_width(gaps):.2g}"
         )
     return {name: values.mean() for name, values in scores.items()}

@@ -48,3 +48,9 @@ def test_stable_baselines_predicts_with_the_shrunk_actor():
     scores = scores_of("stable_baselines")
     assert scores["share"] <= 0.25
     assert min(scores["original"], scores["secateurs"]) > 50  # a random policy gets 22
+
+
+def test_an_evolved_classifier_keeps_its_accuracy_under_a_budget_for_each_group():
+    scores = scores_of("fair_evolution")
+    assert scores["original"] > scores["majority"] + 0.1
+    assert scores["secateurs"] > scores["original"] - 0.02

@@ -181,3 +181,16 @@ def test_few_examples_do_no_harm(trained, count, monkeypatch):
     monkeypatch.setattr("secateurs._methods.repair.refit", lambda *_: None)
     unrepaired = shrink(model, images[:count], **options).report.to_dict()
     assert repaired["output_error"] <= unrepaired["output_error"]
+
+
+def test_a_repair_in_bfloat16_is_as_good_as_one_in_float32(trained, monkeypatch):
+    model, images, _ = trained
+
+    def error():
+        small = shrink(model, images[:300], macs=0.4).model
+        return (small(images[300:]) - model(images[300:])).square().mean().item()
+
+    exact = error()
+    for module in ("_train.shared_statistics", "_methods.repair"):
+        monkeypatch.setattr(f"secateurs.{module}.passes_in_bfloat16", lambda *_: True)
+    assert exact != error() < 1.15 * exact

@@ -255,3 +255,10 @@ def test_float16_halves_the_file_and_leaves_a_layer_that_overflows_in_float32(
         if len(x.dims) == 2
     )
     assert stored == {onnx.TensorProto.FLOAT16: 3, onnx.TensorProto.FLOAT: 2}
+
+
+def test_a_protected_convolution_between_int8_ones_runs_in_float(trained, tmp_path):
+    model, images, _ = trained
+    options = {"size_mb": 0.07, "methods": ("int8",), "protect": ["blocks.0.second"]}
+    saved = Saved(tmp_path, model, images[:200], **options)
+    assert saved.kernels["QLinearConv"] == 4

@@ -54,7 +54,8 @@ def distill(
         teacher: Any module, on the same device. It is not changed.
         data: As for `shrink`. Labels are optional.
         steps: How many batches of 32 to train on, in each process.
-        augment: A function of the model's arguments, which returns varied ones.
+        augment: A function of the model's arguments, which returns varied ones. "auto" crops and
+            flips images, and splices texts.
         recipes: Names of changes to plain distillation, or a mapping from names to options.
         eval_data: Held-out data that picks the best weights. Without it, part of `data` does.
         forward: A function of a model and the inputs, which returns the outputs that matter.

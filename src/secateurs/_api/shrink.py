@@ -106,6 +106,7 @@ def shrink(
             "wer" decodes with it.
         steps: How many batches of distillation follow the repair, as in `distill`.
         augment: For training, a function of the model's arguments, which returns varied ones.
+            "auto" crops and flips images, and splices texts.
         recipes: Names of changes to plain distillation, or a mapping from names to options.
         criterion: The name of a published way to rank each group's units.
         schedule: The name of a way to cut during training.

@@ -100,6 +100,10 @@ class ShrinkArguments(Arguments):
     criterion: Annotated[
         str | None, Option(metavar="NAME", help="A published pruning criterion, such as l1.")
     ] = None
+    augment: Annotated[
+        str | None,
+        Option(metavar="auto", help="With --steps, crop and flip images, and splice texts."),
+    ] = None
     schedule: Annotated[
         str | None,
         Option(metavar="NAME", help="A schedule for pruning while training, such as halp."),

@@ -57,8 +57,11 @@ def read_train_options(
     steps: Any, augment: Any, recipes: Any, criterion: Any = None, schedule: Any = None
 ) -> TrainOptions:
     require_integer("steps", steps, 0)
-    if not (augment is None or callable(augment)):
-        raise SecateursError(f"augment must be a function of the inputs, but got {augment!r}.")
+    if not (augment is None or callable(augment) or (isinstance(augment, str) and augment == AUTO)):
+        raise SecateursError(
+            f"{option_name('augment')} must be a function of the inputs or '{AUTO}', but got "
+            f"{augment!r}."
+        )
     options = TrainOptions(
         steps,
         augment,

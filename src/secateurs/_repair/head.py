@@ -12,6 +12,9 @@ from secateurs._graph.analysis import Analysis
 from secateurs._repair.refit import is_for_validation, refittable
 from secateurs._repair.ridge import Fold, best_fit
 
+# Weaker ridges lower the squared error further, but only by fitting each example's shift and scale.
+_LEAST_RIDGE = 3
+
 
 def find_head(analysis: Analysis, small: nn.Module) -> str | None:
     """Return the last layer's path if it is linear, uncut, and runs once on each example."""
@@ -39,7 +42,7 @@ def refit_head(
         for fold, rows in zip(folds, (~is_validation, is_validation), strict=True):
             fold.add(inputs[None, rows], errors[None, rows], inputs.new_ones(int(rows.sum())))
         first += batch.size
-    if (fit := best_fit(*folds, head.bias is not None)) is None:
+    if (fit := best_fit(*folds, head.bias is not None, _LEAST_RIDGE)) is None:
         return False
     head.weight.data += fit.change[0, :-1].T
     if head.bias is not None:

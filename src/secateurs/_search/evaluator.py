@@ -23,6 +23,9 @@ from secateurs._search.timings import Readings, Timer
 from secateurs._search.validation import Validation
 
 LEAST_SPEEDUP = 1.02
+_NO_WORSE = (
+    1.05  # A refitted last layer corrects predictions even where the divergence stays level.
+)
 
 
 @dataclass(frozen=True)
@@ -126,14 +129,14 @@ class Evaluator:
         return self._rebuilt(candidate, self.hooks.refine(candidate.repaired))
 
     def with_refitted_head(self, candidate: Candidate) -> Candidate:
-        """Return the candidate with its last layer refitted, if that measures closer."""
+        """Return the candidate with its last layer refitted, unless that measures worse."""
         repaired, baseline = candidate.repaired, self.baseline
         if self.hooks.refine or not (repaired and self.pace.allows(Step.HEAD, Step.ADAPTED)):
             return candidate
         if not (repaired := with_refitted_head(repaired, baseline.calibration, self.progress)):
             return candidate
         other = self._scored(self._rebuilt(candidate, repaired, not candidate.edit.needs_repair))
-        is_better = other.divergence < candidate.divergence and not self.misses(other)
+        is_better = other.divergence < _NO_WORSE * candidate.divergence and not self.misses(other)
         return other if is_better else candidate
 
     def _rebuilt(

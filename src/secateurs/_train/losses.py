@@ -70,7 +70,7 @@ def batch_loss(
     state: TrainState, recipes: Sequence[Recipe], batch: Batch, mode: ComputeMode, done: float
 ) -> Tensor:
     """Return the loss on the outputs and the matched features, plus the recipes' penalties."""
-    call = state.augmented(batch.call)
+    is_varied = (call := state.augmented(batch.call)) is not batch.call
     if mode.channels_last:
         call = trees.mapped(_channels_last, call)
     weights = {name: each for recipe in recipes for name, each in recipe.weights(done).items()}
@@ -85,6 +85,8 @@ def batch_loss(
         theirs, own = call.outputs(state.teacher), outputs_with(state.student, weights, call)
     # An augmentation may have moved the pixels, and per-pixel labels do not move with them.
     labels_are_stale = state.config.augment and batch.labels is not None and batch.labels.ndim > 2
+    # Nor do we know that our own flips and splices keep an example's class.
+    labels_are_stale = labels_are_stale or (state.config.augment == "auto" and is_varied)
     loss, step = output_loss(
         state, recipes, Batch(call, None if labels_are_stale else batch.labels), own, theirs
     )

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
 
+from secateurs._data.augmentation import varied
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, as_call, checked_outputs
 from secateurs._data.models import own_copy
@@ -22,7 +23,7 @@ from secateurs._train.features import FeatureMatches, find_matches
 from secateurs._train.objective import ClassLogits
 from secateurs._train.process_group import ProcessGroup
 
-Augment = Callable[..., object]
+Augment = Callable[..., object] | Literal["auto"]
 
 _WARM_UP = 0.05
 
@@ -63,9 +64,11 @@ class TrainState:
         return after / count if after > before else 0
 
     def augmented(self, call: Call) -> Call:
-        """Return the call with the user's augmentation applied to its arguments."""
+        """Return the call with the augmentation applied to its arguments."""
         if (augment := self.config.augment) is None:
             return call
+        if isinstance(augment, str):
+            return varied(call)
         try:
             inputs = augment(*(call := call.fresh()).args, **call.kwargs)
         except Exception as error:

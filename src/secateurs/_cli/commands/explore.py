@@ -30,7 +30,7 @@ def run(given: ExploreArguments) -> CommandOutput:
     output: Path = given.output
     progress, workdir = searching.progress_of(given), searching.workdir_of(given)
     training = read_train_options(
-        given.steps, None, names_in(given.recipes), given.criterion, given.schedule
+        given.steps, given.augment, names_in(given.recipes), given.criterion, given.schedule
     )
     open_frontier(output)
     folder.require_creatable(output)

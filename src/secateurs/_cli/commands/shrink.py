@@ -128,6 +128,7 @@ def _options(given: ShrinkArguments) -> dict[str, Any]:
         "recipes": names_in(given.recipes) if given.recipes else (),
         "criterion": given.criterion,
         "schedule": given.schedule,
+        "augment": given.augment,
         "metric": metric_of(given),
         "target": searching.named_target(given),
         "max_examples": given.max_examples,

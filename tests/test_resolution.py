@@ -156,14 +156,3 @@ def test_a_timed_budget_does_not_stop_at_a_size_that_is_far_too_fast(monkeypatch
     model, images = enlivened(ResidualNet()), smooth_images(40)
     result = shrink(model, images, speedup=1.65, methods=["resolution"])
     assert figures(result)["compression"]["changes"] == ["It works on 24 of 32 pixels a side."]
-
-
-def test_the_last_layer_makes_up_for_some_of_what_the_resize_lost(tmp_path):
-    model, images = enlivened(ResidualNet()), torch.randn(500, 3, 16, 16)
-    model.head.weight.data *= 20  # so that the bias is not most of the outputs
-    result, new = resized(model, images[:400], macs=0.3, target=sec.Target()), images[400:]
-    plain = resized(model, images[:100], macs=0.3).model  # too few examples to refit it
-    assert torch.equal(plain.head.weight, model.head.weight)
-    assert torch.equal(result.model.stem[0].weight, model.stem[0].weight)
-    assert F.mse_loss(result.model(new), model(new)) < F.mse_loss(plain(new), model(new)) / 2
-    check_is_ordinary(result, model, new, tmp_path)

@@ -56,7 +56,6 @@ class Method:
     # Whether it makes an `Adapter`. Its losses are then measured rather than predicted from the
     # statistics, and naming it for a model that it does not suit is an error.
     adapts: ClassVar[bool] = False
-    refits_head: ClassVar[bool] = False  # whether the last layer can undo some of an adapter's loss
     is_automatic: ClassVar[bool] = True  # whether "auto" may select it
 
     def __init__(self, baseline: Baseline, budget: Budget) -> None:

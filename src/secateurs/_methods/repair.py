@@ -12,13 +12,12 @@ from secateurs._calibrate.divergence import divergence
 from secateurs._calibrate.precision import fast_products, passes_in_bfloat16
 from secateurs._calibrate.statistics import Statistics
 from secateurs._data.batches import Batch, rebatched
-from secateurs._data.models import named_tensors, own_copy, throwaway
+from secateurs._data.models import named_tensors, throwaway
 from secateurs._data.spool import Spool
 from secateurs._evaluate.figures import Figures
 from secateurs._graph.surgery.plan import Plan
 from secateurs._methods.edit import Edit
 from secateurs._progress import Progress
-from secateurs._repair.head import find_head, refit_head
 from secateurs._repair.refit import is_for_validation, refit
 from secateurs._store.fingerprint import fingerprint
 from secateurs._store.stages import cached_repair
@@ -27,7 +26,6 @@ from secateurs._store.workdir import Workdir
 _MOST_VALIDATION_EXAMPLES, _CHECKED_BATCHES = 128, 32
 # A fit that gives every example the same output passes the check, if so few happen to be alike.
 _TOO_FEW_EXAMPLES = 3
-_LEAST_FOR_HEAD = 256  # examples, each of which gives the last layer only one row
 
 
 @dataclass(frozen=True)
@@ -97,19 +95,6 @@ def repair(
         if _is_closer(small, edit, calibration):
             return Repaired(edit, small, plan)
     return Repaired(edit, *edit.applied())
-
-
-def with_refitted_head(
-    repaired: Repaired, calibration: Calibration, progress: Progress
-) -> Repaired | None:
-    """Adapters come after the repair, so only this makes up for some of what they lose."""
-    analysis = repaired.edit.analysis
-    if calibration.count < _LEAST_FOR_HEAD or not (path := find_head(analysis, repaired.model)):
-        return None
-    batches = progress.over(calibration.batches, "Refitting the last layer")
-    small, bfloat16 = own_copy(repaired.model), passes_in_bfloat16(analysis, calibration)
-    has_changed = refit_head(small, analysis.model, path, batches, bfloat16)
-    return replace(repaired, model=small) if has_changed else None
 
 
 def _is_closer(repaired: nn.Module, edit: Edit, calibration: Calibration) -> bool:

@@ -89,9 +89,7 @@ class Fit:
 
 
 @exact_products()
-def best_fit(
-    training: Fold, validation: Fold, with_offset: bool, least_ridge: float = 0
-) -> Fit | None:
+def best_fit(training: Fold, validation: Fold, with_offset: bool) -> Fit | None:
     """Return the fit that lowers the validation error most, or None if none lowers it."""
     if training.cross is None or validation.cross is None:
         return None
@@ -109,7 +107,7 @@ def best_fit(
 
     # The gain has one peak, so the search stops when it falls.
     best, best_gain = None, 0.0
-    for ridge in (each for each in _RIDGES if each >= least_ridge):
+    for ridge in _RIDGES:
         fit = Fit(inputs, training.cross, ridge)
         moved = reduce(lambda right, left: left @ right, factors[::-1], fit.change)
         if not (gain := (fit.change * (2 * validation.cross - moved)).sum().item()) > best_gain:

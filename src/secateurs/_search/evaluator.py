@@ -13,7 +13,7 @@ from secateurs._evaluate.costs import count_macs
 from secateurs._evaluate.drop import Drop
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.edit import Edit
-from secateurs._methods.repair import Repaired, with_refitted_head
+from secateurs._methods.repair import Repaired
 from secateurs._progress import Progress
 from secateurs._runtimes.protocol import Artifact, Quantization, QuantizationError
 from secateurs._runtimes.timing import TimingPair
@@ -23,9 +23,6 @@ from secateurs._search.timings import Readings, Timer
 from secateurs._search.validation import Validation
 
 LEAST_SPEEDUP = 1.02
-_NO_WORSE = (
-    1.05  # A refitted last layer corrects predictions even where the divergence stays level.
-)
 
 
 @dataclass(frozen=True)
@@ -126,25 +123,10 @@ class Evaluator:
         """Train the candidate if that was asked for. Its timing stands, as its shapes do."""
         if not (self.hooks.refine and candidate.repaired):
             return candidate
-        return self._rebuilt(candidate, self.hooks.refine(candidate.repaired))
-
-    def with_refitted_head(self, candidate: Candidate) -> Candidate:
-        """Return the candidate with its last layer refitted, unless that measures worse."""
-        repaired, baseline = candidate.repaired, self.baseline
-        if self.hooks.refine or not (repaired and self.pace.allows(Step.HEAD, Step.ADAPTED)):
-            return candidate
-        if not (repaired := with_refitted_head(repaired, baseline.calibration, self.progress)):
-            return candidate
-        other = self._scored(self._rebuilt(candidate, repaired, not candidate.edit.needs_repair))
-        is_better = other.divergence < _NO_WORSE * candidate.divergence and not self.misses(other)
-        return other if is_better else candidate
-
-    def _rebuilt(
-        self, candidate: Candidate, repaired: Repaired, is_untouched: bool = False
-    ) -> Candidate:
+        repaired = self.hooks.refine(candidate.repaired)
         artifact = self.baseline.artifact.with_model(repaired.model)
         if candidate.edit.quantization:
-            artifact = self._quantized(artifact, candidate.edit.quantization, is_untouched)
+            artifact = self._quantized(artifact, candidate.edit.quantization)
         return replace(candidate, artifact=artifact, repaired=repaired)
 
     def counts(self, model: nn.Module) -> dict[str, int]:

@@ -23,7 +23,6 @@ class Step(Enum):
     DRAFT = auto()
     ADAPTED = auto()  # a finished candidate without a repair
     REPAIRED = auto()  # and one with it
-    HEAD = auto()  # refitting the last layer, without building the result
     STATISTICS = auto()
     REPORT = auto()
 
@@ -57,7 +56,6 @@ class Job:
             Step.DRAFT: (known.build * (1 + self.quantizes / 2) + known.timing) * self.has_drafts,
             Step.ADAPTED: adapted,
             Step.REPAIRED: adapted + known.repair(examples) + training,
-            Step.HEAD: 1.5 * examples * known.example,
             Step.STATISTICS: known.statistics(examples),
             Step.REPORT: 1 + known.build / 2 + 1.7 * self.report_examples * known.example,
         }

@@ -76,11 +76,7 @@ class WithinCosts:
 
     def ranked(self, candidates: list[Candidate]) -> list[Candidate]:
         closest = max((each for _, each in self._finished), key=self._slack)
-        best, methods = self._best() or closest, self._allocator.methods
-        losses = (best.allocation.losses.get(each.name, 0) for each in methods if each.refits_head)
-        if sum(losses) > _HARD_TO_BEAT:
-            best = self._evaluator.with_refitted_head(best)
-        return [self._evaluator.refined(best)]
+        return [self._evaluator.refined(self._best() or closest)]
 
     def _best(self) -> Candidate | None:
         within = (each for _, each in self._finished if not self._evaluator.misses(each))

@@ -30,7 +30,6 @@ _fronts: WeakKeyDictionary[Trace, int | str] = WeakKeyDictionary()
 
 class Resolution(AdapterMethod):
     name, subject = "resolution", "lowering the resolution"
-    refits_head = True
 
     @classmethod
     def obstacle(cls, analysis: Analysis) -> str | None:

@@ -73,12 +73,29 @@ class Gram:
             return
         rows = torch.cat(self._pending, 1) if len(self._pending) > 1 else self._pending[0]
         self._pending = []
-        groups, _, columns = rows.shape
+        groups, count, columns = rows.shape
+        if extra := padding_for(count):
+            rows = torch.nn.functional.pad(rows, (0, 0, 0, extra))
         if self._upper is None:
             self._upper = rows.new_zeros(groups, columns, columns)
         for start in range(0, columns, _BLOCK):
             stop = start + _BLOCK
             self._upper[:, start:stop, start:] += rows[:, :, start:stop].mT @ rows[:, :, start:]
+
+
+def padding_for(count: int) -> int:
+    """Return how many rows of no weight bring a count up to one of four for each doubling.
+
+    oneDNN compiles a kernel for every shape, and keeps a thousand of them at a megabyte each.
+    """
+    return -count % (1 << max(count.bit_length() - 3, 0))
+
+
+def padded(index: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Repeat the last of some sampled rows with a weight of 0, as `padding_for` says."""
+    extra = padding_for(len(index))
+    repeats = index[-1:].repeat(extra)
+    return torch.cat([index, repeats]), torch.cat([weights, weights.new_zeros(extra)])
 
 
 def with_constant(rows: Tensor, weights: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from secateurs._calibrate.moments import TOO_WIDE, Gram, with_constant
+from secateurs._calibrate.moments import TOO_WIDE, Gram, padded, with_constant
 from secateurs._calibrate.sensitivity import Observation, observe
 from secateurs._data.batches import Batch
 from secateurs._data.isolation import seeded
@@ -140,13 +140,14 @@ class _Sampler:
         wanted = max(16384, min(64 * site.columns, 1e11 / site.columns**2))
         memory_limit = _MOST_NUMBERS * site.rows / max(observed.output.numel(), 1)
         index, probability = self._draw(max(8 * site.columns, min(wanted, memory_limit)))
+        index, weight = padded(index, self._importance[index] / probability)
         skip = (
             tail_rows(site, tail, observed.skip, index)
             if tail and observed.skip is not None
             else None
         )
         outputs = site.output_rows(observed.output, index)
-        return OriginalRows(index, self._importance[index] / probability, site.rows, outputs, skip)
+        return OriginalRows(index, weight, site.rows, outputs, skip)
 
     def _draw(self, total_rows: float) -> tuple[Tensor, Tensor]:
         """Draw rows in proportion to their importance, and return them with their probabilities."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from secateurs._calibrate.moments import padded
 from secateurs._calibrate.statistics import Statistics
 from secateurs._graph.trace.replay import Live, Program
 from secateurs._graph.trace.sites import Site
@@ -28,12 +29,12 @@ class RowSample:
     position: Tensor  # of each row in its batch, from 0 to 1
 
     def rows(self, chosen: Tensor) -> "RowSample":
-        index = chosen.nonzero()[:, 0]
+        index, weight = padded(chosen.nonzero()[:, 0], self.weight[chosen])
         inputs, errors = (each.index_select(1, index) for each in (self.inputs, self.errors))
         preactivations = (
             None if self.preactivations is None else self.preactivations.index_select(1, index)
         )
-        return RowSample(inputs, errors, preactivations, self.weight[index], self.position[index])
+        return RowSample(inputs, errors, preactivations, weight, self.position[index])
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def truncation(
     for inputs, weights in pieces:
         gram.add(with_constant(inputs - mean, weights))
     with exact_products():
-        inputs = input_root(gram, sum(len(weights) for _, weights in pieces))
+        inputs = input_root(gram, sum(int(weights.count_nonzero()) for _, weights in pieces))
         change = truncated(weight, rank, inputs, _output_root(samples)) - weight
         return torch.cat([change.T, -(change @ mean)[None]])[None]
 

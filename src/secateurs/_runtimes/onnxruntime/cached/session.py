@@ -1,5 +1,6 @@
 """Generating with a cached decoder's ONNX files."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def open_decoder(file: Path, threads: int | None) -> Generator:
     try:
         if (encoder := file.with_name(ENCODER)).is_file():
             return _EncoderDecoder(open_session(encoder, threads), open_session(file, threads))
-        return _Decoder(open_session(file, threads))
+        return _Decoder(open_session(file, threads), file.with_name(GENAI_CONFIG))
     except Exception as error:  # the runtime's errors have no common base
         raise SecateursError(f"'{file}' is not a cached decoder ({summarise(error)}).") from error
 
@@ -51,8 +52,12 @@ def _cache_shapes(session: onnxruntime.InferenceSession) -> dict[str, tuple[int,
 class _Decoder(Generator):
     """The past and the present share their memory, as in onnxruntime-genai."""
 
-    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+    def __init__(self, session: onnxruntime.InferenceSession, config: Path) -> None:
         self._session, self._shapes = session, _cache_shapes(session)
+        for name, (heads, size) in self._shapes.items():
+            if not isinstance(size, int):  # as genai's own builder leaves it
+                decoder = json.loads(config.read_bytes())["model"]["decoder"]
+                self._shapes[name] = heads, decoder["head_size"]
         self._takes_positions = any(each.name == "position_ids" for each in session.get_inputs())
         self._binding, self._capacity, self._length = session.io_binding(), 0, 0
         self._buffers: list[onnxruntime.OrtValue] = []

@@ -90,9 +90,13 @@ class Rounded:
         return Rounded(self.type, self.codes[index], Scales(*(x[index] for x in self.scales)))
 
     @staticmethod
-    def blank(kind: WeightType, rows: int, columns: int) -> "Rounded":
-        """Return a matrix of small weights, which costs the time and size of any other."""
-        row = to_nearest(torch.linspace(-1e-3, 1e-3, columns)[None], kind, torch.ones(columns))
+    def blank(kind: WeightType, rows: int, columns: int, seed: int) -> "Rounded":
+        """Return a matrix of small weights, which costs the time and size of any other.
+
+        Each needs its own seed: a runtime may keep equal matrices once, and they would stay cached.
+        """
+        values = 1e-3 * torch.randn(1, columns, generator=torch.Generator().manual_seed(seed))
+        row = to_nearest(values, kind, torch.ones(columns))
         scales = Scales(*(each.expand(rows, -1) for each in row.scales))
         return Rounded(kind, row.codes.expand(rows, -1), scales)
 

@@ -99,7 +99,10 @@ class Builder:
         shapes = {key: matrix_of(module).shape for module, key in weight_keys(model).items()}
 
         def weights(key: str) -> Rounded | None:
-            return Rounded.blank(kind, *shapes[key]) if (kind := type_of(key)) else None
+            if (kind := type_of(key)) is None:
+                return None
+            rows, columns = shapes[key]
+            return Rounded.blank(kind, rows, columns, seed=[*shapes].index(key))
 
         return self.build(model, weights, kept)
 

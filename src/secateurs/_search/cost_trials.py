@@ -151,8 +151,11 @@ class CostTrials:
         return None
 
     def _largest_passing(self) -> Proposal | None:
+        """Only the budget's costs count: under a timed one, a larger file may lose far more."""
         passing = [each.proposal for each in self._passing()]
-        return max(passing, key=lambda each: sum(each.allocation.shares.values()), default=None)
+        return max(
+            passing, key=lambda x: sum(x.allocation.shares[n] for n in self.margins), default=None
+        )
 
     def _propose(self, hurried: bool = False) -> Proposal:
         """A `hurried` cut gets no draft and perhaps no second attempt, so it is made deeper."""

@@ -50,6 +50,7 @@ def test_stable_baselines_predicts_with_the_shrunk_actor():
     assert min(scores["original"], scores["secateurs"]) > 50  # a random policy gets 22
 
 
+@pytest.mark.slow
 def test_an_evolved_classifier_keeps_its_accuracy_under_a_budget_for_each_group():
     scores = scores_of("fair_evolution")
     assert scores["original"] > scores["majority"] + 0.1

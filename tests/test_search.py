@@ -1,6 +1,7 @@
 """What the search decides between methods and precisions, and `methods="auto"`."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from machines import Machine
 from nets import mlp, same_weights, shrink
 
 import secateurs as sec
+from secateurs._costs.budget import SIZE, TIME
 from secateurs._methods.lowrank import LowRank
-from secateurs._search.cost_trials import Margin, next_share
+from secateurs._search.allocator import Allocation, Proposal
+from secateurs._search.cost_trials import MARGINS, CostTrials, Margin, next_share
 
 
 @pytest.fixture(autouse=True)
@@ -82,3 +85,14 @@ def test_the_next_share_is_exact_where_the_cost_is_linear():
     for shares in ([1, 0.5], [1, 0.1], [1, 0.4, 0.1]):
         found = next_share([(each, slack(each)) for each in shares], margin)
         assert slack(found) == pytest.approx(margin.aim)
+
+
+def test_of_two_drafts_that_are_fast_enough_the_slower_wins_although_its_file_is_smaller():
+    def draft(time, size):
+        return SimpleNamespace(
+            proposal=Proposal(Allocation({}, shares={TIME: time, SIZE: size}), None)
+        )
+
+    drafts = [draft(0.10, 0.47), draft(0.15, 0.39)]
+    trials = SimpleNamespace(_passing=lambda: drafts, margins={TIME: MARGINS[TIME]})
+    assert CostTrials._largest_passing(trials) is drafts[1].proposal

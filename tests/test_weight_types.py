@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from secateurs._calibrate.tiled_rounding import compensation, with_compensation
-from secateurs._calibrate.weight_types import to_nearest
+from secateurs._calibrate.weight_types import Rounded, WeightType, to_nearest
 from secateurs._runtimes.llamacpp.packing import TYPES, packed
 from secateurs._runtimes.onnxruntime.cached.weights import TYPES as ONNX_TYPES
 
@@ -58,4 +58,11 @@ def test_with_independent_inputs_compensation_changes_nothing(kind):
     how = compensation(energy.diag(), kind.tile, 0)
     assert torch.equal(
         with_compensation(matrix, kind, how).codes, to_nearest(matrix, kind, how.importance).codes
+    )
+
+
+def test_the_matrices_of_a_draft_differ_so_that_no_runtime_can_share_them():
+    kind = WeightType("int4", 4.5, tuple(range(16)), 32, "zero point")
+    assert (
+        len({Rounded.blank(kind, 2, 64, seed).codes.numpy().tobytes() for seed in range(50)}) == 50
     )

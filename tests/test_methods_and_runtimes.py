@@ -12,6 +12,8 @@ from secateurs._costs.budget import PARAMS
 from secateurs._data.calls import Call
 from secateurs._methods.registry import METHODS
 from secateurs._runtimes.kernels import layer_kernels, non_empty, timed_trace
+from secateurs._runtimes.openvino import session as openvino
+from secateurs._runtimes.openvino.runtime import OpenVinoArtifact
 from secateurs._runtimes.target import RUNTIMES
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
@@ -24,6 +26,22 @@ class SearchReachedError(Exception):
     pass
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _openvino_in_float32():
+    """Its default is bfloat16 where the CPU has that, which would hide a wrong file in rounding."""
+    openvino._core().set_property("CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    yield
+    openvino._core.cache_clear()
+
+
+def weight_bytes(artifact, folder):
+    """OpenVINO's graph is a file of XML, which for so small a model outweighs what int8 saves."""
+    if not isinstance(artifact, OpenVinoArtifact):
+        return artifact.size
+    assert openvino.write_ir(artifact.exported.file, folder) == artifact.size
+    return (folder / openvino.WEIGHTS_NAME).stat().st_size
+
+
 @pytest.fixture(scope="module", params=TARGETS)
 def parts(request, trained):
     """The allocator and the evaluator with which `shrink` would search."""
@@ -31,7 +49,9 @@ def parts(request, trained):
     def stop(*arguments):
         raise SearchReachedError(*arguments[:2])
 
-    options = {"methods": "auto", "target": TARGETS[request.param], "progress": False}
+    # On a CPU, "auto" leaves float16 out.
+    methods = ["auto", "float16"] if request.param == "onnxruntime" else "auto"
+    options = {"methods": methods, "target": TARGETS[request.param], "progress": False}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SearchReachedError) as caught:
         patch.setattr("secateurs._api.shrink.search", stop)
         sec.shrink(trained[0], trained[1][:120], size_mb=0.02, **options)
@@ -42,13 +62,13 @@ def relative_error(found, expected):
     return ((found[0] - expected[0]).norm() / expected[0].norm()).item()
 
 
-def test_a_runtime_runs_sizes_and_times_the_original(parts, trained):
+def test_a_runtime_runs_sizes_and_times_the_original(parts, trained, tmp_path):
     baseline = parts[1].baseline
     runtime, artifact, call = baseline.runtime, baseline.artifact, Call((trained[1][:5],), {})
     expected = call.outputs(trained[0])
     assert relative_error(artifact.predictor(True)(call), expected) < 1e-4
     assert relative_error(call.outputs(artifact.as_module()), expected) < 1e-4
-    assert 0.95 < artifact.size / (4 * size(trained[0])) < 1.2
+    assert 0.95 < weight_bytes(artifact, tmp_path) / (4 * size(trained[0])) < 1.2
     timing = runtime.time(artifact, artifact)
     assert (timing.speedup, timing.original) == (1, timing.candidate)
     kernels = non_empty(layer_kernels(timed_trace(artifact.model, artifact.timed_call)))
@@ -82,7 +102,9 @@ def test_a_method_on_a_runtime(parts, kind, trained, tmp_path):
     candidate = evaluator.evaluate(proposal)
     assert candidate.edit.methods == [kind.name]
     assert candidate.edit.is_cut == kind.cuts
-    assert candidate.artifact.size < 0.97 * evaluator.baseline.artifact.size
+    (files := tmp_path / "files").mkdir()
+    after, before = (weight_bytes(x.artifact, files) for x in (candidate, evaluator.baseline))
+    assert after < 0.97 * before
     assert same_weights(evaluator.baseline.analysis.model, trained[0])
 
     call = Call((trained[1][300:],), {})
@@ -101,5 +123,5 @@ def test_a_method_on_a_runtime(parts, kind, trained, tmp_path):
         if candidate.artifact.exported:
             sec.Result(
                 repaired.model, repaired.plan, report, call, candidate.artifact.exported
-            ).save(tmp_path)
-            assert same_weights(sec.load(tmp_path, trained[0]), repaired.model)
+            ).save(tmp_path / "small")
+            assert same_weights(sec.load(tmp_path / "small", trained[0]), repaired.model)

@@ -149,6 +149,7 @@ class Logits(nn.Module):
         return self.bert(input_ids, attention_mask).logits
 
 
+@pytest.mark.slow
 def test_the_command_line_cuts_the_heads_of_a_file_that_reads_text(tmp_path):
     ids, axes = torch.ones(2, 9, dtype=torch.long), {0: "batch", 1: "tokens"}
     options = {"dynamic_shapes": (axes, axes), "output_names": ["logits"], "verbose": False}

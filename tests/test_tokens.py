@@ -75,6 +75,7 @@ def test_a_vision_transformer_meets_its_budget_with_fewer_tokens(kind, tmp_path)
         assert again.model(images).shape == (24, 5)
 
 
+@pytest.mark.slow
 def test_attention_stays_fused_and_in_int8(monkeypatch, tmp_path):
     Machine(monkeypatch).by_macs = True
     model = vision_transformer("hf")

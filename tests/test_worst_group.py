@@ -49,6 +49,7 @@ def test_groups_follow_their_examples_into_the_held_out_part(job):
         shrink(model, x, params=0.2, subgroups=groups[:5])
 
 
+@pytest.mark.slow
 def test_the_frontier_shows_the_worst_group_and_pick_obeys_it(job):
     model, x, groups = job
     options = {

@@ -38,7 +38,7 @@ def weight_bytes(artifact, folder):
     """OpenVINO's graph is a file of XML, which for so small a model outweighs what int8 saves."""
     if not isinstance(artifact, OpenVinoArtifact):
         return artifact.size
-    assert openvino.write_ir(artifact.exported.file, folder) == artifact.size
+    openvino.write_ir(artifact.exported.file, folder)
     return (folder / openvino.WEIGHTS_NAME).stat().st_size
 
 

@@ -147,7 +147,7 @@ def main(quick: bool, data: Path | None = None) -> dict:
     for column in ("race", "sex"):
         print(hits.groupby(test[2][column].to_numpy()).mean().round(4))
     scores = compare(models, lambda each: each(test[0]).argmax(1) == test[1], "Accuracy")
-    return scores | {"majority": test[1].bincount().max().item() / len(test[1]), "share": share}
+    return scores | {"majority": test[1].bincount().max().item() / len(test[1])}
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ def weight_bytes(artifact, folder):
     """OpenVINO's graph is a file of XML, which for so small a model outweighs what int8 saves."""
     if not isinstance(artifact, OpenVinoArtifact):
         return artifact.size
-    openvino.write_ir(artifact.exported.file, folder)
+    # The numbers in its nodes' names grow from one write to the next.
+    assert artifact.size == pytest.approx(openvino.write_ir(artifact.exported.file, folder), 0.01)
     return (folder / openvino.WEIGHTS_NAME).stat().st_size
 
 

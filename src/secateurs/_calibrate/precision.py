@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from secateurs._calibrate.calibration import LARGE_MACS, Calibration
 from secateurs._calibrate.divergence import divergence
 from secateurs._data.calls import Call
+from secateurs._data.devices import has_bfloat16
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._graph.analysis import Analysis
@@ -27,7 +28,7 @@ def passes_in_bfloat16(analysis: Analysis, calibration: Calibration) -> bool:
     """Whether a large job should keep activations in bfloat16, which also halves their memory."""
     floats = [each for each in analysis.tensors.values() if each.is_floating_point()]
     is_plain = all(each.is_cpu and each.dtype == torch.float32 for each in floats)
-    if not (is_plain and torch.cpu._is_avx512_bf16_supported() and calibration.is_large(analysis)):
+    if not (is_plain and has_bfloat16(torch.device("cpu")) and calibration.is_large(analysis)):
         return False
     if analysis.trace not in _suits_bfloat16:
         # Rounding could send a token to another expert, and a recording holds only one path.

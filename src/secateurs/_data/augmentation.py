@@ -74,8 +74,9 @@ def _spliced(ids: Tensor, mask: object) -> Tensor:
 
     Each text's padding and its first and last token stay, so that no other input has to change.
     """
-    has_mask = isinstance(mask, Tensor) and mask.shape == ids.shape
-    is_real = mask != 0 if isinstance(mask, Tensor) and has_mask else torch.ones_like(ids).bool()
+    is_real = torch.ones_like(ids, dtype=torch.bool)
+    if isinstance(mask, Tensor) and mask.shape == ids.shape:
+        is_real = mask != 0
     ranks, count = is_real.cumsum(1), len(ids)
     is_inner = is_real & (ranks > 1) & (ranks < ranks[:, -1:])
     ends = (torch.rand(count, 2).sort(1).values * (torch.rand(count, 1) < _SPLICED)).to(ids.device)

@@ -33,3 +33,9 @@ def _moved(model: Model, device: torch.device) -> Model:
             if isinstance(value, Tensor):
                 vars(module)[name] = value.to(device)
     return model.to(device)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

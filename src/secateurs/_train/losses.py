@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Outputs
+from secateurs._data.devices import has_bfloat16
 from secateurs._data.models import count_parameters
 from secateurs._errors import SecateursError, summarise
 from secateurs._evaluate.pairing import main_of
@@ -48,7 +49,7 @@ def outputs_with(model: nn.Module, weights: dict[str, Tensor], call: Call) -> Ou
 def fastest_mode(state: TrainState, batch: Batch) -> ComputeMode:
     """Return the fastest mode in which a forward and a backward pass succeed."""
     device = next(state.student.parameters()).device
-    bfloat16 = _has_bfloat16(device) and count_parameters(state.teacher) > _BFLOAT16_ABOVE
+    bfloat16 = has_bfloat16(device) and count_parameters(state.teacher) > _BFLOAT16_ABOVE
     for mode in dict.fromkeys([ComputeMode(bfloat16, True), ComputeMode(bfloat16), ComputeMode()]):
         try:
             with torch.enable_grad():
@@ -58,12 +59,6 @@ def fastest_mode(state: TrainState, batch: Batch) -> ComputeMode:
         except RuntimeError as error:
             failure = error
     raise SecateursError(f"The student cannot be trained ({summarise(failure)}).") from failure
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def batch_loss(

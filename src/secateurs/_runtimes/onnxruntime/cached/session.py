@@ -54,10 +54,10 @@ class _Decoder(Generator):
 
     def __init__(self, session: onnxruntime.InferenceSession, config: Path) -> None:
         self._session, self._shapes = session, _cache_shapes(session)
-        for name, (heads, size) in self._shapes.items():
-            if not isinstance(size, int):  # as genai's own builder leaves it
-                decoder = json.loads(config.read_bytes())["model"]["decoder"]
-                self._shapes[name] = heads, decoder["head_size"]
+        # genai's own builder leaves the head size open in the graph.
+        if unsized := {k: x[0] for k, x in self._shapes.items() if not isinstance(x[1], int)}:
+            size = json.loads(config.read_bytes())["model"]["decoder"]["head_size"]
+            self._shapes |= {name: (heads, size) for name, heads in unsized.items()}
         self._takes_positions = any(each.name == "position_ids" for each in session.get_inputs())
         self._binding, self._capacity, self._length = session.io_binding(), 0, 0
         self._buffers: list[onnxruntime.OrtValue] = []

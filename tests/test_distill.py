@@ -115,7 +115,7 @@ def test_mixed_precision_learns_as_well(monkeypatch):
     teacher, student, x = mlp(8, 16, 3), mlp(8, 16, 3), torch.randn(300, 8)
     exact = distill(student, teacher, x, steps=100)
     monkeypatch.setattr("secateurs._train.losses._BFLOAT16_ABOVE", 0)
-    monkeypatch.setattr("secateurs._train.losses._has_bfloat16", lambda device: True)
+    monkeypatch.setattr("secateurs._train.losses.has_bfloat16", lambda device: True)
     mixed = distill(student, teacher, x, steps=100)
     assert not same_weights(mixed, exact)
     assert gap(mixed, teacher, x) == pytest.approx(gap(exact, teacher, x), rel=0.2)

@@ -54,7 +54,8 @@ class CpuLoad:
     def _seconds() -> np.ndarray:
         times = psutil.cpu_times(percpu=True)
         busy = sum(times[n].user + times[n].system for n in _own_cores() if n < len(times))
-        return np.array([time.monotonic(), busy - time.process_time()])
+        own = sum(os.times()[:4])  # with the processes that this one has waited for
+        return np.array([time.monotonic(), busy - own])
 
 
 def _own_cores() -> list[int]:

@@ -12,7 +12,7 @@ from secateurs._errors import SecateursError
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.machine import CpuLoad, Machine, local_machine
 from secateurs._runtimes.target import Target, torch_threads
-from secateurs._runtimes.timing import Run, TimingPair, time_side_by_side
+from secateurs._runtimes.timing import Run, Timing, TimingPair, time_side_by_side
 
 if TYPE_CHECKING:
     from secateurs._runtimes.onnxruntime.export import Export
@@ -141,12 +141,14 @@ class Runtime(Protocol):
 
     def time(self, original: Artifact, candidate: Artifact, is_rough: bool = False) -> TimingPair:
         """Time both in turns. The candidate may be the original itself."""
-        first = original.open_at_its_best
-        openers = [first] if candidate is original else [first, candidate.open]
-        load = CpuLoad(self.target)
+        load, others = CpuLoad(self.target), [] if candidate is original else [candidate]
         with torch_threads(self.target.threads):
-            timings = time_side_by_side(openers, is_rough=is_rough)
+            timings = self.timings(original, others, is_rough)
         return TimingPair(timings[0], timings[-1], was_busy=load.was_high())
+
+    def timings(self, original: Artifact, others: list[Artifact], is_rough: bool) -> list[Timing]:
+        openers = [original.open_at_its_best, *(each.open for each in others)]
+        return time_side_by_side(openers, is_rough=is_rough)
 
     def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:
         """Return the reason if this precision's method cannot be used here, or on this artifact."""

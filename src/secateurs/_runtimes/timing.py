@@ -3,12 +3,15 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from statistics import median
 
 import numpy as np
-from scipy.stats import t as student
+from scipy.special import stdtrit
 
 Run = Callable[[], object]
 Opener = Callable[[], Run]  # opens a model anew
+# The seconds of each call, by round and by model, from one opening of the models.
+Instance = list[list[list[float]]]
 
 # Where a model's memory happens to lie moves its time by some percent, so each is opened often.
 _LEAST_INSTANCES = 4
@@ -70,22 +73,34 @@ def time_side_by_side(
 
     A rough timing stops at the least number of instances, however much they differ.
     """
-    calls: list[list[float]] = [[] for _ in openers]
     if seconds is None:
-        instances = _until_precise(openers, calls, 0 if is_rough else _PATIENCE_SECONDS)
-    else:
-        instances = _for_a_while([each() for each in openers], seconds, calls)
-    speedups = _speedups(np.concatenate(instances)).tolist()
-    margins = np.exp(_uncertainty(instances)).tolist()
-    return [
-        Timing(
-            latency_ms=1e3 * float(np.median(times)),
-            p95_ms=1e3 * float(np.quantile(times, 0.95)),
-            speedup=speedup,
-            speedup_interval=(speedup / margin, speedup * margin),
-        )
-        for times, speedup, margin in zip(calls, speedups, margins, strict=True)
-    ]
+        return time_instances(lambda: take_turns([each() for each in openers]), is_rough)
+    return _summary(_for_a_while([each() for each in openers], seconds))
+
+
+def time_instances(measure: Callable[[], Instance], is_rough: bool = False) -> list[Timing]:
+    """Measure more instances until the speed-ups are precise, or patience ends."""
+    instances: list[Instance] = []
+    give_up = time.perf_counter() + (0 if is_rough else _PATIENCE_SECONDS)
+    while len(instances) < _LEAST_INSTANCES or (
+        len(instances) < _MOST_INSTANCES
+        and time.perf_counter() < give_up
+        and _uncertainty(instances).max() > _PRECISE
+    ):
+        instances.append(measure())
+    return _summary(instances)
+
+
+def take_turns(runs: Sequence[Run]) -> Instance:
+    is_long = sum(sum(_turn(run)) for run in runs) > _LONG_ROUND_SECONDS
+    for run in [] if is_long else runs:
+        _turn(run)
+    least = _LEAST_LONG_ROUNDS if is_long else _LEAST_ROUNDS
+    rounds: Instance = []
+    end = time.perf_counter() + _SECONDS_EACH_INSTANCE
+    while len(rounds) < least or time.perf_counter() < end:
+        rounds.append([_turn(run) for run in runs])
+    return rounds
 
 
 def time_in_sequence(runs: Sequence[Run]) -> list[list[float]]:
@@ -103,56 +118,44 @@ def repeat_briefly(run: Run) -> None:
             run()
 
 
-def _until_precise(
-    openers: Sequence[Opener], calls: list[list[float]], patience: float
-) -> list[np.ndarray]:
-    """Return an array of (rounds, models) for each time that the models were opened."""
-    instances: list[np.ndarray] = []
-    give_up = time.perf_counter() + patience
-    while len(instances) < _LEAST_INSTANCES or (
-        len(instances) < _MOST_INSTANCES
-        and time.perf_counter() < give_up
-        and _uncertainty(instances).max() > _PRECISE
-    ):
-        instances.append(_rounds([each() for each in openers], calls))
-    return instances
+def _summary(instances: list[Instance]) -> list[Timing]:
+    rounds = [turns for each in instances for turns in each]
+    calls = [np.concatenate(turns) for turns in zip(*rounds, strict=True)]
+    speedups = _speedups(rounds).tolist()
+    margins = np.exp(_uncertainty(instances)).tolist()
+    return [
+        Timing(
+            latency_ms=1e3 * float(np.median(times)),
+            p95_ms=1e3 * float(np.quantile(times, 0.95)),
+            speedup=speedup,
+            speedup_interval=(speedup / margin, speedup * margin),
+        )
+        for times, speedup, margin in zip(calls, speedups, margins, strict=True)
+    ]
 
 
-def _for_a_while(runs: list[Run], seconds: float, calls: list[list[float]]) -> list[np.ndarray]:
+def _for_a_while(runs: list[Run], seconds: float) -> list[Instance]:
     """Return the rounds in blocks, because neighbouring rounds share their noise."""
     end = time.perf_counter() + seconds
     for run in runs:
         run()
+    rounds: Instance = []
     least, most = _BRIEF_ROUNDS
-    while (count := len(calls[0])) < least or (count < most and time.perf_counter() < end):
-        for run, times in zip(runs, calls, strict=True):
-            times.append(_seconds(run))
-    return np.array_split(np.array(calls).T, min(_BRIEF_BLOCKS, count))
+    while len(rounds) < least or (len(rounds) < most and time.perf_counter() < end):
+        rounds.append([[_seconds(run)] for run in runs])
+    blocks = np.array_split(np.array(rounds), min(_BRIEF_BLOCKS, len(rounds)))
+    return [each.tolist() for each in blocks]
 
 
-def _speedups(rounds: np.ndarray) -> np.ndarray:
-    return np.median(rounds[:, :1] / rounds, axis=0)
+def _speedups(rounds: Instance) -> np.ndarray:
+    seconds = np.array([[*map(median, turns)] for turns in rounds])
+    return np.median(seconds[:, :1] / seconds, axis=0)
 
 
-def _uncertainty(instances: list[np.ndarray]) -> np.ndarray:
+def _uncertainty(instances: list[Instance]) -> np.ndarray:
     """Return half the interval of each log speed-up. An instance's rounds count as one sample."""
     logs, count = np.log([_speedups(rounds) for rounds in instances]), len(instances)
-    return student.ppf(0.975, count - 1) * logs.std(0, ddof=1) / count**0.5
-
-
-def _rounds(runs: list[Run], calls: list[list[float]]) -> np.ndarray:
-    is_long = sum(sum(_turn(run)) for run in runs) > _LONG_ROUND_SECONDS
-    for run in [] if is_long else runs:
-        _turn(run)
-    least = _LEAST_LONG_ROUNDS if is_long else _LEAST_ROUNDS
-    rounds: list[list[float]] = []
-    end = time.perf_counter() + _SECONDS_EACH_INSTANCE
-    while len(rounds) < least or time.perf_counter() < end:
-        turns = [_turn(run) for run in runs]
-        rounds.append([float(np.median(turn)) for turn in turns])
-        for seconds, turn in zip(calls, turns, strict=True):
-            seconds += turn
-    return np.array(rounds)
+    return stdtrit(count - 1, 0.975) * logs.std(0, ddof=1) / count**0.5
 
 
 def _turn(run: Run) -> list[float]:

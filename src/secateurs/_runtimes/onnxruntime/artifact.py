@@ -60,10 +60,10 @@ class OnnxArtifact:
 
     def open_at_its_best(self) -> Run:
         """With its axes fixed, the runtime folds the shape arithmetic and fuses more operators."""
-        return Session(self.exported.file, self.target, self._timed_lengths).opened(self.call)
+        return Session(self.exported.file, self.target, self.timed_lengths).opened(self.call)
 
     @cached_property
-    def _timed_lengths(self) -> dict[str, int]:
+    def timed_lengths(self) -> dict[str, int]:
         declared = zip(self.session().input_shapes, trees.tensors(self.call), strict=True)
         axes = (
             axis for names, tensor in declared for axis in zip(names, tensor.shape, strict=True)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from secateurs._calibrate.statistics import LayerStatistics
+from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.scratch import Scratch
 from secateurs._runtimes.kernels import Kernel
@@ -19,10 +20,14 @@ from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
-from secateurs._runtimes.onnxruntime.sessions import Session, providers
+from secateurs._runtimes.onnxruntime.sessions import Session, as_array, providers
+from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_process
 from secateurs._runtimes.protocol import DYNAMIC_INT8, FLOAT16, INT4, STATIC_INT8, Artifact, Runtime
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import repeat_briefly, time_in_sequence
+from secateurs._runtimes.timing import Timing, repeat_briefly, time_in_sequence, time_instances
+
+# After the work on a larger model, its cuts can run a fifth slower here than in a new process.
+_TIMED_APART_BYTES = 32e6
 
 
 class OnnxRuntime(Runtime):
@@ -38,6 +43,16 @@ class OnnxRuntime(Runtime):
         providers(self.target)  # A missing GPU is an error before the export, not after it.
         exported = export(model, example, others=others, keep_float16=not self._on_cpu)
         return OnnxArtifact(model, example, self.target, exported)
+
+    def timings(self, original: Artifact, others: list[Artifact], is_rough: bool) -> list[Timing]:
+        assert isinstance(original, OnnxArtifact)
+        if not self._on_cpu or original.size < _TIMED_APART_BYTES:
+            return super().timings(original, others, is_rough)
+        files = [TimedFile(str(original.exported.file), original.timed_lengths)]
+        files += [TimedFile(str(x.exported.file), {}) for x in others if x.exported]
+        arrays, scratch = map(as_array, trees.tensors(original.call)), Scratch()
+        np.savez(inputs := scratch.path / "inputs.npz", *arrays)
+        return time_instances(partial(in_new_process, files, inputs, self.target.threads), is_rough)
 
     def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
         measure = self._by_profiler if self._on_cpu else self._by_clock

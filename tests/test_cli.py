@@ -67,6 +67,14 @@ def test_shrink_trains_by_the_named_recipes_criterion_and_schedule():
     assert report["criterion"] == "l1"
 
 
+def test_augment_changes_what_training_sees():
+    for folder, flag in {"plain": "", "varied": "--augment auto"}.items():
+        images = np.random.default_rng(0).normal(size=(48, 3, 16, 16)).astype(np.float32)
+        np.savez("data.npz", images=images)
+        assert run(f"{SHRINK} --macs 0.5 --steps 30 {flag} -o {folder}").exit_code == 0
+    assert not same_weights(*(sec.load(each, ResidualNet()) for each in ("plain", "varied")))
+
+
 def test_shrink_saves_once_and_again_only_by_force():
     outcome = run(f"{SHRINK} --macs 0.5 -o small --json")
     assert outcome.exit_code == 0

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import gguf
 import language_models as lm
+import onnx
 import onnxruntime_genai as genai
 import pytest
 import tokenizers
@@ -167,3 +168,14 @@ def test_a_tokenizer_that_llama_cpp_would_split_differently_is_refused():
             GGUF,
             tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=backend),
         )
+
+
+def test_a_decoder_whose_head_size_is_only_in_its_config_runs():
+    """onnxruntime-genai's own builder writes such files."""
+    files = written(model := lm.decoder(), ONNX)
+    graph = onnx.load(file := files.folder.path / "model.onnx", load_external_data=False)
+    for each in (*graph.graph.input, *graph.graph.output):
+        if len(axes := each.type.tensor_type.shape.dim) == 4:
+            axes[3].dim_param = "head_size"
+    onnx.save(graph, file)
+    assert error_of(files, model) < 1e-4

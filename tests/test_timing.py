@@ -16,6 +16,7 @@ from secateurs._api.analysed import analyse_inputs
 from secateurs._costs.budget import Budget
 from secateurs._costs.latency import measure_latency
 from secateurs._costs.terms import CostTerms, branch_effect, group_effects
+from secateurs._data.calls import Call
 from secateurs._graph.trace.contractions import Convolution
 from secateurs._runtimes import latency_table as tables
 from secateurs._runtimes.kernels import Kernel
@@ -206,3 +207,18 @@ def test_outputs_that_fill_no_whole_block_are_charged_for_it():
     charged = table.charged(np.array([32, 48, 64, 240, 256]))
     # A width is that of one layer's outputs and of the next one's inputs, which waste nothing.
     assert charged.tolist() == pytest.approx([32, 56, 64, 248, 256])
+
+
+def test_a_large_model_is_timed_in_new_processes(monkeypatch, quick_timing):
+    runtime, call = open_runtime(sec.Target(threads=1)), Call((torch.ones(3, 4),), {})
+    original, small = (runtime.build(mlp(4, width, 2), call) for width in (64, 8))
+    monkeypatch.setattr("secateurs._runtimes.onnxruntime.runtime._TIMED_APART_BYTES", small.size)
+    monkeypatch.setattr(type(small), "session", lambda _: pytest.fail("opened in this process"))
+    original.__dict__["timed_lengths"] = {"batch": 3}
+    pair = runtime.time(original, small)
+    assert pair.original.speedup == 1 and 0 < pair.candidate.latency_ms <= pair.candidate.p95_ms
+    small.exported.file.write_bytes(b"damaged")
+    with pytest.raises(
+        sec.SecateursError, match=r"process that times the model failed.*model.onnx"
+    ):
+        runtime.time(original, small)

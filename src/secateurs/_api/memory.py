@@ -20,6 +20,8 @@ _WEIGHT_COPIES = 6  # the cut model, what the exporter holds, and both sides in 
 _GRAM_COPIES = 5  # of the widest layer's, while it is factored
 _WIDEST_GRADIENT_GRAM = 2048
 _SPOOLS = 2
+# The exporter's objects and oneDNN's compiled kernels. A small model gives rise to few of either.
+_LIBRARY_BYTES, _LIBRARY_COPIES = 1.2e9, 50
 _ACTIVATION_BYTES = 200e6  # of one batch, in all layers together
 _LARGEST_BATCH = 32
 
@@ -30,7 +32,8 @@ def batch_size_for(analysis: Analysis) -> int:
     )
 
 
-def require_memory(analysis: Analysis, batch_size: int) -> None:
+def require_memory(analysis: Analysis, batch_size: int) -> float:
+    """Return the estimate of this process's peak, in bytes."""
     needs, free = _needs(analysis, batch_size), _available()
     if (total := sum(needs.values())) > free:
         parts = ", ".join(f"{size / 1e9:.2g} GB for {use}" for use, size in needs.items())
@@ -40,12 +43,17 @@ def require_memory(analysis: Analysis, batch_size: int) -> None:
             "inputs, or shrink one part of the model at a time. "
             f"To try anyway, set the environment variable {_OVERRIDE}={math.ceil(total / 1e9)}."
         )
+    return psutil.Process().memory_info().rss + total
 
 
 def _needs(analysis: Analysis, batch_size: int) -> dict[str, float]:
     """Estimate the bytes of main memory that are needed beyond those in use now."""
     tensors = analysis.tensors.values()
-    needs = {"copies of the weights": float(_WEIGHT_COPIES * sum(t.nbytes for t in tensors))}
+    weights = float(sum(each.nbytes for each in tensors))
+    needs = {
+        "copies of the weights": _WEIGHT_COPIES * weights,
+        "the libraries' caches": min(_LIBRARY_BYTES, _LIBRARY_COPIES * weights),
+    }
     if any(tensor.device.type != "cpu" for tensor in tensors):
         return needs
     grams = [_gram_bytes(sites[0]) for sites in analysis.layers.values()]

@@ -144,7 +144,8 @@ def _read(
     analysis = analyse(read.model, source.example.call.fresh(), options.protect, model)
     analysis = with_experts(analysis) if extensions.can_rank_experts else analysis
     analysis, _ = linked_groups(with_knobs(analysis, options.uniform))
-    require_memory(analysis, batch_size := batch_size_for(analysis))
+    peak = require_memory(analysis, batch_size := batch_size_for(analysis))
+    progress.tell(f"Estimated memory: about {peak / 1e9:.1f} GB at the peak.")
 
     progress.say("Sampling the examples")
     source = extensions.keep_for_training(source)

@@ -26,7 +26,7 @@ from secateurs._runtimes.protocol import DYNAMIC_INT8, FLOAT16, INT4, STATIC_INT
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import Timing, repeat_briefly, time_in_sequence, time_instances
 
-# After the work on a larger model, its cuts can run a fifth slower here than in a new process.
+# A larger model's time varies between processes, and is worth the second that starting one takes.
 _TIMED_APART_BYTES = 32e6
 
 

@@ -13,7 +13,6 @@ from secateurs._data.calls import Call
 _LEAST_VOCABULARY = 4097  # above the widths of hidden states
 _LEAST_VALUES = 16  # that a channel needs for its scale to be estimated
 _LEAST_CLASSES, _MOST_GAIN = 50, 2  # for `aligned`. Fewer outputs may be a regression's.
-_WIDEST_LOGITS = 10  # the standard deviation of a row
 _SCALE_GAP = 100  # the ratio of mean squares from which two runs of channels are scaled apart
 
 
@@ -63,7 +62,8 @@ def aligned(old: Tensor, new: Tensor) -> Tensor:
     That changes no predicted class. After a resize, it can remove nine tenths of the squared
     error, which would make a resize look far worse than a cut that changes as many predictions.
     """
-    if not _are_wide(old, new):
+    is_wide = old.ndim == 2 and old.shape[1] >= _LEAST_CLASSES and old.shape == new.shape
+    if not (is_wide and old.is_floating_point() and old.isfinite().all()):
         return new
     old, new = old.float().cpu(), new.float().cpu()
     mean, spread = old.mean(1, keepdim=True), new - new.mean(1, keepdim=True)
@@ -72,19 +72,6 @@ def aligned(old: Tensor, new: Tensor) -> Tensor:
         1e-30
     )
     return mean + gain.clamp(1 / _MOST_GAIN, _MOST_GAIN) * spread
-
-
-def class_divergence(old: Tensor, new: Tensor) -> float:
-    """Return twice the KL divergence summed over the rows, or 0 unless they may be logits."""
-    if not _are_wide(old, new) or old.float().std(1).mean() > _WIDEST_LOGITS:
-        return 0
-    old, new = (each.float().cpu().log_softmax(1) for each in (old, new))
-    return 2 * (old.exp() * (old - new)).nan_to_num(0).sum().item()
-
-
-def _are_wide(old: Tensor, new: Tensor) -> bool:
-    is_wide = old.ndim == 2 and old.shape[1] >= _LEAST_CLASSES and old.shape == new.shape
-    return is_wide and old.is_floating_point() and bool(old.isfinite().all())
 
 
 def mean_squares(output: Tensor) -> Tensor:

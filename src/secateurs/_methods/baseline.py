@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.divergence import aligned, class_divergence, divergence
+from secateurs._calibrate.divergence import aligned, divergence
 from secateurs._calibrate.precision import fast_products, passes_in_bfloat16
 from secateurs._calibrate.statistics import LayerStatistics, Statistics, collect
 from secateurs._data import trees
@@ -49,20 +49,16 @@ class Baseline:
         return passes_in_bfloat16(self.analysis, self.calibration)
 
     def divergence(self, predict: Predictor, enough: float = math.inf) -> float:
-        """Return the mean over the validation examples, or over `enough` of them.
-
-        The squared error of many logits levels off once the unlikely classes' are mere noise, while
-        accuracy goes on falling. So it is scaled up where the classes' probabilities diverge.
-        """
-        total, of_classes, count = 0.0, 0.0, 0
+        """Return the mean over the validation examples, or over `enough` of them."""
+        total, count = 0.0, 0
         for batch in self.calibration.validation or self.calibration.batches:
             expected = self.original_outputs(batch.call)
-            outputs = [*map(aligned, expected, predict(batch.call))]
-            total += divergence(expected, outputs, batch.call)
-            of_classes += max(map(class_divergence, expected, outputs), default=0)
+            total += divergence(
+                expected, [*map(aligned, expected, predict(batch.call))], batch.call
+            )
             if (count := count + batch.size) >= enough:
                 break
-        return total / count * (1 + (of_classes / count) ** 2)
+        return total / count
 
     @cached_property
     def statistics(self) -> Statistics:

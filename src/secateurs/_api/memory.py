@@ -17,6 +17,7 @@ from secateurs._graph.trace.sites import Site
 _OVERRIDE = "SECATEURS_MEMORY_GB"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _WEIGHT_COPIES = 6  # the cut model, what the exporter holds, and both sides in the runtime
+_TABLE_COPIES = 3  # The quantizer keeps what is only looked up out of its graphs.
 _GRAM_COPIES = 5  # of the widest layer's, while it is factored
 _WIDEST_GRADIENT_GRAM = 2048
 _SPOOLS = 2
@@ -50,8 +51,10 @@ def _needs(analysis: Analysis, batch_size: int) -> dict[str, float]:
     """Estimate the bytes of main memory that are needed beyond those in use now."""
     tensors = analysis.tensors.values()
     weights = float(sum(each.nbytes for each in tensors))
+    multiplied = min(sum(sites[0].weight.bytes for sites in analysis.layers.values()), weights)
+    copies = _WEIGHT_COPIES * multiplied + _TABLE_COPIES * (weights - multiplied)
     needs = {
-        "copies of the weights": _WEIGHT_COPIES * weights,
+        "copies of the weights": copies,
         "the libraries' caches": min(_LIBRARY_BYTES, _LIBRARY_COPIES * weights),
     }
     if any(tensor.device.type != "cpu" for tensor in tensors):

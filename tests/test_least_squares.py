@@ -115,6 +115,14 @@ def test_few_wide_rows_give_the_fit_that_their_gram_matrix_gives(with_offset, mo
     torch.testing.assert_close(few, summed, atol=0.01 * summed.abs().max(), rtol=0)
 
 
+def test_a_large_layer_chooses_its_ridge_on_some_outputs_and_fits_them_all(monkeypatch):
+    x = torch.randn(500, 200)
+    errors = x @ torch.randn(200, 1024) / 14 + torch.randn(500, 1024)
+    whole = best_fit(*folds(x, errors), with_offset=True).change
+    monkeypatch.setattr("secateurs._repair.ridge._MOST_WEIGHTS_TO_TRY_WHOLE", 0)
+    torch.testing.assert_close(best_fit(*folds(x, errors), with_offset=True).change, whole)
+
+
 def test_a_flattening_too_wide_for_a_gram_matrix():
     """Its 131,072 columns would need 69 GB."""
     model = nn.Sequential(nn.Conv2d(1, 32, 1), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 64 * 64, 3))

@@ -15,6 +15,9 @@ from secateurs._calibrate.moments import Gram, column_scales, damped_cholesky, w
 from secateurs._calibrate.precision import exact_products
 
 _RIDGES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.02, 3e-3, 1e-4)  # relative to each column's variance
+# Above this many weights, the strength is chosen on evenly spaced outputs, since each try costs
+# two products with all that it looks at.
+_MOST_WEIGHTS_TO_TRY_WHOLE, _OUTPUTS_TO_TRY = 2**23, 256
 
 
 @dataclass
@@ -105,12 +108,17 @@ def best_fit(training: Fold, validation: Fold, with_offset: bool) -> Fit | None:
         else [validation_rows.mT, validation_rows]
     )
 
+    is_large = training.cross.numel() > _MOST_WEIGHTS_TO_TRY_WHOLE
+    stride = max(training.cross.shape[2] // _OUTPUTS_TO_TRY, 1) if is_large else 1
+    tried, held_out = training.cross[..., ::stride], validation.cross[..., ::stride]
+
     # The gain has one peak, so the search stops when it falls.
     best, best_gain = None, 0.0
     for ridge in _RIDGES:
         fit = Fit(inputs, training.cross, ridge)
-        moved = reduce(lambda right, left: left @ right, factors[::-1], fit.change)
-        if not (gain := (fit.change * (2 * validation.cross - moved)).sum().item()) > best_gain:
+        change = fit.step(tried, torch.zeros_like(tried)) if stride > 1 else fit.change
+        moved = reduce(lambda right, left: left @ right, factors[::-1], change)
+        if not (gain := (change * (2 * held_out - moved)).sum().item()) > best_gain:
             break
         best, best_gain = fit, gain
     return best

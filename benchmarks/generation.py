@@ -13,7 +13,7 @@ import transformers
 import secateurs as sec
 from benchmarks import generation_peers as peers
 from benchmarks import generation_quality as quality
-from benchmarks.machine import peak_gb
+from benchmarks.machine import peak_gb, watching_memory
 from benchmarks.rows import GENERATION
 from benchmarks.store import cache_file, load_rows
 from benchmarks.tasks import has_data
@@ -51,10 +51,11 @@ def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Pat
     start = time.perf_counter()
     if isinstance(tool, dict):
         held_out = {"eval_data": data[:1], "tokenizer": tokenizer, "target": target}
-        result = _best(
-            partial(sec.shrink, model, data, methods="auto", **_budget(tool), **held_out)
-        )
-        figures = {"chose": _chosen(result.report.to_dict()), "peak_gb": peak_gb()}
+        with watching_memory() as figures:
+            result = _best(
+                partial(sec.shrink, model, data, methods="auto", **_budget(tool), **held_out)
+            )
+        figures["chose"] = _chosen(result.report.to_dict())
         result.save(folder)
     else:
         figures = {}
@@ -66,6 +67,8 @@ def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Pat
             _, after = sec.measure([original / "model.gguf", file], None)
             speeds = {"speedup": after.speedup, "tokens_per_second": 1e3 / after.latency_ms}
             generator = open_gguf(file, None)
+            if isinstance(tool, dict):
+                figures["perplexity"] = peers.perplexities(file, generator, tokenizer)
         else:
             size = sum(each.stat().st_size for each in folder.glob("model.onnx*"))
             speeds, generator = (

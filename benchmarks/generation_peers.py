@@ -1,5 +1,6 @@
 """llama.cpp's and onnxruntime-genai's own quantizers, and timing in genai's own loop."""
 
+import re
 import subprocess
 import sys
 import time
@@ -7,12 +8,15 @@ from pathlib import Path
 from statistics import median
 
 import onnxruntime_genai as genai
+import torch
 from huggingface_hub import snapshot_download
 
 from benchmarks.generation_quality import WINDOW
+from benchmarks.tasks import shared_folder
 
 GENAI = "onnxruntime-genai"
 _PROMPT, _NEW_TOKENS, _ROUNDS = 128, 64, 3
+_CHUNKS = 2
 
 
 def quantize(peer: str, hub: str, original: Path, data: list, tokenizer, folder: Path) -> None:
@@ -52,6 +56,22 @@ def quantize(peer: str, hub: str, original: Path, data: list, tokenizer, folder:
 
 def _run(*command) -> None:
     subprocess.run([*map(str, command)], check=True)
+
+
+def perplexities(file: Path, generator, tokenizer) -> dict[str, float]:
+    """Score one file with the stock `llama-perplexity`, and with our own tokens and logits.
+
+    That program scores the second half of each window.
+    """
+    text = shared_folder() / "data/wikitext2-test.txt"
+    command = "llama-perplexity", "-m", file, "-f", text, "-c", WINDOW, "--chunks", _CHUNKS
+    log = subprocess.check_output([*map(str, command)], stderr=subprocess.STDOUT, text=True)
+    ids, losses = torch.tensor(tokenizer.encode(text.read_text(), verbose=False)), []
+    for window in ids.split(WINDOW)[:_CHUNKS]:
+        logits = generator.logits(window.tolist(), {})[WINDOW // 2 : -1]
+        losses.append(torch.nn.functional.cross_entropy(logits, window[WINDOW // 2 + 1 :]))
+    stock = float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
+    return {"stock": stock, "ours": torch.stack(losses).mean().exp().item()}
 
 
 def genai_speeds(original: Path, folder: Path) -> dict:

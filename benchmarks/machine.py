@@ -4,6 +4,9 @@ import os
 import resource
 import subprocess
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 
 from benchmarks.store import ROOT
@@ -36,3 +39,28 @@ def peak_gb() -> float:
     """Return the most memory that this process has held."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+@contextmanager
+def watching_memory() -> Iterator[dict]:
+    """Yield figures that gain the peak memory, with and without the pages of mapped files.
+
+    The system takes those pages back when memory is short, so only the rest must fit.
+    """
+    import psutil
+
+    figures, done = {"unmapped_gb": 0.0}, threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            now = psutil.Process().memory_info()
+            unmapped = (now.rss - getattr(now, "shared", 0)) / 1e9
+            figures["unmapped_gb"] = max(figures["unmapped_gb"], unmapped)
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield figures
+    finally:
+        done.set()
+        thread.join()
+    figures["peak_gb"] = peak_gb()

@@ -134,6 +134,8 @@ def _generation(rows: Rows) -> Table:
         own = (
             [f"{row['seconds']:.0f} s", f"{row['peak_gb']:.1f} GB"] if "chose" in row else [""] * 2
         )
+        if "unmapped_gb" in row:
+            own[1] += f", or {row['unmapped_gb']:.1f} GB without mapped files"
         yield [model, runtime, tool, row.get("chose", ""), *costs, *quality, *own]
 
 

@@ -182,6 +182,7 @@ def test_audit_and_measure_take_files_of_any_tool(trained):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.slow
 def test_a_run_that_is_killed_resumes_and_gives_the_same_result():
     def stopped(at, by):
         # A test run in the background would pass on that Ctrl-C is ignored.

@@ -23,21 +23,21 @@ def test_addition():
     assert scores["secateurs"] > 0.5  # every digit of a sum must be right
 
 
-@pytest.mark.parametrize(
-    ("example", "gain"),
-    [pytest.param("pendulum", 400, marks=pytest.mark.slow), ("four_rooms", 0.2)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("example", "gain"), [("pendulum", 400), ("four_rooms", 0.2)])
 def test_a_policy_beats_a_random_one(example, gain):
     scores = scores_of(example)
     assert scores["original"] > scores["random"] + gain
     assert scores["secateurs"] > scores["random"] + gain / 2
 
 
+@pytest.mark.slow
 def test_the_assistant_beats_both_fixed_choices():
     scores = scores_of("assist")
     assert min(scores["original"], scores["secateurs"]) > scores["best fixed"] + 0.1
 
 
+@pytest.mark.slow
 def test_waves_are_predicted_better_than_by_calm_water():
     scores = scores_of("waves")
     assert scores["original"] < scores["zero"] / 10

@@ -56,6 +56,7 @@ def test_the_page_on_explore(monkeypatch):
     assert len([*Path("frontier").glob("*/model.onnx")]) == 1
 
 
+@pytest.mark.slow
 def test_the_recipes(capsys):
     photos(Path("photos"), each=8)
     reviews(Path("reviews.csv"))

@@ -1,5 +1,6 @@
 """Networks composed at random from the supported operators, and a few that have no rule."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from battery import check_trains
@@ -88,9 +89,13 @@ RECIPES = st.recursive(
 )
 
 
-@settings(max_examples=120)
-@given(st.tuples(KINDS, RECIPES, RECIPES), st.sampled_from([8, 12, 16]), st.floats(0.05, 0.9))
-def test_no_cut_is_broken(recipe, width, remove):
+@pytest.mark.parametrize("count", [40, pytest.param(120, marks=pytest.mark.slow)])
+def test_no_cut_is_broken(count):
+    cases = st.tuples(KINDS, RECIPES, RECIPES), st.sampled_from([8, 12, 16]), st.floats(0.05, 0.9)
+    settings(max_examples=count)(given(*cases)(check_the_cut))()
+
+
+def check_the_cut(recipe, width, remove):
     torch.manual_seed(0)
     stem = nn.Sequential(conv(2, 6), nn.ReLU(), conv(6, width))
     model = enlivened(nn.Sequential(stem, built(recipe, width), nn.Conv2d(width, 3, 1)))

@@ -136,6 +136,10 @@ def _generation(rows: Rows) -> Table:
         )
         if "unmapped_gb" in row:
             own[1] += f", or {row['unmapped_gb']:.1f} GB without mapped files"
+        if "perplexity" in row:
+            quality[0] += " (perplexity {ours:.2f}, by `llama-perplexity` {stock:.2f})".format(
+                **row["perplexity"]
+            )
         yield [model, runtime, tool, row.get("chose", ""), *costs, *quality, *own]
 
 

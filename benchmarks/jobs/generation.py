@@ -1,20 +1,16 @@
-"""GPT-2 on WikiText-2, and Whisper on sentences from it that `espeak-ng` speaks."""
+"""GPT-2 on WikiText-2, and Whisper on LibriSpeech."""
 
-import io
 import json
-import re
-import subprocess
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import torch
 import transformers
-from scipy.io import wavfile
-from scipy.signal import resample_poly
 
 from benchmarks.jobs.manual import COUNTED, costs, run_section
 
-_CLIPS, _WINDOWS, _TESTED = 48, 96, 16
+_CLIPS, _WINDOWS, _TESTED = 40, 96, 16
 _TOKENS = {"openai/whisper-tiny": 32, "openai-community/gpt2": 12}
 _TINY = {"vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
@@ -63,24 +59,20 @@ def _gpt2(name: str) -> tuple:
 
 def _whisper(name: str) -> tuple:
     processor = transformers.AutoProcessor.from_pretrained(name, language="en", task="transcribe")
-
-    def clip(text: str) -> dict:
-        sound = subprocess.check_output(["espeak-ng", "--stdout", "-s", "160", text])
-        rate, samples = wavfile.read(io.BytesIO(sound))
-        audio = resample_poly(samples / 2**15, 16_000, rate)
-        features = processor(audio, sampling_rate=16_000, return_tensors="pt").input_features
-        ids = processor.tokenizer(f" {text}", return_tensors="pt").input_ids
-        return {"input_features": features, "decoder_input_ids": ids}
+    recordings = import_module("benchmarks.generation_quality").recordings
 
     def clips(split: str, count: int) -> list[dict]:
-        found = re.findall(r"(?<=\. )[A-Z][A-Za-z ,]{70,160} \.", _text(split))
-        texts = [re.sub(r" ([,.])", r"\1", each) for each in found[:: len(found) // (3 * count)]]
-        return [clip(" ".join(texts[3 * n : 3 * n + 3])) for n in range(count)]
+        # The transcripts are in capitals, which Whisper does not write.
+        encode = partial(processor.tokenizer, return_tensors="pt")
+        return [
+            source | {"decoder_input_ids": encode(f" {text.capitalize()}.").input_ids}
+            for source, text in recordings(split, processor)[:count]
+        ]
 
     tested = clips("test", _TESTED)
     prompt = {"input_features": tested[0]["input_features"], "language": "en"}
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
-    return model, clips("valid", _CLIPS), tested, prompt
+    return model, clips("calibration", _CLIPS), tested, prompt
 
 
 @torch.no_grad()

@@ -133,6 +133,24 @@ def test_a_channels_last_graph_with_an_unknown_operator_keeps_it_and_is_cut_arou
     assert run(tmp_path / "small/model.onnx", x=x[:3])[0].shape == (3, 5)
 
 
+def test_a_file_that_indexes_its_only_example_runs_a_batch_at_once_and_can_lose_branches(tmp_path):
+    nodes = [
+        node("Gather", "x,first", "row", axis=0),
+        node("ReduceMax", "row", "top", axes=[1]),
+        node("MatMul", "x,w1", "a"),
+        node("MatMul", "a,w2", "b"),
+        node("Relu", "b", "c"),
+        node("MatMul", "c,w3", "d"),
+        node("Add", "a,d", "e"),
+        node("Mul", "e,top"),
+    ]
+    weights = weights_of(w1=(4, 8), w2=(8, 16), w3=(16, 8)) | {"first": [0]}
+    file, x = saved(tmp_path / "a.onnx", nodes, [1, 4], weights), torch.randn(5, 4)
+    expected = np.concatenate([run(file, x=each)[0] for each in x.split(1)])
+    np.testing.assert_allclose(as_module(file)(x).detach(), expected, atol=1e-5)
+    assert "nodes.MatMul_b, nodes.MatMul_d" in str(sec.inspect(file, x))
+
+
 class Logits(nn.Module):
     def __init__(self):
         super().__init__()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from secateurs._runtimes.onnxruntime.imported.nodes import (
 from secateurs._runtimes.onnxruntime.imported.opaque import inputs_of
 from secateurs._runtimes.onnxruntime.imported.operators import OPERATORS, torch_type
 from secateurs._runtimes.onnxruntime.imported.reading import Interface, read_file
+from secateurs._runtimes.onnxruntime.imported.schedule import Schedule, Step
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.target import Target
 
@@ -37,36 +38,25 @@ _LARGEST_FOLDED = 4096  # values. A larger weight stays itself, so that a tied o
 _TRIAL_LENGTH = 32
 
 
-class _Step(NamedTuple):
-    module: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    finished: tuple[str, ...]  # the values that nothing later reads
-    takes_tensors: bool
-
-
 class OnnxGraph(nn.Module):
     """Runs an ONNX graph. It returns its one output, or a dict of them by name."""
 
     def __init__(
-        self, file: Path, interface: Interface, nodes: nn.ModuleDict, steps: Sequence[_Step]
+        self, file: Path, interface: Interface, nodes: nn.ModuleDict, steps: Sequence[Step]
     ) -> None:
         super().__init__()
         self.nodes, self.onnx_interface, self.file = nodes, interface, file
-        self._steps = _Steps(steps)
+        self._steps = Schedule(steps, nodes, interface)
         first = interface.inputs[0].shape
         self._batch = first[0] if first and isinstance(first[0], int) else 0  # if that is fixed
-        self._takes_any_batch = False
+        self._batching = "_in_parts"  # the method that runs a batch of another size
 
     def run(self, *args: Tensor, **kwargs: Tensor) -> Any:
         inputs = self.bound(args, kwargs)
         declared = zip(inputs, self.onnx_interface.inputs, strict=True)
         inputs = [x.to(torch_type(each.dtype)) for x, each in declared]
         size = self._batch and not torch.jit.is_tracing() and len(inputs[0])
-        if size and size != self._batch and not self._takes_any_batch:
-            outputs = self._in_parts(inputs, size)
-        else:
-            outputs = self._outputs(inputs, size // self._batch if size else 1)
+        outputs = getattr(self, self._batching if size and size != self._batch else "_whole")(inputs)
         names = [each.name for each in self.onnx_interface.outputs]
         return outputs[0] if len(names) == 1 else dict(zip(names, outputs, strict=True))
 
@@ -78,11 +68,17 @@ class OnnxGraph(nn.Module):
             raise TypeError(f"'{self.file.name}' takes the inputs {names}")
         return [*args, *rest]
 
-    def _outputs(self, inputs: Sequence[Tensor], batches: int) -> list[Tensor]:
-        values: dict[str, Any] = {
-            each.name: x for each, x in zip(self.onnx_interface.inputs, inputs, strict=True)
-        }
-        for step in self._steps.all:
+    def _named(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
+        return {each.name: x for each, x in zip(self.onnx_interface.inputs, inputs, strict=True)}
+
+    def _ends(self, values: dict[str, Any]) -> list[Tensor]:
+        return [as_tensor(values[each.name]) for each in self.onnx_interface.outputs]
+
+    def _after(
+        self, steps: Sequence[Step], values: dict[str, Any], batches: int = 1
+    ) -> dict[str, Any]:
+        """Run the steps on these values, in place."""
+        for step in steps:
             given = [values[name] for name in step.inputs]
             module = self.nodes[step.module]
             if step.takes_tensors:
@@ -94,13 +90,30 @@ class OnnxGraph(nn.Module):
             )
             for name in step.finished:
                 del values[name]
-        return [as_tensor(values[each.name]) for each in self.onnx_interface.outputs]
+        return values
 
-    def _in_parts(self, inputs: Sequence[Tensor], size: int) -> list[Tensor]:
+    def _whole(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._ends(self._after(self._steps.all, self._named(inputs)))
+
+    def _stretched(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._ends(self._after(self._steps.all, self._named(inputs), len(inputs[0])))
+
+    def _prepared_apart(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """An attention mask is often built with the only example's index as a constant."""
+        examples = zip(*(x.split(1) for x in inputs), strict=True)
+        parts = [self._after(self._steps.preparation, self._named(each)) for each in examples]
+        values = {
+            name: torch.cat([each[name] for each in parts]) if name in self._steps.varying else x
+            for name, x in parts[0].items()
+        }
+        return self._ends(self._after(self._steps.rest, values | self._named(inputs), len(parts)))
+
+    def _in_parts(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        size = len(inputs[0])
         rows = (
             torch.arange(start, start + self._batch) % size for start in range(0, size, self._batch)
         )
-        parts = [self._outputs([x[each] for x in inputs], 1) for each in rows]
+        parts = [self._whole([x[each] for x in inputs]) for each in rows]
         return [torch.cat(column)[:size] for column in zip(*parts, strict=True)]
 
     def free_the_batch(self) -> None:
@@ -116,9 +129,12 @@ class OnnxGraph(nn.Module):
             (2 * torch.rand(shape)).to(torch_type(x.dtype))
             for shape, x in zip(shapes, declared, strict=True)
         ]
-        with suppress(Exception):
-            pairs = zip(self._outputs(inputs, 2), self._in_parts(inputs, 2), strict=True)
-            self._takes_any_batch = all(close(a, b) for a, b in pairs)
+        for batching in ("_stretched", "_prepared_apart"):
+            with suppress(Exception):
+                pairs = zip(getattr(self, batching)(inputs), self._in_parts(inputs), strict=True)
+                if all(close(a, b) for a, b in pairs):
+                    self._batching = batching
+                    return
 
     def require_faithful(self, call: Call) -> None:
         """Compare this module, while it is uncut, with ONNX Runtime's run of its file."""
@@ -131,16 +147,6 @@ class OnnxGraph(nn.Module):
                 f"'{self.file}' gives other outputs in PyTorch than in ONNX Runtime, so it cannot "
                 "be shrunk safely. Pass the module that it was exported from."
             )
-
-
-class _Steps:
-    """Keeps the steps out of deep copies, and out of the search for integers that follow a cut."""
-
-    def __init__(self, steps: Sequence[_Step]) -> None:
-        self.all = tuple(steps)
-
-    def __deepcopy__(self, memo: Any) -> "_Steps":
-        return self
 
 
 def as_module(model: Any) -> Any:
@@ -195,8 +201,8 @@ class _Builder:
         self._reads = Counter(name for node in self._nodes for name in inputs_of(node))
         self._readers = {name: node for node in self._nodes for name in node.input}
 
-    def built(self) -> tuple[nn.ModuleDict, list[_Step]]:
-        modules, steps, absorbed = nn.ModuleDict(), list[_Step](), set[str]()
+    def built(self) -> tuple[nn.ModuleDict, list[Step]]:
+        modules, steps, absorbed = nn.ModuleDict(), list[Step](), set[str]()
         for node in (each for each in self._nodes if each.output[0] not in absorbed):
             module, outputs, names = self._module(node)
             absorbed.update(outputs)
@@ -207,14 +213,8 @@ class _Builder:
                 module,
                 (x for x in inputs_of(node) if x and x not in self._constants),
             )
-            steps.append(_Step(name, (*inputs,), (*outputs,), (), not isinstance(module, Node)))
-        last_reads = {name: number for number, step in enumerate(steps) for name in step.inputs}
-        return modules, [
-            step._replace(
-                finished=tuple({x for x in step.inputs if last_reads[x] == number} - self._ends)
-            )
-            for number, step in enumerate(steps)
-        ]
+            steps.append(Step(name, (*inputs,), (*outputs,), not isinstance(module, Node)))
+        return modules, steps
 
     def _folds(self, node: NodeProto) -> bool:
         """Compute now what does not depend on the inputs."""

@@ -1,0 +1,54 @@
+"""The order in which a graph's nodes run, and when each value can be freed."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from secateurs._runtimes.onnxruntime.imported.reading import Interface
+
+
+class Step(NamedTuple):
+    module: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    takes_tensors: bool
+    finished: tuple[str, ...] = ()  # the values that nothing later reads
+
+
+class Schedule:
+    """It stays out of deep copies, and out of the search for integers that follow a cut.
+
+    Attributes:
+        all: The steps in the file's order.
+        preparation: Those that no weight influences, such as the making of masks.
+        rest: The others, which can run after those.
+        varying: The inputs, and the values of the preparation that follow more than their shapes.
+    """
+
+    def __init__(self, steps: Sequence[Step], nodes: nn.ModuleDict, interface: Interface) -> None:
+        self.varying = {each.name for each in interface.inputs}
+        known, first, rest = {*self.varying}, list[Step](), list[Step]()
+        for step in steps:
+            node = nodes[step.module]
+            if known.issuperset(step.inputs) and next(node.parameters(), None) is None:
+                first.append(step)
+                known.update(step.outputs)
+                if getattr(node, "kind", "") != "Shape" and self.varying & {*step.inputs}:
+                    self.varying.update(step.outputs)
+            else:
+                rest.append(step)
+        ends = {each.name for each in interface.outputs}
+        self.all, reordered = _freeing(steps, ends), _freeing(first + rest, ends)
+        self.preparation, self.rest = reordered[: len(first)], reordered[len(first) :]
+
+    def __deepcopy__(self, memo: Any) -> "Schedule":
+        return self
+
+
+def _freeing(steps: Sequence[Step], ends: set[str]) -> tuple[Step, ...]:
+    last_reads = {name: number for number, step in enumerate(steps) for name in step.inputs}
+    return tuple(
+        step._replace(finished=tuple({x for x in step.inputs if last_reads[x] == number} - ends))
+        for number, step in enumerate(steps)
+    )

@@ -4,9 +4,10 @@ A layer's inputs come from the cut model as refitted so far, and its targets fro
 So each layer also corrects the errors of earlier ones. The cut model runs once, a layer at a time.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,19 +16,22 @@ from torch import Tensor, nn
 from secateurs._calibrate.precision import exact_products
 from secateurs._calibrate.statistics import Statistics
 from secateurs._data.batches import Batch
+from secateurs._data.models import named_tensors
 from secateurs._data.spool import Spool
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.branches import Branch
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.surgery.factored import Ranks
 from secateurs._graph.surgery.reparametrized import assign, can_assign
-from secateurs._graph.trace.replay import Programs
-from secateurs._graph.trace.sites import owns_weight
+from secateurs._graph.trace.nodes import Value
+from secateurs._graph.trace.replay import Program, Programs
+from secateurs._graph.trace.sites import Site, owns_weight
 from secateurs._graph.trace.tails import offset_of
 from secateurs._progress import Progress
 from secateurs._repair.activation import through_activation
 from secateurs._repair.cursor import Cursor
 from secateurs._repair.experts import refit_experts
+from secateurs._repair.recurrence import forced_change, is_recurrent
 from secateurs._repair.ridge import Fold, best_fit
 from secateurs._repair.samples import LayerSamples, RowSample
 from secateurs._repair.truncation import truncation
@@ -75,11 +79,16 @@ def refit(
     programs = Programs(plain(small), live_routing=True, bfloat16=bfloat16)
     own = [programs(batch.call) for batch in batches]
     sizes = [batch.size for batch in batches]
+    for key in filter(statistics.layers.__contains__, keys):
+        if is_recurrent(analysis.trace, analysis.layers[key]):
+            _force_original_states(small, key, own, analysis, kept, statistics)
     with closing(Cursor(own, batches)) as student:
         for key in progress.over(keys, "Refitting the layers"):
             # Once the time is up, the remaining layers keep their weights.
             if key in statistics.layers and not progress.clock.is_up:
-                samples = LayerSamples(key, _kept_outputs(analysis, key, kept), statistics, student)
+                samples = LayerSamples(
+                    key, _kept_weights(analysis, key, kept).any(2), statistics, student
+                )
                 _refit_layer(small, samples, sizes, analysis.protected, rank_of.get(key))
 
 
@@ -110,14 +119,66 @@ def _layers_to_refit(
     ]
 
 
-def _kept_outputs(analysis: Analysis, key: str, kept: np.ndarray) -> Tensor:
-    """Return a mask of (groups, outputs) over the original layer, true for what is kept."""
+def _kept_weights(analysis: Analysis, key: str, kept: np.ndarray) -> Tensor:
+    """Return which of the original layer's (groups, outputs, columns) are kept."""
     site = analysis.layers[key][0]
     mask = torch.ones(site.weight.shape, dtype=torch.bool)
     for dim, labels in enumerate(analysis.flow.axes[site.weight]):
         if labels is not None:
             mask.movedim(dim, 0)[torch.from_numpy(~kept[labels])] = False
-    return site.weight_matrix(mask).any(2)
+    return site.weight_matrix(mask)
+
+
+class _Layer(NamedTuple):
+    """Where a layer of the cut model keeps its weight and its offset."""
+
+    program: Program
+    site: Site
+    offset: tuple[Value, int] | None
+
+    @property
+    def weight(self) -> Tensor:
+        return self.program.tensor(self.site.weight, {})
+
+
+def _find(key: str, programs: Sequence[Program], protected: set[str]) -> _Layer | None:
+    program = next((each for each in programs if key in each.layers), None)
+    if program is None:
+        return None
+    offset = offset_of(program.trace, program.layers[key])
+    if offset and program.trace.weight_views[offset[0]] in protected:
+        offset = None
+    return _Layer(program, program.layers[key][0], offset)
+
+
+def _apply(small: nn.Module, layer: _Layer, change: Tensor | None) -> None:
+    if change is None:
+        return
+    program, site, offset = layer
+    view = site.weight_view(layer.weight)
+    view += change[:, :-1].mT.reshape(view.shape)
+    changed = [site.weight]
+    if offset:
+        program.tensor(offset[0], {}).add_(change[:, -1].flatten(), alpha=offset[1])
+        changed.append(offset[0])
+    for name in map(program.trace.weight_views.__getitem__, changed):
+        assign(small, name, program.weights[name])
+
+
+def _force_original_states(
+    small: nn.Module,
+    key: str,
+    programs: Sequence[Program],
+    analysis: Analysis,
+    kept: np.ndarray,
+    statistics: Statistics,
+) -> None:
+    if layer := _find(key, programs, analysis.protected):
+        site = analysis.layers[key][0]
+        original = Program(analysis.trace, named_tensors(plain(analysis.model)))
+        matrix = site.weight_matrix(original.tensor(site.weight, {}).detach())
+        mask, inputs = _kept_weights(analysis, key, kept), statistics.layers[key].inputs
+        _apply(small, layer, forced_change(matrix, mask, inputs, layer.offset is not None))
 
 
 def _refit_layer(
@@ -127,31 +188,13 @@ def _refit_layer(
     protected: set[str],
     rank: int | None,
 ) -> None:
-    program = next((each for each in samples.student.programs if samples.key in each.layers), None)
-    if program is None:
+    if (layer := _find(samples.key, samples.student.programs, protected)) is None:
         return
-    sites = program.layers[samples.key]
-    offset = offset_of(program.trace, sites)
-    if offset and program.trace.weight_views[offset[0]] in protected:
-        offset = None
-    weight = program.tensor(sites[0].weight, {})
-
-    def apply(change: Tensor | None) -> None:
-        if change is None:
-            return
-        view = sites[0].weight_view(weight)
-        view += change[:, :-1].mT.reshape(view.shape)
-        changed = [sites[0].weight]
-        if offset:
-            program.tensor(offset[0], {}).add_(change[:, -1].flatten(), alpha=offset[1])
-            changed.append(offset[0])
-        for name in map(program.trace.weight_views.__getitem__, changed):
-            assign(small, name, program.weights[name])
-
-    apply(_best_change(samples, sizes, offset is not None))
+    with_offset = layer.offset is not None
+    _apply(small, layer, _best_change(samples, sizes, with_offset))
     if rank:
-        matrix = sites[0].weight_matrix(weight)[0].float()
-        apply(truncation(samples, matrix, rank, offset is not None))
+        matrix = layer.site.weight_matrix(layer.weight)[0].float()
+        _apply(small, layer, truncation(samples, matrix, rank, with_offset))
 
 
 def _best_change(samples: LayerSamples, sizes: list[int], with_offset: bool) -> Tensor | None:

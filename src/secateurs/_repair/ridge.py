@@ -91,6 +91,10 @@ class Fit:
         return torch.cat([step, cross[:, -1:] * inputs.per_count - inputs.mean.mT @ step], 1)
 
 
+def fit_to_gram(gram: Tensor, cross: Tensor, with_offset: bool, ridge: float) -> Fit:
+    return Fit(_GramInputs(gram, with_offset), cross, ridge)
+
+
 @exact_products()
 def best_fit(training: Fold, validation: Fold, with_offset: bool) -> Fit | None:
     """Return the fit that lowers the validation error most, or None if none lowers it."""

@@ -56,7 +56,8 @@ class OnnxGraph(nn.Module):
         declared = zip(inputs, self.onnx_interface.inputs, strict=True)
         inputs = [x.to(torch_type(each.dtype)) for x, each in declared]
         size = self._batch and not torch.jit.is_tracing() and len(inputs[0])
-        outputs = getattr(self, self._batching if size and size != self._batch else "_whole")(inputs)
+        run = getattr(self, self._batching if size and size != self._batch else "_whole")
+        outputs = run(inputs)
         names = [each.name for each in self.onnx_interface.outputs]
         return outputs[0] if len(names) == 1 else dict(zip(names, outputs, strict=True))
 

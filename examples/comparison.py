@@ -14,12 +14,12 @@ import secateurs as sec
 SHARE = 0.25  # of the parameters, which an example keeps unless it says otherwise
 
 
-def run(main: Callable[..., dict], description: str, data: str = "") -> None:
-    """`data` describes the file that the example reads, if any."""
+def run(main: Callable[..., dict], description: str, **files: str) -> None:
+    """`files` describes each file that the example reads."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="only show that it learns")
-    if data:
-        parser.add_argument("data", nargs="?", type=Path, help=f"{data}; by default it is made up")
+    for name, what in files.items():
+        parser.add_argument(name, nargs="?", type=Path, help=f"{what}; by default it is made up")
     torch.set_num_threads(1)  # these networks are too small to gain from more
     main(**vars(parser.parse_args()))
 
@@ -49,6 +49,31 @@ def by_magnitude(model: nn.Module, inputs, forward=None, share: float = SHARE) -
         else:
             low = remove
     return best
+
+
+def magnitude_rows(model: nn.Module, inputs, data, steps: int, forward=None, share=SHARE) -> dict:
+    """Magnitude pruning, before and after as much distillation as `shrink` had."""
+    cut = by_magnitude(model, inputs, forward, share)
+    distilled = sec.distill(cut, model, data, steps=steps, forward=forward)
+    return {"magnitude": cut, "magnitude, distilled": distilled}
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor, clip: float = 0) -> None:
+    optimizer.zero_grad()
+    loss.backward()
+    for group in optimizer.param_groups if clip else ():
+        nn.utils.clip_grad_norm_(group["params"], clip, foreach=True)
+    optimizer.step()
+
+
+def jackknifed(counts: np.ndarray, statistic: Callable) -> np.ndarray:
+    """One value for each row of counts, with the mean and the error of a statistic of their sum.
+
+    This lets a figure such as F1, which is no mean, be compared as one.
+    """
+    total = counts.sum(0)
+    without = np.array([statistic(total - each) for each in counts])
+    return statistic(total) + (len(counts) - 1) * (without.mean() - without)
 
 
 def half_width(gaps) -> float:

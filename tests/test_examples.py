@@ -12,19 +12,21 @@ def scores_of(example):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return import_module(example).main(quick=True)
+        return import_module(f"examples.{example}").main(quick=True)
     finally:
         torch.set_num_threads(threads)
 
 
 def test_addition():
-    scores = scores_of("addition")
+    scores = scores_of("sequences.addition")
     assert scores["original"] > 0.8
     assert scores["secateurs"] > 0.5  # every digit of a sum must be right
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("example", "gain"), [("pendulum", 400), ("four_rooms", 0.2)])
+@pytest.mark.parametrize(
+    ("example", "gain"), [("agents.pendulum", 400), ("agents.four_rooms", 0.2)]
+)
 def test_a_policy_beats_a_random_one(example, gain):
     scores = scores_of(example)
     assert scores["original"] > scores["random"] + gain
@@ -33,25 +35,25 @@ def test_a_policy_beats_a_random_one(example, gain):
 
 @pytest.mark.slow
 def test_the_assistant_beats_both_fixed_choices():
-    scores = scores_of("assist")
+    scores = scores_of("agents.assist")
     assert min(scores["original"], scores["secateurs"]) > scores["best fixed"] + 0.1
 
 
 @pytest.mark.slow
 def test_waves_are_predicted_better_than_by_calm_water():
-    scores = scores_of("waves")
+    scores = scores_of("sequences.waves")
     assert scores["original"] < scores["zero"] / 10
     assert scores["secateurs"] < scores["zero"] / 3
 
 
 def test_stable_baselines_predicts_with_the_shrunk_actor():
-    scores = scores_of("stable_baselines")
+    scores = scores_of("agents.stable_baselines")
     assert scores["share"] <= 0.25
     assert min(scores["original"], scores["secateurs"]) > 50  # a random policy gets 22
 
 
 @pytest.mark.slow
 def test_an_evolved_classifier_keeps_its_accuracy_under_a_budget_for_each_group():
-    scores = scores_of("fair_evolution")
+    scores = scores_of("fairness.fair_evolution")
     assert scores["original"] > scores["majority"] + 0.1
     assert scores["secateurs"] > scores["original"] - 0.02

@@ -9,12 +9,12 @@ the exact gradient of its expected return where the paper uses PPO.
 import numpy as np
 import torch
 import torch.nn.functional as F
-from comparison import SHARE, by_magnitude, compare, run, widest
 from scipy.sparse.csgraph import shortest_path
 from torch import nn
 from torch.distributions import Categorical
 
 import secateurs as sec
+from examples.comparison import SHARE, by_magnitude, compare, run, widest
 
 GRID = [
     "...#...",

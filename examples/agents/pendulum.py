@@ -10,12 +10,12 @@ import gymnasium
 import numpy as np
 import torch
 import torch.nn.functional as F
-from comparison import SHARE, by_magnitude, compare, run, widest
 from stable_baselines3 import TD3
 from stable_baselines3.common.noise import NormalActionNoise
 from torch import nn
 
 import secateurs as sec
+from examples.comparison import SHARE, by_magnitude, compare, run, widest
 
 TORQUE, EPISODE, RANDOM_STEPS, TARGET_RETURN = 2, 200, 1000, -200
 CHECKED_EVERY = 1000  # steps

@@ -8,10 +8,10 @@ import tempfile
 
 import torch
 import torch.nn.functional as F
-from comparison import SHARE, by_magnitude, compare, run, widest
 from torch import nn
 
 import secateurs as sec
+from examples.comparison import SHARE, by_magnitude, compare, run, widest
 
 SEPARATOR = 10  # ends a sum, and asks for the last carry
 LIVE = 0.01  # the least outgoing weight of a unit that counts as live. The paper names none.

@@ -9,11 +9,11 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from comparison import SHARE, by_magnitude, compare, run, widest
 from torch import nn
 from torch.distributions import Categorical
 
 import secateurs as sec
+from examples.comparison import SHARE, by_magnitude, compare, run, widest
 
 HORIZON, PATIENCE, DISCOUNT = 4, 100, 0.95
 ROOMS = [

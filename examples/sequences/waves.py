@@ -10,11 +10,11 @@ import copy
 
 import torch
 import torch.nn.functional as F
-from comparison import SHARE, by_magnitude, compare, run, widest
 from scipy.stats import spearmanr
 from torch import nn
 
 import secateurs as sec
+from examples.comparison import SHARE, by_magnitude, compare, run, widest
 
 SPEEDS = torch.tensor([0.2, 0.3, 0.5, 0.6, 0.8, 0.9])
 NEW_SPEEDS = torch.cat([SPEEDS, torch.tensor([0.4, 0.7, 1.0])])

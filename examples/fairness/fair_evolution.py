@@ -15,10 +15,10 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from comparison import by_magnitude, compare, paired, run, size, widest
 from torch import nn
 
 import secateurs as sec
+from examples.comparison import by_magnitude, compare, paired, run, size, widest
 
 MUTATION, BRIEF_STEPS, MAX_DROP = 0.01, 5, 0.01
 

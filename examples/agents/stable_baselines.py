@@ -3,12 +3,12 @@
 import gymnasium
 import numpy as np
 import torch
-from comparison import SHARE, run, size
 from stable_baselines3 import PPO
 from torch import nn
 from torch.distributions import Categorical
 
 import secateurs as sec
+from examples.comparison import SHARE, run, size
 
 
 def play(act, seeds):

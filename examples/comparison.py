@@ -82,9 +82,10 @@ def half_width(gaps) -> float:
 
 
 def paired(method, baseline) -> str:
-    gaps = np.subtract(method, baseline)
+    method, baseline = np.asarray(method, float), np.asarray(baseline, float)
+    gaps = method - baseline
     difference = f"{gaps.mean():+.3g} ± {half_width(gaps):.2g}"
-    return f"{np.mean(method):.4g} against {np.mean(baseline):.4g} ({difference})"
+    return f"{method.mean():.4g} against {baseline.mean():.4g} ({difference})"
 
 
 @torch.no_grad()

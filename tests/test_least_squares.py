@@ -181,6 +181,24 @@ def test_repeated_and_dead_units_go_for_free():
     assert result.report.to_dict()["output_error"] < 1e-2
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_repeated_recurrent_units_go_for_free(kind, monkeypatch):
+    layer, head = kind(3, 16, batch_first=True), nn.Linear(16, 2)
+    model, x = Net(lambda m, x: m.head(m.layer(x)[0]), layer=layer, head=head), torch.randn(200, 12, 3)
+    with torch.no_grad():
+        layer.weight_hh_l0 *= 2
+        for tensor in layer.parameters():
+            gates = tensor.unflatten(0, (-1, 2, 8))
+            gates[:, 1] = gates[:, 0]
+
+    def error():
+        return shrink(model, x, params=0.35).report.to_dict()["output_error"]
+
+    forced = error()
+    monkeypatch.setattr("secateurs._repair.refit.is_recurrent", lambda *_: False)
+    assert forced < min(0.01, error() / 2)
+
+
 @pytest.mark.parametrize("count", [2, 8, 32])
 def test_few_examples_do_no_harm(trained, count, monkeypatch):
     model, images, _ = trained

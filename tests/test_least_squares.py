@@ -184,7 +184,10 @@ def test_repeated_and_dead_units_go_for_free():
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_repeated_recurrent_units_go_for_free(kind, monkeypatch):
     layer, head = kind(3, 16, batch_first=True), nn.Linear(16, 2)
-    model, x = Net(lambda m, x: m.head(m.layer(x)[0]), layer=layer, head=head), torch.randn(200, 12, 3)
+    model, x = (
+        Net(lambda m, x: m.head(m.layer(x)[0]), layer=layer, head=head),
+        torch.randn(200, 12, 3),
+    )
     with torch.no_grad():
         layer.weight_hh_l0 *= 2
         for tensor in layer.parameters():

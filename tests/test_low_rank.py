@@ -113,3 +113,11 @@ def test_a_layer_is_factored_for_time_only_if_two_are_faster(monkeypatch, fixed_
     with pytest.raises(sec.BudgetError) as caught:
         shrink(mlp(128, 128, 2), torch.randn(50, 128), speedup=1000, **LOW_RANK)
     assert ("0" in factored(caught.value.best.model)) == pays
+
+
+def test_a_layer_of_low_rank_is_factored_at_exactly_that_rank():
+    model, x = nn.Sequential(nn.Linear(256, 256, bias=False)), torch.randn(1000, 256)
+    model[0].weight.data = torch.randn(256, 27) @ torch.randn(27, 256) / 80
+    small = shrink(model, x, params=27.5 / 128, **LOW_RANK).model
+    assert size(small) == 27 * 512
+    assert torch.allclose(small(x), model(x), atol=1e-3)

@@ -21,9 +21,10 @@ _DAMPING = 0.01
 def rank_losses(analysis: Analysis, key: str, stats: LayerStatistics) -> np.ndarray:
     """Return the layer's predicted loss at each rank, from 0 to full."""
     weight = weighted_matrix(analysis, analysis.layers[key][0], stats)[0]
-    scaled = _times_root(weight, input_root(stats.inputs, stats.count))
+    # Squaring in float32 would hide the singular values below a thousandth of the largest.
+    scaled = _times_root(weight, input_root(stats.inputs, stats.count)).double()
     small_side = scaled.T @ scaled if scaled.shape[0] > scaled.shape[1] else scaled @ scaled.T
-    squares = torch.linalg.eigvalsh(small_side).clamp_min(0).double() / max(stats.weight, 1e-30)
+    squares = torch.linalg.eigvalsh(small_side).clamp_min(0) / max(stats.weight, 1e-30)
     return np.append(squares.cumsum(0).flip(0).cpu().numpy(), 0)
 
 

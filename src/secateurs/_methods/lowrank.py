@@ -1,7 +1,7 @@
 """Factoring a layer into two thinner ones: one decision for each layer's rank.
 
-An option is the size of the factors in 32nds of the layer's own size. It becomes a rank only in the
-edit, when the layer's widths are known.
+An option is the size of the factors, in parts of the layer's own size. It becomes a rank only in
+the edit, when the layer's widths are known.
 """
 
 from dataclasses import replace
@@ -20,7 +20,8 @@ from secateurs._methods.protocol import Config, Decision, Method
 from secateurs._repair.refit import refittable
 from secateurs._runtimes.protocol import Artifact, Runtime
 
-_STEPS = 32
+_WHOLE, _STEPS = 8192, 32  # the parts of a layer, and the evenly spaced options among them
+_GAP = 10  # the ratio of two neighbouring squared singular values that is worth an option
 _RANK_STEP = 4  # Higher ranks are multiples of this when time is to be saved.
 
 
@@ -49,12 +50,13 @@ class LowRank(Method):
         for path in _factorable(analysis):
             if (key := f"{path}.weight") not in layers:
                 continue
-            options = np.arange(1, _STEPS + 1)
-            ranks = options * break_even(layer_matrix(analysis.model, path).shape) / _STEPS
-            losses = rank_losses(analysis, key, layers[key])[ranks.astype(int)]
+            even = break_even(layer_matrix(analysis.model, path).shape)
+            options = _options(by_rank := rank_losses(analysis, key, layers[key]), even)
+            ranks = options * even / _WHOLE
+            losses = by_rank[ranks.astype(int)]
             losses[-1] = 0
             nodes = frozenset(site.node for site in analysis.layers[key])
-            effect = Effect(_STEPS, products=nodes, tensors=frozenset([weights[key]]))
+            effect = Effect(_WHOLE, products=nodes, tensors=frozenset([weights[key]]))
             usable = ranks >= 1
             decisions.append(
                 Decision(f"rank/{path}", options[usable], losses[usable], effect, path)
@@ -65,9 +67,9 @@ class LowRank(Method):
         """Keep the sizes at which two layers run faster than the one."""
         if latency is None:
             return decision
-        overhead = _STEPS * latency.factoring_overhead(f"{decision.detail}.weight")
-        charged = np.minimum(np.arange(_STEPS + 1) + overhead, _STEPS)
-        useful = (charged[decision.options] < _STEPS) | (decision.options == _STEPS)
+        overhead = _WHOLE * latency.factoring_overhead(f"{decision.detail}.weight")
+        charged = np.minimum(np.arange(_WHOLE + 1) + overhead, _WHOLE)
+        useful = (charged[decision.options] < _WHOLE) | (decision.options == _WHOLE)
         options, losses = decision.options[useful], decision.losses[useful]
         return replace(decision, options=options, losses=losses, charged=charged)
 
@@ -77,7 +79,7 @@ class LowRank(Method):
         for decision in decisions:
             if decision.is_changed(config) and f"{(path := decision.detail)}.weight" in present:
                 even = break_even(layer_matrix(narrow, path).shape)
-                if (rank := max(1, int(even * config[decision.key] / _STEPS))) < even:
+                if (rank := max(1, int(even * config[decision.key] / _WHOLE))) < even:
                     is_rounded = TIME in self.budget.costs and rank > _RANK_STEP
                     ranks[path] = rank - rank % _RANK_STEP * is_rounded
         return replace(edit, ranks=ranks)
@@ -88,6 +90,14 @@ def ranks_without_data(edit: Edit, remove: float) -> Ranks:
     narrow, paths = edit.unrepaired(), _factorable(edit.analysis)
     found = welore_ranks([layer_matrix(narrow, path) for path in paths], remove)
     return {path: rank for path, rank in zip(paths, found, strict=True) if rank}
+
+
+def _options(losses: np.ndarray, even: float) -> np.ndarray:
+    """Even steps, and each rank after which the spectrum falls away, as a low-rank layer's does."""
+    squares = np.maximum(-np.diff(losses), np.finfo(np.float32).eps ** 2 * losses[0])
+    ranks = 1 + np.flatnonzero(squares[:-1] > _GAP * squares[1:])
+    at_gaps = np.ceil(ranks[ranks < even] * _WHOLE / even).astype(int)
+    return np.union1d(np.arange(1, _STEPS + 1) * _WHOLE // _STEPS, at_gaps)
 
 
 def _factorable(analysis: Analysis) -> list[str]:

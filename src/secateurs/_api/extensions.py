@@ -12,6 +12,7 @@ from torch import nn
 from secateurs._api.memory import batch_size_for
 from secateurs._calibrate.calibration import Calibration
 from secateurs._calibrate.statistics import Statistics
+from secateurs._costs.budget import Budget
 from secateurs._data.batches import Reader
 from secateurs._data.devices import to_users_device
 from secateurs._data.sources import Source
@@ -22,6 +23,7 @@ from secateurs._graph.analysis import Analysis
 from secateurs._inputs.user_data import HELD_OUT, UserData
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.edit import Edit
+from secateurs._methods.reconstruction import reconstructed
 from secateurs._methods.repair import Repaired, repair
 from secateurs._papers.by_criterion import repaired_by_criterion
 from secateurs._papers.by_schedule import ScheduledPruning
@@ -118,7 +120,7 @@ class Extensions:
     def collect_statistics(self) -> Statistics:
         return self._coordinator.collect_statistics(self._statistics_seed)
 
-    def hooks(self, baseline: Baseline, workdir: Workdir) -> Hooks:
+    def hooks(self, baseline: Baseline, workdir: Workdir, budget: Budget) -> Hooks:
         options, calibration, progress = self._options, baseline.calibration, self._progress
 
         def least_squares(edit: Edit) -> Repaired:
@@ -145,4 +147,7 @@ class Extensions:
             return replace(
                 hooks, refine=partial(repaired_on_rollouts, self._rollouts, *sizes, progress)
             )
+        # Only a search that ends with one candidate can give it all the time that is left.
+        if progress.clock.is_limited and budget.given and not budget.wants_fastest:
+            return replace(hooks, refine=partial(reconstructed, baseline))
         return hooks

@@ -93,7 +93,7 @@ def prepare_search(
         _repairs(x) and x.name in request.names for x in usable
     )
     allocator = Allocator([each(baseline, budget) for each in usable], baseline, is_asked_for)
-    hooks = extensions.hooks(baseline, cache)
+    hooks = extensions.hooks(baseline, cache, budget)
     return allocator, Evaluator(baseline, budget, timer, validation, hooks, pace, shown), notes
 
 

@@ -26,6 +26,8 @@ class Cursor:
         if position < start:
             return None
         live = self._states[batch]
+        if position == start:
+            return live
         try:
             program.advance(live, start, position)
         except (RuntimeError, IndexError):

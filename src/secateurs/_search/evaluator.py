@@ -120,10 +120,11 @@ class Evaluator:
             return artifact
 
     def refined(self, candidate: Candidate) -> Candidate:
-        """Train the candidate if that was asked for. Its timing stands, as its shapes do."""
+        """Train the candidate, or fit its blocks, if asked. Its timing stands, as its shapes do."""
         if not (self.hooks.refine and candidate.repaired):
             return candidate
-        repaired = self.hooks.refine(candidate.repaired)
+        if (repaired := self.hooks.refine(candidate.repaired)) is candidate.repaired:
+            return candidate
         artifact = self.baseline.artifact.with_model(repaired.model)
         if candidate.edit.quantization:
             artifact = self._quantized(artifact, candidate.edit.quantization)

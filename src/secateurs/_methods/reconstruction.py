@@ -1,0 +1,142 @@
+"""Spending the time that `minutes` leaves on fitting whole blocks of a repaired model.
+
+Least squares fits one layer at a time. Here a block's layers are fitted together, by gradient
+steps, to the original's activation at its end. Both models' activations are cached.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import chain, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from secateurs._calibrate.calibration import Calibration
+from secateurs._calibrate.precision import fast_products
+from secateurs._data.augmentation import varied
+from secateurs._data.batches import Batch, rebatched
+from secateurs._data.isolation import seeded
+from secateurs._data.models import named_tensors, own_copy, throwaway
+from secateurs._data.spool import Spool
+from secateurs._errors import option_name
+from secateurs._evaluate.figures import Figures, merged
+from secateurs._graph.surgery.apply import plain
+from secateurs._graph.surgery.reparametrized import assign, can_assign
+from secateurs._graph.trace.replay import Programs
+from secateurs._methods.baseline import Baseline
+from secateurs._methods.repair import Repaired
+from secateurs._repair.block_errors import BlockErrors
+from secateurs._repair.descent import descend
+from secateurs._repair.refit import is_for_validation
+
+_BATCH_SIZE, _LARGE_BATCH_VALUES = 16, 2**20
+_MOST_COPIES, _MOST_CACHED_BYTES = 12, 4e9
+# In forward passes of the cut model over the examples: the least time that is worth using, and the
+# time that four epochs over another copy of them take.
+_LEAST_PASSES, _PASSES_FOR_A_COPY = 6, 16
+_MOST_EPOCHS = 120  # over the examples, with each copy counted
+_SHARE_OF_TIME = 0.9
+
+
+def reconstructed(baseline: Baseline, repaired: Repaired) -> Repaired:
+    """Return `repaired` itself if there is no time, or if its divergence would not fall."""
+    edit, calibration, clock = repaired.edit, baseline.calibration, baseline.progress.clock
+    if not edit.needs_repair or edit.analysis.mixtures or not calibration.validation:
+        return repaired
+    start, before = clock.elapsed, _divergence(baseline, repaired.model)
+    validated = sum(batch.size for batch in calibration.validation)
+    a_pass = max(clock.elapsed - start, 1e-9) * calibration.count / validated
+    seconds = _SHARE_OF_TIME * (clock.left - clock.reserved)
+    if seconds < _LEAST_PASSES * a_pass:
+        return repaired
+
+    # As in least squares, the model is fitted without its adapters.
+    bare = plain(replace(edit, adapters=()).applied()[0] if edit.adapters else repaired.model)
+    bare, model = own_copy(bare), own_copy(repaired.model)
+    ours, theirs = named_tensors(bare), named_tensors(plain(model))
+    shared = {name for name in ours if name in theirs and ours[name].shape == theirs[name].shape}
+    for name in shared:
+        ours[name].data.copy_(theirs[name])
+    free = {x for x in shared - edit.analysis.protected if can_assign(model, x)}
+    copies = min(round(seconds / a_pass / _PASSES_FOR_A_COPY), _MOST_COPIES)
+    with seeded(0), fast_products(edit.analysis, calibration):
+        for name in _fit_blocks(bare, free, baseline, repaired, copies, seconds):
+            assign(model, name, ours[name].data)
+
+    if not (after := _divergence(baseline, model)) < before:
+        return repaired
+    note = (
+        f"The time that {option_name('minutes')} left went into fitting whole blocks to the "
+        f"original's activations, which lowered the output error on the validation examples from "
+        f"{before**0.5:.1%} to {after**0.5:.1%}."
+    )
+    return replace(repaired, model=model, figures=merged(repaired.figures, Figures(notes=(note,))))
+
+
+def _divergence(baseline: Baseline, model: nn.Module) -> float:
+    duplicate = throwaway(model)
+    return baseline.divergence(lambda call: call.outputs(duplicate))
+
+
+def _fit_blocks(
+    model: nn.Module,
+    free: set[str],
+    baseline: Baseline,
+    repaired: Repaired,
+    copies: int,
+    seconds: float,
+) -> Iterator[str]:
+    """Change the model in place from input to output, and yield the names of what has changed."""
+    edit, calibration, progress = repaired.edit, baseline.calibration, baseline.progress
+    end, programs = progress.clock.elapsed + seconds, Programs(model, bfloat16=baseline.bfloat16)
+    errors = BlockErrors(programs, edit.analysis, edit.kept, edit.ranks, baseline.bfloat16)
+    originals = Spool.of(_small(_fitted_examples(calibration), calibration, errors))
+    validation = Spool.of(_small(iter(calibration.validation), calibration, errors))
+    batches = Spool.of(chain(validation, _with_copies(originals, copies, errors)))
+    if not originals:
+        return
+    numbers = range(len(validation), len(batches)), range(len(validation))
+    with closing(errors.on(batches)):
+        blocks = [*pairwise(errors.ends)]
+        costs = [errors.cost(*block) for block in blocks]
+        for n, block in enumerate(progress.over(blocks, "Fitting whole blocks")):
+            names = [name for name in errors.parameters(*block) if name in free]
+            tensors = [programs.weights[name] for name in names]
+            allowed = (end - progress.clock.elapsed) * costs[n] / sum(costs[n:])
+            if tensors and allowed > 0 and all(each.dtype == torch.float32 for each in tensors):
+                # An operator may have no gradient, or a batch may take a path without this block.
+                with suppress(RuntimeError, LookupError):
+                    error, steps = errors.of(*block), _MOST_EPOCHS * len(originals)
+                    descend(tensors, error, *numbers, steps, allowed, progress.clock)
+                yield from names
+
+
+def _fitted_examples(calibration: Calibration) -> Iterator[Batch]:
+    first = 0
+    for batch in calibration.batches:
+        is_free: Tensor = ~is_for_validation(first + torch.arange(batch.size))
+        first += batch.size
+        if is_free.all():
+            yield batch
+        elif calibration.divisible and is_free.any():
+            yield batch.rows(is_free.nonzero()[:, 0])
+
+
+def _small(
+    batches: Iterator[Batch], calibration: Calibration, errors: BlockErrors
+) -> Iterator[Batch]:
+    """Many small steps gain more than few large ones, and a large example has rows enough."""
+    size = min(_BATCH_SIZE, max(4, int(4 * _LARGE_BATCH_VALUES / errors.example_bytes)))
+    return rebatched(batches, size) if calibration.divisible else batches
+
+
+def _with_copies(batches: Spool[Batch], copies: int, errors: BlockErrors) -> Iterator[Batch]:
+    """Yield the batches and then varied copies of them, for as long as the cache has room."""
+    room = _MOST_CACHED_BYTES
+    for copy in range(max(copies, 1)):
+        for batch in batches:
+            call = varied(batch.call) if copy else batch.call
+            if room > 0 and (call is not batch.call or not copy):
+                room -= batch.size * errors.example_bytes
+                yield Batch(call, None)

@@ -1,7 +1,8 @@
-"""A first fit for layers that read their own earlier outputs, as in a recurrent network.
+"""The fit of layers that read their own earlier outputs, as in a recurrent network.
 
 The cut model's states drift from the original's, and a fit to them no longer holds once it has
-changed them. So such a layer is first fitted to the original's own states (teacher forcing).
+changed them: it can even make the recurrence chaotic. So such a layer is fitted to the original's
+own states instead (teacher forcing).
 """
 
 import torch

@@ -79,9 +79,11 @@ def refit(
     programs = Programs(plain(small), live_routing=True, bfloat16=bfloat16)
     own = [programs(batch.call) for batch in batches]
     sizes = [batch.size for batch in batches]
-    for key in filter(statistics.layers.__contains__, keys):
+    for key in [*filter(statistics.layers.__contains__, keys)]:
         if is_recurrent(analysis.trace, analysis.layers[key]):
-            _force_original_states(small, key, own, analysis, kept, statistics)
+            is_fitted = _force_original_states(small, key, own, analysis, kept, statistics)
+            if is_fitted and key not in rank_of:
+                keys.remove(key)
     with closing(Cursor(own, batches)) as student:
         for key in progress.over(keys, "Refitting the layers"):
             # Once the time is up, the remaining layers keep their weights.
@@ -172,13 +174,16 @@ def _force_original_states(
     analysis: Analysis,
     kept: np.ndarray,
     statistics: Statistics,
-) -> None:
-    if layer := _find(key, programs, analysis.protected):
-        site = analysis.layers[key][0]
-        original = Program(analysis.trace, named_tensors(plain(analysis.model)))
-        matrix = site.weight_matrix(original.tensor(site.weight, {}).detach())
-        mask, inputs = _kept_weights(analysis, key, kept), statistics.layers[key].inputs
-        _apply(small, layer, forced_change(matrix, mask, inputs, layer.offset is not None))
+) -> bool:
+    """Return whether the layer has changed."""
+    if (layer := _find(key, programs, analysis.protected)) is None:
+        return False
+    site = analysis.layers[key][0]
+    original = Program(analysis.trace, named_tensors(plain(analysis.model)))
+    matrix = site.weight_matrix(original.tensor(site.weight, {}).detach())
+    mask, inputs = _kept_weights(analysis, key, kept), statistics.layers[key].inputs
+    _apply(small, layer, change := forced_change(matrix, mask, inputs, layer.offset is not None))
+    return change is not None
 
 
 def _refit_layer(

@@ -16,22 +16,27 @@ def budget_of(options: dict) -> str:
 
 def _named(*rows: tuple[str, dict]) -> dict[str, tuple[str, dict]]:
     suffixes = {_LOW_RANK["methods"]: " lowrank", "auto": " auto"}
-    return {
-        f"{model} {budget_of(options)}{suffixes.get(options.get('methods'), '')}": (model, options)
-        for model, options in rows
-    }
+
+    def name(model: str, options: dict) -> str:
+        minutes = f" minutes={options['minutes']}" if "minutes" in options else ""
+        return f"{model} {budget_of(options)}{suffixes.get(options.get('methods'), '')}{minutes}"
+
+    return {name(*row): row for row in rows}
 
 
 # Each row is a model and the options of `shrink`.
 BUDGETS = _named(
     ("ResNet-56", {"macs": 0.5}),
     ("ResNet-56", {"macs": 0.5} | _LOW_RANK),
+    ("ResNet-56", {"macs": 0.5, "minutes": 4}),
     ("ResNet-56", {"macs": 0.33}),
+    ("ResNet-56", {"macs": 0.33, "minutes": 4}),
     ("ResNet-56", {"macs": 0.2}),
     ("ResNet-56", {"speedup": 1.5}),
     ("ResNet-50", {"speedup": 1.5}),
     ("ResNet-50", {"speedup": 1.5} | _LOW_RANK),
     ("ResNet-50", {"speedup": 2}),
+    ("ResNet-50", {"speedup": 2, "minutes": 30}),
     ("DistilBERT", {"speedup": 3}),
     ("DistilBERT", {"speedup": 3} | _LOW_RANK),
     ("ViT-B/16", {"speedup": 1.5}),

@@ -40,9 +40,10 @@ def _budgets(rows: Rows) -> Table:
     for name, row in _in_order(rows, defined.BUDGETS):
         model, options = defined.BUDGETS[name]
         chose = f", {row['chose']}" if "methods" in options else ""
+        minutes = f", `minutes={options['minutes']}`" if "minutes" in options else ""
         yield [
             model,
-            f"`{defined.budget_of(options)}`{chose}",
+            f"`{defined.budget_of(options)}`{minutes}{chose}",
             _quality(row["original"]),
             f"**{_quality(row['result'])}**",
             f"{row['macs']:.0%}",

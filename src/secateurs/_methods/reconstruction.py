@@ -27,6 +27,7 @@ from secateurs._graph.trace.replay import Programs
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.repair import Repaired
 from secateurs._repair.block_errors import BlockErrors
+from secateurs._repair.blocks import END
 from secateurs._repair.descent import descend
 from secateurs._repair.refit import is_for_validation
 
@@ -99,7 +100,8 @@ def _fit_blocks(
     numbers = range(len(validation), len(batches)), range(len(validation))
     with closing(errors.on(batches)):
         blocks = [*pairwise(errors.ends)]
-        costs = [errors.cost(*block) for block in blocks]
+        macs = [errors.macs(*block) for block in blocks]
+        costs = [each + sum(macs) / len(macs) for each in macs]  # A step also has a fixed cost.
         for n, block in enumerate(progress.over(blocks, "Fitting whole blocks")):
             names = [name for name in errors.parameters(*block) if name in free]
             tensors = [programs.weights[name] for name in names]
@@ -108,7 +110,9 @@ def _fit_blocks(
                 # An operator may have no gradient, or a batch may take a path without this block.
                 with suppress(RuntimeError, LookupError):
                     error, steps = errors.of(*block), _MOST_EPOCHS * len(originals)
-                    descend(tensors, error, *numbers, steps, allowed, progress.clock)
+                    descend(
+                        tensors, error, *numbers, steps, allowed, progress.clock, block[1] == END
+                    )
                 yield from names
 
 

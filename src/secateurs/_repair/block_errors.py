@@ -66,7 +66,7 @@ class BlockErrors:
     def parameters(self, start: str, end: str) -> list[str]:
         return own_parameters(self._program.trace, *self._span(self._program, start, end))
 
-    def cost(self, start: str, end: str) -> int:
+    def macs(self, start: str, end: str) -> int:
         """Return the block's multiply-adds, or 1 if it has none."""
         span = range(*self._span(self._program, start, end))
         sites = (x for each in self._program.layers.values() for x in each if x.node.index in span)

@@ -11,6 +11,7 @@ from secateurs._clock import Clock
 # Adam's rate for a tensor is this, times its root mean square, times the block's relative error.
 _RATE = 0.15
 _LARGEST_RATE, _SMALLEST_SCALE = 0.05, 1e-3
+_LAST_RATE = 0.25  # a share. The outputs are few numbers, so their gradients are noisier.
 _WARM_UP, _CHECKS = 0.05, 4
 _NEGLIGIBLE = 1e-4  # a relative squared error, which bfloat16 alone can cause
 
@@ -23,6 +24,7 @@ def descend(
     steps: int,
     seconds: float,
     clock: Clock,
+    is_last: bool,
 ) -> None:
     """Lower `error`, of a batch's number, and leave the weights that did best in validation."""
 
@@ -33,7 +35,8 @@ def descend(
     least, best = validated(), [each.clone() for each in tensors]
     if not _NEGLIGIBLE < least < math.inf:
         return
-    rate, start, checks = min(_RATE * least**0.5, _LARGEST_RATE), clock.elapsed, 1
+    rate = min(_RATE * least**0.5, _LARGEST_RATE) * (_LAST_RATE if is_last else 1)
+    start, checks = clock.elapsed, 1
     scales = [max(each.square().mean().sqrt().item(), _SMALLEST_SCALE) for each in tensors]
     groups = [{"params": [each.requires_grad_(True)]} for each in tensors]
     optimizer = torch.optim.Adam(groups, fused=True)

@@ -20,7 +20,7 @@ def _points() -> list[tuple[str, str, dict]]:
     """Return the model, the tool and the figures of each pruning row, with our own rows first."""
     ours, theirs, points = load_rows("budgets"), load_rows("peers"), []
     for name, (model, options) in BUDGETS.items():
-        if name in ours and "methods" not in options:
+        if name in ours and not options.keys() & {"methods", "minutes"}:
             points.append((model, "secateurs" + ", MAC budget" * ("macs" in options), ours[name]))
     for name, (compared, peer) in PEERS.items():
         if name in theirs and "failure" not in theirs[name]:

@@ -36,7 +36,7 @@ BUDGETS = _named(
     ("ResNet-50", {"speedup": 1.5}),
     ("ResNet-50", {"speedup": 1.5} | _LOW_RANK),
     ("ResNet-50", {"speedup": 2}),
-    ("ResNet-50", {"speedup": 2, "minutes": 30}),
+    ("ResNet-50", {"speedup": 2, "minutes": 20}),
     ("DistilBERT", {"speedup": 3}),
     ("DistilBERT", {"speedup": 3} | _LOW_RANK),
     ("ViT-B/16", {"speedup": 1.5}),

@@ -57,3 +57,58 @@ def test_an_evolved_classifier_keeps_its_accuracy_under_a_budget_for_each_group(
     scores = scores_of("fairness.fair_evolution")
     assert scores["original"] > scores["majority"] + 0.1
     assert scores["secateurs"] > scores["original"] - 0.02
+
+
+def test_a_hopfield_memory_is_factored_without_loss():
+    scores = scores_of("sequences.hopfield")
+    assert scores["within capacity"] == scores["original"] == scores["secateurs"] == 1
+    assert scores["beyond capacity"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "learned", "drop"),
+    [
+        ("biosignals.gestures", 0.9, 0.05),
+        ("biosignals.p300", 0.85, 0.05),
+        ("language.aspect_sentiment", 0.9, 0.05),
+        ("language.opinion_words", 0.9, 0.05),
+        ("sequences.target_propagation", 0.9, 0.1),
+        ("vision.glunet", 0.7, 0.05),
+        ("vision.local_norm", 0.9, 0.05),
+    ],
+)
+def test_a_system_learns_generated_data_and_stays_close_when_shrunk(example, learned, drop):
+    scores = scores_of(example)
+    assert scores["original"] > learned
+    assert scores["secateurs"] > scores["original"] - drop
+
+
+@pytest.mark.slow
+def test_early_padding_evens_out_influence_and_its_macs_are_counted():
+    scores = scores_of("vision.riap")
+    assert scores["influence"] == [19] * 9
+    assert 0.2 < scores["operations"] <= 0.25
+    assert scores["original"] > 0.8
+    assert scores["secateurs"] > scores["original"] - 0.05
+
+
+@pytest.mark.slow
+def test_collectors_find_far_more_than_random_moves_do():
+    scores = scores_of("agents.collectors")
+    assert scores["original"] > 3 * scores["random"]
+    assert scores["secateurs"] > 0.85 * scores["original"]
+
+
+@pytest.mark.slow
+def test_a_conditioned_policy_comes_close_to_the_best_possible_play():
+    scores = scores_of("agents.partners")
+    assert scores["original"] > 0.9 * scores["best possible"]
+    assert scores["secateurs"] > scores["original"] - 0.02
+
+
+@pytest.mark.slow
+def test_predators_capture_the_prey():
+    scores = scores_of("agents.pursuit")
+    assert scores["original"] > 0.3  # random play never does
+    assert scores["secateurs"] > scores["original"] - 0.1

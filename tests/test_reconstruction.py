@@ -27,7 +27,7 @@ pytestmark = [
 def time(monkeypatch):
     stopped = SimpleNamespace(now=0.0, monotonic=lambda: stopped.now)
     monkeypatch.setattr(_clock, "time", stopped)
-    monkeypatch.setattr(reconstruction, "_MOST_EPOCHS", 12)
+    monkeypatch.setattr(reconstruction, "_MOST_EPOCHS", 20)
     monkeypatch.setattr(reconstruction, "_MOST_COPIES", 2)
     return stopped
 
@@ -115,7 +115,7 @@ def test_protected_layers_and_adapters_stay_as_they_were():
 
 
 def test_steps_that_do_harm_are_undone(monkeypatch):
-    monkeypatch.setattr(descent, "_RATE", 1e4)
+    monkeypatch.setattr(descent, "_DENSE_RATE", 1e4)
     monkeypatch.setattr(descent, "_LARGEST_RATE", 1e4)
     model, x = mlp(8, 48, 48, 3), torch.randn(512, 8)
     quick, patient = (shrink(model, x, macs=0.3, minutes=each) for each in (None, 10))

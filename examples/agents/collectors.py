@@ -156,7 +156,7 @@ def attention_by_cell(model: Transformer) -> tuple[np.ndarray, np.ndarray]:
 def main(quick: bool) -> dict:
     torch.manual_seed(0)
     np.random.seed(0)
-    steps, distill_steps, episodes = (3000, 300, 10) if quick else (15_000, 3000, 100)
+    steps, distill_steps, episodes = (3000, 1500, 30) if quick else (15_000, 3000, 100)
 
     def objects(model: nn.Module) -> np.ndarray:
         return play(model, episodes, seed=0)[0]

@@ -142,7 +142,7 @@ def straight(seen: Tensor) -> Tensor:
 
 def main(quick: bool) -> dict:
     torch.manual_seed(0)
-    steps, distill_steps = (2000, 200) if quick else (12_000, 2000)
+    steps, distill_steps = (8000, 500) if quick else (12_000, 2000)
 
     def steps_taken(actors):
         return play(actors, 500, seed=0)[0].numpy()

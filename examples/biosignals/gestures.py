@@ -135,7 +135,7 @@ def main(quick: bool, data: Path | None = None) -> dict:
     torch.manual_seed(0)
     table = np.load(data) if data else generated()
     users, tests = zip(*(recordings(table, x) for x in np.unique(table["users"])), strict=True)
-    passes, seeds = (4, 1) if quick else (10, 3)
+    passes, seeds = 10, 1 if quick else 3
     discounts = {"without a future": 0} | ({} if quick else {"as published": 1, "labels": None})
     runs = {
         name: [[trained(network(), each, passes, x) for each in users] for _ in range(seeds)]

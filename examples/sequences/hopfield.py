@@ -102,7 +102,7 @@ def main(quick: bool, clip: Path | None = None, photographs: Path | None = None)
     *fewer, more = check_capacity(images.double()).values()
 
     # Both matrices have the rank of the number of frames, so this share can be lossless.
-    frames, share = frames[:length].float(), 2 * length / frames.shape[1]
+    frames, share = frames[:length].float(), (2 * length + 1) / frames.shape[1]
     model, options = memory_of(frames[None]).float(), {"params": share, "eval_data": frames}
     factored = sec.shrink(model, frames, methods=("lowrank",), **options)
     models = {"original": model, "secateurs": factored.model}

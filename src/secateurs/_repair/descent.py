@@ -10,6 +10,9 @@ from secateurs._clock import Clock
 
 # Adam's rate for a tensor is this, times its root mean square, times the block's relative error.
 _RATE = 0.15
+# A few tokens decide a transformer's output. Least squares knows which, and a block's error does
+# not, so a block without convolutions takes smaller steps away from that fit.
+_DENSE_RATE = 0.02
 _LARGEST_RATE, _SMALLEST_SCALE = 0.05, 1e-3
 _LAST_RATE = 0.25  # a share. The outputs are few numbers, so their gradients are noisier.
 _WARM_UP, _CHECKS = 0.05, 4
@@ -35,7 +38,8 @@ def descend(
     least, best = validated(), [each.clone() for each in tensors]
     if not _NEGLIGIBLE < least < math.inf:
         return
-    rate = min(_RATE * least**0.5, _LARGEST_RATE) * (_LAST_RATE if is_last else 1)
+    rate = _RATE if any(each.ndim > 2 for each in tensors) else _DENSE_RATE
+    rate = min(rate * least**0.5, _LARGEST_RATE) * (_LAST_RATE if is_last else 1)
     start, checks = clock.elapsed, 1
     scales = [max(each.square().mean().sqrt().item(), _SMALLEST_SCALE) for each in tensors]
     groups = [{"params": [each.requires_grad_(True)]} for each in tensors]

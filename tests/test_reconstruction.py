@@ -130,3 +130,13 @@ def test_the_steps_end_when_the_time_does(monkeypatch, time):
     monkeypatch.setattr(torch.optim.Adam, "zero_grad", slow_step)
     shrink(deep(), smooth_images(256, 16), macs=0.3, minutes=2)
     assert 80 < time.now <= 120
+
+
+def test_a_model_that_rejects_varied_examples_still_gets_a_result():
+    def sorted_ids_only(model, ids):
+        assert ids.diff().min() >= 0
+        return model.layers(model.table(ids))
+
+    model = Net(sorted_ids_only, table=nn.Embedding(50, 8), layers=mlp(8, 48, 48, 3))
+    result = shrink(model, torch.randint(50, (256, 12)).sort().values, macs=0.3, minutes=10)
+    assert result.report.to_dict()["budget_met"]

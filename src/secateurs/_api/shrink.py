@@ -94,7 +94,7 @@ def shrink(
             "resolution", "tokens" and "vocabulary". "auto" leaves out the last, but can stand
             beside it.
         minutes: The time that the call may take. It uses fewer examples and tries less, so as to
-            end by then with the best so far.
+            end by then with the best so far. Time that is left goes into a better repair.
         metric: A name such as "accuracy", or a function of a model and the held-out data that
             returns a number, or one for each example. For a function, higher is better.
         queries: Each example's query, for the ranking metrics "mrr" and "ndcg@10". They align with

@@ -19,7 +19,7 @@ from secateurs._data.batches import Batch, rebatched
 from secateurs._data.isolation import seeded
 from secateurs._data.models import named_tensors, own_copy, throwaway
 from secateurs._data.spool import Spool
-from secateurs._errors import option_name
+from secateurs._errors import SecateursError, option_name
 from secateurs._evaluate.figures import Figures, merged
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.surgery.reparametrized import assign, can_assign
@@ -61,7 +61,8 @@ def reconstructed(baseline: Baseline, repaired: Repaired) -> Repaired:
         ours[name].data.copy_(theirs[name])
     free = {x for x in shared - edit.analysis.protected if can_assign(model, x)}
     copies = min(round(seconds / a_pass / _PASSES_FOR_A_COPY), _MOST_COPIES)
-    with seeded(0), fast_products(edit.analysis, calibration):
+    # The search's result must survive a full disk, or a model that rejects a varied example.
+    with suppress(SecateursError), seeded(0), fast_products(edit.analysis, calibration):
         for name in _fit_blocks(bare, free, baseline, repaired, copies, seconds):
             assign(model, name, ours[name].data)
 

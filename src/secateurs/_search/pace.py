@@ -87,7 +87,8 @@ def estimate_in_words(job: Job, clock: Clock) -> str:
         parts = [f"about {in_words(clock.elapsed + min(routes.values()))} in all"]
     else:
         parts = [f"about {in_words(clock.elapsed + x)} in all {how}" for how, x in routes.items()]
-    limit = f" The limit is {in_words(clock.limit)}." * clock.is_limited
+    spare = ", and a repair may use all of it" * (bool(job.repairs) and not job.steps)
+    limit = f" The limit is {in_words(clock.limit)}{spare}." * clock.is_limited
     return f"Estimated time: {'; '.join(parts)}.{limit}"
 
 

@@ -12,7 +12,8 @@ from secateurs._clock import Clock
 _RATE = 0.15
 # A few tokens decide a transformer's output. Least squares knows which, and a block's error does
 # not, so a block without convolutions takes smaller steps away from that fit.
-_DENSE_RATE = 0.02
+_DENSE_RATE = 0.05
+_FEW_WEIGHTS = 2e5  # A larger block would overfit, so its rate falls by the root of its size.
 _LARGEST_RATE, _SMALLEST_SCALE = 0.05, 1e-3
 _LAST_RATE = 0.25  # a share. The outputs are few numbers, so their gradients are noisier.
 _WARM_UP, _CHECKS = 0.05, 4
@@ -40,6 +41,7 @@ def descend(
         return
     rate = _RATE if any(each.ndim > 2 for each in tensors) else _DENSE_RATE
     rate = min(rate * least**0.5, _LARGEST_RATE) * (_LAST_RATE if is_last else 1)
+    rate *= min(1, (_FEW_WEIGHTS / sum(each.numel() for each in tensors)) ** 0.5)
     start, checks = clock.elapsed, 1
     scales = [max(each.square().mean().sqrt().item(), _SMALLEST_SCALE) for each in tensors]
     groups = [{"params": [each.requires_grad_(True)]} for each in tensors]

@@ -50,6 +50,8 @@ class GgufModel:
         with _library() as library:
             options = library.llama_model_default_params()
             options.n_gpu_layers, options.vocab_only = 0, only_tokenizer
+            # As GCC 12 compiles them, the AMX kernels end the process with an illegal instruction.
+            options.use_extra_bufts = b"AMX_INT8 = 1" not in library.llama_print_system_info()
             self.handle = library.llama_model_load_from_file(os.fsencode(file), options)
         if not self.handle:
             raise SecateursError(

@@ -116,7 +116,8 @@ def check_repair(model, inputs, params=0.6, name=None):
     data = [(like(inputs), None) for _ in range(150)]
     options, unseen = {"params": params, "eval_data": data[:4]}, data[:24]
     repaired = shrink(model, data[24:], **options)
-    with mock.patch("secateurs._repair.refit._refit_layer"):
+    fits = dict.fromkeys(["_refit_layer", "_force_original_states"], mock.DEFAULT)
+    with mock.patch.multiple("secateurs._repair.refit", **fits):
         unrepaired = shrink(model, data[24:], **options)
     assert repaired.plan.kept == unrepaired.plan.kept
     expected = _outputs(model, unseen)

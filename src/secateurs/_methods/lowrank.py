@@ -95,9 +95,9 @@ def ranks_without_data(edit: Edit, remove: float) -> Ranks:
 def _options(losses: np.ndarray, even: float) -> np.ndarray:
     """Even steps, and each rank after which the spectrum falls away, as a low-rank layer's does."""
     squares = np.maximum(-np.diff(losses), np.finfo(np.float32).eps ** 2 * losses[0])
-    ranks = 1 + np.flatnonzero(squares[:-1] > _GAP * squares[1:])
-    at_gaps = np.ceil(ranks[ranks < even] * _WHOLE / even).astype(int)
-    return np.union1d(np.arange(1, _STEPS + 1) * _WHOLE // _STEPS, at_gaps)
+    at_gaps = 1 + np.flatnonzero(squares[:-1] > _GAP * squares[1:])
+    ranks = np.union1d(np.floor(np.arange(1, _STEPS) * even / _STEPS), at_gaps[at_gaps < even])
+    return np.union1d(np.ceil(ranks * _WHOLE / even).astype(int), [_WHOLE])
 
 
 def _factorable(analysis: Analysis) -> list[str]:

@@ -3,7 +3,8 @@ import json
 import pytest
 import torch
 from machines import Machine
-from nets import Net, mlp, same_weights, shrink, size
+from nets import Block, Net, blobs, conv, mlp, same_weights, shrink, size
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import secateurs as sec
@@ -25,6 +26,17 @@ def test_counted_budgets_hold_and_are_used_up(trained, share):
     assert result.report.to_dict()["candidate"]["macs"] == macs(result.model, images)
     result = shrink(model, images[:100], params=share)
     assert share - 0.03 < size(result.model) / size(model) <= share
+
+
+def test_a_budget_in_macs_prefers_fewer_blocks_to_thinner_ones_that_lose_as_much(monkeypatch):
+    blocks, head = [Block(16) for _ in range(8)], [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    model, images = nn.Sequential(conv(3, 16), *blocks, *head, nn.Linear(16, 6)), blobs(200)[0]
+    fast = shrink(model.eval(), images, macs=0.3).model
+    monkeypatch.setattr("secateurs._search.faster_cuts._MOST_LOSS", 0)
+    plain = shrink(model, images, macs=0.3).model
+    layers = [sum(isinstance(x, nn.Conv2d) for x in each.modules()) for each in (fast, plain)]
+    assert layers[0] < layers[1]
+    assert 0.27 < macs(fast, images) / macs(model, images) <= 0.3
 
 
 def test_all_budgets_hold_together(trained):
@@ -71,6 +83,12 @@ def test_the_cut_is_corrected_until_the_measurement_holds(machine, budget):
     assert 2 <= result.report.to_dict()["speedup"] <= 2.2
     assert machine.timed[-1].model is result.model
     assert all(layer.out_features % 4 == 0 for layer in result.model[:-1:2])
+
+
+@pytest.mark.parametrize("exponent", [0.1, 0.2, 0.3])
+def test_a_draft_that_is_far_too_deep_does_not_become_the_result(machine, exponent):
+    machine.exponent = exponent
+    assert 1.2 <= shrink(*WIDE, speedup=1.2).report.to_dict()["speedup"] <= 1.2 * 1.25
 
 
 @pytest.mark.parametrize("slow_timings", [1, 3])

@@ -29,6 +29,10 @@ class LossCurve:
     def fixed_at(self, pick: int) -> "LossCurve":
         return LossCurve(self.widths[[pick]], np.zeros(1))
 
+    def up_to(self, width: float) -> "LossCurve":
+        count = max(int((self.widths <= width).sum()), 1)
+        return LossCurve(self.widths[:count], self.losses[:count], self.inner)
+
     def in_steps(self, step: int) -> "LossCurve":
         """Keep only the multiples of the step, and the whole width."""
         wanted = (self.widths % step == 0) | (self.widths == self.widths[-1])

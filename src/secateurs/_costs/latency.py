@@ -44,18 +44,22 @@ class LatencyModel:
 
     def cost(self, terms: CostTerms) -> Cost:
         """Predict the milliseconds of the timed call."""
+        layers, others = self.unscaled_terms(terms)
+        in_layers = terms.cost(layers)(terms.whole)
+        outside = max(self.total_ms - in_layers, _LEAST_OUTSIDE_LAYERS * self.total_ms)
+        return terms.cost(
+            _scaled(terms, layers, self.total_ms - outside) + _scaled(terms, others, outside)
+        )
+
+    def unscaled_terms(self, terms: CostTerms) -> tuple[list[Term], list[Term]]:
+        """Return the layers' milliseconds by the table, and the other operators' nanoseconds."""
         layers, timed = list[Term](), set[Node]()
         for key, sites in terms.analysis.layers.items():
             if times := self._times(key):
                 parts = np.sum([*map(astuple, times)], axis=0) / len(sites)
                 layers += [term for site in sites for term in _layer_terms(terms, site, parts)]
                 timed.update(*(self._fused(terms.analysis.trace, site) for site in sites))
-        in_layers = terms.cost(layers)(terms.whole)
-        outside = max(self.total_ms - in_layers, _LEAST_OUTSIDE_LAYERS * self.total_ms)
-        others = [(_PER_CALL, []), *self._other_terms(terms, timed)]
-        return terms.cost(
-            _scaled(terms, layers, self.total_ms - outside) + _scaled(terms, others, outside)
-        )
+        return layers, [(_PER_CALL, []), *self._other_terms(terms, timed)]
 
     def factoring_overhead(self, key: str) -> float:
         """Return what a second, thin layer adds, as a share of the time of the multiply-adds."""
@@ -76,7 +80,7 @@ class LatencyModel:
 
     def _other_terms(self, terms: CostTerms, timed: set[Node]) -> Iterator[Term]:
         trace = terms.analysis.trace
-        recorded = _workload(trace)
+        recorded = workload(trace)
         for node in trace.nodes:
             if node in timed or is_identity(node.op) or trace.varying.isdisjoint(node.outputs):
                 continue
@@ -94,10 +98,10 @@ def measure_latency(runtime: Runtime, uncut: Artifact, total_ms: float) -> Laten
     trace = timed_trace(uncut.model, uncut.timed_call)
     kernels = layer_kernels(trace, uncut.int8_layers)
     table = latency_table(non_empty(kernels), runtime.layer_times)
-    return LatencyModel(total_ms, table, kernels, runtime, _workload(trace))
+    return LatencyModel(total_ms, table, kernels, runtime, workload(trace))
 
 
-def _workload(trace: Trace) -> dict[str, np.ndarray]:
+def workload(trace: Trace) -> dict[str, np.ndarray]:
     """For each module, count the operators that it runs and the bytes that those write."""
     work: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for node in trace.nodes:

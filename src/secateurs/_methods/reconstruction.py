@@ -31,7 +31,7 @@ from secateurs._repair.blocks import END
 from secateurs._repair.descent import descend
 from secateurs._repair.refit import is_for_validation
 
-_BATCH_SIZE, _LARGE_BATCH_VALUES = 16, 2**20
+_BATCH_SIZE, _LARGE_BATCH_BYTES = 16, 2**22
 _MOST_COPIES, _MOST_CACHED_BYTES = 12, 4e9
 # In forward passes of the cut model over the examples: the least time that is worth using, and the
 # time that four epochs over another copy of them take.
@@ -132,7 +132,7 @@ def _small(
     batches: Iterator[Batch], calibration: Calibration, errors: BlockErrors
 ) -> Iterator[Batch]:
     """Many small steps gain more than few large ones, and a large example has rows enough."""
-    size = min(_BATCH_SIZE, max(4, int(4 * _LARGE_BATCH_VALUES / errors.example_bytes)))
+    size = min(_BATCH_SIZE, max(4, int(_LARGE_BATCH_BYTES / errors.example_bytes)))
     return rebatched(batches, size) if calibration.divisible else batches
 
 

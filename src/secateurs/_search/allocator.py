@@ -31,6 +31,7 @@ class Request:
     latency: LatencyModel | None  # if time is to be saved
     # By the method's name, a factor on its predicted losses. Infinity leaves the method out.
     corrections: Mapping[str, float] = field(default_factory=dict)
+    at_most: Config = field(default_factory=dict)  # the largest options that may be chosen
 
     @property
     def left_out(self) -> frozenset[str]:
@@ -172,8 +173,10 @@ class Allocator:
             problem.decisions, problem.names, problem.curves, strict=True
         ):
             losses = curve.losses * request.corrections.get(name, 1)
-            is_locked = decision.key in self._locked
-            curves.append(curve.fixed_at(-1) if is_locked else replace(curve, losses=losses))
+            allowed = replace(curve, losses=losses).up_to(
+                request.at_most.get(decision.key, math.inf)
+            )
+            curves.append(curve.fixed_at(-1) if decision.key in self._locked else allowed)
         return curves
 
     def _edit(self, config: Config) -> Edit:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from secateurs._costs.budget import TIME, Budget
+from secateurs._costs.nominal_latency import nominal_latency
 from secateurs._search.allocator import Allocator, Proposal, Request
 from secateurs._search.cost_trials import MARGINS, CostTrials
 from secateurs._search.evaluator import Candidate, Evaluator
+from secateurs._search.faster_cuts import faster_request
 from secateurs._search.pace import Step, cut_not_tried, no_time_to_cut
 
 _MOST_APPROACHES = 3
@@ -197,6 +199,9 @@ class WithinCosts:
 
     def _trials(self, approach: _Approach) -> CostTrials:
         allocator, request = self._allocator, self._request(approach.base, approach.left_out)
+        if self._prefers_fast_cuts:
+            latency = nominal_latency(self._evaluator.baseline.runtime, allocator.analysis)
+            request = faster_request(allocator, request, latency)
         fitted = [x for a, x in self._finished if a.base is approach.base and x is self._best()]
         shares = fitted[0].allocation.shares if fitted and self._budget.costs == {TIME} else None
         trials = CostTrials(allocator, self._evaluator, request, approach.base, shares)
@@ -206,6 +211,13 @@ class WithinCosts:
         limits = {**request.limits, **{n: first.allocation.shares[n] for n in trials.margins}}
         allocator = reallocate(allocator, replace(request, limits=limits), first)
         return CostTrials(allocator, self._evaluator, request, approach.base)
+
+    @property
+    def _prefers_fast_cuts(self) -> bool:
+        """MACs stand in for time, unless time itself is measured. Schedules keep their own way."""
+        on_cpu = str(self._evaluator.baseline.runtime.target.device) == "cpu"
+        stands_in = self._budget.macs is not None and not self._budget.is_measured
+        return stands_in and on_cpu and not self._evaluator.hooks.reallocate
 
     def _correct_predictions(self) -> None:
         """Fit each method's factor to the divergences that the finished cuts have added."""

@@ -24,6 +24,7 @@ class Machine:
         self.fixed_ms = fixed_ms
         self.quantized_share = 0.4  # of the time in float
         self.by_macs = False  # in proportion to its multiply-adds instead
+        self.exponent = 1  # of that proportion. Below 1, the first cuts save less than predicted.
         self.timed = []  # the candidates' artifacts, in order
         self.errors = {}  # by the number of a timing: a factor on the candidate's time
         monkeypatch.setattr(Runtime, "time", lambda _, *pair: self._time(*pair))
@@ -39,7 +40,7 @@ class Machine:
             share = count_macs(artifact.model, original.call) / count_macs(
                 original.model, original.call
             )
-        ms = self.fixed_ms + (10 - self.fixed_ms) * share
+        ms = self.fixed_ms + (10 - self.fixed_ms) * share**self.exponent
         return ms * (self.quantized_share if artifact.quantization else 1)
 
     def _time(self, original, candidate, is_rough=False):

@@ -17,7 +17,7 @@ from secateurs._search.evaluator import Candidate, Evaluator, step_for
 from secateurs._search.pace import Step
 from secateurs._search.timings import Readings
 
-_TRIES = {TIME: 3, SIZE: 6}  # After so many, the best so far will do.
+_TRIES = {TIME: 3, SIZE: 6}  # After so many, the best so far will do if it is near the aim.
 _MOST_TRIES = 12
 _MOST_RECOUNTS = 4
 _STEPS_UP = 16
@@ -125,7 +125,7 @@ class CostTrials:
             has_tried_enough = len(self._cuts) >= max(_TRIES[name] for name in self.margins)
             if self._is_snug(trial):
                 break
-            if self._passing() and has_tried_enough:
+            if has_tried_enough and self._has_near_pass:
                 if self._pooled_share() and self.margins.keys() == {TIME}:
                     pooled = self._propose()  # Together the drafts say more than another would.
                     return (self._is_repeated(pooled) and self._largest_passing()) or pooled
@@ -213,10 +213,16 @@ class CostTrials:
         slacks = self._slack(trial).items()
         return self._passes(trial) and any(each <= self.margins[n].most for n, each in slacks)
 
+    @property
+    def _has_near_pass(self) -> bool:
+        """A cut that passes but is much deeper than the budget needs may have lost everything."""
+        slacks = (pair for each in self._passing() for pair in self._slack(each).items())
+        return any(slack < _NEAR * self.margins[name].aim for name, slack in slacks)
+
     def _next_share(self, name: str) -> float:
         if name in self._first and not self._cuts:
             return self._first[name]
-        if name == TIME and self._passing() and (pooled := self._pooled_share()):
+        if name == TIME and self._has_near_pass and (pooled := self._pooled_share()):
             return pooled
         trials = [self._uncut, *self._cuts]
         points = [(x.proposal.allocation.shares[name], self._slack(x)[name]) for x in trials]
@@ -260,7 +266,9 @@ def next_share(points: list[tuple[float, float]], margin: Margin) -> float:
     if passing:
         low, low_slack = max(passing)
         part = (1 / margin.aim - 1 / low_slack) / (1 / high_slack - 1 / low_slack)
-        return low + float(np.clip(part, 0.1, 0.9)) * (high - low)
+        # Where it is not linear, interpolation would creep up from the failing side.
+        is_creeping = len(failing) > 2 and low_slack > _NEAR * margin.aim
+        return low + float(np.clip(part, 0.1, 0.5 if is_creeping else 0.9)) * (high - low)
     slope = (1 / points[0][1] - 1 / high_slack) / (1 - high) if high < 1 else 1 / high_slack
     step = (1 / high_slack - 1 / margin.aim) / slope if slope > 0 else high
     # Steps grow with each failure, so that a budget that is out of reach is soon known to be.

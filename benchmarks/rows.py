@@ -35,10 +35,10 @@ BUDGETS = _named(
     ("ResNet-56", {"speedup": 1.5}),
     ("ResNet-56", {"speedup": 1.5, "minutes": 6}),
     ("ResNet-50", {"speedup": 1.5}),
-    ("ResNet-50", {"speedup": 1.5, "minutes": 14}),
+    ("ResNet-50", {"speedup": 1.5, "minutes": 13}),
     ("ResNet-50", {"speedup": 1.5} | _LOW_RANK),
     ("ResNet-50", {"speedup": 2}),
-    ("ResNet-50", {"speedup": 2, "minutes": 20}),
+    ("ResNet-50", {"speedup": 2, "minutes": 16}),
     ("DistilBERT", {"speedup": 3}),
     ("DistilBERT", {"speedup": 3} | _LOW_RANK),
     ("DistilBERT", {"speedup": 4, "minutes": 8}),
@@ -50,9 +50,9 @@ BUDGETS = _named(
 )
 
 TRAINING = _named(
-    ("ResNet-56", {"macs": 0.5, "steps": 1500}),
-    ("ResNet-56", {"macs": 0.33, "steps": 1500}),
-    ("DistilBERT", {"speedup": 5, "steps": 300}),
+    ("ResNet-56", {"macs": 0.5, "steps": 3000}),
+    ("ResNet-56", {"macs": 0.33, "steps": 5000}),
+    ("DistilBERT", {"speedup": 5, "steps": 1500, "augment": "auto"}),
     ("ResNet-18", {"speedup": 1.3, "steps": 150}),
 )
 

@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from secateurs._allocate.polynomial import Cost, Length
 from secateurs._allocate.widths import LossCurve
 from secateurs._data.calls import Call
 from secateurs._graph.analysis import analyse
+from secateurs._methods.repair import Repaired
 from secateurs._papers.criteria import CRITERIA
 from secateurs._papers.criteria.activations import activation_scores
 from secateurs._papers.criteria.blend import agreement, blend, scaled
@@ -154,6 +156,16 @@ def test_a_schedule_meets_the_budget_and_keeps_the_accuracy(schedule, trained):
     assert 0.3 < report["candidate"]["macs"] / report["original"]["macs"] <= 0.4
     assert report["drop"] < 0.05 and report["training"]["steps"] == 100
     assert not result.plan.removed
+
+
+def test_a_schedule_with_too_few_steps_to_recover_gets_the_repair(trained):
+    model, images, _ = trained
+    options = {"macs": 0.3, "eval_data": images[300:], "steps": 2, "schedule": "halp"}
+    repaired = shrink(model, images[:300], **options).model
+    with mock.patch("secateurs._api.extensions.repair", lambda x, *_: Repaired(x, *x.applied())):
+        only_cut = shrink(model, images[:300], **options).model
+    errors = [(x(images[300:]) - model(images[300:])).square().mean() for x in (repaired, only_cut)]
+    assert errors[0] < errors[1] / 2
 
 
 def test_the_knapsack_keeps_the_most_saliency():

@@ -130,7 +130,7 @@ class Extensions:
 
         hooks = Hooks(least_squares)
         if options.has_gates:
-            gated = ScheduledPruning(options, self._coordinator, workdir, hooks.repair)
+            gated = ScheduledPruning(options, self._coordinator, workdir, baseline, hooks.repair)
             hooks = Hooks(gated.cut, reallocate=gated.train_with_gates)
         elif options.criterion:
             hooks = Hooks(

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from torch import nn
+
 from secateurs._calibrate.calibration import Calibration
 from secateurs._calibrate.divergence import aligned, divergence
 from secateurs._calibrate.precision import fast_products, passes_in_bfloat16
@@ -59,6 +61,10 @@ class Baseline:
             if (count := count + batch.size) >= enough:
                 break
         return total / count
+
+    def divergence_of(self, model: nn.Module) -> float:
+        duplicate = throwaway(model)
+        return self.divergence(lambda call: call.outputs(duplicate))
 
     @cached_property
     def statistics(self) -> Statistics:

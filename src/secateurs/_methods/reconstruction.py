@@ -17,7 +17,7 @@ from secateurs._calibrate.precision import fast_products
 from secateurs._data.augmentation import varied
 from secateurs._data.batches import Batch, rebatched
 from secateurs._data.isolation import seeded
-from secateurs._data.models import named_tensors, own_copy, throwaway
+from secateurs._data.models import named_tensors, own_copy
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError, option_name
 from secateurs._evaluate.figures import Figures, merged
@@ -45,7 +45,7 @@ def reconstructed(baseline: Baseline, repaired: Repaired) -> Repaired:
     edit, calibration, clock = repaired.edit, baseline.calibration, baseline.progress.clock
     if not edit.needs_repair or edit.analysis.mixtures or not calibration.validation:
         return repaired
-    start, before = clock.elapsed, _divergence(baseline, repaired.model)
+    start, before = clock.elapsed, baseline.divergence_of(repaired.model)
     validated = sum(batch.size for batch in calibration.validation)
     a_pass = max(clock.elapsed - start, 1e-9) * calibration.count / validated
     seconds = _SHARE_OF_TIME * (clock.left - clock.reserved)
@@ -66,7 +66,7 @@ def reconstructed(baseline: Baseline, repaired: Repaired) -> Repaired:
         for name in _fit_blocks(bare, free, baseline, repaired, copies, seconds):
             assign(model, name, ours[name].data)
 
-    if not (after := _divergence(baseline, model)) < before:
+    if not (after := baseline.divergence_of(model)) < before:
         return repaired
     note = (
         f"The time that {option_name('minutes')} left went into fitting whole blocks to the "
@@ -74,11 +74,6 @@ def reconstructed(baseline: Baseline, repaired: Repaired) -> Repaired:
         f"{before**0.5:.1%} to {after**0.5:.1%}."
     )
     return replace(repaired, model=model, figures=merged(repaired.figures, Figures(notes=(note,))))
-
-
-def _divergence(baseline: Baseline, model: nn.Module) -> float:
-    duplicate = throwaway(model)
-    return baseline.divergence(lambda call: call.outputs(duplicate))
 
 
 def _fit_blocks(

@@ -33,10 +33,11 @@ class ScheduledPruning:
         options: TrainOptions,
         coordinator: Coordinator,
         workdir: Workdir,
+        baseline: Baseline,
         repair: Callable[[Edit], Repaired],
     ) -> None:
         self._options, self._coordinator = options, coordinator
-        self._workdir, self._repair = workdir, repair
+        self._workdir, self._baseline, self._repair = workdir, baseline, repair
         self._trained: nn.Module | None = None
         self._figures = Figures()
 
@@ -72,10 +73,15 @@ class ScheduledPruning:
         return Allocator([scored, *others], baseline, is_thorough=True)
 
     def cut(self, edit: Edit) -> Repaired:
-        """Cut the trained model. It needs no repair, as its gates have silenced what goes."""
+        """Cut the trained model, whose gates have silenced what goes, or repair the original.
+
+        A short training finds the units, but does not make up for them as well as the repair does.
+        """
+        repaired = replace(self._repair(edit), figures=self._figures)
         if self._trained is None:
-            return self._repair(edit)
-        return Repaired(edit, *edit.pruned(self._trained), self._figures)
+            return repaired
+        trained = Repaired(edit, *edit.pruned(self._trained), self._figures)
+        return min(trained, repaired, key=lambda each: self._baseline.divergence_of(each.model))
 
 
 class _ScoredChannels(Channels):

@@ -167,6 +167,21 @@ class Logits(nn.Module):
         return self.bert(input_ids, attention_mask).logits
 
 
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_last_block_of_a_file_computes_only_the_token_that_is_read(dynamo, tmp_path):
+    names, ids = ["input_ids", "attention_mask"], torch.randint(3, 50, (40, 9))
+    mask, axes = (torch.arange(9) < torch.randint(4, 10, (40, 1))).long(), {0: "rows", 1: "tokens"}
+    options = {"input_names": names, "dynamic_axes": dict.fromkeys(names, axes), "verbose": False}
+    file, data = tmp_path / "bert.onnx", [{"input_ids": ids, "attention_mask": mask}]
+    torch.onnx.export(Logits().eval(), (ids[:2], mask[:2]), file, dynamo=dynamo, **options)
+    sec.shrink(file, data, macs=0.8, methods=["tokens"], progress=False).save(tmp_path / "small")
+    feed = {"input_ids": ids[:3, :7], "attention_mask": mask[:3, :7]}
+    (expected,) = run(file, **feed)
+    np.testing.assert_allclose(run(tmp_path / "small/model.onnx", **feed)[0], expected, atol=1e-5)
+    reloaded = sec.load(tmp_path / "small", file)
+    np.testing.assert_allclose(reloaded(**feed).detach(), expected, atol=1e-5)
+
+
 @pytest.mark.slow
 def test_the_command_line_cuts_the_heads_of_a_file_that_reads_text(tmp_path):
     ids, axes = torch.ones(2, 9, dtype=torch.long), {0: "batch", 1: "tokens"}

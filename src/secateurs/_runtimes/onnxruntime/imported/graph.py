@@ -4,7 +4,7 @@ import inspect
 import keyword
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -38,6 +38,13 @@ _LARGEST_FOLDED = 4096  # values. A larger weight stays itself, so that a tied o
 _TRIAL_LENGTH = 32
 
 
+class _Block(nn.Module):
+    """Makes some steps of a graph one call of a module, which the method "tokens" can adapt."""
+
+    def forward(self, x: Tensor, steps: Callable[[], Tensor]) -> Tensor:
+        return steps()
+
+
 class OnnxGraph(nn.Module):
     """Runs an ONNX graph. It returns its one output, or a dict of them by name."""
 
@@ -47,6 +54,8 @@ class OnnxGraph(nn.Module):
         super().__init__()
         self.nodes, self.onnx_interface, self.file = nodes, interface, file
         self._steps = Schedule(steps, nodes, interface)
+        if self._steps.last_block:
+            self.last_block = _Block()
         first = interface.inputs[0].shape
         self._batch = first[0] if first and isinstance(first[0], int) else 0  # if that is fixed
         self._batching = "_in_parts"  # the method that runs a batch of another size
@@ -79,6 +88,18 @@ class OnnxGraph(nn.Module):
         self, steps: Sequence[Step], values: dict[str, Any], batches: int = 1
     ) -> dict[str, Any]:
         """Run the steps on these values, in place."""
+        ends = {name: number + 1 for number, step in enumerate(steps) for name in step.outputs}
+        first, last = self._steps.last_block or ("", "")
+        if last not in ends:
+            return self._each(steps, values, batches)
+        self._each(steps[: ends[first]], values, batches)
+        inside = steps[ends[first] : ends[last]]
+        values[last] = self.last_block(
+            values[first], lambda: self._each(inside, values, batches)[last]
+        )
+        return self._each(steps[ends[last] :], values, batches)
+
+    def _each(self, steps: Sequence[Step], values: dict[str, Any], batches: int) -> dict[str, Any]:
         for step in steps:
             given = [values[name] for name in step.inputs]
             module = self.nodes[step.module]

@@ -24,6 +24,7 @@ class Schedule:
         preparation: Those that no weight influences, such as the making of masks.
         rest: The others, which can run after those.
         varying: The inputs, and the values of the preparation that follow more than their shapes.
+        last_block: The values before and after the last attention block, if one token is then read.
     """
 
     def __init__(self, steps: Sequence[Step], nodes: nn.ModuleDict, interface: Interface) -> None:
@@ -41,6 +42,7 @@ class Schedule:
         ends = {each.name for each in interface.outputs}
         self.all, reordered = _freeing(steps, ends), _freeing(first + rest, ends)
         self.preparation, self.rest = reordered[: len(first)], reordered[len(first) :]
+        self.last_block = _last_block(rest, nodes)
 
     def __deepcopy__(self, memo: Any) -> "Schedule":
         return self
@@ -52,3 +54,19 @@ def _freeing(steps: Sequence[Step], ends: set[str]) -> tuple[Step, ...]:
         step._replace(finished=tuple({x for x in step.inputs if last_reads[x] == number} - ends))
         for number, step in enumerate(steps)
     )
+
+
+def _last_block(steps: Sequence[Step], nodes: nn.ModuleDict) -> tuple[str, str] | None:
+    """It starts at the shortcut around its softmax, and ends where a Gather picks the token."""
+    kinds = [getattr(nodes[step.module], "kind", "") for step in steps]
+    made = {name: number for number, step in enumerate(steps) for name in step.outputs}
+    attention, start, found = -1, None, None
+    for number, (step, kind) in enumerate(zip(steps, kinds, strict=True)):
+        if kind == "Softmax":
+            attention, start = number, None
+        elif kind == "Add" and start is None:
+            start = next((x for x in step.inputs if made.get(x, number) < attention), None)
+        elif kind == "Gather" and start and made.get(step.inputs[0], -1) > attention:
+            if vars(nodes[step.module])["options"].get("axis") == 1:
+                found, start = (start, step.inputs[0]), ""
+    return found

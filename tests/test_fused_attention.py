@@ -29,14 +29,24 @@ def hidden_by_infinity(shown):
     return torch.where(shown, 0.0, -torch.inf)
 
 
+def guarded(q, k, v, shown):
+    probabilities = (q @ k.mT + hidden_by_infinity(shown)).softmax(3)
+    return torch.where(probabilities.isnan(), 0, probabilities) @ v
+
+
 FUSED = {
     "plain": lambda q, k, v, _: sdpa(q, k, v, scale=0.9),
     "padded": lambda q, k, v, shown: sdpa(q, k, v, shown),
     "mask for all queries": lambda q, k, v, shown: sdpa(q, k, v, shown[:, :, :1]),
     "fewer queries": lambda q, k, v, _: sdpa(q[:, :, :1], k, v),
+    "written out": lambda q, k, v, _: (q @ k.mT / 3).softmax(-1) @ v,
+    "written out, with a bias": lambda q, k, v, shown: (q * 0.4 @ k.mT + shown).softmax(3) @ v,
+    "infinite mask": lambda q, k, v, shown: sdpa(q, k, v, hidden_by_infinity(shown)),
 }
 LEFT = {
-    "infinite mask": lambda q, k, v, shown: sdpa(q, k, v, hidden_by_infinity(shown)),
+    "infinite mask, and zeros for NaN": guarded,
+    "softmax over the queries": lambda q, k, v, _: (q @ k.mT).softmax(2) @ v,
+    "probabilities used twice": lambda q, k, v, _: (p := (q @ k.mT).softmax(3)) @ v + p[..., :1],
     "keys for all examples": lambda q, k, v, _: sdpa(q, k[:1], v[:1]),
 }
 
@@ -61,12 +71,16 @@ def test_the_kernel_computes_the_same_or_is_not_used(name):
 
 
 @pytest.mark.usefixtures("quick_timing")
-@pytest.mark.parametrize("method", ["int8", "int4"])
-def test_a_quantized_file_has_the_kernel(method, tmp_path):
+@pytest.mark.parametrize(
+    ("method", "from_file"), [("int8", False), ("int4", False), ("int8", True)]
+)
+def test_a_quantized_file_has_the_kernel(method, from_file, tmp_path):
     model, x = Attending(FUSED["padded"], 2048).eval(), torch.rand(40, 5, 8)
-    result = sec.shrink(model, x, size_mb=0.2, methods=[method], progress=False)
-    result.save(tmp_path)
-    file = tmp_path / "model.onnx"
+    given = tmp_path / "given.onnx" if from_file else model
+    if from_file:
+        torch.onnx.export(model, (x,), given, dynamic_shapes=[{0: "rows"}], verbose=False)
+    sec.shrink(given, x, size_mb=0.2, methods=[method], progress=False).save(tmp_path / "small")
+    file = tmp_path / "small/model.onnx"
     assert kernels(onnx.load(file)) == 1
     (got,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
     assert got == pytest.approx(model(x).detach().numpy(), abs=0.05)

@@ -4,6 +4,7 @@ torch exports it as a dozen operators over every pair of positions. Once the pro
 are in 8 bits, those take about a third of ViT-B/16's time.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,13 @@ from secateurs._runtimes.onnxruntime.quantize.graph import (
 Shapes = dict[str, list[int | str]]
 
 _SWAP_HEADS = [0, 2, 1, 3]
+_POSITIONS_FIRST = [0, 3, 1, 2]  # for a transposed key
 
 
 @dataclass(frozen=True)
 class _Attention:
     inputs: tuple[str, str, str]  # query, key and value, each (batch, heads, positions, width)
+    is_key_transposed: bool  # Its last two axes are then swapped.
     mask: str
     heads: int
     scale: float
@@ -59,36 +62,41 @@ class _AttentionMatcher:
     def __init__(self, graph: GraphProto, shapes: Shapes) -> None:
         self._producers = {name: node for node in graph.node for name in node.output}
         self._constants = {each.name: each for each in graph.initializer}
+        self._readers = Counter(name for node in graph.node for name in node.input)
+        self._readers.update(each.name for each in graph.output)
         self._shapes = shapes
 
     def ending_in(self, last: NodeProto) -> _Attention | None:
-        # The exporter names a result after the torch operator that it stands for.
-        if last.op_type != "MatMul" or "scaled_dot_product_attention" not in last.output[0]:
+        if last.op_type != "MatMul" or self._readers[last.input[0]] > 1:
             return None
         probabilities, value = last.input
-        if (guard := self._inputs(probabilities, "Where")) and self._inputs(guard[0], "IsNaN"):
-            probabilities = guard[
-                2
-            ]  # it guards against rows of -inf, which finite masks never give
+        guard = self._inputs(probabilities, "Where")
+        # It guards against rows of -inf, which finite masks never give.
+        if is_guarded := bool(guard and self._inputs(guard[0], "IsNaN")):
+            probabilities = guard[2]
         if not (softmax := self._inputs(probabilities, "Softmax")):
             return None
         scores, mask = self._inputs(softmax[0], "Add") or (softmax[0], "")
+        scores, scale = self._unscaled(scores)
         product = self._inputs(scores, "MatMul")
-        if not product:
+        if not product or attributes_of(self._producers[probabilities]).get("axis", -1) % 4 != 3:
             return None
-        (query, first), (transposed_key, second) = map(self._unscaled, product)
-        inputs = query, self._untransposed(transposed_key), value
+        (query, first), (transposed, second) = map(self._unscaled, product)
+        key, scale = self._untransposed(transposed), scale * first * second
+        inputs = query, key or transposed, value
         q, k, v = (self._shapes.get(name, []) for name in inputs)
         if not (len(q) == len(k) == len(v) == 4 and q[:2] == k[:2] == v[:2]):
             return None
-        needed, rows = self._needed_mask(mask), self._shapes.get(mask, [])[2:]
-        if needed and rows not in ([q[2], k[2]], [1, k[2]]):
+        needed, shape = self._needed_mask(mask), self._shapes.get(mask, [])
+        needed = mask if needed is None and not is_guarded else needed
+        fitting = zip(shape, [(1, q[0]), (1, q[1]), (1, q[2]), (v[2],)], strict=False)
+        if needed and not (len(shape) == 4 and all(n in allowed for n, allowed in fitting)):
             return None
         # To the kernel, a scale of 0 means the usual one.
-        if needed is None or not isinstance(q[1], int) or not first * second:
+        if needed is None or not isinstance(q[1], int) or not scale:
             return None
-        unsplit = tuple(map(self._unsplit, inputs))
-        return _Attention(inputs, needed, q[1], first * second, rows != [q[2], k[2]], unsplit)
+        unsplit = self._unsplit(query), key and self._unsplit(key), self._unsplit(value)
+        return _Attention(inputs, not key, needed, q[1], scale, shape[2:3] != q[2:3], unsplit)
 
     def _unsplit(self, name: str) -> str:
         (split,) = self._inputs(name, "Transpose") or [""]
@@ -122,18 +130,19 @@ class _AttentionMatcher:
         factors = self._inputs(name, "Mul")
         if factors and (number := self._scalar(factors[1])) is not None:
             return factors[0], number
+        if (parts := self._inputs(name, "Div")) and (number := self._scalar(parts[1])):
+            return parts[0], 1 / number
         return name, 1.0
 
     def _untransposed(self, name: str) -> str:
         """Return the key from before the Reshape, Transpose and Reshape that swap its last axes."""
         (flat, *_) = self._inputs(name, "Reshape") or [""]
-        if self._inputs(flat, "Transpose") and attributes_of(self._producers[flat])["perm"] == [
-            0,
-            2,
-            1,
-        ]:
-            return (self._inputs(self._producers[flat].input[0], "Reshape") or [""])[0]
-        return ""
+        (source,) = self._inputs(flat, "Transpose") or [""]
+        if not source or attributes_of(self._producers[flat])["perm"] != [0, 2, 1]:
+            return ""
+        key, wanted = (self._inputs(source, "Reshape") or [""])[0], self._shapes.get(name, [])
+        is_swapped = [*wanted[:2], *wanted[:1:-1]] == self._shapes.get(key) or not wanted
+        return key if is_swapped else ""
 
     def _inputs(self, name: str, op_type: str) -> list[str]:
         """Return the inputs of the node that produces a tensor, if the node is of that type."""
@@ -158,9 +167,14 @@ def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodePr
 
     joined = add_constant(graph, f"{output}_joined", np.array([0, 0, -1], np.int64))
     split = add_constant(graph, f"{output}_split", np.array([0, 0, attention.heads, -1], np.int64))
+    orders = (
+        _SWAP_HEADS,
+        _POSITIONS_FIRST if attention.is_key_transposed else _SWAP_HEADS,
+        _SWAP_HEADS,
+    )
     inputs = [
-        unsplit or add("Reshape", [add("Transpose", [name], perm=_SWAP_HEADS), joined])
-        for name, unsplit in zip(attention.inputs, attention.unsplit, strict=True)
+        unsplit or add("Reshape", [add("Transpose", [name], perm=order), joined])
+        for name, unsplit, order in zip(attention.inputs, attention.unsplit, orders, strict=True)
     ]
     if (mask := attention.mask) and attention.spreads_mask:
         one = add_constant(graph, f"{output}_one", np.array([1], np.int64))

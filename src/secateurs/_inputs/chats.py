@@ -15,6 +15,7 @@ _PROMPTS = ("prompt", "instruction", "question", "query", "input", "user")
 _ANSWERS = ("response", "answer", "completion", "output", "assistant", "chosen")
 _CONTEXTS = ("context", "input")
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+_ROLES |= {name: name for name in ("system", "user", "assistant", "tool")}
 
 
 def chat_columns(names: Iterable[Any]) -> list[str]:
@@ -45,10 +46,15 @@ def as_messages(location: str, cells: Sequence[Any]) -> Messages:
             f"{location} needs a list of messages, each with a 'role' and a 'content', but has "
             f"{str(turns)[:60]!r}."
         )
-    return [
-        {**x} if "role" in x else {"role": _ROLES.get(x["from"], x["from"]), "content": x["value"]}
-        for x in turns
-    ]
+    return [_as_message(each) for each in turns]
+
+
+def _as_message(turn: Mapping[str, Any]) -> dict[str, Any]:
+    """A chat template compares roles letter by letter, and would write a missing text as "None"."""
+    if "role" not in turn:
+        turn = {"role": turn["from"], "content": turn["value"]}
+    role = _ROLES.get(name_key(str(turn["role"])), turn["role"])
+    return {**turn, "role": role, "content": "" if turn["content"] is None else turn["content"]}
 
 
 def is_conversation(turns: Any) -> bool:

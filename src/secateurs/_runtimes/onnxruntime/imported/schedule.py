@@ -58,15 +58,15 @@ def _freeing(steps: Sequence[Step], ends: set[str]) -> tuple[Step, ...]:
 
 def _last_block(steps: Sequence[Step], nodes: nn.ModuleDict) -> tuple[str, str] | None:
     """It starts at the shortcut around its softmax, and ends where a Gather picks the token."""
-    kinds = [getattr(nodes[step.module], "kind", "") for step in steps]
     made = {name: number for number, step in enumerate(steps) for name in step.outputs}
     attention, start, found = -1, None, None
-    for number, (step, kind) in enumerate(zip(steps, kinds, strict=True)):
+    for number, step in enumerate(steps):
+        node = nodes[step.module]
+        kind, axis = getattr(node, "kind", ""), getattr(node, "options", {}).get("axis")
         if kind == "Softmax":
             attention, start = number, None
         elif kind == "Add" and start is None:
             start = next((x for x in step.inputs if made.get(x, number) < attention), None)
-        elif kind == "Gather" and start and made.get(step.inputs[0], -1) > attention:
-            if vars(nodes[step.module])["options"].get("axis") == 1:
-                found, start = (start, step.inputs[0]), ""
+        elif (kind, axis) == ("Gather", 1) and start and made.get(step.inputs[0], -1) > attention:
+            found, start = (start, step.inputs[0]), ""
     return found

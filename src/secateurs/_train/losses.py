@@ -20,7 +20,7 @@ from secateurs._train.objective import LABEL_SHARE, class_logits, class_loss, re
 from secateurs._train.state import Recipe, StepContext, TrainState
 
 _BFLOAT16_ABOVE = 100_000  # parameters
-_FEATURE_WEIGHT, _FEATURE_MAP_WEIGHT = 30, 150  # The latter is for a CNN's features.
+_FEATURE_WEIGHT = 30
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,7 @@ def batch_loss(
             error = relative_error(
                 features[path], select_channels(expected[path], axes), call, is_output=False
             )
-            weight = _FEATURE_MAP_WEIGHT if features[path].ndim > 3 else _FEATURE_WEIGHT
-            loss = loss + weight * error / len(state.matches)
+            loss = loss + _FEATURE_WEIGHT * error / len(state.matches)
     step = replace(step, batch=batch, features=features, done=done)
     return loss + sum(recipe.penalty(step) for recipe in recipes)
 

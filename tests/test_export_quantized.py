@@ -163,7 +163,8 @@ def test_a_depthwise_network_with_hard_swish_and_uneven_channels_runs_all_in_int
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "run.onnx"), 4
     onnxruntime.InferenceSession(file, options)
     kernels = Counter(node.op_type for node in onnx.load(tmp_path / "run.onnx").graph.node)
-    assert (kernels["QLinearConv"], kernels["QuantizeLinear"], kernels["HardSigmoid"]) == (4, 1, 0)
+    # Two of the convolutions scale the channels for a hard-swish's gate.
+    assert (kernels["QLinearConv"], kernels["QuantizeLinear"], kernels["HardSigmoid"]) == (6, 1, 0)
     monkeypatch.setattr(
         "secateurs._runtimes.onnxruntime.quantize.quantizer.find_groups", lambda *_: []
     )

@@ -19,12 +19,14 @@ from secateurs._runtimes.protocol import (
     INT4,
     STATIC_INT8,
     Artifact,
+    LayerLoss,
     Quantization,
     QuantizationError,
     Runtime,
 )
 
 _LOSS_LEFT = (1, 0.6, 0.33, 0.11, 0.04)  # at each option, as a share of the predicted loss
+_WORK_WEIGHT, _WORTH_AN_OPTION = 2, 0.25  # for a share of the loss, less a share of the work
 
 
 class _Quantize(Method):
@@ -56,10 +58,11 @@ class _Quantize(Method):
 
     def _with_float_fallbacks(self, first: Quantization) -> Decision:
         layers = self.baseline.quantizer.layer_losses(first)
-        layers.sort(key=lambda layer: -layer.loss / max(layer.macs, 1))
+        leading = _harmful_start(layers) if first.precision == STATIC_INT8 else 0
+        layers[leading:] = sorted(layers[leading:], key=lambda x: -x.loss / max(x.macs, 1))
         left = np.append(np.cumsum([layer.loss for layer in layers[::-1]])[::-1], 0)
         counts = {int((left > share * left[0]).sum()) for share in _LOSS_LEFT}
-        counts = {0, *(count for count in counts if count < len(layers))}
+        counts = {0, *(count for count in (leading, *counts) if leading <= count < len(layers))}
         options = {
             count: replace(first, float_layers=first.float_layers | {x.key for x in layers[:count]})
             for count in sorted(counts)
@@ -71,6 +74,16 @@ class _Quantize(Method):
     def edit(self, edit: Edit, decisions: list[Decision], config: Config) -> Edit:
         chosen = next(each for each in decisions if each.is_changed(config))
         return replace(edit, quantization=chosen.detail[config[chosen.key]])
+
+
+def _harmful_start(layers: list[LayerLoss]) -> int:
+    """Count the first layers, if they add much error for little work.
+
+    They are the cheapest to leave in float, since no tensor is then converted back and forth.
+    """
+    losses, macs = np.cumsum([(0, 0), *((each.loss, each.macs) for each in layers)], 0).T
+    gains = losses / max(losses[-1], 1e-30) - _WORK_WEIGHT * macs / max(macs[-1], 1)
+    return int(gains.argmax()) if gains.max() > _WORTH_AN_OPTION else 0
 
 
 class Int8(_Quantize):

@@ -116,7 +116,7 @@ class Quantizer(Protocol):
         """Fill in the runtime's own settings. Return None if no layer suits the precision."""
 
     def layer_losses(self, quantization: Quantization) -> list[LayerLoss]:
-        """List the layers that could be left in float."""
+        """List the layers that could be left in float, in the order in which they run."""
 
     def __call__(self, quantization: Quantization) -> Artifact: ...
 

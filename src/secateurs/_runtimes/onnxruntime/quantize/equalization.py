@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from onnx import GraphProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, numpy_helper
 from torch import Tensor
 
-from secateurs._runtimes.onnxruntime.quantize.gates import gate_range
+from secateurs._runtimes.onnxruntime.quantize.gates import gate_range, scaled_for_gate
 from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, replace_all, users_of
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
@@ -110,11 +110,8 @@ def equalize(
             scaled[layer] = _with_inputs_divided(scaled[layer], scales)
         for gate in group.gates:
             floors[gate.input[0]] = (ends[gate.input[0]][0] / scales).min().item()
-            shape = -1, *[1] * (group.makers[0].weight.values.ndim - 2)
-            factors = add_constant(graph, f"{gate.name}_scales", scales.view(shape).numpy())
-            true = f"{gate.name}_input"
-            before[gate.name] = helper.make_node("Mul", [gate.input[0], factors], [true], true)
-            gate.input[0] = true
+            axes = group.makers[0].weight.values.ndim - 2
+            before[gate.name] = scaled_for_gate(graph, gate, scales.numpy(), axes)
     stored = {each.name: each for each in graph.initializer}
     for weight in (new.weight for old, new in scaled.items() if new is not old):
         stored[weight.name].CopyFrom(numpy_helper.from_array(weight.values.numpy(), weight.name))

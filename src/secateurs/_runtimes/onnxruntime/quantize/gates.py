@@ -5,7 +5,7 @@ with the range from 0 to 1, is then the sigmoid's output.
 """
 
 import numpy as np
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from secateurs._runtimes.onnxruntime.quantize.graph import (
     add_constant,
@@ -14,6 +14,8 @@ from secateurs._runtimes.onnxruntime.quantize.graph import (
     users_of,
 )
 from secateurs._runtimes.onnxruntime.quantize.ranges import Ranges
+
+_SCALES = "_scales"
 
 
 def gate_range(gate: NodeProto) -> tuple[float, float]:
@@ -39,6 +41,8 @@ def remove_gates(graph: GraphProto, static: set[str], ranges: Ranges) -> set[str
         if maker and is_private and maker.op_type in ("Mul", "Conv"):
             maker.output[0] = name
             gone.add(gate.name)
+            if maker.input[1] == f"{gate.name}{_SCALES}":
+                _as_depthwise(graph, maker)
         else:
             one = add_constant(graph, f"{name}_one", np.ones((), np.float32))
             gate.CopyFrom(helper.make_node("Mul", [gate.input[0], one], [name], gate.name))
@@ -46,6 +50,23 @@ def remove_gates(graph: GraphProto, static: set[str], ranges: Ranges) -> set[str
         outputs.add(name)
     replace_all(graph.node, [node for node in graph.node if node.name not in gone])
     return outputs
+
+
+def scaled_for_gate(graph: GraphProto, gate: NodeProto, scales: np.ndarray, axes: int) -> NodeProto:
+    """Make a node that scales each channel of the gate's input. Its place is before the gate."""
+    factors = add_constant(graph, f"{gate.name}{_SCALES}", scales.reshape(-1, *[1] * axes))
+    name = f"{gate.name}_input"
+    product = helper.make_node("Mul", [gate.input[0], factors], [name], name)
+    gate.input[0] = name
+    return product
+
+
+def _as_depthwise(graph: GraphProto, product: NodeProto) -> None:
+    """Rewrite what `scaled_for_gate` made as a convolution, which is faster in 8 bits."""
+    scales = next(each for each in graph.initializer if each.name == product.input[1])
+    weight = add_constant(graph, f"{scales.name}_kernel", numpy_helper.to_array(scales)[:, None])
+    inputs, width = [product.input[0], weight], scales.dims[0]
+    product.CopyFrom(helper.make_node("Conv", inputs, product.output, product.name, group=width))
 
 
 def restore_gates(graph: GraphProto, outputs: set[str]) -> None:

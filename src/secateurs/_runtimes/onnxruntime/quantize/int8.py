@@ -17,6 +17,7 @@ from secateurs._runtimes.onnxruntime.quantize.gates import remove_gates, restore
 from secateurs._runtimes.onnxruntime.quantize.graph import shift_outputs
 from secateurs._runtimes.onnxruntime.quantize.large_files import is_large
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
+from secateurs._runtimes.onnxruntime.quantize.padding import pad_channels
 from secateurs._runtimes.onnxruntime.quantize.ranges import Ranges
 
 _ACTIVATIONS = {"Relu", "Clip"}
@@ -94,12 +95,17 @@ def static_nodes(graph: GraphProto, layers: set[str]) -> list[NodeProto]:
     return [node for node in graph.node if node.name in chosen]
 
 
-def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: int) -> ModelProto:
+def statically(
+    model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: int, pads: bool = False
+) -> ModelProto:
     """Quantize nodes with fixed ranges, unsigned because x86 runs signed ones in float."""
     # A node that computes integers, such as lengths, has no range.
     names, ranges = {node.name for node in nodes if node.output[0] in ranges}, dict(ranges)
     gates = remove_gates(model.graph, names, ranges)
+    if pads:
+        pad_channels(model.graph, names, ranges)
     nodes = [node for node in model.graph.node if node.name in names]
+    in_float = {node.name for node in model.graph.node} - names
     limits = {name: tuple(np.array(x, np.float32) for x in ends) for name, ends in ranges.items()}
     quantizer = QDQQuantizer(
         model,
@@ -118,9 +124,21 @@ def statically(model: ModelProto, nodes: list[NodeProto], ranges: Ranges, bits: 
     )
     quantizer.quantize_model()
     restore_gates(quantizer.model.model.graph, gates)
+    _skip_needless_rounding(quantizer.model.model.graph, in_float)
     _keep_in_float(quantizer.model.model.graph, names)
     quantizer.model.topological_sort()
     return quantizer.model.model
+
+
+def _skip_needless_rounding(graph: GraphProto, in_float: set[str]) -> None:
+    """Let a float node read a float node's output, which the quantizer rounds for all or none."""
+    makers = {name: node for node in graph.node for name in node.output}
+    for node in graph.node:
+        for place, name in enumerate(node.input if node.name in in_float else ()):
+            if name in makers and makers[name].op_type == "DequantizeLinear":
+                packing = makers.get(makers[name].input[0])
+                if packing and (maker := makers.get(packing.input[0])) and maker.name in in_float:
+                    node.input[place] = packing.input[0]
 
 
 def _keep_in_float(graph: GraphProto, quantized: set[str]) -> None:

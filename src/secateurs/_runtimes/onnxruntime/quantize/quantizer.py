@@ -190,6 +190,8 @@ class OnnxQuantizer:
         others = [each for each in layers if each not in known]
         ranges = clipped(self._extremes, quantization.clip) if others else {}
         known = {**known, **{x: int8.rounding_loss(x, ranges, bits) for x in others}}
+        places = {node.name: number for number, node in enumerate(self._model.graph.node)}
+        layers.sort(key=lambda each: places[each.weight.nodes[0].name])
         return [LayerLoss(each.key, known[each], each.macs) for each in layers]
 
     def _smoothed(self, bits: int) -> Smoothing:
@@ -292,7 +294,8 @@ class OnnxQuantizer:
             model = int8.dynamically(model, products, bits)
         if convolutions:
             linked = int8.static_nodes(model.graph, convolutions)
-            model = int8.statically(model, linked, clipped(self._extremes, quantization.clip), bits)
+            ranges = clipped(self._extremes, quantization.clip)
+            model = int8.statically(model, linked, ranges, bits, pads=True)
         return model
 
     @cached_property

@@ -10,6 +10,8 @@ from secateurs._data.calls import Call
 from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention
 from secateurs._runtimes.onnxruntime.quantize.graph import folded
+from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
+from secateurs._runtimes.protocol import DYNAMIC_INT8, Quantization
 
 sdpa = F.scaled_dot_product_attention
 
@@ -51,8 +53,8 @@ LEFT = {
 }
 
 
-def kernels(model):
-    return sum(node.op_type == "MultiHeadAttention" for node in model.graph.node)
+def kernels(model, kind="MultiHeadAttention"):
+    return sum(node.op_type == kind for node in model.graph.node)
 
 
 @pytest.mark.parametrize("name", FUSED | LEFT)
@@ -84,3 +86,57 @@ def test_a_quantized_file_has_the_kernel(method, from_file, tmp_path):
     assert kernels(onnx.load(file)) == 1
     (got,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
     assert got == pytest.approx(model(x).detach().numpy(), abs=0.05)
+
+
+class Projected(nn.Module):
+    """Two layers that share their weights, with a projection each for queries, keys and values."""
+
+    def __init__(self, attend, value_width=12, reads_keys=False):
+        super().__init__()
+        self.attend, self.reads_keys, self.out = attend, reads_keys, nn.Linear(value_width, 8)
+        self.q, self.k = nn.Linear(8, 12), nn.Linear(8, 12, bias=False)
+        self.v = nn.Linear(8, value_width)
+
+    def forward(self, x):
+        shown = x[:, None, None, :, 0].expand(-1, -1, x.shape[1], -1) > -0.5
+        for _ in range(2):
+            parts = [each(x) for each in (self.q, self.k, self.v)]
+            heads = (each.unflatten(2, (2, -1)).transpose(1, 2) for each in parts)
+            x = x + self.out(self.attend(*heads, shown).transpose(1, 2).flatten(2))
+            x = x + parts[1][..., :8] if self.reads_keys else x
+        return x
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "count"),
+    [
+        ("plain", {}, 2),
+        ("padded", {}, 2),
+        ("mask for all queries", {}, 2),
+        ("written out, with a bias", {}, 0),
+        ("padded", {"value_width": 6}, 0),
+        ("padded", {"reads_keys": True}, 0),
+    ],
+)
+def test_int8_projections_join_the_kernel_only_if_it_computes_the_same(
+    name, options, count, monkeypatch
+):
+    runtime, call = OnnxRuntime(sec.Target()), Call((torch.rand(1, 5, 8),), {})
+    original = runtime.build(Projected(FUSED[name], **options).eval(), call)
+    x = torch.randn(3, 9, 8)
+    x[0, :, 0] = -1
+
+    def file_and_output():
+        artifact = runtime.quantizer(original, [call], {})(
+            Quantization(DYNAMIC_INT8, weight_bits=7)
+        )
+        return onnx.load(artifact.exported.file), artifact.session().outputs(Call((x,), {}))[0]
+
+    fused, after = file_and_output()
+    assert (kernels(fused, "QAttention"), kernels(fused)) == (count, 2 - count)
+    assert sum(each.dims == [8, 36] for each in fused.graph.initializer) == bool(count)
+    monkeypatch.setattr(
+        "secateurs._runtimes.onnxruntime.quantize.quantizer.fuse_projections", lambda *_: None
+    )
+    # A last bit can move a number across a step of the next layer's input.
+    assert after == pytest.approx(file_and_output()[1], abs=0.01)

@@ -4,7 +4,6 @@ torch exports it as a dozen operators over every pair of positions. Once the pro
 are in 8 bits, those take about a third of ViT-B/16's time.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from secateurs._runtimes.onnxruntime.quantize.graph import (
     drop_unread_nodes,
     replace_all,
 )
+from secateurs._runtimes.onnxruntime.quantize.patterns import Patterns
 
 Shapes = dict[str, list[int | str]]
 
@@ -58,28 +58,25 @@ def fuse_attention(graph: GraphProto, shapes: Shapes) -> None:
     drop_unread_nodes(graph)
 
 
-class _AttentionMatcher:
+class _AttentionMatcher(Patterns):
     def __init__(self, graph: GraphProto, shapes: Shapes) -> None:
-        self._producers = {name: node for node in graph.node for name in node.output}
-        self._constants = {each.name: each for each in graph.initializer}
-        self._readers = Counter(name for node in graph.node for name in node.input)
-        self._readers.update(each.name for each in graph.output)
+        super().__init__(graph)
         self._shapes = shapes
 
     def ending_in(self, last: NodeProto) -> _Attention | None:
-        if last.op_type != "MatMul" or self._readers[last.input[0]] > 1:
+        if last.op_type != "MatMul" or self.readers[last.input[0]] > 1:
             return None
         probabilities, value = last.input
-        guard = self._inputs(probabilities, "Where")
+        guard = self.inputs(probabilities, "Where")
         # It guards against rows of -inf, which finite masks never give.
-        if is_guarded := bool(guard and self._inputs(guard[0], "IsNaN")):
+        if is_guarded := bool(guard and self.inputs(guard[0], "IsNaN")):
             probabilities = guard[2]
-        if not (softmax := self._inputs(probabilities, "Softmax")):
+        if not (softmax := self.inputs(probabilities, "Softmax")):
             return None
-        scores, mask = self._inputs(softmax[0], "Add") or (softmax[0], "")
+        scores, mask = self.inputs(softmax[0], "Add") or (softmax[0], "")
         scores, scale = self._unscaled(scores)
-        product = self._inputs(scores, "MatMul")
-        if not product or attributes_of(self._producers[probabilities]).get("axis", -1) % 4 != 3:
+        product = self.inputs(scores, "MatMul")
+        if not product or attributes_of(self.producers[probabilities]).get("axis", -1) % 4 != 3:
             return None
         (query, first), (transposed, second) = map(self._unscaled, product)
         key, scale = self._untransposed(transposed), scale * first * second
@@ -99,61 +96,50 @@ class _AttentionMatcher:
         return _Attention(inputs, not key, needed, q[1], scale, shape[2:3] != q[2:3], unsplit)
 
     def _unsplit(self, name: str) -> str:
-        (split,) = self._inputs(name, "Transpose") or [""]
-        if not split or attributes_of(self._producers[name])["perm"] != _SWAP_HEADS:
+        (split,) = self.inputs(name, "Transpose") or [""]
+        if not split or attributes_of(self.producers[name])["perm"] != _SWAP_HEADS:
             return ""
-        flat, shape = (self._inputs(split, "Reshape") or [""])[0], self._shapes[name]
+        flat, shape = (self.inputs(split, "Reshape") or [""])[0], self._shapes[name]
         return flat if self._shapes.get(flat, [])[:-1] == [shape[0], shape[2]] else ""
 
     def _needed_mask(self, mask: str) -> str | None:
         """Return the mask's name: empty if it hides nothing, None if the kernel cannot take it."""
         if not mask:
             return ""
-        if not (choice := self._inputs(mask, "Where")):
+        if not (choice := self.inputs(mask, "Where")):
             return mask if self._is_log_of_counts(mask) else None
-        visible, hidden = map(self._scalar, choice[1:])
+        visible, hidden = map(self.scalar, choice[1:])
         if visible is None or hidden is None or not np.isfinite([visible, hidden]).all():
             return None
-        allowed = self._constants.get((self._inputs(choice[0], "Expand") or choice)[0])
+        allowed = self.constants.get((self.inputs(choice[0], "Expand") or choice)[0])
         if allowed is not None and visible == 0 and numpy_helper.to_array(allowed).all():
             return ""
         return mask
 
     def _is_log_of_counts(self, name: str) -> bool:
         """Whether it is the bias for merged tokens: the log of a sum, which is at least 1."""
-        while source := self._inputs(name, "Unsqueeze") or self._inputs(name, "Reshape"):
+        while source := self.inputs(name, "Unsqueeze") or self.inputs(name, "Reshape"):
             name = source[0]
-        (total,) = self._inputs(name, "Log") or [""]
-        return any(self._inputs(each, "ReduceSum") for each in self._inputs(total, "Add"))
+        (total,) = self.inputs(name, "Log") or [""]
+        return any(self.inputs(each, "ReduceSum") for each in self.inputs(total, "Add"))
 
     def _unscaled(self, name: str) -> tuple[str, float]:
-        factors = self._inputs(name, "Mul")
-        if factors and (number := self._scalar(factors[1])) is not None:
+        factors = self.inputs(name, "Mul")
+        if factors and (number := self.scalar(factors[1])) is not None:
             return factors[0], number
-        if (parts := self._inputs(name, "Div")) and (number := self._scalar(parts[1])):
+        if (parts := self.inputs(name, "Div")) and (number := self.scalar(parts[1])):
             return parts[0], 1 / number
         return name, 1.0
 
     def _untransposed(self, name: str) -> str:
         """Return the key from before the Reshape, Transpose and Reshape that swap its last axes."""
-        (flat, *_) = self._inputs(name, "Reshape") or [""]
-        (source,) = self._inputs(flat, "Transpose") or [""]
-        if not source or attributes_of(self._producers[flat])["perm"] != [0, 2, 1]:
+        (flat, *_) = self.inputs(name, "Reshape") or [""]
+        (source,) = self.inputs(flat, "Transpose") or [""]
+        if not source or attributes_of(self.producers[flat])["perm"] != [0, 2, 1]:
             return ""
-        key, wanted = (self._inputs(source, "Reshape") or [""])[0], self._shapes.get(name, [])
+        key, wanted = (self.inputs(source, "Reshape") or [""])[0], self._shapes.get(name, [])
         is_swapped = [*wanted[:2], *wanted[:1:-1]] == self._shapes.get(key) or not wanted
         return key if is_swapped else ""
-
-    def _inputs(self, name: str, op_type: str) -> list[str]:
-        """Return the inputs of the node that produces a tensor, if the node is of that type."""
-        producer = self._producers.get(name)
-        return list(producer.input) if producer and producer.op_type == op_type else []
-
-    def _scalar(self, name: str) -> float | None:
-        tensor = self._constants.get(name)
-        if tensor is None or any(length != 1 for length in tensor.dims):
-            return None
-        return float(numpy_helper.to_array(tensor).item())
 
 
 def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodeProto]:

@@ -44,6 +44,7 @@ from secateurs._runtimes.onnxruntime.quantize.large_files import byte_size, save
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer, match_layers
 from secateurs._runtimes.onnxruntime.quantize.lookups import pack_lookups
 from secateurs._runtimes.onnxruntime.quantize.packing import pack
+from secateurs._runtimes.onnxruntime.quantize.projections import fuse_projections
 from secateurs._runtimes.onnxruntime.quantize.ranges import (
     clipped,
     observe_channels,
@@ -160,6 +161,7 @@ class OnnxQuantizer:
                     model = convert(model, quantization)
                     if self.fuses_attention:
                         fuse_attention(model.graph, self._shapes)
+                        fuse_projections(model.graph, self._shapes)
                 drop_unused(model.graph)
                 save_model(model, exported.file)
                 Session(exported.file, self._source.target).outputs(self._source.call)

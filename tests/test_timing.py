@@ -21,7 +21,7 @@ from secateurs._graph.trace.contractions import Convolution
 from secateurs._runtimes import latency_table as tables
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.registry import open_runtime
-from secateurs._runtimes.timing import time_side_by_side
+from secateurs._runtimes.timing import take_turns, time_side_by_side
 
 
 @pytest.fixture
@@ -50,6 +50,20 @@ def test_a_machine_that_slows_down_cancels_out(taking):
     assert (first.speedup, second.speedup) == (1, pytest.approx(2, rel=0.02))
     assert not second.noisy
     assert second.p95_ms > second.latency_ms > 1
+
+
+def test_a_short_turn_counts_only_the_second_call_of_each_model(monkeypatch):
+    now, streak = 0.0, []
+    monkeypatch.setattr("time.perf_counter", lambda: now)
+
+    def warming(seconds):
+        nonlocal now, streak
+        streak = [*streak, seconds] if seconds in streak else [seconds]
+        now += seconds * (1 + 1 / len(streak))
+
+    runs = [lambda: warming(0.03), lambda: warming(0.001)]
+    assert np.array(take_turns(runs, 0)[-1]) == pytest.approx(np.array([[0.045], [0.0015]]))
+    assert np.median(take_turns(runs)[-1][1]) < 0.0013
 
 
 def test_noise_widens_the_interval_and_withholds_the_verdict(taking):

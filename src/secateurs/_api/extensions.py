@@ -120,6 +120,12 @@ class Extensions:
     def collect_statistics(self) -> Statistics:
         return self._coordinator.collect_statistics(self._statistics_seed)
 
+    def fits_blocks(self, budget: Budget) -> bool:
+        """Only a search that ends with one candidate can give it all the time that is left."""
+        has_one_result = bool(budget.given) and not budget.wants_fastest
+        is_refined = bool(self.steps or self._rollouts)
+        return self._progress.clock.is_limited and has_one_result and not is_refined
+
     def hooks(self, baseline: Baseline, workdir: Workdir, budget: Budget) -> Hooks:
         options, calibration, progress = self._options, baseline.calibration, self._progress
 
@@ -147,7 +153,6 @@ class Extensions:
             return replace(
                 hooks, refine=partial(repaired_on_rollouts, self._rollouts, *sizes, progress)
             )
-        # Only a search that ends with one candidate can give it all the time that is left.
-        if progress.clock.is_limited and budget.given and not budget.wants_fastest:
+        if self.fits_blocks(budget):
             return replace(hooks, refine=partial(reconstructed, baseline))
         return hooks

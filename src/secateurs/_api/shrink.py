@@ -165,7 +165,7 @@ def shrink(
         inputs = read_inputs(module, given, options, methods, budget, training, target, shown)
         with isolated(seed):  # Seeded anew, because a data loader draws random numbers as it likes.
             inputs, job = planned(inputs)
-            shown.tell(estimate_in_words(job, shown.clock, not (steps or budget.wants_fastest)))
             extensions = inputs.extensions
+            shown.tell(estimate_in_words(job, shown.clock, extensions.fits_blocks(budget)))
             extensions.start(inputs.analysis, inputs.calibration, inputs.held_out, inputs.settings)
             return extensions.run(partial(stages, inputs, job))

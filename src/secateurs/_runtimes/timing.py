@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -22,7 +23,7 @@ _LEAST_ROUNDS = 5
 # Calls as long as a whole generation average their own noise, and would take minutes to time.
 _LONG_ROUND_SECONDS, _LEAST_LONG_ROUNDS = 1, 2
 _SECONDS_EACH_TURN = 0.008
-_SLOW_CALL_SECONDS = 0.02
+_SLOW_CALL_SECONDS = 0.1
 # Half the width of the speed-up's interval, as a share of the speed-up.
 _PRECISE = 0.015
 _NOISY = 0.05
@@ -91,15 +92,16 @@ def time_instances(measure: Callable[[], Instance], is_rough: bool = False) -> l
     return _summary(instances)
 
 
-def take_turns(runs: Sequence[Run]) -> Instance:
-    is_long = sum(sum(_turn(run)) for run in runs) > _LONG_ROUND_SECONDS
+def take_turns(runs: Sequence[Run], seconds_each: float = _SECONDS_EACH_TURN) -> Instance:
+    turn = partial(_turn, seconds=seconds_each)
+    is_long = sum(sum(turn(run)) for run in runs) > _LONG_ROUND_SECONDS
     for run in [] if is_long else runs:
-        _turn(run)
+        turn(run)
     least = _LEAST_LONG_ROUNDS if is_long else _LEAST_ROUNDS
     rounds: Instance = []
     end = time.perf_counter() + _SECONDS_EACH_INSTANCE
     while len(rounds) < least or time.perf_counter() < end:
-        rounds.append([_turn(run) for run in runs])
+        rounds.append([*map(turn, runs)])
     return rounds
 
 
@@ -158,10 +160,10 @@ def _uncertainty(instances: list[Instance]) -> np.ndarray:
     return stdtrit(count - 1, 0.975) * logs.std(0, ddof=1) / count**0.5
 
 
-def _turn(run: Run) -> list[float]:
+def _turn(run: Run, seconds: float) -> list[float]:
     """Time a few calls. The first only refills the caches that the other models emptied."""
     times: list[float] = []
-    while sum(times[1:]) < _SECONDS_EACH_TURN and sum(times[:1]) < _SLOW_CALL_SECONDS:
+    while sum(times[1:]) <= seconds and sum(times[:1]) < _SLOW_CALL_SECONDS:
         times.append(_seconds(run))
     return times[1:] or times
 

@@ -81,13 +81,13 @@ class Job:
         return routes
 
 
-def estimate_in_words(job: Job, clock: Clock, may_fit_blocks: bool) -> str:
+def estimate_in_words(job: Job, clock: Clock, fits_blocks: bool) -> str:
     routes = job.routes()
     if len(routes) == 1:
         parts = [f"about {in_words(clock.elapsed + min(routes.values()))} in all"]
     else:
         parts = [f"about {in_words(clock.elapsed + x)} in all {how}" for how, x in routes.items()]
-    spare = ", and a repair may use all of it" * (may_fit_blocks and job.repairs > 0)
+    spare = ", and a repair may use all of it" * (fits_blocks and job.repairs > 0)
     limit = f" The limit is {in_words(clock.limit)}{spare}." * clock.is_limited
     return f"Estimated time: {'; '.join(parts)}.{limit}"
 

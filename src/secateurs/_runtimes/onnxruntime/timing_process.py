@@ -43,7 +43,9 @@ def _main() -> None:
         session = open_session(Path(file), threads, lengths=lengths)
         feed = {each.name: x for each, x in zip(session.get_inputs(), arrays, strict=True)}
         runs.append(partial(session.run, None, feed))
-    print(json.dumps(take_turns(runs)))
+    # One call a turn. Over several, a result that fits the CPU's cache gains another tenth, which
+    # it would lose again wherever anything else runs between its calls.
+    print(json.dumps(take_turns(runs, seconds_each=0)))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from secateurs._runtimes.onnxruntime.imported.nodes import (
 from secateurs._runtimes.onnxruntime.imported.opaque import inputs_of
 from secateurs._runtimes.onnxruntime.imported.operators import OPERATORS, torch_type
 from secateurs._runtimes.onnxruntime.imported.reading import Interface, read_file
-from secateurs._runtimes.onnxruntime.imported.schedule import Schedule, Step
+from secateurs._runtimes.onnxruntime.imported.schedule import Schedule, Step, Steps
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.target import Target
 
@@ -84,20 +84,15 @@ class OnnxGraph(nn.Module):
     def _ends(self, values: dict[str, Any]) -> list[Tensor]:
         return [as_tensor(values[each.name]) for each in self.onnx_interface.outputs]
 
-    def _after(
-        self, steps: Sequence[Step], values: dict[str, Any], batches: int = 1
-    ) -> dict[str, Any]:
+    def _after(self, steps: Steps, values: dict[str, Any], batches: int = 1) -> dict[str, Any]:
         """Run the steps on these values, in place."""
-        ends = {name: number + 1 for number, step in enumerate(steps) for name in step.outputs}
-        first, last = self._steps.last_block or ("", "")
-        if last not in ends:
-            return self._each(steps, values, batches)
-        self._each(steps[: ends[first]], values, batches)
-        inside = steps[ends[first] : ends[last]]
-        values[last] = self.last_block(
-            values[first], lambda: self._each(inside, values, batches)[last]
-        )
-        return self._each(steps[ends[last] :], values, batches)
+        self._each(steps.before, values, batches)
+        if steps.block and self._steps.last_block:
+            first, last = self._steps.last_block
+            values[last] = self.last_block(
+                values[first], lambda: self._each(steps.block, values, batches)[last]
+            )
+        return self._each(steps.after, values, batches)
 
     def _each(self, steps: Sequence[Step], values: dict[str, Any], batches: int) -> dict[str, Any]:
         for step in steps:

@@ -16,6 +16,14 @@ class Step(NamedTuple):
     finished: tuple[str, ...] = ()  # the values that nothing later reads
 
 
+class Steps(NamedTuple):
+    """Steps in their order, divided around the last attention block if they hold it."""
+
+    before: tuple[Step, ...]
+    block: tuple[Step, ...] = ()
+    after: tuple[Step, ...] = ()
+
+
 class Schedule:
     """It stays out of deep copies, and out of the search for integers that follow a cut.
 
@@ -40,9 +48,10 @@ class Schedule:
             else:
                 rest.append(step)
         ends = {each.name for each in interface.outputs}
-        self.all, reordered = _freeing(steps, ends), _freeing(first + rest, ends)
-        self.preparation, self.rest = reordered[: len(first)], reordered[len(first) :]
-        self.last_block = _last_block(rest, nodes)
+        self.last_block, reordered = _last_block(rest, nodes), _freeing(first + rest, ends)
+        self.all = _divided(_freeing(steps, ends), self.last_block)
+        self.preparation = Steps(reordered[: len(first)])
+        self.rest = _divided(reordered[len(first) :], self.last_block)
 
     def __deepcopy__(self, memo: Any) -> "Schedule":
         return self
@@ -54,6 +63,14 @@ def _freeing(steps: Sequence[Step], ends: set[str]) -> tuple[Step, ...]:
         step._replace(finished=tuple({x for x in step.inputs if last_reads[x] == number} - ends))
         for number, step in enumerate(steps)
     )
+
+
+def _divided(steps: tuple[Step, ...], block: tuple[str, str] | None) -> Steps:
+    if block is None:
+        return Steps(steps)
+    ends = {name: number + 1 for number, step in enumerate(steps) for name in step.outputs}
+    start, stop = (ends[name] for name in block)
+    return Steps(steps[:start], steps[start:stop], steps[stop:])
 
 
 def _last_block(steps: Sequence[Step], nodes: nn.ModuleDict) -> tuple[str, str] | None:

@@ -1,7 +1,7 @@
 """Evening out the ranges of a CNN's channels, without changing what it computes.
 
-Static int8 gives a whole tensor one range. Around depthwise convolutions the channels' ranges
-differ a hundredfold, so the small ones would be lost. Each channel is divided by a scale in the
+Static int8 gives a whole tensor one range. The channels' ranges differ, around depthwise
+convolutions a hundredfold, so the small ones would be lost. Each channel is divided by a scale in the
 convolutions that make it, and multiplied by it in those that read it (Nagel et al., 2019).
 """
 
@@ -18,7 +18,7 @@ from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, replace
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
 _KEEP_SCALES = {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool"}
-_INTO_DENSE_LAYERS = 0.5  # the power of the scales, since such a layer's weights share one step
+_INTO_DENSE_LAYERS = 0.4  # the power of the scales, since such a layer's weights share one step
 _LEAST_SCALE = 8  # 255ths. A channel that was quiet on the examples may not be on others.
 
 
@@ -32,7 +32,7 @@ class ChannelGroup:
     gates: list[NodeProto] = field(default_factory=list)  # hard sigmoids, which need true values
 
 
-def is_depthwise(layer: FileLayer) -> bool:
+def _is_depthwise(layer: FileLayer) -> bool:
     return layer.weight.is_convolution and layer.weight.values.shape[1] == 1 < layer.weight.rows[0]
 
 
@@ -101,7 +101,7 @@ def equalize(
         ends = {name: _ends(extremes[name], users[name]) for name in group.tensors}
         sizes = torch.stack([each.abs().amax(0) for each in ends.values()])
         scales = (sizes / sizes.amax(1, keepdim=True).clamp_min(1e-30)).amax(0)
-        scales **= 1 if all(map(is_depthwise, group.readers)) else _INTO_DENSE_LAYERS
+        scales **= 1 if all(map(_is_depthwise, group.readers)) else _INTO_DENSE_LAYERS
         # A gate's Mul holds these in 8 bits, so they must be exact there.
         scales = (scales * 255).ceil().clamp(_LEAST_SCALE, 255) / 255
         for layer in group.makers:

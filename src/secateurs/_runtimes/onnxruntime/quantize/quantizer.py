@@ -19,11 +19,7 @@ from secateurs._errors import summarise
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention
-from secateurs._runtimes.onnxruntime.quantize.equalization import (
-    equalize,
-    find_groups,
-    is_depthwise,
-)
+from secateurs._runtimes.onnxruntime.quantize.equalization import equalize, find_groups
 from secateurs._runtimes.onnxruntime.quantize.formats import (
     Format,
     choose_formats,
@@ -87,9 +83,7 @@ class OnnxQuantizer:
         weights = find_weights(self._model.graph)
         self.layers = match_layers(weights, source.model, self._calls[0], dict(statistics))
         self._floors: dict[str, float] = {}
-        if any(map(is_depthwise, self.layers)) and (
-            groups := find_groups(self._model.graph, self.layers)
-        ):
+        if groups := find_groups(self._model.graph, self.layers):
             names = {name for group in groups for name in group.tensors}
             extremes = observe_channels(self._model, names, self._calls, axis=1)
             self.layers, self._floors = equalize(self._model.graph, self.layers, groups, extremes)

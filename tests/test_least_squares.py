@@ -1,6 +1,7 @@
 """Choosing and repairing, on problems with a known answer."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -78,11 +79,20 @@ def test_every_layer_is_a_matrix_product_of_its_rows(name):
     torch.testing.assert_close(product, site.output_rows(layer(x), rows))
 
 
-def test_a_gram_matrix_in_pieces_equals_the_whole():
-    rows, gram = torch.randn(2, 900, 700), Gram()
-    for piece in rows.split([1, 30, 400, 469], 1):
+@pytest.mark.parametrize(("most_bytes", "files"), [(1e9, 0), (1e6, 1), (0, 2)])
+def test_a_gram_matrix_in_pieces_equals_the_whole(most_bytes, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    rows, gram, other = torch.randn(2, 900, 700), Gram(most_bytes=most_bytes), Gram()
+    for piece in rows[:, :600].split([1, 30, 400, 169], 1):
         gram.add(piece)
-    torch.testing.assert_close(gram.total(), rows.mT @ rows, atol=1e-3, rtol=1e-4)
+    for piece in rows[:, 600:].split([290, 10], 1):
+        other.add(piece)
+    gram.merge(other.state())
+    whole, close = rows.mT @ rows, partial(torch.testing.assert_close, atol=1e-3, rtol=1e-4)
+    close(gram.total(), whole)
+    close(gram.diagonal(), whole.diagonal(dim1=1, dim2=2))
+    close(gram.last_column(), whole[:, :, -1])
+    assert len(list(tmp_path.glob("*/*"))) == files
 
 
 def folds(x, errors):

@@ -1,7 +1,12 @@
 """Gram matrices of a layer's rows, accumulated batch by batch."""
 
+import math
+from collections.abc import Iterable, Iterator
+
 import torch
 from torch import Tensor
+
+from secateurs._data.spool import Spool
 
 _BLOCK = 512
 _ROWS_AT_ONCE = 1024
@@ -12,75 +17,91 @@ TOO_WIDE = 12288
 
 
 class Gram:
-    """The sum of the outer products of rows, which are added as (groups, rows, columns)."""
+    """The sum of the outer products of rows, which are added as (groups, rows, columns).
 
-    def __init__(self, may_keep_rows: bool = True) -> None:
-        self._may_keep_rows = may_keep_rows
-        self._upper: Tensor | None = None
+    The sum is symmetric, so it is held as strips of rows that each start at the diagonal. Strips
+    beyond `most_bytes` lie on disk.
+    """
+
+    def __init__(self, may_keep_rows: bool = True, most_bytes: float = math.inf) -> None:
+        self._may_keep_rows, self._most_bytes = may_keep_rows, most_bytes
+        self._strips = Spool[Tensor]()
         self._pending: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
         # Rows are buffered, since adding a few at a time would be bound by memory traffic.
         self._pending.append(rows)
         count, columns = sum(each.shape[1] for each in self._pending), rows.shape[2]
-        keeps_rows = self._may_keep_rows and columns > _WIDE and self._upper is None
+        keeps_rows = self._may_keep_rows and columns > _WIDE and not self._strips
         enough = columns // 3 if keeps_rows else min(_ROWS_AT_ONCE, columns // 4)
         if count >= enough and (columns <= TOO_WIDE or not self._may_keep_rows):
             self._flush()
 
-    def merge(self, other: "Gram") -> None:
-        """Add another Gram matrix to this one."""
-        if other._upper is not None:
-            self._upper = other._upper if self._upper is None else self._upper + other._upper
-        for rows in other._pending:
+    def state(self) -> dict[str, list[Tensor]]:
+        """Return all that has been added, in the form that `merge` takes."""
+        return {"strips": [*self._strips], "rows": [*self._pending]}
+
+    def merge(self, state: dict[str, list[Tensor]]) -> None:
+        """Add the `state` of another Gram matrix to this one."""
+        self._add_strips(state["strips"])
+        for rows in state["rows"]:
             self.add(rows)
 
     def rows(self) -> Tensor | None:
         """Return the rows themselves if they are too few and wide to be summed, or else None."""
-        if self._upper is not None or self._pending[0].shape[2] <= _WIDE:
+        if self._strips or self._pending[0].shape[2] <= _WIDE:
             return None
         self._pending = [torch.cat(self._pending, 1)] if len(self._pending) > 1 else self._pending
         return self._pending[0]
 
     def total(self) -> Tensor:
         """Return the symmetric matrix, as (groups, columns, columns)."""
-        upper = self.summed()
-        return upper.triu().add_(upper.triu(1).mT)
+        for number, strip in enumerate(self.strips()):
+            (groups, height, width), start = strip.shape, number * _BLOCK
+            if number == 0:
+                whole = strip.new_empty(groups, width, width)
+            stop, square, rest = start + height, strip[:, :, :height], strip[:, :, height:]
+            whole[:, start:stop, start:stop] = square.triu().add_(square.triu(1).mT)
+            whole[:, start:stop, stop:], whole[:, stop:, start:stop] = rest, rest.mT
+        return whole
 
     def diagonal(self) -> Tensor:
         if (rows := self.rows()) is not None:
             return rows.square().sum(1)
-        return self.summed().diagonal(dim1=1, dim2=2)
+        return torch.cat([each.diagonal(dim1=1, dim2=2).clone() for each in self.strips()], 1)
 
     def keep_diagonal(self) -> None:
         """Free the rest. Each column is then a group of its own."""
-        if self._upper is not None or self._pending:
-            self._upper, self._pending = self.diagonal().reshape(-1, 1, 1).clone(), []
+        if self._strips or self._pending:
+            self._strips, self._pending = Spool.of([self.diagonal().reshape(-1, 1, 1)]), []
 
     def last_column(self) -> Tensor:
         if (rows := self.rows()) is not None:
             return (rows.mT @ rows[:, :, -1:])[:, :, 0]
-        return self.summed()[:, :, -1]
+        return torch.cat([each[:, :, -1].clone() for each in self.strips()], 1)
 
-    def summed(self) -> Tensor:
-        """Return the sum itself, of which only the upper triangle is complete."""
+    def strips(self) -> Iterator[Tensor]:
+        """Yield the sum's own tensors, or copies of those that lie on disk."""
         self._flush()
-        assert self._upper is not None
-        return self._upper
+        return iter(self._strips)
 
     def _flush(self) -> None:
         if not self._pending:
             return
         rows = torch.cat(self._pending, 1) if len(self._pending) > 1 else self._pending[0]
         self._pending = []
-        groups, count, columns = rows.shape
-        if extra := padding_for(count):
+        if extra := padding_for(rows.shape[1]):
             rows = torch.nn.functional.pad(rows, (0, 0, 0, extra))
-        if self._upper is None:
-            self._upper = rows.new_zeros(groups, columns, columns)
-        for start in range(0, columns, _BLOCK):
-            stop = start + _BLOCK
-            self._upper[:, start:stop, start:] += rows[:, :, start:stop].mT @ rows[:, :, start:]
+        starts = range(0, rows.shape[2], _BLOCK)
+        self._add_strips(rows[:, :, n : n + _BLOCK].mT @ rows[:, :, n:] for n in starts)
+
+    def _add_strips(self, strips: Iterable[Tensor]) -> None:
+        for number, strip in enumerate(strips):
+            if not self._strips:  # A GPU would spend its time waiting for the disk.
+                self._strips = Spool(self._most_bytes if strip.is_cpu else math.inf)
+            self._strips[number] = (
+                self._strips[number].add_(strip) if self._strips.has(number) else strip
+            )
 
 
 def padding_for(count: int) -> int:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from secateurs._graph.trace.sites import Site
 from secateurs._graph.trace.tails import Tail, tail_rows
 
 _WIDEST_FULL_GRADIENT = 2048
+# All layers' Gram matrices exist at once, but are used one at a time. So wide ones wait on disk.
+GRAM_BYTES = 4 * 2**20
 # Ranking units needs fewer rows than refitting does.
 _LEAST_INPUT_ROWS = 12288
 _INPUT_ROWS_EACH_COLUMN = 4
@@ -39,12 +42,16 @@ class OriginalRows:
     skip: Tensor | None
 
 
+def _gram() -> Gram:
+    return Gram(most_bytes=GRAM_BYTES)
+
+
 @dataclass
 class LayerStatistics:
     """The Gram matrices of one layer's inputs and of the gradients at its output."""
 
-    inputs: Gram = field(default_factory=Gram)  # with a last column of ones
-    gradients: Gram = field(default_factory=Gram)  # only the diagonal for very wide layers
+    inputs: Gram = field(default_factory=_gram)  # with a last column of ones
+    gradients: Gram = field(default_factory=_gram)  # only the diagonal for very wide layers
     weight: float = 0.0  # the total weight of the rows in `inputs`
     count: int = 0  # the number of those rows
     places: dict[int, int] = field(default_factory=dict)  # each batch's index in `Statistics.rows`
@@ -57,15 +64,26 @@ class Statistics:
     layers: dict[str, LayerStatistics]
     rows: Spool[list[OriginalRows]]  # for one layer and batch: a sample for each call of the layer
 
-    def merge(self, key: str, other: LayerStatistics, rows: dict[int, list[OriginalRows]]) -> None:
-        """Merge a layer's statistics from other batches, such as another process's."""
+    def state(self, key: str) -> dict[str, Any]:
+        """Return all of one layer's as tensors, numbers, lists and dicts."""
+        layer = self.layers[key]
+        return {
+            "inputs": layer.inputs.state(),
+            "gradients": layer.gradients.state(),
+            "weight": layer.weight,
+            "count": layer.count,
+            "rows": {n: [*map(vars, self.rows[place])] for n, place in layer.places.items()},
+        }
+
+    def merge(self, key: str, state: dict[str, Any]) -> None:
+        """Add a layer's `state` from other batches: another process's, or an earlier run's."""
         layer = self.layers.setdefault(key, LayerStatistics())
-        layer.inputs.merge(other.inputs)
-        layer.gradients.merge(other.gradients)
-        layer.weight, layer.count = layer.weight + other.weight, layer.count + other.count
-        for number, each in rows.items():
+        layer.inputs.merge(state["inputs"])
+        layer.gradients.merge(state["gradients"])
+        layer.weight, layer.count = layer.weight + state["weight"], layer.count + state["count"]
+        for number, samples in state["rows"].items():
             layer.places[number] = len(self.rows)
-            self.rows.append(each)
+            self.rows.append([OriginalRows(**each) for each in samples])
         layer.places = dict(sorted(layer.places.items()))
 
 

@@ -15,6 +15,8 @@ import torch
 
 from secateurs._data.scratch import explaining_full_disk
 
+_WORTH_COLLECTING_BYTES = 32e6
+
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
@@ -61,6 +63,21 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def freeing_copies(model: torch.nn.Module) -> Iterator[None]:
+    """Collect garbage before and after the block, if a copy of the model is worth the pause.
+
+    Copies of modules and an exporter's graphs hold reference cycles. Python collects those by the
+    number of objects, however large their tensors are.
+    """
+    is_large = sum(each.nbytes for each in model.parameters()) > _WORTH_COLLECTING_BYTES
+    if is_large:
+        gc.collect()
+    yield
+    if is_large:
+        gc.collect()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from secateurs._data import trees
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, option_name, summarise
 
-MEMORY_BYTES = 96 * 2**20
+MEMORY_BYTES = 48 * 2**20
 
 Item = TypeVar("Item")
 
@@ -53,9 +53,10 @@ class _Spilled:
 
 
 class Spool(Generic[Item]):
-    """Numbered items in insertion order. Those beyond `MEMORY_BYTES` are kept on disk."""
+    """Numbered items in insertion order. Those beyond `most_bytes` are kept on disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: float | None = None) -> None:
+        self._most_bytes = MEMORY_BYTES if most_bytes is None else most_bytes
         self._items: dict[int, Item | _Spilled] = {}
         self._bytes: dict[int, int] = {}
         self._used = 0
@@ -84,7 +85,7 @@ class Spool(Generic[Item]):
         strided = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
         storages = {storage.data_ptr(): storage for storage in strided}
         size = sum(storage.nbytes() for storage in storages.values())
-        if self._used + size <= MEMORY_BYTES or len(strided) < len(tensors):
+        if self._used + size <= self._most_bytes or len(strided) < len(tensors):
             self._items[key], self._bytes[key] = item, size
             self._used += size
         else:
@@ -94,6 +95,9 @@ class Spool(Generic[Item]):
         self._used -= self._bytes.pop(key, 0)
         if isinstance(item := self._items.pop(key), _Spilled):
             item.file.unlink()
+
+    def has(self, key: int) -> bool:
+        return key in self._items
 
     def append(self, item: Item) -> None:
         self[len(self)] = item

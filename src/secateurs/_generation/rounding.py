@@ -202,7 +202,7 @@ class Rounder:
         layers = {name: linear_layers(block)[name] for name in grams}
         with watching(layers, lambda name, x, _: grams[name].add(x.flatten(0, -2)[None])):
             _advance(streams.original, streams.contexts, number, block)
-        self.group.average([each.summed() for each in grams.values()])
+        self.group.average([strip for each in grams.values() for strip in each.strips()])
         return grams
 
     def _fit_last(
@@ -226,7 +226,7 @@ class Rounder:
                 ):
                     fold.add(x[:, rows], (target - output)[:, rows], weight[rows])
             self.group.average(
-                [x for f in folds for x in (f.gram.summed(), f.cross) if x is not None]
+                [x for f in folds for x in (*f.gram.strips(), f.cross) if x is not None]
             )
             fit = best_fit(folds[0], folds[1], with_offset=False)
             matrix = before + fit.change[0, :-1].T if fit else before

@@ -12,6 +12,7 @@ from secateurs._calibrate.divergence import divergence
 from secateurs._calibrate.precision import fast_products, passes_in_bfloat16
 from secateurs._calibrate.statistics import Statistics
 from secateurs._data.batches import Batch, rebatched
+from secateurs._data.isolation import freeing_copies
 from secateurs._data.models import named_tensors, throwaway
 from secateurs._data.spool import Spool
 from secateurs._evaluate.figures import Figures
@@ -91,7 +92,8 @@ def repair(
         workdir, f"{key}-{weights}{'-timed' * progress.clock.is_limited}", small, refit_in_place
     )
     if not any(tensor.isnan().any() for tensor in named_tensors(small).values()):
-        small, plan = edit.finished(small, plan)
+        with freeing_copies(small):
+            small, plan = edit.finished(small, plan)
         if _is_closer(small, edit, calibration):
             return Repaired(edit, small, plan)
     return Repaired(edit, *edit.applied())

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
 
 from torch import nn
 
-from secateurs._calibrate.moments import Gram
-from secateurs._calibrate.statistics import LayerStatistics, OriginalRows, Statistics
+from secateurs._calibrate.statistics import Statistics
 from secateurs._data.models import stored_tensors
 from secateurs._data.spool import Spool
 from secateurs._progress import Progress
@@ -16,31 +15,20 @@ from secateurs._store.workdir import Workdir
 
 
 def cached_statistics(workdir: Workdir, collect: Callable[[], Statistics]) -> Statistics:
-    """`collect` must give the same each time. Rows are kept by layer, as not all fit in memory."""
+    """`collect` must give the same each time. Each layer has a file, as not all fit in memory."""
     if workdir.folder is None:
         return collect()
-    fresh = cache(collect)
-    layers = workdir.remember(
-        "statistics",
-        lambda: fresh().layers,
-        lambda layers: {key: packed_layer(each) for key, each in layers.items()},
-        lambda stored: {key: unpacked_layer(each) for key, each in stored.items()},
-    )
-    rows: Spool[list[OriginalRows]] = Spool()
-    for number, layer in enumerate(layers.values()):
-        places = list(layer.places.values())
-        part = _silent(workdir).remember(
-            f"rows{number}",
-            lambda places=places: {place: fresh().rows[place] for place in places},  # type: ignore[misc]
-            lambda part: {place: [*map(vars, each)] for place, each in part.items()},
-            lambda stored: {
-                place: [OriginalRows(**x) for x in each] for place, each in stored.items()
-            },
-        )
+    fresh, resumed = cache(collect), Statistics({}, Spool())
+
+    def state_of(key: str) -> dict:
+        return fresh().state(key)
+
+    keys = workdir.remember("statistics", lambda: [*fresh().layers], dict.fromkeys, list)
+    for number, key in enumerate(keys):
+        state = _silent(workdir).remember(f"layer{number}", partial(state_of, key), dict, dict)
         if not fresh.cache_info().currsize:
-            for place, each in part.items():
-                rows[place] = each
-    return fresh() if fresh.cache_info().currsize else Statistics(layers, rows)
+            resumed.merge(key, state)
+    return fresh() if fresh.cache_info().currsize else resumed
 
 
 def cached_timing(workdir: Workdir, name: str, measure: Callable[[], TimingPair]) -> TimingPair:
@@ -72,14 +60,3 @@ def cached_repair(
 
 def _silent(workdir: Workdir) -> Workdir:
     return replace(workdir, progress=Progress(shown=False))
-
-
-def packed_layer(layer: LayerStatistics) -> dict:
-    return vars(layer) | {"inputs": vars(layer.inputs), "gradients": vars(layer.gradients)}
-
-
-def unpacked_layer(stored: dict) -> LayerStatistics:
-    layer = replace(LayerStatistics(**stored), inputs=Gram(), gradients=Gram())
-    for name in ("inputs", "gradients"):
-        vars(getattr(layer, name)).update(stored[name])
-    return layer

@@ -11,7 +11,6 @@ from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.replay import Programs
 from secateurs._progress import Progress
 from secateurs._repair.refit import refittable
-from secateurs._store.stages import packed_layer, unpacked_layer
 from secateurs._train.process_group import ProcessGroup
 
 _ALONE = ProcessGroup()
@@ -38,11 +37,9 @@ def shared_statistics(
         key for keys in processes.all_gather(list(own.layers)) for key in keys
     ):
         part = None
-        if not processes.is_leader and (layer := own.layers.get(key)):
-            rows = {number: own.rows[place] for number, place in layer.places.items()}
-            part = trees.mapped(torch.Tensor.cpu, (packed_layer(layer), rows))
+        if not processes.is_leader and key in own.layers:
+            part = trees.mapped(torch.Tensor.cpu, own.state(key))
         parts = processes.all_gather(part)
         for each in filter(None, parts) if processes.is_leader else ():
-            packed, rows = trees.mapped(lambda tensor: tensor.to(device), each)
-            own.merge(key, unpacked_layer(packed), rows)
+            own.merge(key, trees.mapped(lambda tensor: tensor.to(device), each))
     return own

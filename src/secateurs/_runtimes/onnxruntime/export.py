@@ -11,7 +11,7 @@ from torch import nn
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.distributions import unvalidated
-from secateurs._data.isolation import silenced
+from secateurs._data.isolation import freeing_copies, silenced
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
 from secateurs._graph.trace.record import record
@@ -102,7 +102,7 @@ def export(
         keep_float16: Leave a float16 model in float16 if it exports so, as suits a GPU.
     """
     failures: list[BaseException] = []
-    with silenced(), unvalidated(), _collecting(failures):
+    with freeing_copies(model), silenced(), unvalidated(), _collecting(failures):
         source = on_cpu(model, call, tuple(others))
         types = half_types(source)
         keeps = types == {torch.float16} and (like.is_float16 if like else keep_float16)
@@ -121,7 +121,7 @@ def traced_cnn(model: nn.Module, call: Call) -> Export | None:
     """Write an unchecked file with fixed shapes. Return None if it is more than a plain CNN."""
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return None
-    with silenced(), _collecting([]):
+    with freeing_copies(model), silenced(), _collecting([]):
         source, exported = on_cpu(model, call, ()), Export(Scratch(), (), write_traced)
         if not half_types(source) and all(
             x.name in _CNN_OPERATORS for x in record(source.model, source.call).nodes

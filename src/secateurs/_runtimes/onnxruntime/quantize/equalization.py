@@ -1,8 +1,8 @@
 """Evening out the ranges of a CNN's channels, without changing what it computes.
 
 Static int8 gives a whole tensor one range. The channels' ranges differ, around depthwise
-convolutions a hundredfold, so the small ones would be lost. Each channel is divided by a scale in the
-convolutions that make it, and multiplied by it in those that read it (Nagel et al., 2019).
+convolutions a hundredfold, so the small ones would be lost. Each channel is divided by a scale in
+the convolutions that make it, and multiplied by it in those that read it (Nagel et al., 2019).
 """
 
 from collections.abc import Mapping

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -109,12 +110,13 @@ def folded(file: Path) -> ModelProto:
     return model
 
 
-def find_weights(graph: GraphProto) -> list[Weight]:
+def find_weights(graph: GraphProto, parameters: Sequence[Tensor]) -> list[Weight]:
+    """A weight that equals one of the module's `parameters` shares its memory."""
     users, weights = users_of(graph), []
     for tensor in graph.initializer:
         if tensor.data_type != onnx.TensorProto.FLOAT or len(shape := tensor.dims) < 2:
             continue
-        values = torch.from_numpy(numpy_helper.to_array(tensor).copy())
+        values = _shared(numpy_helper.to_array(tensor), parameters)
         nodes = [node for node in users[tensor.name] if node.input[1:2] == [tensor.name]]
         kinds = {node.op_type for node in nodes} if nodes == users[tensor.name] else set()
         axes = tuple(range(len(shape)))
@@ -136,6 +138,14 @@ def find_weights(graph: GraphProto) -> list[Weight]:
             )
             weights.append(Weight(tensor.name, values, axes, rows, [], is_looked_up))
     return weights
+
+
+def _shared(array: np.ndarray, parameters: Sequence[Tensor]) -> Tensor:
+    for each in (x.detach() for x in parameters if x.shape == array.shape):
+        is_comparable = each.is_cpu and each.dtype == torch.float32 and each.is_contiguous()
+        if is_comparable and all(map(np.array_equal, each.numpy(), array)):
+            return each
+    return torch.from_numpy(array.copy())
 
 
 def users_of(graph: GraphProto) -> dict[str, list[NodeProto]]:
@@ -183,7 +193,7 @@ def without(model: ModelProto, initializers: set[str]) -> ModelProto:
     for number in reversed(range(len(model.graph.initializer))):
         if model.graph.initializer[number].name in initializers:
             del model.graph.initializer[number]
-    return copy.deepcopy(model) if initializers else model
+    return copy.deepcopy(model)
 
 
 def drop_unread_nodes(graph: GraphProto) -> None:

@@ -77,10 +77,10 @@ class OnnxQuantizer:
         self, source: OnnxArtifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
     ) -> None:
         self._source, self._calls = source, _accepted(source, calls)
-        self._model = folded(source.exported.file)
         self._shapes = declared_shapes(source.exported.file)
+        self._model = folded(source.exported.file)
         pool_means(self._model.graph, {name for name, x in self._shapes.items() if len(x) == 4})
-        weights = find_weights(self._model.graph)
+        weights = find_weights(self._model.graph, [*source.model.parameters()])
         self.layers = match_layers(weights, source.model, self._calls[0], dict(statistics))
         self._floors: dict[str, float] = {}
         if groups := find_groups(self._model.graph, self.layers):
@@ -90,9 +90,11 @@ class OnnxQuantizer:
         # A large table is kept out of the graph, which is copied and saved many times.
         self._lookups = [x for x in self._ties if x.weight.is_large_lookup and not self._ties[x]]
         self._model = without(self._model, {each.weight.name for each in self._lookups})
+        for layer in self.layers:  # One node of the graph before would keep all of it in memory.
+            layer.weight.nodes[:] = map(copy.deepcopy, layer.weight.nodes)
         self._smoothing: dict[int, Smoothing] = {}
         self._built: dict[Quantization, OnnxArtifact] = {}
-        self._rounded: dict[FileLayer, Tensor] = {}
+        self._rounded = Spool[Tensor]()  # by the index in `layers`
 
     @property
     def recurrent(self) -> set[str]:
@@ -255,10 +257,12 @@ class OnnxQuantizer:
         self._add_lookups(model, {x: in_int8(x) for x in self._lookups if x in allowed})
         divide_inputs(model.graph, smoothing, layers)
         for layer in layers:
-            if (smooth := smoothing.of(layer)).statistics and layer not in self._rounded:
-                self._rounded[layer] = int8.rounded_weights(smooth, bits, bool(self._ties[layer]))
+            smooth, number = smoothing.of(layer), self.layers.index(layer)
+            if layer.statistics and not self._rounded.has(number):
+                self._rounded[number] = int8.rounded_weights(smooth, bits, bool(self._ties[layer]))
             if smooth is not layer or layer.statistics:
-                int8.set_weights(model.graph, smooth, self._rounded.get(layer))
+                rounded = self._rounded[number] if layer.statistics else None
+                int8.set_weights(model.graph, smooth, rounded)
         nodes = [node for layer in layers for node in layer.weight.nodes]
         convolutions = {node.name for node in nodes if node.op_type == "Conv"}
         products = {node.name for node in nodes} - convolutions

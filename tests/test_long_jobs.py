@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from secateurs._api import memory
 from secateurs._api.analysed import analyse_inputs
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
+from secateurs._data.isolation import freeing_copies, isolated, without_collection
+from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._store.workdir import open_workdir
 
 
@@ -130,3 +133,23 @@ def test_a_job_that_exceeds_its_container_is_refused(
         memory.require_memory(wide, 32)
     monkeypatch.setenv("SECATEURS_MEMORY_GB", "1")
     memory.require_memory(wide, 32)
+
+
+@pytest.mark.parametrize(("width", "is_freed"), [(3000, True), (30, False)])
+def test_copies_of_a_large_model_do_not_wait_for_the_collector(width, is_freed):
+    with without_collection():
+        cycle = torch.nn.Identity()
+        cycle.itself, watched = [cycle], weakref.ref(cycle)
+        del cycle
+        assert watched() is not None
+        with freeing_copies(torch.nn.Linear(width, width)):
+            assert (watched() is None) == is_freed
+
+
+def test_the_quantizer_holds_no_copy_of_a_table():
+    model = torch.nn.Sequential(torch.nn.Embedding(9000, 120), torch.nn.Linear(120, 64))
+    runtime, call = OnnxRuntime(sec.Target()), Call((torch.randint(9000, (2, 6)),), {})
+    with isolated():
+        quantizer = runtime.quantizer(runtime.build(model, call), [call], {})
+    (table,) = (each.weight for each in quantizer.layers if each.weight.is_large_lookup)
+    assert table.values.data_ptr() == model[0].weight.data_ptr()

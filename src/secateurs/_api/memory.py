@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import torch
 
 from secateurs._calibrate.moments import TOO_WIDE
+from secateurs._calibrate.statistics import GRAM_BYTES
+from secateurs._data.devices import has_bfloat16
 from secateurs._data.spool import MEMORY_BYTES
 from secateurs._errors import SecateursError
 from secateurs._graph.analysis import Analysis
@@ -16,13 +19,15 @@ from secateurs._graph.trace.sites import Site
 
 _OVERRIDE = "SECATEURS_MEMORY_GB"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_WEIGHT_COPIES = 6  # the cut model, what the exporter holds, and both sides in the runtime
-_TABLE_COPIES = 3  # The quantizer keeps what is only looked up out of its graphs.
-_GRAM_COPIES = 5  # of the widest layer's, while it is factored
+# Of the weights that layers multiply by, and of tables, which stay out of the quantizer's graphs.
+_HELD_COPIES = 2, 1
+_EXPORT_COPIES = 4, 2  # while a file is written, quantized or opened
+_GRAM_COPIES = 6  # of the widest layer's, while it is factored
 _WIDEST_GRADIENT_GRAM = 2048
-_SPOOLS = 2
-# The exporter's objects and oneDNN's compiled kernels. A small model gives rise to few of either.
-_LIBRARY_BYTES, _LIBRARY_COPIES = 1.2e9, 50
+_SPOOLS = 4
+# The exporter's objects, and oneDNN's compiled kernels where it has them for bfloat16. A small
+# model gives rise to few of either.
+_EXPORTER_BYTES, _KERNEL_BYTES, _LIBRARY_COPIES = 0.2e9, 1e9, 50
 _ACTIVATION_BYTES = 200e6  # of one batch, in all layers together
 _LARGEST_BATCH = 32
 
@@ -52,20 +57,25 @@ def _needs(analysis: Analysis, batch_size: int) -> dict[str, float]:
     tensors = analysis.tensors.values()
     weights = float(sum(each.nbytes for each in tensors))
     multiplied = min(sum(sites[0].weight.bytes for sites in analysis.layers.values()), weights)
-    copies = _WEIGHT_COPIES * multiplied + _TABLE_COPIES * (weights - multiplied)
+    held, exporting = (
+        of_layers * multiplied + of_tables * (weights - multiplied)
+        for of_layers, of_tables in (_HELD_COPIES, _EXPORT_COPIES)
+    )
+    libraries = _EXPORTER_BYTES + _KERNEL_BYTES * has_bfloat16(torch.device("cpu"))
     needs = {
-        "copies of the weights": copies,
-        "the libraries' caches": min(_LIBRARY_BYTES, _LIBRARY_COPIES * weights),
+        "copies of the weights": held,
+        "the libraries' caches": min(libraries, _LIBRARY_COPIES * weights),
     }
-    if any(tensor.device.type != "cpu" for tensor in tensors):
-        return needs
-    grams = [_gram_bytes(sites[0]) for sites in analysis.layers.values()]
-    batch = _activation_bytes(analysis) * batch_size
-    return needs | {
-        "the layers' statistics": sum(grams) + _GRAM_COPIES * max(grams, default=0),
-        # With their gradients, and the caches until they move to disk.
-        "activations": 2 * batch + _SPOOLS * min(MEMORY_BYTES, 8 * batch),
-    }
+    steps = {"exporting": exporting}  # which never run at the same time
+    if all(tensor.is_cpu for tensor in tensors):
+        grams = [size for sites in analysis.layers.values() for size in _gram_bytes(sites[0])]
+        batch = _activation_bytes(analysis) * batch_size
+        needs["the layers' statistics"] = sum(min(each, GRAM_BYTES) for each in grams)
+        needs["cached activations"] = _SPOOLS * min(MEMORY_BYTES, 8 * batch)
+        steps["a batch's activations and gradients"] = 2 * batch
+        steps["solving the widest layer"] = _GRAM_COPIES * max(grams, default=0)
+    largest = max(steps, key=steps.__getitem__)
+    return needs | {largest: steps[largest]}
 
 
 def _activation_bytes(analysis: Analysis) -> float:
@@ -75,12 +85,14 @@ def _activation_bytes(analysis: Analysis) -> float:
     return sum(value.bytes for value in made if value in trace.varying) / analysis.call.size
 
 
-def _gram_bytes(site: Site) -> float:
+def _gram_bytes(site: Site) -> tuple[float, float]:
+    """Return the sizes of the Gram matrices of the inputs and of the gradients."""
     weights, columns = math.prod(site.weight.shape), max(site.columns, 1)
     groups = getattr(site.form, "groups", 1)
     outputs = weights / columns / groups
     inputs = columns**2 if columns <= TOO_WIDE else TOO_WIDE**2 / 3
-    return 4 * groups * (inputs + (outputs**2 if outputs <= _WIDEST_GRADIENT_GRAM else outputs))
+    gradients = outputs**2 if outputs <= _WIDEST_GRADIENT_GRAM else outputs
+    return 4 * groups * inputs, 4 * groups * gradients
 
 
 def _available() -> float:

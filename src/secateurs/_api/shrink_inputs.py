@@ -13,7 +13,7 @@ from secateurs._calibrate.calibration import Calibration
 from secateurs._costs.budget import Budget
 from secateurs._data.batches import Batch, Reader, Unpack
 from secateurs._data.calls import Forward
-from secateurs._data.isolation import isolated
+from secateurs._data.isolation import freeing_copies, isolated
 from secateurs._data.overlap import repeat_notes
 from secateurs._data.sampling import MOST_EXAMPLES_READ, draw_sample
 from secateurs._data.sources import is_shuffled, open_source
@@ -141,7 +141,8 @@ def _read(
     subgroups = _subgroups(options, given, (evaluation or source).count)
 
     progress.say("Finding the coupled channels")
-    analysis = analyse(read.model, source.example.call.fresh(), options.protect, model)
+    with freeing_copies(read.model):
+        analysis = analyse(read.model, source.example.call.fresh(), options.protect, model)
     analysis = with_experts(analysis) if extensions.can_rank_experts else analysis
     analysis, _ = linked_groups(with_knobs(analysis, options.uniform))
     peak = require_memory(analysis, batch_size := batch_size_for(analysis))

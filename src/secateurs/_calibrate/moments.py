@@ -145,10 +145,12 @@ def column_scales(squares: Tensor) -> Tensor:
 
 def damped_cholesky(matrix: Tensor, damping: float) -> Tensor:
     """Factor `matrix + damping * I`, with more damping if rounding has made it indefinite."""
+    # The diagonal is changed and put back, since a copy of a wide matrix would set the peak memory.
+    undamped = (diagonal := matrix.diagonal(dim1=1, dim2=2)).clone()
     while True:
-        damped = matrix.clone()
-        damped.diagonal(dim1=1, dim2=2).add_(damping)
-        factor, failed = torch.linalg.cholesky_ex(damped)
+        diagonal.add_(damping)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        diagonal.copy_(undamped)
         if not failed.any() or damping > 1e30:
             return factor
         damping = max(10 * damping, 1e-6)

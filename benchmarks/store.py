@@ -16,9 +16,15 @@ def save_row(suite: str, name: str, figures: dict, origin: dict) -> None:
 
 
 def load_rows(suite: str) -> dict[str, dict]:
-    """Return the figures of the suite's measured rows, by name."""
+    """Return the figures of the suite's measured rows by name, each with its kind of CPU."""
     rows = [json.loads(file.read_text()) for file in sorted((RESULTS / suite).glob("*.json"))]
-    return {row["name"]: row["figures"] for row in rows}
+    return {row["name"]: row["figures"] | {"cpu": _kind(row["machine"])} for row in rows}
+
+
+def _kind(machine: dict) -> str:
+    family = re.search(r"Xeon|EPYC", name := machine.get("cpu", ""))
+    lacks_vnni = "VNNI" not in machine.get("features", "VNNI")
+    return (family[0] if family else name) + " without VNNI" * lacks_vnni
 
 
 def cache_file(group: str, name: str, suffix: str = "") -> Path:

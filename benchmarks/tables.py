@@ -36,7 +36,7 @@ def _quality(value: float) -> str:
 
 def _budgets(rows: Rows) -> Table:
     header = ["Model", "Budget", "Original", "Result", "MACs kept", "Speed-up, reported"]
-    yield [*header, "Timed again", "Under, within, over", "Time", "One pass", "Peak memory"]
+    yield [*header, "Timed again", "Under, within, over", "Time", "One pass", "Peak memory", "CPU"]
     for name, row in _in_order(rows, defined.BUDGETS):
         model, options = defined.BUDGETS[name]
         chose = f", {row['chose']}" if "methods" in options else ""
@@ -53,15 +53,16 @@ def _budgets(rows: Rows) -> Table:
             f"{row['seconds']:.0f} s",
             f"{row['pass_seconds']:.1f} s",
             f"{row['peak_gb']:.1f} GB",
+            row["cpu"],
         ]
 
 
 def _peers(rows: Rows) -> Table:
     def cells(row: dict) -> list[str]:
         costs = f"{row['speedup']:.2f}x", f"{row['macs']:.0%}"
-        return [*costs, _quality(row["result"]), f"{100 * row['drop']:.2f}"]
+        return [*costs, _quality(row["result"]), f"{100 * row['drop']:.2f}", row["cpu"]]
 
-    yield ["Model", "Budget", "Tool", "Speed-up", "MACs kept", "Result", "Points lost"]
+    yield ["Model", "Budget", "Tool", "Speed-up", "MACs kept", "Result", "Points lost", "CPU"]
     for ours, own in _in_order(load_rows("budgets"), defined.BUDGETS):
         names = [name for name, (compared, _) in defined.PEERS.items() if compared == ours]
         if theirs := _in_order(rows, names):
@@ -70,7 +71,7 @@ def _peers(rows: Rows) -> Table:
         for name, row in theirs:
             peer = defined.PEERS[name][1]
             if "failure" in row:
-                yield ["", "", f"{peer}: {row['failure']}", *[""] * 4]
+                yield ["", "", f"{peer}: {row['failure']}", *[""] * 5]
             else:
                 yield ["", "", f"{peer}, {row['variant']}", *cells(row)]
 
@@ -92,7 +93,7 @@ def _quantization(rows: Rows) -> Table:
 
 def _auto(rows: Rows, settings: dict = defined.AUTO) -> Table:
     header = ["Model", "Tool", "Chose", "Speed-up", "Size", "Original", "Result"]
-    yield [*header, "Under, within, over", "Time", "One pass", "Peak memory"]
+    yield [*header, "Under, within, over", "Time", "One pass", "Peak memory", "CPU"]
     for name, row in _in_order(rows, settings):
         model, tool = settings[name]
         own = [""] * 4
@@ -102,12 +103,12 @@ def _auto(rows: Rows, settings: dict = defined.AUTO) -> Table:
             own = [", ".join(map(str, row.get("timings", {}).values())), f"{row['seconds']:.0f} s"]
             own += f"{row['pass_seconds']:.0f} s", f"{row['peak_gb']:.1f} GB"
         if "failure" in row:
-            yield [model, f"{tool}: {row['failure']}", *[""] * 9]
+            yield [model, f"{tool}: {row['failure']}", *[""] * 10]
             continue
         costs = f"{row['speedup']:.2f}x", f"{row['size_mb']:.1f} MB"
         cosine = f", cosine {row['cosine']:.3f}" if "cosine" in row else ""
         quality = _quality(row["original"]), _quality(row["result"]) + cosine
-        yield [model, tool, row.get("chose", ""), *costs, *quality, *own]
+        yield [model, tool, row.get("chose", ""), *costs, *quality, *own, row["cpu"]]
 
 
 def _generation(rows: Rows) -> Table:
@@ -166,7 +167,7 @@ def _adapted_families(rows: Rows) -> Table:
 
 
 def _training(rows: Rows) -> Table:
-    yield ["Model", "Budget", "Steps", "Original", "Result", "Timed again", "Time"]
+    yield ["Model", "Budget", "Steps", "Original", "Result", "Timed again", "Time", "CPU"]
     for name, row in _in_order(rows, defined.TRAINING):
         model, options = defined.TRAINING[name]
         yield [
@@ -177,6 +178,7 @@ def _training(rows: Rows) -> Table:
             f"**{_quality(row['result'])}**",
             f"{row['speedup']:.2f}x",
             f"{row['minutes']:.0f} min",
+            row["cpu"],
         ]
 
 

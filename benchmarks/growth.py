@@ -3,7 +3,7 @@
 import time
 
 import secateurs as sec
-from benchmarks.machine import peak_gb
+from benchmarks.machine import watching_memory
 from benchmarks.rows import GROWTH
 from benchmarks.tasks import case, has_data
 
@@ -17,5 +17,6 @@ def run(name: str) -> dict:
     model, (images, _) = cifar.pretrained(20), cifar.images("train")
     options = {"eval_data": images[:8], "target": sec.Target(runtime="torch"), "progress": False}
     start = time.perf_counter()
-    sec.shrink(model, images, macs=0.5, max_examples=int(name), **options)
-    return {"seconds": time.perf_counter() - start, "peak_gb": peak_gb()}
+    with watching_memory() as memory:  # Reading the images takes more memory than `shrink` does.
+        sec.shrink(model, images, macs=0.5, max_examples=int(name), **options)
+    return {"seconds": time.perf_counter() - start, "peak_gb": memory["peak_gb"]}

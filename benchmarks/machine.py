@@ -43,24 +43,27 @@ def peak_gb() -> float:
 
 @contextmanager
 def watching_memory() -> Iterator[dict]:
-    """Yield figures that gain the peak memory, with and without the pages of mapped files.
+    """Yield figures that gain the peak memory in the block, with and without mapped files' pages.
 
     The system takes those pages back when memory is short, so only the rest must fit.
     """
     import psutil
 
-    figures, done = {"unmapped_gb": 0.0}, threading.Event()
+    figures, done = {"unmapped_gb": 0.0, "peak_gb": 0.0}, threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.05):
+        while not done.wait(0.02):
             now = psutil.Process().memory_info()
             unmapped = (now.rss - getattr(now, "shared", 0)) / 1e9
             figures["unmapped_gb"] = max(figures["unmapped_gb"], unmapped)
+            figures["peak_gb"] = max(figures["peak_gb"], now.rss / 1e9)
 
+    earlier_peak = peak_gb()
     (thread := threading.Thread(target=watch)).start()
     try:
         yield figures
     finally:
         done.set()
         thread.join()
-    figures["peak_gb"] = peak_gb()
+    if peak_gb() > earlier_peak:  # The system's own count is exact, where samples may miss a peak.
+        figures["peak_gb"] = peak_gb()

@@ -34,6 +34,7 @@ BUDGETS = _named(
     ("ResNet-56", {"macs": 0.2}),
     ("ResNet-56", {"speedup": 1.5}),
     ("ResNet-56", {"speedup": 1.5, "minutes": 6}),
+    ("ResNet-56", {"speedup": 1.5, "minutes": 12}),
     ("ResNet-50", {"speedup": 1.5}),
     ("ResNet-50", {"speedup": 1.5, "minutes": 16}),
     ("ResNet-50", {"speedup": 1.5} | _LOW_RANK),
@@ -42,6 +43,7 @@ BUDGETS = _named(
     ("DistilBERT", {"speedup": 3}),
     ("DistilBERT", {"speedup": 3} | _LOW_RANK),
     ("DistilBERT", {"speedup": 4, "minutes": 8}),
+    ("DistilBERT", {"speedup": 4, "minutes": 15}),
     ("ViT-B", {"speedup": 1.25, "minutes": 24}),
     ("ViT-B/16", {"speedup": 1.5}),
     ("ViT-B/16", {"speedup": 1.5} | _LOW_RANK),
@@ -50,7 +52,7 @@ BUDGETS = _named(
 )
 
 TRAINING = _named(
-    ("ResNet-56", {"macs": 0.5, "steps": 3000}),
+    ("ResNet-56", {"macs": 0.5, "steps": 6000}),
     ("ResNet-56", {"macs": 0.33, "steps": 6000}),
     ("DistilBERT", {"speedup": 5, "steps": 1500, "augment": "auto"}),
     ("ResNet-18", {"speedup": 1.3, "steps": 150}),

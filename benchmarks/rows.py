@@ -51,7 +51,9 @@ BUDGETS = _named(
 
 TRAINING = _named(
     ("ResNet-56", {"macs": 0.5, "steps": 6000}),
+    ("ResNet-56", {"macs": 0.5, "steps": 3500, "minutes": 28}),
     ("ResNet-56", {"macs": 0.33, "steps": 6000}),
+    ("ResNet-56", {"macs": 0.33, "steps": 3500, "minutes": 28}),
     ("DistilBERT", {"speedup": 5, "steps": 1500, "augment": "auto"}),
     ("ResNet-18", {"speedup": 1.3, "steps": 150}),
 )

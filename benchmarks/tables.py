@@ -40,10 +40,9 @@ def _budgets(rows: Rows) -> Table:
     for name, row in _in_order(rows, defined.BUDGETS):
         model, options = defined.BUDGETS[name]
         chose = f", {row['chose']}" if "methods" in options else ""
-        minutes = f", `minutes={options['minutes']}`" if "minutes" in options else ""
         yield [
             model,
-            f"`{defined.budget_of(options)}`{minutes}{chose}",
+            _budget_and_minutes(options) + chose,
             _quality(row["original"]),
             f"**{_quality(row['result'])}**",
             f"{row['macs']:.0%}",
@@ -166,13 +165,18 @@ def _adapted_families(rows: Rows) -> Table:
         yield [outcome, str(len(families)), ", ".join(families)]
 
 
+def _budget_and_minutes(options: dict) -> str:
+    minutes = f", `minutes={options['minutes']}`" if "minutes" in options else ""
+    return f"`{defined.budget_of(options)}`{minutes}"
+
+
 def _training(rows: Rows) -> Table:
     yield ["Model", "Budget", "Steps", "Original", "Result", "Timed again", "Time", "CPU"]
     for name, row in _in_order(rows, defined.TRAINING):
         model, options = defined.TRAINING[name]
         yield [
             model,
-            f"`{defined.budget_of(options)}`",
+            _budget_and_minutes(options),
             f"{options['steps']:,}",
             _quality(row["original"]),
             f"**{_quality(row['result'])}**",

@@ -15,6 +15,7 @@ from secateurs._data.calls import as_call
 from secateurs._graph.trace.replay import Programs
 from secateurs._methods import reconstruction
 from secateurs._repair import descent
+from secateurs._repair.block_errors import BlockErrors
 from secateurs._repair.blocks import END, START, block_ends, boundaries, own_parameters
 
 pytestmark = [
@@ -76,7 +77,8 @@ def texts():
 
 
 def factored():
-    return deep(), smooth_images(320, 16), {"methods": ("lowrank",)}
+    # At lower ranks, most of the error is beyond any weights.
+    return deep(), smooth_images(320, 16), {"methods": ("lowrank",), "macs": 0.55}
 
 
 def weight_normed():
@@ -94,9 +96,8 @@ def test_spare_minutes_lower_the_error_on_new_examples_and_keep_the_cut(job):
     model, data, options = job()
     original, new = copy.deepcopy(model), rows(data, slice(128))
     data = [rows(data, slice(128, None))]
-    quick, patient = (
-        shrink(model, data, macs=0.3, eval_data=[new], minutes=x, **options) for x in (None, 10)
-    )
+    options = {"macs": 0.3, "eval_data": [new]} | options
+    quick, patient = (shrink(model, data, minutes=x, **options) for x in (None, 10))
     errors = [x.report.to_dict()["output_error"] for x in (quick, patient)]
     assert errors[1] < 0.95 * errors[0]
     assert patient.plan.kept == quick.plan.kept
@@ -130,6 +131,47 @@ def test_the_steps_end_when_the_time_does(monkeypatch, time):
     monkeypatch.setattr(torch.optim.Adam, "zero_grad", slow_step)
     shrink(deep(), smooth_images(256, 16), macs=0.3, minutes=2)
     assert 80 < time.now <= 120
+
+
+def test_blocks_are_fitted_before_training_in_the_time_that_it_leaves(monkeypatch, time):
+    def slow_step(*_):
+        time.now += 1
+
+    monkeypatch.setattr(torch.optim.Adam, "step", slow_step)
+    result = shrink(deep(), smooth_images(256, 16), macs=0.3, steps=200, minutes=7)
+    assert 300 < time.now <= 420
+    assert result.report.to_dict()["training"]["steps"] == 200
+
+
+def test_fitting_blocks_before_a_short_training_lowers_the_error():
+    model, x = deep(), smooth_images(448, 16)
+    options = {"macs": 0.3, "steps": 10, "eval_data": x[:128]}
+    quick, patient = (shrink(model, x[128:], minutes=each, **options) for each in (None, 10))
+    errors = [each.report.to_dict()["output_error"] for each in (quick, patient)]
+    assert errors[1] < 0.95 * errors[0]
+
+
+def test_blocks_are_fitted_on_training_examples_but_never_on_those_that_validate(monkeypatch):
+    def recorded(self, batches):
+        seen.extend(row for batch in batches for row in batch.call.args[0][:, 0].tolist())
+        return start(self, batches)
+
+    seen, start = [], BlockErrors.on
+    monkeypatch.setattr(BlockErrors, "on", recorded)
+    monkeypatch.setattr(reconstruction, "_MOST_COPIES", 12)
+    x = torch.randn(600, 8)
+    shrink(mlp(8, 48, 48, 3), x, macs=0.3, steps=2, max_examples=128, eval_data=x[:8], minutes=10)
+    assert len(seen) == len(set(seen)) > 500
+
+
+def test_training_resumes_from_the_blocks_that_were_fitted_before(monkeypatch, tmp_path):
+    model, x = mlp(8, 48, 48, 3), torch.randn(512, 8)
+    options = {"macs": 0.3, "steps": 8, "minutes": 10, "workdir": tmp_path}
+    first = shrink(model, x, **options)
+    monkeypatch.setattr(reconstruction, "_MOST_EPOCHS", 1)  # as if less time were left
+    again = shrink(model, x, **options)
+    assert same_weights(first.model, again.model)
+    assert "fitting whole blocks" in str(again.report)
 
 
 def test_a_model_that_rejects_varied_examples_still_gets_a_result():

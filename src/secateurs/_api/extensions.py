@@ -123,8 +123,9 @@ class Extensions:
     def fits_blocks(self, budget: Budget) -> bool:
         """Only a search that ends with one candidate can give it all the time that is left."""
         has_one_result = bool(budget.given) and not budget.wants_fastest
-        is_refined = bool(self.steps or self._rollouts)
-        return self._progress.clock.is_limited and has_one_result and not is_refined
+        is_trained_first = self._options.has_gates or self._options.schedule == "rounds"
+        can_be_fitted = not (is_trained_first or self._rollouts)
+        return self._progress.clock.is_limited and has_one_result and can_be_fitted
 
     def hooks(self, baseline: Baseline, workdir: Workdir, budget: Budget) -> Hooks:
         options, calibration, progress = self._options, baseline.calibration, self._progress
@@ -144,9 +145,8 @@ class Extensions:
             )
         if options.steps:
             done = options.gated_steps if options.has_gates else 0
-            training = Refinement(
-                self._coordinator, baseline, workdir, options.schedule, done, self._rollouts
-            )
+            how = options.schedule, done, self._rollouts, self.fits_blocks(budget)
+            training = Refinement(self._coordinator, baseline, workdir, *how)
             return replace(hooks, refine=training)
         if self._rollouts:
             sizes = self._max_examples, batch_size_for(baseline.analysis)

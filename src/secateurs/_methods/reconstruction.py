@@ -4,10 +4,10 @@ Least squares fits one layer at a time. Here a block's layers are fitted togethe
 steps, to the original's activation at its end. Both models' activations are cached.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -40,15 +40,20 @@ _MOST_EPOCHS = 120  # over the examples, with each copy counted
 _SHARE_OF_TIME = 0.9
 
 
-def reconstructed(baseline: Baseline, repaired: Repaired) -> Repaired:
-    """Return `repaired` itself if there is no time, or if its divergence would not fall."""
+def reconstructed(
+    baseline: Baseline, repaired: Repaired, more: Iterable[Batch] = (), seconds_after: float = 0
+) -> Repaired:
+    """Return `repaired` itself if there is no time, or if its divergence would not fall.
+
+    `more` are examples besides the calibration's, and `seconds_after` are left free for training.
+    """
     edit, calibration, clock = repaired.edit, baseline.calibration, baseline.progress.clock
     if not edit.needs_repair or edit.analysis.mixtures or not calibration.validation:
         return repaired
     start, before = clock.elapsed, baseline.divergence_of(repaired.model)
     validated = sum(batch.size for batch in calibration.validation)
     a_pass = max(clock.elapsed - start, 1e-9) * calibration.count / validated
-    seconds = _SHARE_OF_TIME * (clock.left - clock.reserved)
+    seconds = _SHARE_OF_TIME * (clock.left - clock.reserved - seconds_after)
     if seconds < _LEAST_PASSES * a_pass:
         return repaired
 
@@ -63,7 +68,7 @@ def reconstructed(baseline: Baseline, repaired: Repaired) -> Repaired:
     copies = min(round(seconds / a_pass / _PASSES_FOR_A_COPY), _MOST_COPIES)
     # The search's result must survive a full disk, or a model that rejects a varied example.
     with suppress(SecateursError), seeded(0), fast_products(edit.analysis, calibration):
-        for name in _fit_blocks(bare, free, baseline, repaired, copies, seconds):
+        for name in _fit_blocks(bare, free, baseline, repaired, more, copies, seconds):
             assign(model, name, ours[name].data)
 
     if not (after := baseline.divergence_of(model)) < before:
@@ -81,6 +86,7 @@ def _fit_blocks(
     free: set[str],
     baseline: Baseline,
     repaired: Repaired,
+    more: Iterable[Batch],
     copies: int,
     seconds: float,
 ) -> Iterator[str]:
@@ -89,10 +95,16 @@ def _fit_blocks(
     end, programs = progress.clock.elapsed + seconds, Programs(model, bfloat16=baseline.bfloat16)
     errors = BlockErrors(programs, edit.analysis, edit.kept, edit.ranks, baseline.bfloat16)
     originals = Spool.of(_small(_fitted_examples(calibration), calibration, errors))
-    validation = Spool.of(_small(iter(calibration.validation), calibration, errors))
-    batches = Spool.of(chain(validation, _with_copies(originals, copies, errors)))
     if not originals:
         return
+    wanted = max(copies, 1) * len(originals)
+    # A new example gains more than a varied copy of a known one.
+    new = islice(_small(iter(more), calibration, errors), wanted - len(originals))
+    for batch in _while_cached(new, errors):
+        originals.append(batch)
+    validation = Spool.of(_small(iter(calibration.validation), calibration, errors))
+    fitted = _with_copies(originals, round(wanted / len(originals)))
+    batches = Spool.of(chain(validation, _while_cached(fitted, errors)))
     numbers = range(len(validation), len(batches)), range(len(validation))
     with closing(errors.on(batches)):
         blocks = [*pairwise(errors.ends)]
@@ -131,12 +143,19 @@ def _small(
     return rebatched(batches, size) if calibration.divisible else batches
 
 
-def _with_copies(batches: Spool[Batch], copies: int, errors: BlockErrors) -> Iterator[Batch]:
-    """Yield the batches and then varied copies of them, for as long as the cache has room."""
-    room = _MOST_CACHED_BYTES
-    for copy in range(max(copies, 1)):
+def _with_copies(batches: Spool[Batch], copies: int) -> Iterator[Batch]:
+    """Yield the batches without labels, and then copies of those that can be varied."""
+    for copy in range(copies):
         for batch in batches:
             call = varied(batch.call) if copy else batch.call
-            if room > 0 and (call is not batch.call or not copy):
-                room -= batch.size * errors.example_bytes
+            if call is not batch.call or not copy:
                 yield Batch(call, None)
+
+
+def _while_cached(batches: Iterable[Batch], errors: BlockErrors) -> Iterator[Batch]:
+    """Yield batches for as long as the cache has room for their activations."""
+    room = _MOST_CACHED_BYTES
+    for batch in batches:
+        yield batch
+        if (room := room - batch.size * errors.example_bytes) <= 0:
+            return

@@ -36,6 +36,15 @@ class TrainData:
         held_out = Spool.of(map(convert, self.held_out))
         return TrainData(lambda number: convert(self.batch(number)), held_out, self.length)
 
+    def besides(self, known: Iterable[Batch]) -> Iterator[Batch]:
+        """Yield the examples of one epoch that are not among the `known` ones."""
+        indices = _indices(known)
+        for number in range(self.length):
+            for batch in self.batch(number):
+                is_new = ~np.isin(_indices([batch]), indices)
+                if is_new.any():
+                    yield batch if is_new.all() else batch.rows(np.flatnonzero(is_new))
+
 
 class ExamplePool:
     """The examples that training may draw on.

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secateurs._clock import Clock
 from secateurs._data.calls import Call
 from secateurs._data.isolation import isolated
 from secateurs._progress import Progress
@@ -22,6 +23,7 @@ from secateurs._train.state import Recipe, TrainState, lr_factor
 _VALIDATIONS = 4
 _NORM_BATCHES = 16
 _CHECKPOINT_SECONDS = 60
+_TIMED_STEPS = 9
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,18 @@ def train(
         restore(student, best.weights)
     student.zero_grad()
     return TrainResult(step, best.first_loss, best.loss)
+
+
+def expected_seconds(state: TrainState, recipes: list[Recipe], clock: Clock) -> float:
+    """Estimate the time of `train` from its first steps, which change the student."""
+    config, times = state.config, [clock.elapsed]
+    mode, optimizer = fastest_mode(state, config.data.held_out[0]), _adam(state, recipes)
+    for step in range(min(_TIMED_STEPS, config.steps)):
+        _step(state, recipes, optimizer, mode, step)
+        times.append(clock.elapsed)
+    # A validation runs both models on the held-out batches, which takes about half a step each.
+    validating = _VALIDATIONS * (len(config.data.held_out) + _NORM_BATCHES)
+    return float(np.median(np.diff(times))) * (config.steps + validating)
 
 
 def _adam(state: TrainState, recipes: list[Recipe]) -> torch.optim.Adam:

@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from secateurs._clock import Clock
 from secateurs._data.isolation import isolated
-from secateurs._data.models import named_tensors, throwaway
+from secateurs._data.models import named_tensors, own_copy, throwaway
 from secateurs._errors import SecateursError
 from secateurs._graph.surgery.plan import Plan
 from secateurs._progress import Progress
 from secateurs._store.fingerprint import fingerprint
 from secateurs._train.best_checkpoint import restore, snapshot
-from secateurs._train.loop import TrainResult, train
+from secateurs._train.loop import TrainResult, expected_seconds, train
 from secateurs._train.losses import fastest_mode
 from secateurs._train.state import Recipe, RecipeSpec, TrainConfig, TrainState, prepare
 
@@ -69,6 +70,14 @@ def require_trainable(model: nn.Module, config: TrainConfig, protected: Collecti
     with isolated(config.seed), _trainable(student := throwaway(model), protected):
         state, _ = _prepare_phase(student, model, config, Phase(range(config.steps)))
         fastest_mode(state, state.config.data.held_out[0])
+
+
+def phase_seconds(
+    student: nn.Module, teacher: nn.Module, config: TrainConfig, phase: Phase, clock: Clock
+) -> float:
+    """Estimate how long `train_phase` would take. The student is not changed."""
+    with isolated(config.seed), _trainable(student := own_copy(student), phase.protected):
+        return expected_seconds(*_prepare_phase(student, teacher, config, phase), clock)
 
 
 def _prepare_phase(

@@ -1,20 +1,26 @@
 """Training a repaired candidate of `shrink`: after its cut, and for a deep cut also halfway."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from secateurs._evaluate.costs import count_macs
 from secateurs._evaluate.figures import Figures, TrainingFigures, merged
 from secateurs._methods.baseline import Baseline
+from secateurs._methods.reconstruction import reconstructed
 from secateurs._methods.repair import Repaired, repair
+from secateurs._store.fingerprint import fingerprint
 from secateurs._store.plan_file import attach
 from secateurs._store.workdir import Workdir
+from secateurs._train.best_checkpoint import restore, snapshot
 from secateurs._train.coordinator import Coordinator
-from secateurs._train.phase import Phase
+from secateurs._train.phase import Phase, phase_seconds
 from secateurs._train.rollouts import Rollouts, train_on_rollouts
 from secateurs._train.rounds import first_round, second_round
 from secateurs._train.shared_statistics import shared_statistics
+from secateurs._train.state import TrainConfig
 
 _DEEP = 0.15  # the share of MACs below which a cut is made in two rounds
+_SLOWER_TRAINING = 1.1  # than its first steps suggest
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Refinement:
     schedule: str  # empty for the default
     steps_done: int  # before the cut
     rollouts: Rollouts | None
+    fits_blocks: bool  # first, in the time that the training will leave
 
     def __call__(self, repaired: Repaired) -> Repaired:
         config, analysis, done = self.coordinator.config, self.baseline.analysis, self.steps_done
@@ -42,6 +49,8 @@ class Refinement:
                 Phase(range(done, config.steps), repaired.plan, analysis.protected),
                 self.workdir.folder,
             )
+            if self.fits_blocks and not done:
+                repaired = self._with_fitted_blocks(repaired, config, phase)
             if self.rollouts:
                 result = train_on_rollouts(
                     repaired.model, self.rollouts, config, phase, self.coordinator.progress, folder
@@ -55,6 +64,28 @@ class Refinement:
                 loss_after=result.loss_after,
             )
         return replace(repaired, figures=merged(repaired.figures, Figures(training=figures)))
+
+    def _with_fitted_blocks(
+        self, repaired: Repaired, config: TrainConfig, phase: Phase
+    ) -> Repaired:
+        """The weights depend on the clock, so training can resume only if they are remembered."""
+        teacher, clock = self.baseline.analysis.model, self.coordinator.progress.clock
+        calibration = self.baseline.calibration
+
+        def fit() -> Repaired:
+            seconds = phase_seconds(repaired.model, teacher, config, phase, clock)
+            more = config.data.besides(chain(calibration.batches, calibration.validation))
+            return reconstructed(self.baseline, repaired, more, _SLOWER_TRAINING * seconds)
+
+        def pack(fitted: Repaired) -> dict:
+            return {"weights": snapshot(fitted.model), "notes": fitted.figures.notes}
+
+        def unpack(stored: dict) -> Repaired:
+            restore(repaired.model, stored["weights"])
+            return replace(repaired, figures=replace(repaired.figures, notes=stored["notes"]))
+
+        weights = self.workdir.folder and fingerprint([repaired.model])[:12]
+        return self.workdir.remember(f"blocks-{weights}", fit, pack, unpack)
 
     def _in_two_rounds(self, repaired: Repaired, steps: int) -> Repaired | None:
         """Make the same cut with training halfway. Return None if the model does not allow it."""

@@ -77,8 +77,7 @@ def texts():
 
 
 def factored():
-    # At lower ranks, most of the error is beyond any weights.
-    return deep(), smooth_images(320, 16), {"methods": ("lowrank",), "macs": 0.55}
+    return deep(), smooth_images(320, 16), {"methods": ("lowrank",)}
 
 
 def weight_normed():
@@ -96,8 +95,9 @@ def test_spare_minutes_lower_the_error_on_new_examples_and_keep_the_cut(job):
     model, data, options = job()
     original, new = copy.deepcopy(model), rows(data, slice(128))
     data = [rows(data, slice(128, None))]
-    options = {"macs": 0.3, "eval_data": [new]} | options
-    quick, patient = (shrink(model, data, minutes=x, **options) for x in (None, 10))
+    quick, patient = (
+        shrink(model, data, macs=0.3, eval_data=[new], minutes=x, **options) for x in (None, 10)
+    )
     errors = [x.report.to_dict()["output_error"] for x in (quick, patient)]
     assert errors[1] < 0.95 * errors[0]
     assert patient.plan.kept == quick.plan.kept

@@ -126,6 +126,18 @@ SERVING = {
     **_beside_peers("DistilBERT, as an ONNX file", {"speedup": 10}, peers=()),
 }
 
+# The budgets that rest on int8, for CPUs on which it saves much less time.
+WITHOUT_VNNI = {
+    **_beside_peers("ResNet-50", {"speedup": 6}),
+    **_beside_peers("ViT-B", {"speedup": 5}),
+    **_beside_peers("MobileNetV3", {"max_drop": 0.01}, peers=(_CONFIGURED, "NNCF")),
+    **_beside_peers("DistilBERT", {"speedup": 10}),
+    **_beside_peers("MiniLM", {"speedup": 3}),
+    **_beside_peers("BERT NER", {"speedup": 5}),
+    **_beside_peers("ResNet-50, on OpenVINO", {"max_drop": 0.01}, peers=("NNCF",)),
+    **_beside_peers("DistilBERT, as an ONNX file", {"speedup": 10}, peers=()),
+}
+
 # Each row is a model, a runtime, and the budget of `shrink` or the name of another quantizer. A
 # budget that is a pair is so many times the figure of another row.
 GENERATION = {

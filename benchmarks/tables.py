@@ -250,6 +250,7 @@ def _families(rows: Rows) -> Table:
 TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
     "auto": ("benchmarks.md", _auto),
     "serving": ("benchmarks.md", partial(_auto, settings=defined.SERVING)),
+    "without_vnni": ("benchmarks.md", partial(_auto, settings=defined.WITHOUT_VNNI)),
     "generation": ("benchmarks.md", _generation),
     "frontier": ("benchmarks.md", _frontier),
     "budgets": ("benchmarks.md", _budgets),

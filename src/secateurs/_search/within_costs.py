@@ -53,7 +53,13 @@ class WithinCosts:
         if tried[-1].divergence <= _HARD_TO_BEAT:
             return False
         # From here on, each layer that goes back to float is paid for with a deeper cut.
-        *earlier, latest = (min(self._approaches([each]), key=self._promise) for each in tried)
+        has_choice = len(tried) == 1 and self._slow and self._allocator.has_quick_methods
+        if has_choice and math.isfinite(self._approach(tried[0], self._slow).expected):
+            return True  # The next option may make the slow methods' statistics needless.
+        approaches = self._approaches(tried)
+        *earlier, latest = (
+            min((x for x in approaches if x.base is each), key=self._promise) for each in tried
+        )
         is_best = all(latest.expected <= each.expected for each in earlier)
         can_fit = math.isfinite(latest.expected) or math.isinf(latest.base.divergence)
         return is_best and can_fit

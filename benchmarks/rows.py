@@ -34,8 +34,10 @@ BUDGETS = _named(
     ("ResNet-56", {"macs": 0.2}),
     ("ResNet-56", {"speedup": 1.5}),
     ("ResNet-56", {"speedup": 1.5, "minutes": 12}),
+    ("ResNet-56", {"speedup": 1.5, "minutes": 30}),
     ("ResNet-50", {"speedup": 1.5}),
     ("ResNet-50", {"speedup": 1.5, "minutes": 16}),
+    ("ResNet-50", {"speedup": 1.5, "minutes": 30}),
     ("ResNet-50", {"speedup": 1.5} | _LOW_RANK),
     ("ResNet-50", {"speedup": 2}),
     ("ResNet-50", {"speedup": 2, "minutes": 24}),
@@ -133,9 +135,7 @@ WITHOUT_VNNI = {
     **_beside_peers("MobileNetV3", {"max_drop": 0.01}, peers=(_CONFIGURED, "NNCF")),
     **_beside_peers("DistilBERT", {"speedup": 10}),
     **_beside_peers("MiniLM", {"speedup": 3}),
-    **_beside_peers("BERT NER", {"speedup": 5}),
     **_beside_peers("ResNet-50, on OpenVINO", {"max_drop": 0.01}, peers=("NNCF",)),
-    **_beside_peers("DistilBERT, as an ONNX file", {"speedup": 10}, peers=()),
 }
 
 # Each row is a model, a runtime, and the budget of `shrink` or the name of another quantizer. A

@@ -36,7 +36,6 @@ BUDGETS = _named(
     ("ResNet-56", {"speedup": 1.5, "minutes": 12}),
     ("ResNet-56", {"speedup": 1.5, "minutes": 30}),
     ("ResNet-50", {"speedup": 1.5}),
-    ("ResNet-50", {"speedup": 1.5, "minutes": 16}),
     ("ResNet-50", {"speedup": 1.5, "minutes": 30}),
     ("ResNet-50", {"speedup": 1.5} | _LOW_RANK),
     ("ResNet-50", {"speedup": 2}),

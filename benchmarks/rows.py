@@ -33,7 +33,6 @@ BUDGETS = _named(
     ("ResNet-56", {"macs": 0.33, "minutes": 4}),
     ("ResNet-56", {"macs": 0.2}),
     ("ResNet-56", {"speedup": 1.5}),
-    ("ResNet-56", {"speedup": 1.5, "minutes": 12}),
     ("ResNet-56", {"speedup": 1.5, "minutes": 30}),
     ("ResNet-50", {"speedup": 1.5}),
     ("ResNet-50", {"speedup": 1.5, "minutes": 30}),

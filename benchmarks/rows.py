@@ -126,14 +126,18 @@ SERVING = {
     **_beside_peers("DistilBERT, as an ONNX file", {"speedup": 10}, peers=()),
 }
 
-# The budgets that rest on int8, for CPUs on which it saves much less time.
+# Rows of those two tables that are also measured on CPUs where int8 saves much less time.
 WITHOUT_VNNI = {
-    **_beside_peers("ResNet-50", {"speedup": 6}),
-    **_beside_peers("ViT-B", {"speedup": 5}),
-    **_beside_peers("MobileNetV3", {"max_drop": 0.01}, peers=(_CONFIGURED, "NNCF")),
-    **_beside_peers("DistilBERT", {"speedup": 10}),
-    **_beside_peers("MiniLM", {"speedup": 3}),
-    **_beside_peers("ResNet-50, on OpenVINO", {"max_drop": 0.01}, peers=("NNCF",)),
+    name: (AUTO | SERVING)[name]
+    for model, tools in {
+        "ResNet-50": ["speedup=6 auto", _CONFIGURED],
+        "ViT-B": ["speedup=5 auto", _CONFIGURED],
+        "MobileNetV3": ["max_drop=0.01 auto", _CONFIGURED, "NNCF"],
+        "DistilBERT": ["speedup=10 auto", _CONFIGURED],
+        "MiniLM": ["speedup=3 auto", _CONFIGURED],
+        "ResNet-50, on OpenVINO": ["max_drop=0.01 auto", "NNCF"],
+    }.items()
+    for name in (f"{model} {tool}" for tool in tools)
 }
 
 # Each row is a model, a runtime, and the budget of `shrink` or the name of another quantizer. A

@@ -77,7 +77,8 @@ def texts():
 
 
 def factored():
-    return deep(), smooth_images(320, 16), {"methods": ("lowrank",)}
+    """A function of two numbers fits through thin layers, but only if they change together."""
+    return mlp(2, 64, 64, 64, 1), torch.randn(640, 2), {"methods": "lowrank", "macs": 0.1}
 
 
 def weight_normed():
@@ -95,9 +96,8 @@ def test_spare_minutes_lower_the_error_on_new_examples_and_keep_the_cut(job):
     model, data, options = job()
     original, new = copy.deepcopy(model), rows(data, slice(128))
     data = [rows(data, slice(128, None))]
-    quick, patient = (
-        shrink(model, data, macs=0.3, eval_data=[new], minutes=x, **options) for x in (None, 10)
-    )
+    options = {"macs": 0.3, "methods": "prune", "eval_data": [new]} | options
+    quick, patient = (shrink(model, data, minutes=x, **options) for x in (None, 10))
     errors = [x.report.to_dict()["output_error"] for x in (quick, patient)]
     assert errors[1] < 0.95 * errors[0]
     assert patient.plan.kept == quick.plan.kept

@@ -6,12 +6,12 @@ import torch
 from nets import Net
 
 import secateurs as sec
+from secateurs._audit.comparison import compare_leniently
+from secateurs._audit.drop import measure_drop
+from secateurs._audit.findings.quality import AuditOptions
 from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Outputs
-from secateurs._evaluate.comparison import compare_leniently
-from secateurs._evaluate.drop import measure_drop
-from secateurs._evaluate.findings import AuditOptions
 
 
 def audit(original, candidate, data, **options):

@@ -117,7 +117,7 @@ def check_repair(model, inputs, params=0.6, name=None):
     options, unseen = {"params": params, "eval_data": data[:4]}, data[:24]
     repaired = shrink(model, data[24:], **options)
     fits = dict.fromkeys(["_refit_layer", "_force_original_states"], mock.DEFAULT)
-    with mock.patch.multiple("secateurs._repair.refit", **fits):
+    with mock.patch.multiple("secateurs._fit.repair.refit", **fits):
         unrepaired = shrink(model, data[24:], **options)
     assert repaired.plan.kept == unrepaired.plan.kept
     expected = _outputs(model, unseen)

@@ -2,9 +2,10 @@
 
 import math
 
+import numpy as np
 from nets import size
 
-from secateurs._evaluate.costs import count_macs
+from secateurs._audit.costs.timed import count_macs
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.protocol import Runtime
 from secateurs._runtimes.pytorch import TorchRuntime
@@ -18,15 +19,17 @@ def time_layers_by(monkeypatch, milliseconds):
 
 
 class Machine:
-    """A call takes `fixed_ms`, and the rest of 10 ms in proportion to the model's weights."""
+    """A call takes `fixed_ms`, and the rest of 10 ms by the share of the weights that is left."""
 
-    def __init__(self, monkeypatch, fixed_ms=0.0):
+    def __init__(self, monkeypatch, fixed_ms=0.0, noise=0.0, seed=0):
         self.fixed_ms = fixed_ms
         self.quantized_share = 0.4  # of the time in float
-        self.by_macs = False  # in proportion to its multiply-adds instead
-        self.exponent = 1  # of that proportion. Below 1, the first cuts save less than predicted.
+        self.by_macs = False  # by the share of the multiply-adds instead
+        self.curve = lambda share: share  # The layers' own times know nothing of its plateaus.
+        self.noise = noise  # the standard deviation of a timing, of which its interval is silent
         self.timed = []  # the candidates' artifacts, in order
         self.errors = {}  # by the number of a timing: a factor on the candidate's time
+        self._random = np.random.default_rng(seed)
         monkeypatch.setattr(Runtime, "time", lambda _, *pair: self._time(*pair))
         time_layers_by(monkeypatch, self._time_layer)
 
@@ -34,21 +37,18 @@ class Machine:
         share = math.prod(kernel.weight_shape) / self._original_size
         return 0.15 * self.fixed_ms + (10 - self.fixed_ms) * share
 
-    def milliseconds(self, artifact, original):
-        share = size(artifact.model) / size(original.model)
-        if self.by_macs:
-            share = count_macs(artifact.model, original.call) / count_macs(
-                original.model, original.call
-            )
-        ms = self.fixed_ms + (10 - self.fixed_ms) * share**self.exponent
-        return ms * (self.quantized_share if artifact.quantization else 1)
+    def true_speedup(self, share):
+        return 10 / (self.fixed_ms + (10 - self.fixed_ms) * self.curve(share))
 
-    def _time(self, original, candidate, is_rough=False):
-        self._original_size = size(original.model) if candidate is original else self._original_size
-        ms = self.milliseconds(candidate, original)
+    def _time(self, original, candidate, *_):
+        self._original_size = size(original.model)
+        share = size(candidate.model) / self._original_size
+        if self.by_macs:
+            after, before = (count_macs(x.model, original.call) for x in (candidate, original))
+            share = after / before
+        speedup = self.true_speedup(share) / (self.quantized_share if candidate.quantization else 1)
         if candidate is not original:
-            ms *= self.errors.get(len(self.timed), 1)
+            speedup /= self.errors.get(len(self.timed), 1) * self._random.lognormal(0, self.noise)
             self.timed.append(candidate)
-        speedup = 10 / ms
-        interval = 0.99 * speedup, 1.01 * speedup
+        ms, interval = 10 / speedup, (0.99 * speedup, 1.01 * speedup)
         return TimingPair(Timing(10, 10, 1, (1, 1)), Timing(ms, ms, speedup, interval))

@@ -13,12 +13,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import secateurs as sec
+from secateurs._audit.findings.per_class import class_figures
+from secateurs._audit.outputs.measurements import gather
+from secateurs._audit.outputs.pairing import Pairing
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
 from secateurs._data.isolation import quiet
-from secateurs._evaluate.measurements import gather
-from secateurs._evaluate.pairing import Pairing
-from secateurs._evaluate.per_class import class_figures
 
 X = torch.randn(300, 8, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)
@@ -196,8 +196,8 @@ def test_the_callers_models_and_generator_are_as_they_were(trained):
 
 
 def test_large_outputs_are_let_go_batch_by_batch(monkeypatch):
-    monkeypatch.setattr("secateurs._evaluate.audit_data._OUTPUT_BYTES", 2 * 1000 * 4)
-    monkeypatch.setattr("secateurs._evaluate.measurements._LOOK_AHEAD_ENTRIES", 1000)
+    monkeypatch.setattr("secateurs._audit.audit_data._OUTPUT_BYTES", 2 * 1000 * 4)
+    monkeypatch.setattr("secateurs._audit.outputs.measurements._LOOK_AHEAD_ENTRIES", 1000)
     made, alive = [], []
 
     def forward(self, x):

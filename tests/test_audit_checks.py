@@ -9,9 +9,9 @@ from torch import nn
 from torchmetrics.functional.classification import binary_auroc
 
 import secateurs as sec
+from secateurs._audit.checks import jacobian, laca, ood, read_checks, universal
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._evaluate.checks import jacobian, laca, ood, read_checks, universal
 
 
 def near(expected):

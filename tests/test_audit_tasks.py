@@ -10,10 +10,10 @@ from nets import Net
 from sklearn import metrics
 
 import secateurs as sec
+from secateurs._audit.drop import as_drop, measure_drop
+from secateurs._audit.own_metric import compare_by_function
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._evaluate.drop import as_drop, measure_drop
-from secateurs._evaluate.own_metric import compare_by_function
 
 
 def near(expected):

@@ -87,7 +87,7 @@ def test_the_cut_is_corrected_until_the_measurement_holds(machine, budget):
 
 @pytest.mark.parametrize("exponent", [0.1, 0.2, 0.3])
 def test_a_draft_that_is_far_too_deep_does_not_become_the_result(machine, exponent):
-    machine.exponent = exponent
+    machine.curve = lambda share: share**exponent
     assert 1.2 <= shrink(*WIDE, speedup=1.2).report.to_dict()["speedup"] <= 1.2 * 1.25
 
 

@@ -21,8 +21,8 @@ from task_models import (
 from users import examples_of, run
 
 import secateurs as sec
-from secateurs._evaluate.figures import Figures
 from secateurs._inputs.models.preprocessing import save_preprocessing, saved_preprocessing
+from secateurs._report.figures import Figures
 
 DETECTOR = """
 import torch

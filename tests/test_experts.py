@@ -149,7 +149,7 @@ def test_refitting_the_experts_lowers_the_error():
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Looped(), Looped(), nn.Linear(WIDTH, 3)).eval()
     x = torch.randn(800, WIDTH)
     repaired = shrink(model, x, params=0.6).model
-    with mock.patch("secateurs._repair.refit.refit_experts"):
+    with mock.patch("secateurs._fit.repair.refit.refit_experts"):
         unrepaired = shrink(model, x, params=0.6).model
     assert error(repaired, model) < 0.6 * error(unrepaired, model)
 

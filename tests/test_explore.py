@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import secateurs as sec
 from secateurs._api.frontier import _allowing_for_luck
 from secateurs._cli import app
-from secateurs._evaluate.figures import Figures
+from secateurs._report.figures import Figures
 from secateurs._search import along_frontier
 from secateurs._search.evaluator import Evaluator
 from secateurs._store.result import Result

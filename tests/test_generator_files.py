@@ -13,8 +13,8 @@ import torch
 import transformers
 
 import secateurs as sec
-from secateurs._calibrate.weight_types import to_nearest
 from secateurs._data.decoders import matrix_of, weight_keys
+from secateurs._fit.weight_types import to_nearest
 from secateurs._generation.files import Files, open_format
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Cut

@@ -9,15 +9,15 @@ import torch.nn.functional as F
 from nets import Net, mlp, shrink
 from torch import nn
 
-from secateurs._calibrate.moments import Gram
-from secateurs._calibrate.readers import ObsMatrices
 from secateurs._data.calls import as_call
+from secateurs._fit.moments import Gram
+from secateurs._fit.readers import ObsMatrices
+from secateurs._fit.repair.activation import through_activation
+from secateurs._fit.repair.response import Response
+from secateurs._fit.repair.ridge import Fold, best_fit
+from secateurs._fit.repair.samples import RowSample
 from secateurs._graph.trace.replay import Programs
 from secateurs._methods.channels.obs import eliminate
-from secateurs._repair.activation import through_activation
-from secateurs._repair.response import Response
-from secateurs._repair.ridge import Fold, best_fit
-from secateurs._repair.samples import RowSample
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
@@ -118,7 +118,7 @@ def test_few_wide_rows_give_the_fit_that_their_gram_matrix_gives(with_offset, mo
     x = torch.randn(500, 20) @ torch.randn(20, 1600) + torch.randn(500, 1600) + 1
     errors = x @ torch.randn(1600, 2) / 40 + torch.randn(500, 2)
     summed = best_fit(*folds(x, errors), with_offset).change
-    monkeypatch.setattr("secateurs._calibrate.moments._WIDE", 100)
+    monkeypatch.setattr("secateurs._fit.moments._WIDE", 100)
     training, validation = folds(x, errors)
     assert training.gram.rows() is not None
     few = best_fit(training, validation, with_offset).change
@@ -129,7 +129,7 @@ def test_a_large_layer_chooses_its_ridge_on_some_outputs_and_fits_them_all(monke
     x = torch.randn(500, 200)
     errors = x @ torch.randn(200, 1024) / 14 + torch.randn(500, 1024)
     whole = best_fit(*folds(x, errors), with_offset=True).change
-    monkeypatch.setattr("secateurs._repair.ridge._MOST_WEIGHTS_TO_TRY_WHOLE", 0)
+    monkeypatch.setattr("secateurs._fit.repair.ridge._MOST_WEIGHTS_TO_TRY_WHOLE", 0)
     torch.testing.assert_close(best_fit(*folds(x, errors), with_offset=True).change, whole)
 
 
@@ -208,7 +208,7 @@ def test_repeated_recurrent_units_go_for_free(kind, monkeypatch):
         return shrink(model, x, params=0.35).report.to_dict()["output_error"]
 
     forced = error()
-    monkeypatch.setattr("secateurs._repair.refit.is_recurrent", lambda *_: False)
+    monkeypatch.setattr("secateurs._fit.repair.refit.is_recurrent", lambda *_: False)
     assert forced < min(0.01, error() / 2)
 
 

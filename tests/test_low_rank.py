@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 import secateurs as sec
-from secateurs._calibrate.spectra import ranks_above, truncated
+from secateurs._fit.spectra import ranks_above, truncated
 from secateurs._graph.surgery.factored import Factored, can_factor, swap_in_factors
 
 pytestmark = pytest.mark.usefixtures("quick_timing")

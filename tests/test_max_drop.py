@@ -7,10 +7,10 @@ from machines import Machine
 from nets import mlp, shrink
 
 import secateurs as sec
+from secateurs._audit.drop import measure_drop
+from secateurs._audit.expected_drop import steadier_drop
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._evaluate.drop import measure_drop
-from secateurs._evaluate.expected_drop import steadier_drop
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 
 

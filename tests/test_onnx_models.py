@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import secateurs as sec
 from secateurs._cli import app
-from secateurs._runtimes.onnxruntime.imported.graph import as_module
+from secateurs._graph.onnx.graph import as_module
 
 pytestmark = [pytest.mark.usefixtures("quick_timing"), pytest.mark.filterwarnings("ignore")]
 

@@ -8,7 +8,7 @@ from nets import Net, mlp, shrink, size
 from torch import distributions, nn
 
 import secateurs as sec
-from secateurs._evaluate.own_metric import MOST_CALLS, compare_by_function
+from secateurs._audit.own_metric import MOST_CALLS, compare_by_function
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 

@@ -12,11 +12,11 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from secateurs import _clock
 from secateurs._data.calls import as_call
+from secateurs._fit.blocks import descent
+from secateurs._fit.blocks.boundaries import END, START, block_ends, boundaries, own_parameters
+from secateurs._fit.blocks.errors import BlockErrors
 from secateurs._graph.trace.replay import Programs
 from secateurs._methods import reconstruction
-from secateurs._repair import descent
-from secateurs._repair.block_errors import BlockErrors
-from secateurs._repair.blocks import END, START, block_ends, boundaries, own_parameters
 
 pytestmark = [
     pytest.mark.usefixtures("quick_timing"),

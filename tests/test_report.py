@@ -13,11 +13,11 @@ from nets import Net, mlp
 from torch import nn
 
 import secateurs as sec
+from secateurs._audit.costs.layers import layer_figures
 from secateurs._data.calls import Call
-from secateurs._evaluate.figures import Figures, FrontierPoint, ModelFigures, TaskMetric, merged
-from secateurs._evaluate.figures_json import from_json, to_json
-from secateurs._evaluate.layers import layer_figures
-from secateurs._evaluate.report import without_measurements
+from secateurs._report.figures import Figures, FrontierPoint, ModelFigures, TaskMetric, merged
+from secateurs._report.figures_json import from_json, to_json
+from secateurs._report.report import without_measurements
 
 RELEASED = Path(__file__).parent / "released/0.1.0/reports"
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J{{7*7}}"
@@ -239,7 +239,7 @@ def test_a_model_that_refuses_hooks_loses_only_its_layer_times():
 
 
 def test_a_failure_in_the_class_figures_costs_only_them(monkeypatch):
-    monkeypatch.setattr("secateurs._evaluate.per_class.holm", lambda _: 1 / 0)
+    monkeypatch.setattr("secateurs._audit.findings.per_class.holm", lambda _: 1 / 0)
     labels = torch.arange(300) % 3
     report = report_of(logits_for(labels, 3), logits_for(labels, 3), labels).to_dict()
     assert (report["verdict"], "classes" in report) == ("pass", False)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secateurs._calibrate.rounding import Grid, balanced, block_grid, compensated, nearest
+from secateurs._fit.rounding import Grid, balanced, block_grid, compensated, nearest
 
 
 def whole_numbers(weight):

@@ -8,11 +8,11 @@ import torch
 from scipy.optimize import minimize_scalar
 from torchmetrics.functional.classification import multiclass_calibration_error
 
-from secateurs._evaluate.metrics import calibration, paired
-from secateurs._evaluate.metrics.fairness import between_group_index
-from secateurs._evaluate.metrics.lipschitz import lipschitz_bracket
-from secateurs._evaluate.metrics.named import METRICS, POSITIVE_F1
-from secateurs._evaluate.metrics.significance import harm_p_value, holm
+from secateurs._audit.metrics import calibration, paired
+from secateurs._audit.metrics.fairness import between_group_index
+from secateurs._audit.metrics.lipschitz import lipschitz_bracket
+from secateurs._audit.metrics.named import METRICS, POSITIVE_F1
+from secateurs._audit.metrics.significance import harm_p_value, holm
 
 
 def near(expected, within=1e-5):
@@ -226,7 +226,7 @@ def test_lipschitz_of_the_identity_with_a_dead_unit():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_lipschitz_agrees_with_enumerating_the_patterns(seed, monkeypatch):
-    monkeypatch.setattr("secateurs._evaluate.metrics.lipschitz._SAMPLES", 1)
+    monkeypatch.setattr("secateurs._audit.metrics.lipschitz._SAMPLES", 1)
     random = np.random.default_rng(seed)
     shapes = itertools.pairwise((2, 4, 4, 2))
     layers = [(random.normal(size=(n, m)), 0.3 * random.normal(size=n)) for m, n in shapes]

@@ -27,9 +27,9 @@ from task_models import (
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import secateurs as sec
-from secateurs._evaluate.task_metrics import TASK_METRICS
-from secateurs._evaluate.task_metrics.interface import Prediction, TaskContext
-from secateurs._evaluate.task_metrics.ranking import reciprocal_rank
+from secateurs._audit.task_metrics import TASK_METRICS
+from secateurs._audit.task_metrics.interface import Prediction, TaskContext
+from secateurs._audit.task_metrics.ranking import reciprocal_rank
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 

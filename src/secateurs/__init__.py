@@ -13,8 +13,8 @@ if _TYPE_CHECKING:
     from secateurs._api.prune import prune
     from secateurs._api.shrink import shrink
     from secateurs._errors import BudgetError, SecateursError
-    from secateurs._evaluate.report import Report
     from secateurs._graph.surgery.plan import Plan
+    from secateurs._report.report import Report
     from secateurs._runtimes.target import Target
     from secateurs._runtimes.timing import Timing
     from secateurs._store.load import load
@@ -45,7 +45,7 @@ _HOMES = {
     "BudgetError": "_errors",
     "Frontier": "_api.frontier",
     "Plan": "_graph.surgery.plan",
-    "Report": "_evaluate.report",
+    "Report": "_report.report",
     "Result": "_store.result",
     "SecateursError": "_errors",
     "Structure": "_api.inspect",

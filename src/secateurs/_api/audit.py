@@ -9,30 +9,30 @@ from typing import Any
 from torch import nn
 
 from secateurs._api.audit_generators import audit_generators, generating_target
+from secateurs._audit.audit_data import AuditData, open_audit_data
+from secateurs._audit.batch_size import fix_batch_size
+from secateurs._audit.checks import CheckContext, read_checks, run_checks
+from secateurs._audit.comparison import compare_leniently, compare_strictly, function_figures
+from secateurs._audit.costs.timed import audit_costs
+from secateurs._audit.drop import check_metric
+from secateurs._audit.findings.examples import read_shown
+from secateurs._audit.findings.per_class import read_class_names
+from secateurs._audit.findings.quality import MAX_DROP, AuditOptions
+from secateurs._audit.findings.subgroups import read_subgroups, require_one_each
+from secateurs._audit.metrics.calibration import ESTIMATORS
+from secateurs._audit.outputs.tasks import task_named
+from secateurs._audit.own_metric import MetricFunction
+from secateurs._audit.subjects import Subject, open_subjects
+from secateurs._audit.task_metrics.reporting import compare_with_task_metric
 from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward, as_call
 from secateurs._data.isolation import isolated
 from secateurs._data.sources import is_shuffled
 from secateurs._errors import SecateursError, option, require_integer, require_number
-from secateurs._evaluate.audit_data import AuditData, open_audit_data
-from secateurs._evaluate.batch_size import fix_batch_size
-from secateurs._evaluate.checks import CheckContext, read_checks, run_checks
-from secateurs._evaluate.comparison import compare_leniently, compare_strictly, function_figures
-from secateurs._evaluate.costs import audit_costs
-from secateurs._evaluate.drop import check_metric
-from secateurs._evaluate.examples import read_shown
-from secateurs._evaluate.figures import Figures, merged
-from secateurs._evaluate.findings import MAX_DROP, AuditOptions
-from secateurs._evaluate.metrics.calibration import ESTIMATORS
-from secateurs._evaluate.own_metric import MetricFunction
-from secateurs._evaluate.per_class import read_class_names
-from secateurs._evaluate.report import Report
-from secateurs._evaluate.subgroups import read_subgroups, require_one_each
-from secateurs._evaluate.subjects import Subject, open_subjects
-from secateurs._evaluate.task_metrics.reporting import compare_with_task_metric
-from secateurs._evaluate.tasks import task_named
 from secateurs._inputs.task_data import checked_tokenizer, read_task_data
 from secateurs._progress import Progress
+from secateurs._report.figures import Figures, merged
+from secateurs._report.report import Report
 from secateurs._runtimes.target import Target, as_own_target
 
 _SHARE_FOR_TIMING = 0.03  # of the time that the comparison took

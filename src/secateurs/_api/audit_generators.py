@@ -14,8 +14,6 @@ from torch import nn
 from secateurs._data.decoders import end_tokens, require_generator
 from secateurs._data.models import count_parameters, throwaway, unwrapped
 from secateurs._errors import SecateursError, option_name, summarise
-from secateurs._evaluate.figures import Figures, ModelFigures, merged
-from secateurs._evaluate.report import Report
 from secateurs._extras import optional
 from secateurs._generation import inputs
 from secateurs._generation.audit import MOST_TOKENS, read_metric
@@ -24,6 +22,8 @@ from secateurs._generation.passages import PassageReader, take
 from secateurs._generation.report import Comparison, time_figures
 from secateurs._generation.stack import Stack
 from secateurs._progress import Progress
+from secateurs._report.figures import Figures, ModelFigures, merged
+from secateurs._report.report import Report
 from secateurs._runtimes.generation import Generator, Scorer, Source, decoding, time_decoding
 from secateurs._runtimes.llamacpp.session import GgufModel, open_gguf
 from secateurs._runtimes.llamacpp.vocabulary import pieces_of

@@ -11,17 +11,17 @@ from torch import nn
 from secateurs._api.exploring import Destination, run_explore
 from secateurs._api.frontier import Frontier
 from secateurs._api.shrink_inputs import InputOptions
+from secateurs._audit.own_metric import MetricFunction
 from secateurs._clock import Clock
 from secateurs._costs.budget import Budget
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._errors import SecateursError, option
-from secateurs._evaluate.own_metric import MetricFunction
+from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.protection import Protect
 from secateurs._inputs.user_data import UserData
 from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
-from secateurs._runtimes.onnxruntime.imported.graph import as_module
 from secateurs._runtimes.target import Target
 from secateurs._train.state import Augment
 

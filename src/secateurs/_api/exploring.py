@@ -19,12 +19,12 @@ from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError
-from secateurs._evaluate.figures import Figures
-from secateurs._evaluate.render.numbers import verdict_format
-from secateurs._evaluate.report import figures_of
 from secateurs._inputs.user_data import UserData
 from secateurs._papers.options import TrainOptions
 from secateurs._progress import Progress
+from secateurs._report.figures import Figures
+from secateurs._report.numbers import verdict_format
+from secateurs._report.report import figures_of
 from secateurs._runtimes.target import Target
 from secateurs._search.along_frontier import AlongFrontier
 from secateurs._search.evaluator import Candidate

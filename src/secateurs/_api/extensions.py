@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from secateurs._api.memory import batch_size_for
-from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.statistics import Statistics
+from secateurs._audit.held_out import HeldOut
 from secateurs._costs.budget import Budget
 from secateurs._data.batches import Reader
 from secateurs._data.devices import to_users_device
 from secateurs._data.sources import Source
 from secateurs._data.split import split
 from secateurs._errors import BudgetError
-from secateurs._evaluate.held_out import HeldOut
+from secateurs._fit.calibration import Calibration
+from secateurs._fit.statistics import Statistics
 from secateurs._graph.analysis import Analysis
 from secateurs._inputs.user_data import HELD_OUT, UserData
 from secateurs._methods.baseline import Baseline

@@ -10,12 +10,12 @@ from scipy.stats import norm
 
 from secateurs._costs.budget import Budget
 from secateurs._errors import BudgetError, SecateursError
-from secateurs._evaluate.figures import Figures, merged
-from secateurs._evaluate.render.frontier import frontier_page, frontier_text
-from secateurs._evaluate.render.numbers import verdict_format
-from secateurs._evaluate.render.page import in_frame
-from secateurs._evaluate.report import Report
-from secateurs._evaluate.subgroups import worst_group
+from secateurs._report.figures import Figures, merged
+from secateurs._report.frontier import frontier_page, frontier_text
+from secateurs._report.numbers import verdict_format
+from secateurs._report.page import in_frame
+from secateurs._report.report import Report
+from secateurs._report.worst_group import worst_group
 from secateurs._store.frontier_folder import FrontierFolder, copy_point, open_frontier
 from secateurs._store.result import Result
 from secateurs._store.stored_result import Origin, StoredResult

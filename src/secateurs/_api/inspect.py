@@ -10,13 +10,13 @@ from secateurs._costs import counts
 from secateurs._costs.terms import CostTerms, group_effects
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
-from secateurs._evaluate.render.groups import groups_table, pinned_table
-from secateurs._evaluate.render.tables import count
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.experts import with_experts
+from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.protection import Protect
 from secateurs._methods.registry import METHODS
-from secateurs._runtimes.onnxruntime.imported.graph import as_module
+from secateurs._report.groups import groups_table, pinned_table
+from secateurs._report.tables import count
 
 
 class Structure:

@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from secateurs._calibrate.moments import TOO_WIDE
-from secateurs._calibrate.statistics import GRAM_BYTES
 from secateurs._data.devices import has_bfloat16
 from secateurs._data.spool import MEMORY_BYTES
 from secateurs._errors import SecateursError
+from secateurs._fit.moments import TOO_WIDE
+from secateurs._fit.statistics import GRAM_BYTES
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.sites import Site
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from secateurs._api.analysed import checked_copy
 from secateurs._data import trees
-from secateurs._data.calls import Call, as_call, checked_outputs
+from secateurs._data.calls import Call, as_array, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import throwaway
 from secateurs._methods.quantize import Int4, Int8
@@ -28,7 +28,6 @@ from secateurs._runtimes.onnxruntime.quantize.int8 import overflow_probe
 from secateurs._runtimes.onnxruntime.quantize.large_files import save_model
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
-from secateurs._runtimes.onnxruntime.sessions import as_array
 from secateurs._runtimes.profile import FLOAT, VERSION
 from secateurs._runtimes.protocol import Quantization, QuantizationError
 from secateurs._runtimes.target import Target

@@ -10,14 +10,12 @@ import numpy as np
 from torch import nn
 
 from secateurs._api.analysed import analyse_inputs
+from secateurs._audit.costs.timed import counted
 from secateurs._costs.budget import Budget
 from secateurs._data.calls import Forward
 from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
 from secateurs._errors import SecateursError, require_number
-from secateurs._evaluate.costs import counted
-from secateurs._evaluate.figures import Figures
-from secateurs._evaluate.report import Report
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.protection import Protect
 from secateurs._graph.verify.uniform import linked_groups, verify_linked, with_knobs
@@ -32,6 +30,8 @@ from secateurs._papers.masked import masked
 from secateurs._papers.options import read_criterion
 from secateurs._papers.units import find_units
 from secateurs._papers.weight_masks import MASKS
+from secateurs._report.figures import Figures
+from secateurs._report.report import Report
 from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target
 from secateurs._store.result import Result

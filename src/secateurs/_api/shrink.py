@@ -12,21 +12,21 @@ from secateurs._api.preparation import planned, prepare_search
 from secateurs._api.shrink_generator import shrink_generator
 from secateurs._api.shrink_inputs import InputOptions, Inputs, read_inputs
 from secateurs._api.shrink_report import Reporter
+from secateurs._audit.own_metric import MetricFunction
 from secateurs._clock import Clock
 from secateurs._costs.budget import Budget
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
 from secateurs._errors import SecateursError
-from secateurs._evaluate.own_metric import MetricFunction
 from secateurs._generation.inputs import Methods
+from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.protection import Protect
 from secateurs._inputs.task_data import checked_tokenizer
 from secateurs._inputs.user_data import UserData
 from secateurs._methods.registry import read_methods
 from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
-from secateurs._runtimes.onnxruntime.imported.graph import as_module
 from secateurs._runtimes.target import Target, as_target
 from secateurs._search.pace import Job, estimate_in_words
 from secateurs._search.search import search

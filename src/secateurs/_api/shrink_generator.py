@@ -11,17 +11,15 @@ from torch import nn
 
 from secateurs._api.shrink_inputs import InputOptions
 from secateurs._api.shrink_report import explanation
-from secateurs._calibrate.precision import rounded_products
-from secateurs._calibrate.weight_types import WeightType
+from secateurs._audit.findings.quality import MAX_DROP
 from secateurs._clock import in_words
 from secateurs._costs.budget import MACS, SIZE, TIME
 from secateurs._data.calls import Call
 from secateurs._data.decoders import end_tokens, has_encoder, matrix_of, require_generator
 from secateurs._data.models import count_parameters, require_finite_weights, throwaway, unwrapped
 from secateurs._errors import BudgetError, SecateursError, option, option_name, require_integer
-from secateurs._evaluate.figures import Compression, Figures, ModelFigures, merged
-from secateurs._evaluate.findings import MAX_DROP
-from secateurs._evaluate.report import Report
+from secateurs._fit.precision import rounded_products
+from secateurs._fit.weight_types import WeightType
 from secateurs._generation import inputs
 from secateurs._generation.audit import read_metric
 from secateurs._generation.choices import Allowed, Choice, TypeAllocator
@@ -38,6 +36,8 @@ from secateurs._graph.protection import protected_names
 from secateurs._inputs.user_data import UserData
 from secateurs._methods.vocabulary.pieces import edited_tokenizer, require_editable
 from secateurs._progress import Progress
+from secateurs._report.figures import Compression, Figures, ModelFigures, merged
+from secateurs._report.report import Report
 from secateurs._runtimes.target import LLAMA_CPP, Target
 from secateurs._store.fingerprint import fingerprint
 from secateurs._store.result import Result

@@ -9,7 +9,10 @@ from torch import nn
 from secateurs._api.analysed import checked_copy
 from secateurs._api.extensions import Extensions
 from secateurs._api.memory import batch_size_for, require_memory
-from secateurs._calibrate.calibration import Calibration
+from secateurs._audit.drop import check_metric
+from secateurs._audit.findings.subgroups import Subgroups, read_subgroups, require_one_each
+from secateurs._audit.held_out import HeldOut
+from secateurs._audit.own_metric import MetricFunction
 from secateurs._costs.budget import Budget
 from secateurs._data.batches import Batch, Reader, Unpack
 from secateurs._data.calls import Forward
@@ -19,12 +22,10 @@ from secateurs._data.sampling import MOST_EXAMPLES_READ, draw_sample
 from secateurs._data.sources import is_shuffled, open_source
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError, option_name, require_integer
-from secateurs._evaluate.drop import check_metric
-from secateurs._evaluate.held_out import HeldOut
-from secateurs._evaluate.own_metric import MetricFunction
-from secateurs._evaluate.subgroups import Subgroups, read_subgroups, require_one_each
+from secateurs._fit.calibration import Calibration
 from secateurs._graph.analysis import Analysis, analyse
 from secateurs._graph.experts import with_experts
+from secateurs._graph.onnx.graph import OnnxGraph
 from secateurs._graph.protection import Protect
 from secateurs._graph.verify.uniform import linked_groups, with_knobs
 from secateurs._inputs.for_task import hold_out_for_task, prepare_for_task
@@ -36,7 +37,7 @@ from secateurs._methods.vocabulary.method import Vocabulary
 from secateurs._methods.vocabulary.pieces import require_editable
 from secateurs._papers.options import TrainOptions, require_compatible
 from secateurs._progress import Progress
-from secateurs._runtimes.onnxruntime.imported.graph import OnnxGraph
+from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.protocol import Runtime
 from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target, as_target
@@ -137,7 +138,7 @@ def _read(
     given, source, evaluation = hold_out_for_task(given, source, evaluation, read, most, seed)
 
     if isinstance(model, OnnxGraph) and attached(model) is None and options.forward is None:
-        model.require_faithful(source.example.call)
+        model.require_faithful(source.example.call, OnnxModule(model.file, Target()))
     subgroups = _subgroups(options, given, (evaluation or source).count)
 
     progress.say("Finding the coupled channels")

@@ -4,25 +4,25 @@ import math
 import warnings
 from dataclasses import dataclass, replace
 
+from secateurs._audit.batch_size import batch_size_notes
+from secateurs._audit.comparison import function_figures
+from secateurs._audit.costs.layers import layer_figures
+from secateurs._audit.costs.timed import BUSY, timing_figures
+from secateurs._audit.drop import measure_drop
+from secateurs._audit.expected_drop import steadier_drop
+from secateurs._audit.findings.quality import MAX_DROP, AuditOptions
+from secateurs._audit.held_out import HeldOut
+from secateurs._audit.own_metric import MetricFunction
+from secateurs._audit.task_metrics.reporting import compare_or_explain
 from secateurs._costs.budget import MACS, PARAMS, Budget
 from secateurs._data.calls import Predictor
 from secateurs._data.overlap import OverlapCheck
 from secateurs._errors import BudgetError, SecateursError, option, worded
-from secateurs._evaluate.batch_size import batch_size_notes
-from secateurs._evaluate.comparison import function_figures
-from secateurs._evaluate.costs import BUSY, timing_figures
-from secateurs._evaluate.drop import measure_drop
-from secateurs._evaluate.expected_drop import steadier_drop
-from secateurs._evaluate.figures import Compression, Figures, FrontierPoint, ModelFigures, merged
-from secateurs._evaluate.findings import MAX_DROP, AuditOptions
-from secateurs._evaluate.held_out import HeldOut
-from secateurs._evaluate.layers import layer_figures
-from secateurs._evaluate.own_metric import MetricFunction
-from secateurs._evaluate.report import Report
-from secateurs._evaluate.subgroups import ENOUGH_TO_COUNT, worst_group
-from secateurs._evaluate.task_metrics.reporting import compare_or_explain
 from secateurs._methods.edit import STALE_CONFIG
 from secateurs._methods.vocabulary.finishing import Finished, advice_on_size, with_vocabulary
+from secateurs._report.figures import Compression, Figures, FrontierPoint, ModelFigures, merged
+from secateurs._report.report import Report
+from secateurs._report.worst_group import ENOUGH_TO_COUNT, worst_group
 from secateurs._runtimes.protocol import INT4
 from secateurs._runtimes.target import torch_threads
 from secateurs._search.evaluator import Candidate, Evaluator

@@ -158,3 +158,9 @@ def checked_outputs(call: Call, model: nn.Module) -> list[Tensor]:
             "as in forward=lambda model, x: model(x).logits."
         )
     return outputs
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """Convert an input for a file. NumPy has no bfloat16, so files take float32 in its place."""
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return tensor.detach().cpu().contiguous().numpy()

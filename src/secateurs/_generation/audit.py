@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from secateurs._audit.findings.quality import verdict_figures
+from secateurs._audit.metrics.paired import Paired, paired_sums
 from secateurs._data.decoders import Passage
 from secateurs._errors import SecateursError, option
-from secateurs._evaluate.figures import (
+from secateurs._progress import Progress
+from secateurs._report.figures import (
     Answers,
     Figures,
     GenerationFigures,
@@ -18,9 +21,6 @@ from secateurs._evaluate.figures import (
     Verdict,
     merged,
 )
-from secateurs._evaluate.findings import verdict_figures
-from secateurs._evaluate.metrics.paired import Paired, paired_sums
-from secateurs._progress import Progress
 from secateurs._runtimes.generation import Generator, Scorer, greedy
 
 METRICS = "divergence", "perplexity", "agreement"

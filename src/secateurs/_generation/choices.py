@@ -7,9 +7,9 @@ from itertools import product
 import numpy as np
 
 from secateurs._allocate.knapsack import knapsack
-from secateurs._calibrate.weight_types import WeightType
 from secateurs._costs.budget import MACS, PARAMS, SIZE, TIME
 from secateurs._data.decoders import matrix_of
+from secateurs._fit.weight_types import WeightType
 from secateurs._generation.sensitivity import Sensitivity
 from secateurs._generation.stack import Stack
 from secateurs._graph.surgery.token_tables import KeptVocabulary

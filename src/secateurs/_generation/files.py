@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateurs._calibrate.weight_types import Rounded, WeightType
 from secateurs._data.decoders import Passage, matrix_of, weight_keys
 from secateurs._data.models import count_parameters
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
+from secateurs._fit.weight_types import Rounded, WeightType
 from secateurs._generation.choices import per_token_keys
 from secateurs._generation.stack import Stack
 from secateurs._methods.vocabulary.pieces import edited_tokenizer

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from secateurs._calibrate.precision import rounded_products
-from secateurs._calibrate.weight_types import WeightType
 from secateurs._clock import Clock
 from secateurs._costs.budget import SIZE, TIME, Budget
 from secateurs._data.decoders import Passage, context_length, has_encoder
 from secateurs._data.models import count_parameters
 from secateurs._errors import SecateursError, option, option_name
+from secateurs._fit.precision import rounded_products
+from secateurs._fit.weight_types import WeightType
 from secateurs._generation.audit import MOST_TOKENS
 from secateurs._generation.passages import (
     WINDOW,

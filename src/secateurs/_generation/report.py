@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from secateurs._audit.costs.timed import BUSY
 from secateurs._data.decoders import Passage
-from secateurs._evaluate.costs import BUSY
-from secateurs._evaluate.figures import Figures, ModelFigures, TargetFigures, merged
 from secateurs._generation.audit import answer_prompts, quality_figures, score_tokens
 from secateurs._progress import Progress
+from secateurs._report.figures import Figures, ModelFigures, TargetFigures, merged
 from secateurs._runtimes.generation import Generator, Scorer, Source, time_first_token
 from secateurs._runtimes.machine import local_machine
 from secateurs._runtimes.target import Target

@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from secateurs._calibrate.moments import Gram
-from secateurs._calibrate.precision import rounded_products
-from secateurs._calibrate.tiled_rounding import Compensation, compensation, with_compensation
-from secateurs._calibrate.weight_types import Rounded, Scales, WeightType, to_nearest
 from secateurs._data.decoders import Passage, in_float32, matrix_of
 from secateurs._data.models import count_parameters, throwaway
 from secateurs._data.spool import Spool
+from secateurs._fit.moments import Gram
+from secateurs._fit.precision import rounded_products
+from secateurs._fit.repair.refit import is_for_validation
+from secateurs._fit.repair.ridge import Fold, best_fit
+from secateurs._fit.tiled_rounding import Compensation, compensation, with_compensation
+from secateurs._fit.weight_types import Rounded, Scales, WeightType, to_nearest
 from secateurs._generation.choices import Choice
 from secateurs._generation.sensitivity import Sensitivity, damping_for
 from secateurs._generation.stack import Context, Stack, linear_layers, narrowing, watching
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._progress import Progress
-from secateurs._repair.refit import is_for_validation
-from secateurs._repair.ridge import Fold, best_fit
 from secateurs._store.workdir import Workdir
 from secateurs._train.process_group import ProcessGroup
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from secateurs._calibrate.moments import Gram, column_scales, damped_cholesky
-from secateurs._calibrate.precision import exact_products
-from secateurs._calibrate.weight_types import WeightType, to_nearest
 from secateurs._data.decoders import Passage, in_float32, matrix_of
 from secateurs._data.spool import Spool
+from secateurs._fit.moments import Gram, column_scales, damped_cholesky
+from secateurs._fit.precision import exact_products
+from secateurs._fit.weight_types import WeightType, to_nearest
 from secateurs._generation.stack import Context, Stack, linear_layers, watching
 from secateurs._progress import Progress
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from secateurs._audit.task_metrics.generation import DECODER_IDS
 from secateurs._data.batches import Reader, Unpack
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, summarise
-from secateurs._evaluate.task_metrics.generation import DECODER_IDS
 
 
 def own_transcripts(model: Any, inputs: dict[str, Tensor], **options: Any) -> Tensor:

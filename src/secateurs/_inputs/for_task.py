@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from secateurs._audit.task_metrics.recorder import TaskRecorder
 from secateurs._data.batches import Reader
 from secateurs._data.calls import checked_outputs
 from secateurs._data.models import throwaway
 from secateurs._data.sources import Source
 from secateurs._errors import SecateursError, option_name
-from secateurs._evaluate.task_metrics.recorder import TaskRecorder
 from secateurs._inputs.held_out_groups import hold_out_groups
 from secateurs._inputs.task_data import read_task_data
 from secateurs._inputs.user_data import UserData

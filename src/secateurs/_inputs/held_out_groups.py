@@ -5,12 +5,12 @@ from itertools import takewhile
 
 import numpy as np
 
+from secateurs._audit.task_metrics.choice import TaskScoring
 from secateurs._data.batches import Batch
 from secateurs._data.sampling import MOST_EXAMPLES_READ
 from secateurs._data.sources import Source
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError, option
-from secateurs._evaluate.task_metrics.choice import TaskScoring
 
 _LEAST_HELD_OUT = 256  # the cap on the held-out examples is never below this
 

@@ -8,16 +8,16 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
+from secateurs._audit.findings.quality import AuditOptions
+from secateurs._audit.task_metrics.choice import TaskScoring, choose_scoring, task_context
+from secateurs._audit.task_metrics.label_tensors import as_label_tensor
+from secateurs._audit.task_metrics.pair_scores import are_embeddings
+from secateurs._audit.task_metrics.recorder import readable_outputs
 from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward, as_call, checked_outputs
 from secateurs._data.models import throwaway
 from secateurs._data.sources import is_shuffled
 from secateurs._errors import SecateursError
-from secateurs._evaluate.findings import AuditOptions
-from secateurs._evaluate.task_metrics.choice import TaskScoring, choose_scoring, task_context
-from secateurs._evaluate.task_metrics.label_tensors import as_label_tensor
-from secateurs._evaluate.task_metrics.pair_scores import are_embeddings
-from secateurs._evaluate.task_metrics.recorder import readable_outputs
 from secateurs._inputs.decoder_inputs import adding_decoder_inputs
 from secateurs._inputs.queries import read_queries
 from secateurs._inputs.tokenized import TokenizedTexts, tokenized

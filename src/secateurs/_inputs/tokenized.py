@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from secateurs._audit.task_metrics.interface import TaskContext
 from secateurs._data.calls import Forward, positional_parameters
 from secateurs._errors import SecateursError
-from secateurs._evaluate.task_metrics.interface import TaskContext
 from secateurs._inputs.chats import as_conversation, rendered
 from secateurs._inputs.examples.texts import needs_prefix_space
 from secateurs._runtimes.onnxruntime.module import OnnxModule

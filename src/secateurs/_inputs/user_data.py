@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from secateurs._audit.own_metric import MetricFunction, metric_values
+from secateurs._audit.task_metrics.choice import TaskScoring
 from secateurs._costs.budget import Budget
 from secateurs._data.batches import Reader
 from secateurs._data.isolation import isolated
@@ -11,8 +13,6 @@ from secateurs._data.models import own_copy
 from secateurs._data.sources import open_source
 from secateurs._data.split import split
 from secateurs._errors import SecateursError, option_name
-from secateurs._evaluate.own_metric import MetricFunction, metric_values
-from secateurs._evaluate.task_metrics.choice import TaskScoring
 
 HELD_OUT = 0.25  # of data that is split in the form in which it came
 

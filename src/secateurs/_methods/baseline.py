@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.divergence import aligned, divergence
-from secateurs._calibrate.precision import fast_products, passes_in_bfloat16
-from secateurs._calibrate.statistics import LayerStatistics, Statistics, collect
 from secateurs._data import trees
 from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, worded
+from secateurs._fit.calibration import Calibration
+from secateurs._fit.divergence import aligned, divergence
+from secateurs._fit.precision import fast_products, passes_in_bfloat16
+from secateurs._fit.statistics import LayerStatistics, Statistics, collect
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.trace.replay import Programs

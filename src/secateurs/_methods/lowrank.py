@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from secateurs._calibrate.spectra import rank_losses, welore_ranks
 from secateurs._costs.budget import TIME
 from secateurs._costs.latency import LatencyModel
 from secateurs._costs.terms import Effect
 from secateurs._errors import option
+from secateurs._fit.repair.refit import refittable
+from secateurs._fit.spectra import rank_losses, welore_ranks
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.factored import Ranks, break_even, can_factor, layer_matrix
 from secateurs._methods.edit import Edit
 from secateurs._methods.protocol import Config, Decision, Method
-from secateurs._repair.refit import refittable
 from secateurs._runtimes.protocol import Artifact, Runtime
 
 _WHOLE, _STEPS = 8192, 32  # the parts of a layer, and the evenly spaced options among them

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor, nn
 
-from secateurs._calibrate.precision import quick_outputs
+from secateurs._audit.costs.timed import count_macs
 from secateurs._costs.budget import MACS, TIME
 from secateurs._costs.latency import LatencyModel
 from secateurs._costs.terms import Effect
@@ -16,7 +16,7 @@ from secateurs._data.calls import Call
 from secateurs._data.isolation import quiet
 from secateurs._data.models import throwaway
 from secateurs._errors import option
-from secateurs._evaluate.costs import count_macs
+from secateurs._fit.precision import quick_outputs
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.adapters import Adapter
 from secateurs._graph.trace.nodes import Node

@@ -12,24 +12,24 @@ from itertools import chain, islice, pairwise
 import torch
 from torch import Tensor, nn
 
-from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.precision import fast_products
 from secateurs._data.augmentation import varied
 from secateurs._data.batches import Batch, rebatched
 from secateurs._data.isolation import seeded
 from secateurs._data.models import named_tensors, own_copy
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError, option_name
-from secateurs._evaluate.figures import Figures, merged
+from secateurs._fit.blocks.boundaries import END
+from secateurs._fit.blocks.descent import descend
+from secateurs._fit.blocks.errors import BlockErrors
+from secateurs._fit.calibration import Calibration
+from secateurs._fit.precision import fast_products
+from secateurs._fit.repair.refit import is_for_validation
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.surgery.reparametrized import assign, can_assign
 from secateurs._graph.trace.replay import Programs
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.repair import Repaired
-from secateurs._repair.block_errors import BlockErrors
-from secateurs._repair.blocks import END
-from secateurs._repair.descent import descend
-from secateurs._repair.refit import is_for_validation
+from secateurs._report.figures import Figures, merged
 
 _BATCH_SIZE, _LARGE_BATCH_BYTES = 16, 2**22
 _MOST_COPIES, _MOST_CACHED_BYTES = 12, 4e9

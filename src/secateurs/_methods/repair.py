@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.divergence import divergence
-from secateurs._calibrate.precision import fast_products, passes_in_bfloat16
-from secateurs._calibrate.statistics import Statistics
 from secateurs._data.batches import Batch, rebatched
 from secateurs._data.isolation import freeing_copies
 from secateurs._data.models import named_tensors, throwaway
 from secateurs._data.spool import Spool
-from secateurs._evaluate.figures import Figures
+from secateurs._fit.calibration import Calibration
+from secateurs._fit.divergence import divergence
+from secateurs._fit.precision import fast_products, passes_in_bfloat16
+from secateurs._fit.repair.refit import is_for_validation, refit
+from secateurs._fit.statistics import Statistics
 from secateurs._graph.surgery.plan import Plan
 from secateurs._methods.edit import Edit
 from secateurs._progress import Progress
-from secateurs._repair.refit import is_for_validation, refit
+from secateurs._report.figures import Figures
 from secateurs._store.fingerprint import fingerprint
 from secateurs._store.stages import cached_repair
 from secateurs._store.workdir import Workdir

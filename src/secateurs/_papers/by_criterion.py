@@ -6,10 +6,9 @@ from itertools import islice
 
 import numpy as np
 
-from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.divergence import divergence
 from secateurs._data.calls import Call
-from secateurs._evaluate.figures import CriteriaAgreement, Figures
+from secateurs._fit.calibration import Calibration
+from secateurs._fit.divergence import divergence
 from secateurs._graph.analysis import Analysis, verify
 from secateurs._methods.edit import Edit
 from secateurs._methods.repair import Repaired
@@ -21,6 +20,7 @@ from secateurs._papers.criteria.weights import BY_WEIGHTS, l2
 from secateurs._papers.options import TrainOptions
 from secateurs._papers.units import Units, find_units
 from secateurs._progress import Progress
+from secateurs._report.figures import CriteriaAgreement, Figures
 from secateurs._train.norms import reestimate
 
 _SCORING_BATCHES = 8

@@ -8,7 +8,6 @@ from torch import nn
 
 from secateurs._costs.budget import Budget
 from secateurs._data.models import own_copy
-from secateurs._evaluate.figures import Figures
 from secateurs._graph.analysis import Analysis
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.channels.method import Channels
@@ -20,6 +19,7 @@ from secateurs._papers.options import TrainOptions
 from secateurs._papers.schedules import SCHEDULES
 from secateurs._papers.schedules.cost_targets import CostTargets, losses_by_width
 from secateurs._papers.units import find_units
+from secateurs._report.figures import Figures
 from secateurs._search.allocator import Allocator, Proposal, Request
 from secateurs._store.workdir import Workdir
 from secateurs._train.coordinator import Coordinator

@@ -4,14 +4,14 @@ import zlib
 from dataclasses import replace
 from typing import Any
 
+from secateurs._audit.costs.timed import counted
 from secateurs._data.models import weights_file
 from secateurs._errors import SecateursError
-from secateurs._evaluate.costs import counted
-from secateurs._evaluate.figures import Figures
-from secateurs._evaluate.report import Report
 from secateurs._graph.analysis import Analysis
 from secateurs._methods.edit import Edit
 from secateurs._papers.weight_masks import MASKS
+from secateurs._report.figures import Figures
+from secateurs._report.report import Report
 from secateurs._store.result import Result
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from secateurs._calibrate.weight_types import Rounded, WeightType
+from secateurs._fit.weight_types import Rounded, WeightType
 from secateurs._runtimes.machine import CpuLoad
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import Run, Timing, TimingPair, time_side_by_side

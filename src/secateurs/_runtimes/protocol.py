@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor, nn
 
-from secateurs._calibrate.statistics import LayerStatistics
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
+from secateurs._fit.statistics import LayerStatistics
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.machine import CpuLoad, Machine, local_machine
 from secateurs._runtimes.target import Target, torch_threads

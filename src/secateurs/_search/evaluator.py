@@ -7,10 +7,10 @@ from functools import cached_property
 
 from torch import nn
 
+from secateurs._audit.costs.timed import count_macs
+from secateurs._audit.drop import Drop
 from secateurs._costs.budget import MACS, PARAMS, SIZE, Budget
 from secateurs._data.models import count_parameters
-from secateurs._evaluate.costs import count_macs
-from secateurs._evaluate.drop import Drop
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.edit import Edit
 from secateurs._methods.repair import Repaired

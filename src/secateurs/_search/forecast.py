@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.precision import fast_products
 from secateurs._data.devices import device_of
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
+from secateurs._fit.calibration import Calibration
+from secateurs._fit.precision import fast_products
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.sites import Site
 

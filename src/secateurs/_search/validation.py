@@ -3,15 +3,15 @@
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from secateurs._errors import SecateursError
-from secateurs._evaluate.drop import Drop, as_drop, measure_drop
-from secateurs._evaluate.expected_drop import steadier_drop
-from secateurs._evaluate.held_out import HeldOut
-from secateurs._evaluate.own_metric import (
+from secateurs._audit.drop import Drop, as_drop, measure_drop
+from secateurs._audit.expected_drop import steadier_drop
+from secateurs._audit.held_out import HeldOut
+from secateurs._audit.own_metric import (
     MOST_CALLS,
     compare_by_function,
     function_name,
 )
+from secateurs._errors import SecateursError
 from secateurs._methods.baseline import Baseline
 from secateurs._runtimes.protocol import Artifact
 from secateurs._store.memo import remembering

@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from secateurs._errors import SecateursError, summarise, worded
-from secateurs._evaluate.figures import Figures
-from secateurs._evaluate.figures_json import from_json
-from secateurs._evaluate.render.frontier import frontier_page
+from secateurs._report.figures import Figures
+from secateurs._report.figures_json import from_json
+from secateurs._report.frontier import frontier_page
 from secateurs._store import folder
 from secateurs._store.file_list import own_files, remove_files
 

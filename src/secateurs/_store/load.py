@@ -11,9 +11,9 @@ from secateurs._data.checksum import CHECKSUM_KEY, checksum
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, stored_tensors
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Cut, Plan, Shapes, fits_result, state_shapes
-from secateurs._runtimes.onnxruntime.imported.graph import as_module
 from secateurs._store import folder, plan_file
 
 Model = TypeVar("Model", bound=nn.Module)

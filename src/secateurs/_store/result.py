@@ -20,9 +20,9 @@ from secateurs._data.isolation import isolated, quiet
 from secateurs._data.models import own_copy, save_weights, weights_checksum
 from secateurs._data.scratch import Scratch, explaining_full_disk
 from secateurs._errors import SecateursError, summarise
-from secateurs._evaluate.figures import Figures
-from secateurs._evaluate.report import Report, figures_of, with_note, without_measurements
 from secateurs._graph.surgery.plan import Plan, fits_result, state_shapes
+from secateurs._report.figures import Figures
+from secateurs._report.report import Report, figures_of, with_note, without_measurements
 from secateurs._runtimes.onnxruntime.export import Export, ExportError, export
 from secateurs._runtimes.onnxruntime.exporters import opset_of
 from secateurs._runtimes.onnxruntime.save_options import SaveOptions, converted, with_save_options

@@ -6,9 +6,9 @@ from functools import cache, partial
 
 from torch import nn
 
-from secateurs._calibrate.statistics import Statistics
 from secateurs._data.models import stored_tensors
 from secateurs._data.spool import Spool
+from secateurs._fit.statistics import Statistics
 from secateurs._progress import Progress
 from secateurs._runtimes.timing import Timing, TimingPair
 from secateurs._store.workdir import Workdir

@@ -12,7 +12,7 @@ from torch import nn
 
 from secateurs._data.calls import Call
 from secateurs._data.scratch import Scratch
-from secateurs._evaluate.report import Report
+from secateurs._report.report import Report
 from secateurs._runtimes.onnxruntime.export import Export
 from secateurs._runtimes.openvino.session import FILE_NAME as OPENVINO
 from secateurs._runtimes.openvino.session import WEIGHTS_NAME

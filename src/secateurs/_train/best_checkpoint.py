@@ -5,11 +5,11 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from secateurs._audit.drop import measure_drop
+from secateurs._audit.outputs.measurements import UndefinedMetricError
 from secateurs._data.calls import Call
 from secateurs._data.models import named_tensors
 from secateurs._data.spool import Spool
-from secateurs._evaluate.drop import measure_drop
-from secateurs._evaluate.measurements import UndefinedMetricError
 from secateurs._train.losses import output_loss
 from secateurs._train.state import Recipe, TrainState
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.statistics import Statistics
 from secateurs._data.models import named_tensors, own_copy
 from secateurs._errors import BudgetError, SecateursError, summarise
-from secateurs._evaluate.report import Report
+from secateurs._fit.calibration import Calibration
+from secateurs._fit.statistics import Statistics
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Plan
 from secateurs._progress import Progress
+from secateurs._report.report import Report
 from secateurs._store.plan_file import attached
 from secateurs._store.result import Result
 from secateurs._train.best_checkpoint import restore

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from secateurs._audit.outputs.pairing import main_of
 from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Outputs
 from secateurs._data.devices import has_bfloat16
 from secateurs._data.models import count_parameters
 from secateurs._errors import SecateursError, summarise
-from secateurs._evaluate.pairing import main_of
 from secateurs._train.features import capture_outputs, select_channels
 from secateurs._train.objective import LABEL_SHARE, class_logits, class_loss, relative_error
 from secateurs._train.state import Recipe, StepContext, TrainState

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from secateurs._calibrate.divergence import mean_squares, without_padding
+from secateurs._audit.outputs.pairing import main_of
+from secateurs._audit.outputs.tasks import Task, class_axis
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._evaluate.pairing import main_of
-from secateurs._evaluate.tasks import Task, class_axis
+from secateurs._fit.divergence import mean_squares, without_padding
 
 LABEL_SHARE = 0.1
 _TEMPERATURE = 4

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from secateurs._evaluate.costs import count_macs
-from secateurs._evaluate.figures import Figures, TrainingFigures, merged
+from secateurs._audit.costs.timed import count_macs
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.reconstruction import reconstructed
 from secateurs._methods.repair import Repaired, repair
+from secateurs._report.figures import Figures, TrainingFigures, merged
 from secateurs._store.fingerprint import fingerprint
 from secateurs._store.plan_file import attach
 from secateurs._store.workdir import Workdir

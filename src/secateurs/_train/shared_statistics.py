@@ -2,15 +2,15 @@
 
 import torch
 
-from secateurs._calibrate.calibration import Calibration
-from secateurs._calibrate.precision import fast_products, passes_in_bfloat16
-from secateurs._calibrate.statistics import Statistics, collect
 from secateurs._data import trees
 from secateurs._data.isolation import seeded
+from secateurs._fit.calibration import Calibration
+from secateurs._fit.precision import fast_products, passes_in_bfloat16
+from secateurs._fit.repair.refit import refittable
+from secateurs._fit.statistics import Statistics, collect
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.replay import Programs
 from secateurs._progress import Progress
-from secateurs._repair.refit import refittable
 from secateurs._train.process_group import ProcessGroup
 
 _ALONE = ProcessGroup()

@@ -10,13 +10,13 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor, nn
 
+from secateurs._audit.outputs.pairing import Pairing
+from secateurs._audit.outputs.tasks import Task, infer_task
 from secateurs._data.augmentation import varied
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, as_call, checked_outputs
 from secateurs._data.models import own_copy
 from secateurs._errors import SecateursError, summarise
-from secateurs._evaluate.pairing import Pairing
-from secateurs._evaluate.tasks import Task, infer_task
 from secateurs._graph.surgery.plan import Plan
 from secateurs._train.data import TrainData
 from secateurs._train.features import FeatureMatches, find_matches

@@ -10,13 +10,13 @@ from secateurs._cli.arguments import AuditArguments
 from secateurs._cli.commands.common import metric_of, names_in, read_options, target_of
 from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import SecateursError
-from secateurs._evaluate.report import figures_of
 from secateurs._inputs.examples.opening import open_examples
 from secateurs._inputs.generation_files import read_for_generation
 from secateurs._inputs.models import Models, open_models
 from secateurs._inputs.options import ReadOptions
 from secateurs._inputs.task_files import as_data, task_arguments
 from secateurs._progress import Progress
+from secateurs._report.report import figures_of
 
 _CODES = {"pass": Exit.OK, "fail": Exit.AUDIT_FAILED}
 _TASKS = {"language_model": "language_modelling", "tokens": "token_classification"}

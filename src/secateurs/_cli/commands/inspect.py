@@ -4,11 +4,11 @@ from typing import Any
 
 from secateurs._api.analysed import analyse_inputs
 from secateurs._api.inspect import Structure
+from secateurs._audit.costs.timed import counted
 from secateurs._cli.arguments import InspectArguments
 from secateurs._cli.commands.common import example_inputs, read_options
 from secateurs._cli.console import CommandOutput
 from secateurs._data.isolation import isolated
-from secateurs._evaluate.costs import counted
 from secateurs._graph.rules.groups import Group
 from secateurs._inputs.models import open_module
 from secateurs._methods.registry import METHODS

@@ -11,9 +11,9 @@ from secateurs._cli.arguments import MeasureArguments
 from secateurs._cli.commands.common import example_inputs, read_options, target_of
 from secateurs._cli.console import CommandOutput
 from secateurs._data.calls import as_call
-from secateurs._evaluate.render.tables import table
 from secateurs._inputs.models import Models, open_models
 from secateurs._progress import Progress
+from secateurs._report.tables import table
 from secateurs._runtimes.timing import Timing
 
 

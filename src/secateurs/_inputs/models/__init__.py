@@ -9,6 +9,7 @@ from torch import nn
 
 from secateurs._data.isolation import seeded
 from secateurs._errors import SecateursError
+from secateurs._graph.onnx.graph import as_module
 from secateurs._inputs.models.checkpoints import load_checkpoint, read_checkpoint
 from secateurs._inputs.models.code import loading_errors, named_callable
 from secateurs._inputs.models.hugging_face import from_hugging_face
@@ -24,7 +25,6 @@ from secateurs._inputs.models.vision_hubs import from_timm, from_torchvision
 from secateurs._inputs.options import ReadOptions
 from secateurs._runtimes.onnxruntime.cached.session import is_cached_decoder
 from secateurs._runtimes.onnxruntime.export import FILE_NAME
-from secateurs._runtimes.onnxruntime.imported.graph import as_module
 from secateurs._runtimes.openvino.session import FILE_NAME as OPENVINO
 from secateurs._store import folder
 from secateurs._store.load import load

@@ -10,11 +10,11 @@ import numpy as np
 from torch import nn
 
 from secateurs._errors import SecateursError
+from secateurs._graph.onnx.graph import OnnxGraph
 from secateurs._inputs.examples.images import as_pixels
 from secateurs._inputs.models import Models
 from secateurs._inputs.models.preprocessing import parse_numbers
 from secateurs._inputs.models.signature import DeclaredInput, declared_inputs
-from secateurs._runtimes.onnxruntime.imported.graph import OnnxGraph
 from secateurs._store.folder import REPORT
 
 _TOKENS, _IMAGE_SIDE = 32, 224

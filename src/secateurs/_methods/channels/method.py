@@ -9,6 +9,7 @@ from secateurs._costs.latency import LatencyModel
 from secateurs._costs.steps import LEAST_STEP, in_units, width_choices
 from secateurs._costs.terms import Effect, groups_on
 from secateurs._errors import worded
+from secateurs._fit.repair.refit import refittable
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.rules.groups import Group
 from secateurs._graph.trace.contractions import Convolution
@@ -16,7 +17,6 @@ from secateurs._graph.verify.uniform import linked_groups, verify_linked
 from secateurs._methods.channels.obs import UnitRanking, rank_units
 from secateurs._methods.edit import Edit
 from secateurs._methods.protocol import Config, Decision, EditRejected, Method
-from secateurs._repair.refit import refittable
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateurs._calibrate.experts import expert_rankings
-from secateurs._calibrate.moments import damped_cholesky
-from secateurs._calibrate.readers import (
+from secateurs._fit.experts import expert_rankings
+from secateurs._fit.moments import damped_cholesky
+from secateurs._fit.readers import (
     ObsMatrices,
     columns_by_group,
     obs_matrices,
     output_variance,
 )
-from secateurs._calibrate.statistics import LayerStatistics
+from secateurs._fit.statistics import LayerStatistics
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.branches import Branch
 

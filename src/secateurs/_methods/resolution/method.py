@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from secateurs._evaluate.costs import count_macs
+from secateurs._audit.costs.timed import count_macs
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.resize import Resize, Size
 from secateurs._graph.trace.nodes import Trace

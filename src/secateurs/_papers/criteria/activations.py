@@ -8,8 +8,8 @@ import torch
 from scipy.stats import entropy
 from torch import Tensor
 
-from secateurs._calibrate.sensitivity import observe
 from secateurs._data.calls import Call
+from secateurs._fit.sensitivity import observe
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.replay import Programs
 from secateurs._papers.units import UnitAxis, Units

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from secateurs._audit.outputs.pairing import main_of
 from secateurs._data import trees
 from secateurs._data.calls import Call, Outputs
 from secateurs._errors import SecateursError
-from secateurs._evaluate.pairing import main_of
 from secateurs._train.norms import frozen_norms
 from secateurs._train.state import Recipe, StepContext, TrainState
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from secateurs._calibrate.weight_types import Rounded, Scales, WeightType
+from secateurs._fit.weight_types import Rounded, Scales, WeightType
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 

@@ -29,7 +29,7 @@ from secateurs._runtimes.onnxruntime.exporters import (
     write_traced,
     write_without_skips,
 )
-from secateurs._runtimes.onnxruntime.imported.interface import declared_axes, restore_interface
+from secateurs._runtimes.onnxruntime.interface import declared_axes, restore_interface
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.onnxruntime.source import ExportSource, half_types, in_float32, on_cpu
 from secateurs._runtimes.target import Target

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data import trees
-from secateurs._data.calls import as_tensor
+from secateurs._data.calls import as_array, as_tensor
 from secateurs._errors import SecateursError, option, summarise
-from secateurs._runtimes.onnxruntime.sessions import Session, as_array
+from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.target import Target
 
 

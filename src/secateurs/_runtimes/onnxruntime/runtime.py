@@ -9,10 +9,10 @@ import onnxruntime
 import torch
 from torch import nn
 
-from secateurs._calibrate.statistics import LayerStatistics
 from secateurs._data import trees
-from secateurs._data.calls import Call
+from secateurs._data.calls import Call, as_array
 from secateurs._data.scratch import Scratch
+from secateurs._fit.statistics import LayerStatistics
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime import on_device
@@ -20,7 +20,7 @@ from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
-from secateurs._runtimes.onnxruntime.sessions import Session, as_array, providers
+from secateurs._runtimes.onnxruntime.sessions import Session, providers
 from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_process
 from secateurs._runtimes.protocol import DYNAMIC_INT8, FLOAT16, INT4, STATIC_INT8, Artifact, Runtime
 from secateurs._runtimes.target import Target

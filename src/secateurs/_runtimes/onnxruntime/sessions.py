@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from secateurs._data import trees
-from secateurs._data.calls import Call
+from secateurs._data.calls import Call, as_array
 from secateurs._errors import SecateursError, option
 from secateurs._runtimes.onnxruntime.on_device import open_session
 from secateurs._runtimes.openvino.session import CompiledModel
@@ -77,12 +77,6 @@ class Session:
     def outputs(self, call: Call) -> list[Tensor]:
         """Return the file's outputs, on the CPU."""
         return [torch.as_tensor(array) for array in self.run(self.feed(call))]
-
-
-def as_array(tensor: Tensor) -> np.ndarray:
-    """Convert an input for a file. NumPy has no bfloat16, so files take float32 in its place."""
-    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-    return tensor.detach().cpu().contiguous().numpy()
 
 
 def open_on_target(

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import named_tensors, throwaway
+from secateurs._graph.onnx.reading import Interface
 from secateurs._graph.surgery.apply import plain
-from secateurs._runtimes.onnxruntime.imported.interface import interface_of
-from secateurs._runtimes.onnxruntime.imported.reading import Interface
+from secateurs._runtimes.onnxruntime.interface import interface_of
 from secateurs._runtimes.onnxruntime.names import input_and_output_names
 
 _HALF = (torch.float16, torch.bfloat16)

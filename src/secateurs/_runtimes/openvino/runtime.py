@@ -8,10 +8,10 @@ import numpy as np
 from onnx import ModelProto
 from torch import nn
 
-from secateurs._calibrate.statistics import LayerStatistics
 from secateurs._data.calls import Call
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, option, summarise
+from secateurs._fit.statistics import LayerStatistics
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from secateurs._data.decoders import has_encoder
 from secateurs._data.models import throwaway
 from secateurs._extras import optional
+from secateurs._graph.onnx.protos import replace_all
 from secateurs._runtimes.generation import Source
 from secateurs._runtimes.onnxruntime.cached.attention import (
     CachedAttention,
@@ -20,11 +21,7 @@ from secateurs._runtimes.onnxruntime.cached.attention import (
     multi_head,
 )
 from secateurs._runtimes.onnxruntime.cached.operators import DOMAIN, replace_layers
-from secateurs._runtimes.onnxruntime.quantize.graph import (
-    drop_unread_nodes,
-    drop_unused,
-    replace_all,
-)
+from secateurs._runtimes.onnxruntime.quantize.graph import drop_unread_nodes, drop_unused
 
 DECODER, ENCODER = "model.onnx", "encoder.onnx"
 PAST, PRESENT, CROSS = "past_key_values", "present", "cross"

@@ -10,11 +10,11 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from secateurs._data.calls import as_array
 from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.generation import Generator, Source
 from secateurs._runtimes.onnxruntime.cached.graphs import ENCODER, PAST, PRESENT
 from secateurs._runtimes.onnxruntime.on_device import open_session
-from secateurs._runtimes.onnxruntime.sessions import as_array
 
 GENAI_CONFIG = "genai_config.json"
 

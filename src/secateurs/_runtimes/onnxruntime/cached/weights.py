@@ -10,11 +10,12 @@ import torch
 from onnx import GraphProto, NodeProto, TensorProto, helper
 from torch import Tensor, nn
 
-from secateurs._calibrate.weight_types import Rounded, WeightType
 from secateurs._data.decoders import matrix_of
+from secateurs._fit.weight_types import Rounded, WeightType
+from secateurs._graph.onnx.protos import replace_all
 from secateurs._runtimes.generation import Weights
 from secateurs._runtimes.onnxruntime.cached.operators import DOMAIN, LOOKUP
-from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter, replace_all
+from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter
 from secateurs._runtimes.onnxruntime.quantize.packing import as_bytes, as_numbers
 
 DATA_FILE = "model.onnx.data"

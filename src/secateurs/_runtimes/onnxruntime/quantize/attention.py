@@ -12,12 +12,8 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
-from secateurs._runtimes.onnxruntime.quantize.graph import (
-    add_constant,
-    attributes_of,
-    drop_unread_nodes,
-    replace_all,
-)
+from secateurs._graph.onnx.protos import attributes_of, replace_all
+from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, drop_unread_nodes
 from secateurs._runtimes.onnxruntime.quantize.patterns import Patterns
 
 Shapes = dict[str, list[int | str]]

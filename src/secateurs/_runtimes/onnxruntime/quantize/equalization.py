@@ -13,8 +13,9 @@ import torch
 from onnx import GraphProto, NodeProto, numpy_helper
 from torch import Tensor
 
+from secateurs._graph.onnx.protos import replace_all
 from secateurs._runtimes.onnxruntime.quantize.gates import gate_range, scaled_for_gate
-from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, replace_all, users_of
+from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, users_of
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
 _KEEP_SCALES = {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secateurs._allocate.knapsack import knapsack
-from secateurs._calibrate.rounding import Grid, block_grid, nearest
+from secateurs._fit.rounding import Grid, block_grid, nearest
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
 _SAMPLED_ROWS = 2048

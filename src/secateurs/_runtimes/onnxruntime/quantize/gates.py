@@ -7,12 +7,8 @@ with the range from 0 to 1, is then the sigmoid's output.
 import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
-from secateurs._runtimes.onnxruntime.quantize.graph import (
-    add_constant,
-    attributes_of,
-    replace_all,
-    users_of,
-)
+from secateurs._graph.onnx.protos import attributes_of, replace_all
+from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, users_of
 from secateurs._runtimes.onnxruntime.quantize.ranges import Ranges
 
 _SCALES = "_scales"

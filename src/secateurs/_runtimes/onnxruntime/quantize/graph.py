@@ -17,6 +17,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from torch import Tensor
 
 from secateurs._data.scratch import Scratch
+from secateurs._graph.onnx.protos import attributes_of, replace_all
 
 _SMALLEST_TABLE, _LARGE_TABLE = 1024, 2**20
 _LARGEST_VALUE = 1e4  # a constant with larger values is a mask
@@ -206,19 +207,9 @@ def drop_unread_nodes(graph: GraphProto) -> None:
             del graph.node[number]
 
 
-def replace_all(field: Any, items: list[Any]) -> None:
-    items = [copy.deepcopy(each) for each in items]
-    del field[:]
-    field.extend(items)
-
-
 def _names_read(graph: GraphProto) -> set[str]:
     inner = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
     return {each.name for each in graph.output}.union(users_of(graph), *map(_names_read, inner))
-
-
-def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def pool_means(graph: GraphProto, images: set[str]) -> None:

@@ -10,8 +10,8 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType,
 from onnxruntime.quantization.calibrate import TensorsData
 from torch import Tensor
 
-from secateurs._calibrate.rounding import channel_grid, nearest
 from secateurs._data.scratch import Scratch
+from secateurs._fit.rounding import channel_grid, nearest
 from secateurs._runtimes.onnxruntime.on_device import overflows
 from secateurs._runtimes.onnxruntime.quantize.gates import remove_gates, restore_gates
 from secateurs._runtimes.onnxruntime.quantize.graph import shift_outputs

@@ -11,9 +11,9 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from secateurs._calibrate.rounding import Grid, balanced, compensated, nearest
-from secateurs._calibrate.statistics import LayerStatistics
 from secateurs._data.calls import Call
+from secateurs._fit.rounding import Grid, balanced, compensated, nearest
+from secateurs._fit.statistics import LayerStatistics
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.surgery.factored import Factored
 from secateurs._graph.trace.replay import Programs

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from onnx import GraphProto, NodeProto
 
-from secateurs._calibrate.rounding import nearest
+from secateurs._fit.rounding import nearest
+from secateurs._graph.onnx.protos import replace_all
 from secateurs._runtimes.onnxruntime.quantize.formats import Format
-from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter, replace_all
+from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 from secateurs._runtimes.onnxruntime.quantize.packing import as_bytes, as_numbers
 

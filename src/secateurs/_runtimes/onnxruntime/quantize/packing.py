@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from onnx import GraphProto, helper
 from torch import Tensor
 
-from secateurs._calibrate.rounding import nearest
+from secateurs._fit.rounding import nearest
 from secateurs._runtimes.onnxruntime.quantize.formats import Format
 from secateurs._runtimes.onnxruntime.quantize.graph import (
     ConstantWriter,

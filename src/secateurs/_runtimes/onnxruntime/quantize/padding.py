@@ -9,12 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
-from secateurs._runtimes.onnxruntime.quantize.graph import (
-    add_constant,
-    attributes_of,
-    replace_all,
-    users_of,
-)
+from secateurs._graph.onnx.protos import attributes_of, replace_all
+from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, users_of
 from secateurs._runtimes.onnxruntime.quantize.ranges import Ranges
 
 _DEPTHWISE_STEP, _DENSE_STEP = 16, 4  # of the input channels

@@ -9,13 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
+from secateurs._graph.onnx.protos import attributes_of, replace_all
 from secateurs._runtimes.onnxruntime.quantize.attention import Shapes
-from secateurs._runtimes.onnxruntime.quantize.graph import (
-    ConstantWriter,
-    attributes_of,
-    drop_unread_nodes,
-    replace_all,
-)
+from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter, drop_unread_nodes
 from secateurs._runtimes.onnxruntime.quantize.patterns import Patterns
 
 _HIDDEN = -1e4  # A bias up to this hides a key, and the kernel's mask can do no more than that.

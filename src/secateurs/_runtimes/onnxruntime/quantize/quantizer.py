@@ -9,13 +9,13 @@ import numpy as np
 from onnx import ModelProto
 from torch import Tensor
 
-from secateurs._calibrate.divergence import divergence
-from secateurs._calibrate.statistics import LayerStatistics
 from secateurs._data.calls import Call
 from secateurs._data.isolation import quiet
 from secateurs._data.scratch import Scratch
 from secateurs._data.spool import Spool
 from secateurs._errors import summarise
+from secateurs._fit.divergence import divergence
+from secateurs._fit.statistics import LayerStatistics
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention

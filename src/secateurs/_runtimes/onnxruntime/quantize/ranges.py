@@ -11,7 +11,7 @@ from torch import Tensor
 
 from secateurs._data.calls import Call
 from secateurs._data.scratch import Scratch
-from secateurs._runtimes.onnxruntime.quantize.graph import replace_all
+from secateurs._graph.onnx.protos import replace_all
 from secateurs._runtimes.onnxruntime.quantize.large_files import save_model
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.target import Target

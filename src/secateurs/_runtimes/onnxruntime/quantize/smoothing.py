@@ -13,7 +13,8 @@ import torch
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 from torch import Tensor
 
-from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, replace_all, users_of
+from secateurs._graph.onnx.protos import replace_all
+from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, users_of
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
 _STRENGTHS: tuple[float, ...] = (0.35, 0.5, 0.65, 0.8)  # how much of the outliers the weights get

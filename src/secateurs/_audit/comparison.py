@@ -1,0 +1,68 @@
+"""The default audit of two models, which `audit` and `shrink` share."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from secateurs._audit.findings.quality import AuditOptions, findings, verdict_figures
+from secateurs._audit.outputs.measurements import Measurements, gather
+from secateurs._audit.outputs.pairing import Pairing
+from secateurs._audit.own_metric import MetricFunction, compare_by_function, function_name
+from secateurs._data.batches import Batch
+from secateurs._data.calls import Predictor
+from secateurs._errors import SecateursError
+from secateurs._report.figures import Figures, merged
+
+
+def compare_strictly(
+    original: Predictor,
+    candidate: Predictor,
+    batches: Iterable[Batch],
+    asked: AuditOptions,
+    task: str | None = None,
+) -> tuple[Figures, Measurements | None]:
+    """Compare two models, or raise if the outputs, the labels and the metric do not fit."""
+    pairing = Pairing(original, candidate)
+    measurements = gather(pairing, original, batches, task, asked.metric, asked.seed)
+    return findings(measurements, pairing, asked, original_as_labels=False), measurements
+
+
+def compare_leniently(
+    original: Predictor,
+    candidate: Predictor,
+    batches: Iterable[Batch],
+    asked: AuditOptions,
+    task: str | None = None,
+) -> tuple[Figures, Measurements | None]:
+    """Compare two models. If that fails, the verdict is "undecided" and a note says why."""
+    pairing, remaining = Pairing(original, candidate), iter(batches)
+    try:
+        measurements = gather(pairing, original, remaining, task, asked.metric, asked.seed)
+        return findings(measurements, pairing, asked, original_as_labels=True), measurements
+    except SecateursError as error:
+        note = f"The outputs could not be judged one by one. {error}"
+    for batch in remaining:
+        with suppress(SecateursError):
+            pairing(batch)
+    return Figures(
+        verdict="undecided",
+        examples=pairing.examples,
+        output_error=pairing.output_error,
+        harmed_classes=(),
+        notes=(note,),
+    ), None
+
+
+def function_figures(
+    metric: MetricFunction,
+    models: Sequence[Callable[[], nn.Module]],
+    data: Any,
+    asked: AuditOptions,
+    to_resolve: float | None = None,
+) -> Figures:
+    """The verdict by the user's metric function. `models` make the original and the candidate."""
+    paired = compare_by_function(metric, models, data, asked.seed, to_resolve)
+    figures = verdict_figures(function_name(metric), paired, asked.max_drop)
+    return merged(figures, Figures(metric_is_function=True, metric_values=paired.examples))

@@ -1,0 +1,1 @@
+"""What those numbers say about the metric, each class, each group and each example."""

@@ -1,0 +1,1 @@
+"""Reducing both models' outputs to a few numbers for each example."""

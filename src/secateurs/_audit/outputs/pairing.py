@@ -1,0 +1,149 @@
+"""Running both models on a batch, and pairing their outputs."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from secateurs._audit.metrics.predictions import squared_error
+from secateurs._audit.outputs.alignment import (
+    Named,
+    OutputPair,
+    lists_examples,
+    named_outputs,
+    pair_batched,
+    pair_listed,
+    varying_axis,
+)
+from secateurs._audit.outputs.tasks import PairedOutputs
+from secateurs._data.batches import Batch
+from secateurs._data.calls import Predictor
+from secateurs._errors import SecateursError, option
+
+
+def main_output(outputs: list[Tensor]) -> tuple[Tensor, str]:
+    """The main output on the CPU, and its name."""
+    output, name = main_of(outputs)
+    return output.cpu(), name
+
+
+def main_of(outputs: list[Tensor]) -> tuple[Tensor, str]:
+    """The main output and its name: the one named "logits", or else the first that holds floats."""
+    names = getattr(outputs, "names", None) or [""] * len(outputs)
+    place = min(range(len(outputs)), key=lambda n: _precedence(names[n], outputs[n]))
+    return torch.atleast_1d(outputs[place]), names[place]
+
+
+def _precedence(name: str, output: Tensor) -> tuple[bool, ...]:
+    return not output.ndim, name != "logits", not output.is_floating_point()
+
+
+def _main_name(outputs: Named) -> str:
+    return min(outputs, key=lambda name: _precedence(name, outputs[name]))
+
+
+class Pairing:
+    """Runs both models on batches, and keeps the totals that need no knowledge of the task."""
+
+    def __init__(self, original: Predictor, candidate: Predictor) -> None:
+        self._predictors = original, candidate
+        self._errors: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+        # One batch may hide how the outputs are laid out, so what earlier ones showed is kept.
+        self._is_list = False
+        self._item_axis: int | None = None
+        self.examples = 0
+        # Examples with NaN or infinity: in the original's outputs, and in the candidate's alone.
+        self.nan_examples = [0, 0]
+        self.nan_outputs: set[str] = set()  # in which the candidate alone has those
+        self.unpaired: set[str] = set()  # outputs for which the candidate has none of that shape
+
+    @property
+    def output_error(self) -> float | None:
+        """The root mean square change of the float outputs, each relative to its own size."""
+        shares = [(part / whole).item() for part, whole in self._errors.values() if whole]
+        return (sum(shares) / len(shares)) ** 0.5 if shares else None
+
+    def __call__(self, batch: Batch) -> PairedOutputs:
+        self.examples += batch.size
+        before, after = (named_outputs(run(batch.call)) for run in self._predictors)
+        pairs = self._pair_as_list(before, after, batch.size)
+        main = min(pairs, key=lambda pair: not pair.original.is_floating_point(), default=None)
+        if main is None:
+            pairs = self._pair_as_batch(before, after, batch.size)
+            main = next((pair for pair in pairs if pair.name == _main_name(before)), None)
+        if main is None or main.original.is_floating_point() != main.candidate.is_floating_point():
+            old, new = before[_main_name(before)], after[_main_name(after)]
+            raise SecateursError(
+                f"The two models' outputs cannot be paired: the original returned {old.dtype} "
+                f"{list(old.shape)} and the candidate {new.dtype} {list(new.shape)}. Choose the "
+                f"outputs with forward=, or pass a function as {option('metric')}."
+            )
+        self._add_totals(pairs)
+        old, new = main.original, main.candidate
+        is_ragged = main.is_set and (self._is_list or self._item_axis is not None)
+        if main.is_set and not is_ragged:
+            # It only looks like a ranking, so labels may still refer to its rows in their order.
+            old, new = before[main.name], _counterparts(before, after)[main.name]
+        if old.is_floating_point() and not (old.sum() + new.sum()).isfinite():
+            old, new = (each.nan_to_num(0, 0, -torch.inf) for each in (old, new))
+        return PairedOutputs(batch, old, new, main.name, tuple(pairs), is_ragged)
+
+    def _pair_as_list(self, before: Named, after: Named, size: int) -> list[OutputPair]:
+        """The pairs if the outputs are a list with an entry for each example, and else none."""
+        if not lists_examples([*before], size):
+            return []
+        # A tuple of outputs can have as many entries as the batch has examples.
+        is_batched = len(torch.atleast_1d(before[_main_name(before)])) == size
+        if is_batched and not self._is_list:
+            return []
+        if not lists_examples([*before, *after], size):
+            if len(before) != len(after):
+                return []
+            after = dict(zip(before, after.values(), strict=True))
+        self._is_list = True
+        return pair_listed(before, after, size)
+
+    def _pair_as_batch(self, before: Named, after: Named, size: int) -> list[OutputPair]:
+        main, counterparts = _main_name(before), _counterparts(before, after)
+        # A scalar beside other outputs is a loss or a statistic of the batch, not a prediction.
+        wanted = [name for name, output in before.items() if output.ndim or name == main]
+        old, new = (
+            {name: torch.atleast_1d(side[name]) for name in wanted if name in counterparts}
+            for side in (before, counterparts)
+        )
+        axes = (varying_axis(old[name], new[name]) for name in old)
+        self._item_axis = next((axis for axis in axes if axis is not None), self._item_axis)
+        pairs = pair_batched(old, new, size, self._item_axis)
+        self.unpaired |= {*wanted} - {pair.name for pair in pairs}
+        return pairs
+
+    def _add_totals(self, pairs: list[OutputPair]) -> None:
+        was_bad: set[int] = set()
+        is_bad: set[int] = set()
+        for pair in pairs:
+            old, new = pair.original, pair.candidate
+            if not (old.is_floating_point() and old.numel()):
+                continue
+            self._errors[pair.name] += squared_error(old, new)
+            if not (old.sum() + new.sum()).isfinite():
+                # Minus infinity is how a model masks a class.
+                before, after = (~(t < torch.inf).reshape(len(t), -1).all(1) for t in (old, new))
+                was_bad.update(pair.examples[before].tolist())
+                is_bad.update(pair.examples[after & ~before].tolist())
+                if (after & ~before).any():
+                    self.nan_outputs.add(pair.name)
+        self.nan_examples[0] += len(was_bad)
+        self.nan_examples[1] += len(is_bad)
+
+
+def _counterparts(original: Named, candidate: Named) -> Named:
+    """The candidate's outputs, under the names of the original's that they correspond to."""
+    main, own_main = _main_name(original), _main_name(candidate)
+    in_order = len(original) == len(candidate) and original.keys() != candidate.keys()
+    if in_order and [*original].index(main) == [*candidate].index(own_main):
+        return dict(zip(original, candidate.values(), strict=True))
+    if original.keys() == candidate.keys():
+        return candidate
+    # With outputs missing, positions no longer correspond, and only keys do.
+    by_key = {name: output for name, output in candidate.items() if not name.isdecimal()}
+    return by_key | {main: candidate[own_main]}

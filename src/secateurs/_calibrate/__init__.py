@@ -1,1 +1,0 @@
-"""Per-layer statistics on the calibration examples, and the losses and roundings they give."""

@@ -1,1 +1,0 @@
-"""Comparing two models: tasks, metrics, the report and its rendering."""

@@ -1,1 +1,0 @@
-"""Reports and tables, laid out as text for a terminal and as an HTML page."""

@@ -1,0 +1,1 @@
+"""Measuring the original on the calibration examples, and fitting weights to its answers."""

@@ -1,0 +1,1 @@
+"""Fitting whole blocks to the original's activations, by gradient descent."""

@@ -1,0 +1,316 @@
+"""The module that runs a whole graph, and building it from a file."""
+
+import inspect
+import keyword
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import GraphProto, NodeProto
+from torch import Tensor, nn
+
+from secateurs._data import trees
+from secateurs._data.calls import Call
+from secateurs._data.closeness import close
+from secateurs._data.isolation import isolated
+from secateurs._errors import SecateursError, summarise
+from secateurs._graph.onnx.nodes import (
+    Node,
+    as_tensor,
+    is_sizes,
+    layer_for,
+    plain_attributes,
+)
+from secateurs._graph.onnx.opaque import inputs_of
+from secateurs._graph.onnx.operators import OPERATORS, torch_type
+from secateurs._graph.onnx.reading import Interface, read_file
+from secateurs._graph.onnx.schedule import Schedule, Step, Steps
+
+_LARGEST_FOLDED = 4096  # values. A larger weight stays itself, so that a tied one is stored once.
+_TRIAL_LENGTH = 32
+
+
+class _Block(nn.Module):
+    """Makes some steps of a graph one call of a module, which the method "tokens" can adapt."""
+
+    def forward(self, x: Tensor, steps: Callable[[], Tensor]) -> Tensor:
+        return steps()
+
+
+class OnnxGraph(nn.Module):
+    """Runs an ONNX graph. It returns its one output, or a dict of them by name."""
+
+    def __init__(
+        self, file: Path, interface: Interface, nodes: nn.ModuleDict, steps: Sequence[Step]
+    ) -> None:
+        super().__init__()
+        self.nodes, self.onnx_interface, self.file = nodes, interface, file
+        self._steps = Schedule(steps, nodes, interface)
+        if self._steps.last_block:
+            self.last_block = _Block()
+        first = interface.inputs[0].shape
+        self._batch = first[0] if first and isinstance(first[0], int) else 0  # if that is fixed
+        self._batching = "_in_parts"  # the method that runs a batch of another size
+
+    def run(self, *args: Tensor, **kwargs: Tensor) -> Any:
+        inputs = self.bound(args, kwargs)
+        declared = zip(inputs, self.onnx_interface.inputs, strict=True)
+        inputs = [x.to(torch_type(each.dtype)) for x, each in declared]
+        size = self._batch and not torch.jit.is_tracing() and len(inputs[0])
+        run = getattr(self, self._batching if size and size != self._batch else "_whole")
+        outputs = run(inputs)
+        names = [each.name for each in self.onnx_interface.outputs]
+        return outputs[0] if len(names) == 1 else dict(zip(names, outputs, strict=True))
+
+    def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Put the arguments in the order of the file's inputs."""
+        names = [each.name for each in self.onnx_interface.inputs]
+        rest = [kwargs.get(name, kwargs.get(_identifier(name))) for name in names[len(args) :]]
+        if len(args) + len(kwargs) != len(names) or any(each is None for each in rest):
+            raise TypeError(f"'{self.file.name}' takes the inputs {names}")
+        return [*args, *rest]
+
+    def _named(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
+        return {each.name: x for each, x in zip(self.onnx_interface.inputs, inputs, strict=True)}
+
+    def _ends(self, values: dict[str, Any]) -> list[Tensor]:
+        return [as_tensor(values[each.name]) for each in self.onnx_interface.outputs]
+
+    def _after(self, steps: Steps, values: dict[str, Any], batches: int = 1) -> dict[str, Any]:
+        """Run the steps on these values, in place."""
+        self._each(steps.before, values, batches)
+        if steps.block and self._steps.last_block:
+            first, last = self._steps.last_block
+            values[last] = self.last_block(
+                values[first], lambda: self._each(steps.block, values, batches)[last]
+            )
+        return self._each(steps.after, values, batches)
+
+    def _each(self, steps: Sequence[Step], values: dict[str, Any], batches: int) -> dict[str, Any]:
+        for step in steps:
+            given = [values[name] for name in step.inputs]
+            module = self.nodes[step.module]
+            if step.takes_tensors:
+                given = [*map(as_tensor, given)]
+            options = {"batches": batches} if isinstance(module, Node) and batches > 1 else {}
+            found = module(*given, **options)
+            values.update(
+                zip(step.outputs, found if len(step.outputs) > 1 else [found], strict=True)
+            )
+            for name in step.finished:
+                del values[name]
+        return values
+
+    def _whole(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._ends(self._after(self._steps.all, self._named(inputs)))
+
+    def _stretched(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._ends(self._after(self._steps.all, self._named(inputs), len(inputs[0])))
+
+    def _prepared_apart(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """An attention mask is often built with the only example's index as a constant."""
+        examples = zip(*(x.split(1) for x in inputs), strict=True)
+        parts = [self._after(self._steps.preparation, self._named(each)) for each in examples]
+        values = {
+            name: torch.cat([each[name] for each in parts]) if name in self._steps.varying else x
+            for name, x in parts[0].items()
+        }
+        return self._ends(self._after(self._steps.rest, values | self._named(inputs), len(parts)))
+
+    def _in_parts(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        size = len(inputs[0])
+        rows = (
+            torch.arange(start, start + self._batch) % size for start in range(0, size, self._batch)
+        )
+        parts = [self._whole([x[each] for x in inputs]) for each in rows]
+        return [torch.cat(column)[:size] for column in zip(*parts, strict=True)]
+
+    def free_the_batch(self) -> None:
+        """A file for one example often runs many at once, if its reshapes let the batch grow."""
+        declared = self.onnx_interface.inputs
+        if self._batch != 1 or not all(each.shape for each in declared):
+            return
+        shapes = [
+            [2, *(n if isinstance(n, int) else _TRIAL_LENGTH for n in (x.shape or ())[1:])]
+            for x in declared
+        ]
+        inputs = [
+            (2 * torch.rand(shape)).to(torch_type(x.dtype))
+            for shape, x in zip(shapes, declared, strict=True)
+        ]
+        for batching in ("_stretched", "_prepared_apart"):
+            with suppress(Exception):
+                pairs = zip(getattr(self, batching)(inputs), self._in_parts(inputs), strict=True)
+                if all(close(a, b) for a, b in pairs):
+                    self._batching = batching
+                    return
+
+    def require_faithful(self, call: Call, in_runtime: nn.Module) -> None:
+        """Compare this module, while it is uncut, with ONNX Runtime's run of its file."""
+        inputs = self.bound(call.args, call.kwargs)
+        expected, found = (trees.tensors(each(*inputs)) for each in (in_runtime, self))
+        if not all(close(a, b, 3) for a, b in zip(found, expected, strict=True)):
+            raise SecateursError(
+                f"'{self.file}' gives other outputs in PyTorch than in ONNX Runtime, so it cannot "
+                "be shrunk safely. Pass the module that it was exported from."
+            )
+
+
+def as_module(model: Any) -> Any:
+    """Open the path of an ONNX file. Anything else is returned as it is."""
+    if not isinstance(model, str | PathLike):
+        return model
+    graph, weights, interface = read_file(file := Path(model))
+    with isolated():
+        try:
+            nodes, steps = _Builder(graph, weights, interface).built()
+        except Exception as error:
+            raise SecateursError(
+                f"'{file}' is not a valid ONNX graph ({summarise(error)})."
+            ) from error
+        module = _class_for(interface)(file, interface, nodes, steps).eval()
+        module.free_the_batch()
+    return module
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"\W", "_", name).strip("_")
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"n_{name}"
+
+
+def _class_for(interface: Interface) -> type[OnnxGraph]:
+    """Data is matched to a model by the signature of its `forward`."""
+
+    def forward(self: OnnxGraph, *args: Tensor, **kwargs: Tensor) -> Any:
+        return self.run(*args, **kwargs)
+
+    names = [_identifier(each.name) for each in interface.inputs]
+    names = (
+        names if len({*names, "self"}) > len(names) else [f"input_{n}" for n in range(len(names))]
+    )
+    parameters = [
+        inspect.Parameter(x, inspect.Parameter.POSITIONAL_OR_KEYWORD) for x in ("self", *names)
+    ]
+    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return type("OnnxGraph", (OnnxGraph,), {"forward": forward})
+
+
+class _Builder:
+    def __init__(
+        self, graph: GraphProto, weights: dict[str, np.ndarray], interface: Interface
+    ) -> None:
+        self._opsets, self._ends = interface.opsets, {each.name for each in interface.outputs}
+        self._constants = {
+            name: _as_constant(torch.tensor(weights.pop(name))) for name in [*weights]
+        }
+        self._nodes = [each for each in graph.node if not self._folds(each)]
+        self._makers = {name: node for node in self._nodes for name in node.output}
+        self._reads = Counter(name for node in self._nodes for name in inputs_of(node))
+        self._readers = {name: node for node in self._nodes for name in node.input}
+
+    def built(self) -> tuple[nn.ModuleDict, list[Step]]:
+        modules, steps, absorbed = nn.ModuleDict(), list[Step](), set[str]()
+        for node in (each for each in self._nodes if each.output[0] not in absorbed):
+            module, outputs, names = self._module(node)
+            absorbed.update(outputs)
+            module.onnx_names = (*names,)  # type: ignore[assignment]
+            stem = _identifier(node.name or node.op_type)
+            name = f"{stem}_{len(modules)}" if hasattr(modules, stem) else stem
+            modules[name], inputs = (
+                module,
+                (x for x in inputs_of(node) if x and x not in self._constants),
+            )
+            steps.append(Step(name, (*inputs,), (*outputs,), not isinstance(module, Node)))
+        return modules, steps
+
+    def _folds(self, node: NodeProto) -> bool:
+        """Compute now what does not depend on the inputs."""
+        if node.output[0] in self._ends:
+            return False
+        if node.op_type == "Constant":
+            ((kind, value),) = plain_attributes(node).items()
+            dtype = torch.float32 if "float" in kind else None
+            self._constants[node.output[0]] = _as_constant(torch.as_tensor(value, dtype=dtype))
+            return True
+        inputs = [self._constants.get(name) for name in node.input if name]
+        if (
+            node.op_type not in (*OPERATORS, "Shape")
+            or len(node.output) > 1
+            or any(x is None for x in inputs)
+        ):
+            return False
+        if node.op_type == "Identity":
+            self._constants[node.output[0]] = self._constants[node.input[0]]
+            return True
+        if node.op_type != "Shape" and any(
+            x is not None and x.numel() > _LARGEST_FOLDED for x in inputs
+        ):
+            return False
+        found = Node(node, self._constants, self._opsets)()
+        self._constants[node.output[0]] = _as_constant(as_tensor(found).detach().contiguous())
+        return True
+
+    def _module(self, node: NodeProto) -> tuple[nn.Module, list[str], list[str]]:
+        """Return the module, its outputs, and the names by which `protect` finds it."""
+        own = {name: self._own(name) for name in inputs_of(node) if name in self._constants}
+        names, outputs = [node.name, *own], [*filter(None, node.output)]
+        added = self._bias_after(node) if node.op_type == "MatMul" else None
+        if added and (layer := layer_for(node, own, self._constants[added[1]])):
+            return layer, [*added[0].output], [*names, added[0].name, added[1]]
+        if layer := layer_for(node, own, None):
+            return layer, outputs, names
+        module = Node(node, own, self._opsets)
+        if node.op_type in ("Reshape", "Expand") and node.input[1] not in own:
+            module.sizes = [*self._constant_entries(node.input[1])]
+        return module, outputs, names
+
+    def _own(self, name: str) -> Tensor:
+        """Exporters merge equal vectors, such as biases of zero, which would tie their channels."""
+        constant = self._constants[name]
+        return (
+            _as_constant(constant.data.clone()) if constant.numel() <= _LARGEST_FOLDED else constant
+        )
+
+    def _bias_after(self, node: NodeProto) -> tuple[NodeProto, str] | None:
+        after = self._readers.get(product := node.output[0])
+        if (
+            after is None
+            or after.op_type != "Add"
+            or self._reads[product] > 1
+            or product in self._ends
+        ):
+            return None
+        (other,) = (each for each in after.input if each != product)
+        return (after, other) if other in self._constants else None
+
+    def _constant_entries(self, shape: str) -> Iterator[int]:
+        maker = self._makers.get(shape)
+        pieces = (
+            [self._entries(name) for name in maker.input]
+            if maker and maker.op_type == "Concat"
+            else [None]
+        )
+        if None not in pieces:
+            yield from (max(each, 0) for piece in pieces for each in piece or ())
+
+    def _entries(self, name: str) -> list[int] | None:
+        """Return a piece of a shape, with 0 for a computed entry, or None if it is unknown."""
+        if name in self._constants:
+            return self._constants[name].tolist() if is_sizes(self._constants[name]) else None
+        maker = self._makers.get(name)
+        return (
+            [0]
+            if maker
+            and maker.op_type in ("Unsqueeze", "Reshape", "Slice", "Shape", "Gather", "Mul")
+            else None
+        )
+
+
+def _as_constant(tensor: Tensor) -> Tensor:
+    return nn.Parameter(tensor) if tensor.is_floating_point() and tensor.numel() > 1 else tensor

@@ -1,0 +1,245 @@
+"""One node of a graph as a module, which holds that node's weights and integers."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from onnx import NodeProto, TensorProto, numpy_helper
+from torch import Tensor, nn
+
+from secateurs._graph.onnx.opaque import inputs_of, packed, run_opaque
+from secateurs._graph.onnx.operators import (
+    OPERATORS,
+    SETTINGS,
+    TAKE_NUMBERS,
+    Unsupported,
+    require,
+    same_padding,
+    torch_padding,
+)
+from secateurs._graph.onnx.protos import attributes_of
+from secateurs._graph.onnx.sizes import MOST_SIZES, ON_SIZES, Sizes
+
+Value = Tensor | Sizes | None
+_RUNNING_STATISTICS = {"BatchNormalization": (3, 4)}
+_LEAST_TABLE_ROWS = 2
+
+
+def plain_attributes(node: NodeProto) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, TensorProto):
+            return torch.tensor(numpy_helper.to_array(value))
+        return value.decode() if isinstance(value, bytes) else value
+
+    return {name: plain(value) for name, value in attributes_of(node).items()}
+
+
+def is_sizes(constant: Tensor) -> bool:
+    return constant.dtype == torch.long and constant.ndim < 2 and constant.numel() <= MOST_SIZES
+
+
+class Node(nn.Module):
+    """It takes the inputs that are not constant, and returns a tuple if it has several outputs."""
+
+    def __init__(
+        self, node: NodeProto, constants: Mapping[str, Tensor], opsets: dict[str, int]
+    ) -> None:
+        super().__init__()
+        self.kind = (
+            node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+        )
+        self.options = (
+            plain_attributes(node) if self.kind in OPERATORS or self.kind == "Shape" else {}
+        )
+        self._content, self._count = packed(node, opsets), len([*filter(None, node.output)])
+        if self.kind == "Split":
+            self.options["num_outputs"] = self._count
+        self._sources: list[
+            str
+        ] = []  # for each input: an attribute, "" if it is left out, or "given"
+        self._scalars: set[str] = set()
+        for place, name in enumerate(inputs_of(node)):
+            self._sources.append(f"input{place}" if name in constants else name and "given")
+            if name in constants:
+                self._hold(place, constants[name])
+        # The entries of a computed shape that are constant, or 0. They can follow a cut.
+        self.sizes: list[int] = []
+
+    def _hold(self, place: int, constant: Tensor) -> None:
+        name, is_setting = f"input{place}", place in SETTINGS.get(self.kind, ())
+        if is_sizes(constant):
+            setattr(self, name, constant.flatten().tolist())
+            self._scalars.update([name] * (constant.ndim == 0))
+        elif (
+            isinstance(constant, nn.Parameter)
+            and not is_setting
+            and place not in _RUNNING_STATISTICS.get(self.kind, ())
+        ):
+            self.register_parameter(name, constant)
+        else:
+            self.register_buffer(name, constant.data)
+            if is_setting or (constant.ndim == 0 and place in TAKE_NUMBERS.get(self.kind, ())):
+                setattr(self, f"{name}_as_numbers", constant.tolist())
+
+    def extra_repr(self) -> str:
+        return self.kind
+
+    def forward(self, *given: Value, batches: int = 1) -> Any:
+        """With several `batches`, a shape that was fixed for one example begins with that many."""
+        remaining = iter(given)
+        inputs = [
+            next(remaining) if x == "given" else self._held(x) if x else None for x in self._sources
+        ]
+        if self.kind in ("Reshape", "Expand") and isinstance(shape := inputs[1], Sizes):
+            values = [*shape.values]
+            if len(self.sizes) == len(values):
+                values = [a or b for a, b in zip(self.sizes, values, strict=True)]
+            if batches > 1 and values[:1] == [1] and isinstance(inputs[0], Tensor):
+                values[0] = batches
+            inputs[1] = Sizes(values)
+        if self.kind == "Shape" and inputs[0] is not None:
+            x = inputs[0]
+            lengths = [len(x.values)] * (not x.is_scalar) if isinstance(x, Sizes) else [*x.shape]
+            return Sizes(lengths[self.options.get("start", 0) : self.options.get("end")])
+        is_on_sizes = self.kind in ON_SIZES and not any(isinstance(x, Tensor) for x in inputs)
+        if is_on_sizes and (found := ON_SIZES[self.kind](*inputs, **self.options)) is not None:
+            return found
+        with suppress(Unsupported):
+            require(self.kind in OPERATORS and (self._count == 1 or self.kind == "Split"))
+            arguments = [self._argument(place, inputs) for place in range(len(inputs))]
+            found = OPERATORS[self.kind](*arguments, **self.options)
+            return found[0] if self.kind == "Split" and self._count == 1 else found
+        outputs = run_opaque(
+            self._content, [as_tensor(each) for each in inputs if each is not None]
+        )
+        return tuple(outputs) if self._count > 1 else outputs[0]
+
+    def _held(self, name: str) -> Value:
+        value = getattr(self, name)
+        return Sizes(value, name in self._scalars) if isinstance(value, list) else value
+
+    def _argument(self, place: int, inputs: Sequence[Value]) -> Any:
+        value, numbers = inputs[place], getattr(self, f"input{place}_as_numbers", None)
+        if value is None:
+            return None
+        if isinstance(value, Sizes):
+            numbers = value.values[0] if value.is_scalar else value.values
+        if place in SETTINGS.get(self.kind, ()):
+            require(numbers is not None)
+            return numbers
+        has_partner = (
+            place in TAKE_NUMBERS.get(self.kind, ()) and self._sources[1 - place] == "given"
+        )
+        if (
+            has_partner
+            and isinstance(inputs[1 - place], Tensor)
+            and isinstance(numbers, int | float)
+        ):
+            return numbers
+        return as_tensor(value)
+
+
+def as_tensor(value: Tensor | Sizes) -> Tensor:
+    return value.tensor() if isinstance(value, Sizes) else value
+
+
+class Padded(nn.Module):
+    """A convolution whose padding differs between its ends, or depends on the input's size."""
+
+    def __init__(self, layer: Any, pads: list[int], auto_pad: str) -> None:
+        super().__init__()
+        self.layer, self._pads, self._auto_pad = layer, pads, auto_pad
+        self._kernel = layer.kernel_size, layer.stride, layer.dilation
+
+    def forward(self, x: Tensor) -> Tensor:
+        pads = (
+            same_padding(x.shape[2:], *self._kernel, self._auto_pad)
+            if self._auto_pad.startswith("SAME")
+            else self._pads
+        )
+        return self.layer(F.pad(x, torch_padding(pads)))
+
+
+def layer_for(
+    node: NodeProto, constants: Mapping[str, Tensor], bias: Tensor | None
+) -> nn.Module | None:
+    """Return the node as one of torch's layers, which can also be factored. It takes one input."""
+    weights = [constants.get(name) for name in node.input if name]
+    if node.op_type == "Gather":
+        table = weights[0]
+        is_table = (
+            isinstance(table, nn.Parameter) and table.ndim == 2 and len(table) >= _LEAST_TABLE_ROWS
+        )
+        if (
+            table is None
+            or not is_table
+            or weights[1] is not None
+            or attributes_of(node).get("axis")
+        ):
+            return None
+        return _with(nn.Embedding(len(table), table.shape[1], device="meta"), table, None)
+    if node.op_type not in ("MatMul", "Gemm", "Conv", "ConvTranspose") or weights[0] is not None:
+        return None
+    weight, options = weights[1], plain_attributes(node)
+    if weight is None or not weight.is_floating_point() or any(x is None for x in weights[2:]):
+        return None
+    bias = weights[2] if len(weights) > 2 else bias
+    if "Conv" in node.op_type:
+        return _convolution(node.op_type, weight, bias, options)
+    matrix = (
+        weight
+        if options.get("transB")
+        else weight.data.mT.contiguous()
+        if weight.ndim == 2
+        else None
+    )
+    is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
+    if matrix is None or not is_plain or (bias is not None and bias.shape != matrix.shape[:1]):
+        return None
+    return _with(nn.Linear(matrix.shape[1], len(matrix), bias is not None, "meta"), matrix, bias)
+
+
+def _convolution(
+    kind: str, weight: Tensor, bias: Tensor | None, options: dict[str, Any]
+) -> nn.Module | None:
+    rank, groups, auto_pad = (
+        weight.ndim - 2,
+        options.get("group", 1),
+        options.get("auto_pad", "NOTSET"),
+    )
+    pads = options.get("pads", [0] * 2 * rank)
+    is_even = pads[:rank] == pads[rank:] and not auto_pad.startswith("SAME")
+    settings = {
+        "stride": tuple(options.get("strides", [1] * rank)),
+        "groups": groups,
+        "bias": bias is not None,
+    }
+    settings |= {
+        "dilation": tuple(options.get("dilations", [1] * rank)),
+        "padding": tuple(pads[:rank]) if is_even else 0,
+    }
+    channels = weight.shape[1] * groups, len(weight)
+    if kind == "ConvTranspose":
+        if not is_even or "output_shape" in options:
+            return None
+        channels, settings["output_padding"] = (
+            channels[::-1],
+            tuple(options.get("output_padding", [0] * rank)),
+        )
+    layer = _with(
+        getattr(nn, f"{kind}{rank}d")(
+            *channels, tuple(weight.shape[2:]), device="meta", **settings
+        ),
+        weight,
+        bias,
+    )
+    return layer if is_even else Padded(layer, pads, auto_pad)
+
+
+def _with(layer: Any, weight: Tensor, bias: Tensor | None) -> nn.Module:
+    layer.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.data.clone())
+    return layer

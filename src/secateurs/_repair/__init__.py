@@ -1,1 +1,0 @@
-"""Refitting the weights of a cut model to the original's activations."""

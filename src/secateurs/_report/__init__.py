@@ -1,0 +1,1 @@
+"""A report's figures, and their rendering as text and as a page."""

@@ -13,7 +13,7 @@ from oracle import gap, leaves, run
 
 import secateurs as sec
 from secateurs._data.models import own_copy
-from secateurs._runtimes.onnxruntime.export import ExportError
+from secateurs._runtimes.protocol import ExportError
 
 
 def check_cut(model, inputs, remove=0.3, at_least=0.0, tolerance=1e-5):

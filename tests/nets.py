@@ -12,8 +12,10 @@ ON_TORCH = sec.Target(runtime="torch")
 
 
 def shrink(model, data, **options):
-    """Without the ONNX export, which takes longer than all the rest."""
-    return sec.shrink(model, data, **{"target": ON_TORCH, "progress": False} | options)
+    """Prune, without the ONNX export, which takes longer than all the rest."""
+    return sec.shrink(
+        model, data, **{"target": ON_TORCH, "progress": False, "methods": "prune"} | options
+    )
 
 
 def conv(inputs, outputs, kernel=3, stride=1, groups=1):

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from secateurs._allocate.knapsack import knapsack
-from secateurs._allocate.polynomial import Cost, Length
-from secateurs._allocate.widths import LossCurve, choose_in_steps, choose_widths
+from secateurs._knapsack import knapsack
+from secateurs._search.polynomial import Cost, Length
+from secateurs._search.solver import LossCurve, choose_in_steps, choose_widths
 
 
 @pytest.mark.parametrize(("limit", "widths"), [(8, (3, 1)), (7, (1, 2)), (10, (3, 2)), (4, None)])

@@ -32,7 +32,7 @@ def test_a_budget_in_macs_prefers_fewer_blocks_to_thinner_ones_that_lose_as_much
     blocks, head = [Block(16) for _ in range(8)], [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     model, images = nn.Sequential(conv(3, 16), *blocks, *head, nn.Linear(16, 6)), blobs(200)[0]
     fast = shrink(model.eval(), images, macs=0.3).model
-    monkeypatch.setattr("secateurs._search.faster_cuts._MOST_LOSS", 0)
+    monkeypatch.setattr("secateurs._methods.faster_cuts._MOST_LOSS", 0)
     plain = shrink(model, images, macs=0.3).model
     layers = [sum(isinstance(x, nn.Conv2d) for x in each.modules()) for each in (fast, plain)]
     assert layers[0] < layers[1]

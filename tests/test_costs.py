@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import secateurs as sec
 from secateurs._api.analysed import analyse_inputs
-from secateurs._costs import counts
-from secateurs._costs.terms import CostTerms, group_effects
+from secateurs._methods.costs import counts
+from secateurs._methods.costs.terms import CostTerms, group_effects
 
 
 def by_width(analysis):

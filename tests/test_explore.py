@@ -13,17 +13,17 @@ from nets import ON_TORCH, mlp, same_weights
 from typer.testing import CliRunner
 
 import secateurs as sec
+from secateurs._api import exploring
 from secateurs._api.frontier import _allowing_for_luck
 from secateurs._cli import app
+from secateurs._methods.traced_space import TracedSpace
 from secateurs._report.figures import Figures
-from secateurs._search import along_frontier
-from secateurs._search.evaluator import Evaluator
 from secateurs._store.result import Result
 
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
-    monkeypatch.setattr(along_frontier, "_MOST_RESULTS", 4)
+    monkeypatch.setattr(exploring, "_MOST_RESULTS", 4)
     return Machine(monkeypatch)
 
 
@@ -35,7 +35,7 @@ def job():
 @pytest.fixture(scope="module")
 def frontier():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(along_frontier, "_MOST_RESULTS", 5)
+        patch.setattr(exploring, "_MOST_RESULTS", 5)
         Machine(patch)
         return sec.explore(*job(), metric="output_error", progress=False)
 
@@ -120,7 +120,7 @@ def test_each_saved_point_is_an_ordinary_result(frontier, tmp_path):
 
 
 def test_a_model_that_has_been_cut_can_be_explored(monkeypatch, tmp_path):
-    monkeypatch.setattr(along_frontier, "_MOST_RESULTS", 1)
+    monkeypatch.setattr(exploring, "_MOST_RESULTS", 1)
     model, x = job()
     cut = sec.prune(model, x[:2]).model
     (result,) = sec.explore(cut, x, target=ON_TORCH, progress=False).results
@@ -130,15 +130,15 @@ def test_a_model_that_has_been_cut_can_be_explored(monkeypatch, tmp_path):
 
 def stop_at(monkeypatch, cuts):
     """Press Ctrl-C at a later cut, and list the cuts that are evaluated."""
-    evaluate, keys = Evaluator._evaluate, []
+    finish, keys = TracedSpace.finish, []
 
-    def stopping(self, proposal):
-        keys.extend([proposal.edit.key] * proposal.edit.is_cut)
-        if len(keys) == cuts and proposal.edit.is_cut:
+    def stopping(self, config):
+        keys.extend([frozenset(config.items())] * bool(config))
+        if len(keys) == cuts and config:
             raise KeyboardInterrupt
-        return evaluate(self, proposal)
+        return finish(self, config)
 
-    monkeypatch.setattr(Evaluator, "_evaluate", stopping)
+    monkeypatch.setattr(TracedSpace, "finish", stopping)
     return keys
 
 

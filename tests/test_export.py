@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import secateurs as sec
 from secateurs._data.calls import Call
 from secateurs._runtimes.onnxruntime.axes import variable_axes
-from secateurs._runtimes.onnxruntime.export import ExportError, export
+from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.protocol import ExportError
 
 
 def call_of(*tensors):

@@ -13,14 +13,15 @@ from torch import nn
 
 import secateurs as sec
 from secateurs._data.calls import Call
-from secateurs._runtimes.onnxruntime.export import ExportError, export
+from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.graph import folded
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.onnxruntime.sessions import Session
-from secateurs._runtimes.protocol import STATIC_INT8, Quantization
+from secateurs._runtimes.protocol import STATIC_INT8, ExportError, Quantization
+from secateurs._runtimes.workload import Workload
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
@@ -150,7 +151,7 @@ def test_a_depthwise_network_with_hard_swish_and_uneven_channels_runs_all_in_int
         tensor.data[:4] *= 60
     model.depthwise.weight.data[:4] /= 60
     x = torch.randn(64, 8, 8, 8)
-    original = OnnxRuntime(sec.Target()).build(model, Call((x[:1],), {}))
+    original = OnnxRuntime(sec.Target()).build(model, Workload([Call((x[:1],), {})]))
 
     def error_and_file():
         quantizer = OnnxQuantizer(original, [Call((x[:48],), {})], {})

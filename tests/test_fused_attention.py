@@ -12,6 +12,7 @@ from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, 
 from secateurs._runtimes.onnxruntime.quantize.graph import folded
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.protocol import DYNAMIC_INT8, Quantization
+from secateurs._runtimes.workload import Workload
 
 sdpa = F.scaled_dot_product_attention
 
@@ -122,7 +123,7 @@ def test_int8_projections_join_the_kernel_only_if_it_computes_the_same(
     name, options, count, monkeypatch
 ):
     runtime, call = OnnxRuntime(sec.Target()), Call((torch.rand(1, 5, 8),), {})
-    original = runtime.build(Projected(FUSED[name], **options).eval(), call)
+    original = runtime.build(Projected(FUSED[name], **options).eval(), Workload([call]))
     x = torch.randn(3, 9, 8)
     x[0, :, 0] = -1
 

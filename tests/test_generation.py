@@ -13,14 +13,16 @@ from test_generator_files import genai_greedy
 from typer.testing import CliRunner
 
 import secateurs as sec
+from secateurs._audit import generation as audit
 from secateurs._cli import app
 from secateurs._data.decoders import Passage
-from secateurs._generation import audit, files, rounding
-from secateurs._generation.passages import PassageReader
+from secateurs._inputs.passages import PassageReader
+from secateurs._methods.generator import rounding
 from secateurs._progress import Progress
 from secateurs._runtimes.llamacpp.session import open_gguf
 from secateurs._runtimes.llamacpp.vocabulary import pieces_of
 from secateurs._runtimes.onnxruntime.cached.session import open_decoder
+from secateurs._runtimes.protocol import Runtime
 from secateurs._runtimes.timing import Timing, TimingPair
 
 SHORT = {"new_tokens": 8, "prompt_tokens": 16, "threads": 1}
@@ -30,7 +32,7 @@ BOTH = pytest.mark.parametrize("target", [GGUF, ONNX], ids=["gguf", "onnx"])
 
 @pytest.fixture(autouse=True)
 def _quick(quick_timing, monkeypatch):
-    monkeypatch.setattr("secateurs._generation.report._FIRST_TOKEN_SECONDS", 0)
+    monkeypatch.setattr("secateurs._runtimes.generation._FIRST_TOKEN_SECONDS", 0)
     monkeypatch.setattr(audit, "_ANSWER_TOKENS", 4)
 
 
@@ -38,14 +40,14 @@ def _quick(quick_timing, monkeypatch):
 def timed_by_size(monkeypatch):
     """A made-up machine, on which a token takes as long as reading the file does."""
 
-    def time(self, built, seconds=None, beside=None):
-        speedup = (beside or self.original).size / built.size
+    def time(self, original, built, is_rough=False):
+        speedup = original.size / built.size
         return TimingPair(
             Timing(10, 10, 1, (1, 1)),
             Timing(10 / speedup, 10 / speedup, speedup, (speedup, speedup)),
         )
 
-    monkeypatch.setattr(files.Builder, "time", time)
+    monkeypatch.setattr(Runtime, "time", time)
 
 
 def shrink(model, target=GGUF, data=None, **options):
@@ -281,7 +283,7 @@ def test_short_calibration_texts_get_a_warning():
     ],
 )
 def test_bad_input_is_refused_before_the_long_work(options, cause, monkeypatch):
-    monkeypatch.delattr("secateurs._api.shrink_generator.measure_sensitivity")
+    monkeypatch.delattr("secateurs._api.generator_job.measure_sensitivity")
     options = {"model": lm.decoder, "size_mb": 0.09} | options
     with pytest.raises(sec.SecateursError, match=cause):
         shrink(options.pop("model")(), **options)

@@ -13,13 +13,15 @@ import torch
 import transformers
 
 import secateurs as sec
+from secateurs._data.calls import Call
 from secateurs._data.decoders import matrix_of, weight_keys
 from secateurs._fit.weight_types import to_nearest
-from secateurs._generation.files import Files, open_format
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Cut
 from secateurs._runtimes.generation import greedy
 from secateurs._runtimes.llamacpp.session import GgufModel
+from secateurs._runtimes.registry import open_generating_runtime
+from secateurs._runtimes.workload import Workload
 
 GGUF, ONNX = sec.Target(runtime="llama.cpp", threads=1), sec.Target(new_tokens=8, threads=1)
 BOTH = pytest.mark.parametrize("target", [GGUF, ONNX], ids=["gguf", "onnx"])
@@ -42,13 +44,15 @@ def _without_gradients():
         yield
 
 
-def written(model, target, weights=lambda _: None, source=None, tokenizer=None):
+def written(model, target, weights=None, source=None, tokenizer=None):
     tokenizer = tokenizer or lm.byte_level_tokenizer()
-    return Files.of(open_format(model, tokenizer, source or {}, target), model, tokenizer, weights)
+    workload = Workload([Call((), source or {})])
+    original = open_generating_runtime(target).build(model, workload, tokenizer)
+    return original.with_weights(model, weights, tokenizer) if weights else original
 
 
 def error_of(files, model):
-    expected, generator = model(torch.tensor([IDS])).logits[0, 3:], files.open()
+    expected, generator = model(torch.tensor([IDS])).logits[0, 3:], files.generator()
     found = torch.stack([generator.start(IDS[:4], {}, 8), *map(generator.step, IDS[4:])])
     return (found - expected).norm() / expected.norm()
 
@@ -72,7 +76,7 @@ def test_a_float_file_gives_the_logits_and_the_tokens_of_pytorch(name, target):
     assert error_of(files, model) < (5e-3 if target is GGUF else 1e-4)
     if target is ONNX:
         expected = lm.torch_greedy(model, IDS, 12)
-        assert greedy(files.open(), IDS, {}, 12, ()) == expected
+        assert greedy(files.generator(), IDS, {}, 12, ()) == expected
         assert genai_greedy(files.folder.path, IDS, 12) == expected
 
 
@@ -106,7 +110,7 @@ def test_uneven_widths_heads_and_a_removed_block(target):
 @BOTH
 def test_every_type_computes_what_its_rounded_weights_do(target):
     model = lm.decoder(width=256, intermediate_size=256)
-    form, rounded = open_format(model, lm.byte_level_tokenizer(), {}, target), {}
+    form, rounded = open_generating_runtime(target), {}
     layers = {key: module for module, key in weight_keys(model).items()}
     for number, (key, layer) in enumerate(layers.items()):
         rounded[key] = to_nearest(
@@ -114,7 +118,7 @@ def test_every_type_computes_what_its_rounded_weights_do(target):
         )
         matrix_of(layer).copy_(rounded[key].values())
     assert {each.type for each in rounded.values()} == {*form.types}
-    files = Files.of(form, model, lm.byte_level_tokenizer(), rounded.get)
+    files = written(model, target, rounded.get)
     assert error_of(files, model) < 0.04  # from rounding the activations to 8 bits
     stored = sum(each.codes.numel() * each.type.bits / 8 for each in rounded.values())
     assert files.size - stored < 80_000  # which a second copy of the tied table would exceed
@@ -133,7 +137,7 @@ def test_the_documented_loop_generates_what_an_encoder_decoder_does(name):
         written(model, ONNX, source=example),
         lm.torch_greedy(model, [1, 5], 10, **source),
     )
-    generator = files.open()
+    generator = files.generator()
     assert greedy(generator, [1, 5], source, 10, ()) == expected
     logits = model(**source, decoder_input_ids=torch.tensor([IDS])).logits[0]
     torch.testing.assert_close(generator.logits(IDS, source), logits, atol=1e-3, rtol=1e-3)

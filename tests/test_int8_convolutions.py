@@ -15,11 +15,12 @@ from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.protocol import STATIC_INT8, LayerLoss, Quantization
+from secateurs._runtimes.workload import Workload
 
 
 def int8_file(model, x, float_layers=()):
     """Return the quantized graph, and its output."""
-    original = OnnxRuntime(sec.Target()).build(model, Call((x[:2],), {}))
+    original = OnnxRuntime(sec.Target()).build(model, Workload([Call((x[:2],), {})]))
     quantizer = OnnxQuantizer(original, [call := Call((x,), {})], {})
     artifact = quantizer(Quantization(STATIC_INT8, frozenset(float_layers), weight_bits=7))
     return onnx.load(artifact.exported.file).graph, artifact.session().outputs(call)[0]

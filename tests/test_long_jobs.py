@@ -19,6 +19,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
 from secateurs._data.isolation import freeing_copies, isolated, without_collection
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
+from secateurs._runtimes.workload import Workload
 from secateurs._store.workdir import open_workdir
 
 
@@ -150,6 +151,6 @@ def test_the_quantizer_holds_no_copy_of_a_table():
     model = torch.nn.Sequential(torch.nn.Embedding(9000, 120), torch.nn.Linear(120, 64))
     runtime, call = OnnxRuntime(sec.Target()), Call((torch.randint(9000, (2, 6)),), {})
     with isolated():
-        quantizer = runtime.quantizer(runtime.build(model, call), [call], {})
+        quantizer = runtime.quantizer(runtime.build(model, Workload([call])), [call], {})
     (table,) = (each.weight for each in quantizer.layers if each.weight.is_large_lookup)
     assert table.values.data_ptr() == model[0].weight.data_ptr()

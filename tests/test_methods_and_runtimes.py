@@ -8,13 +8,13 @@ import pytest
 from nets import same_weights, size
 
 import secateurs as sec
-from secateurs._costs.budget import PARAMS
 from secateurs._data.calls import Call
 from secateurs._methods.registry import METHODS
 from secateurs._runtimes.kernels import layer_kernels, non_empty, timed_trace
 from secateurs._runtimes.openvino import session as openvino
 from secateurs._runtimes.openvino.runtime import OpenVinoArtifact
 from secateurs._runtimes.target import RUNTIMES
+from secateurs._search.budget import PARAMS
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 

@@ -11,11 +11,10 @@ from nets import mlp, shrink
 import secateurs as sec
 from secateurs import _clock, _progress
 from secateurs._api import extensions
+from secateurs._api.forecast import Forecast
 from secateurs._data.isolation import quiet
 from secateurs._runtimes import machine
 from secateurs._runtimes.protocol import Runtime
-from secateurs._search import pace
-from secateurs._search.forecast import Forecast
 
 
 class SlowMachine:
@@ -24,16 +23,12 @@ class SlowMachine:
     def __init__(self, monkeypatch):
         self.now = 0.0
         Machine(monkeypatch)
-        for module in (_clock, pace):
-            monkeypatch.setattr(module, "time", self)
+        monkeypatch.setattr(_clock, "time", self)
         for stage in ("statistics", "repair"):
             monkeypatch.setattr(Forecast, stage, lambda _, examples: examples / 10)
         self._delay(monkeypatch, Runtime, "time", lambda *_: 3)
         self._delay(monkeypatch, extensions, "repair", lambda *given: given[2].count / 10)
-        self._delay(
-            monkeypatch, extensions.Extensions, "collect_statistics",
-            lambda own: own._coordinator.calibration.count / 10,
-        )  # fmt: skip
+        self._delay(monkeypatch, extensions, "shared_statistics", lambda *x: x[1].count / 10)
 
     def _delay(self, monkeypatch, holder, name, seconds):
         function = getattr(holder, name)
@@ -71,7 +66,12 @@ def test_a_job_takes_fewer_examples_so_as_to_end_in_time(slow):
 
 @pytest.mark.parametrize("call", [sec.explore, sec.shrink])
 def test_a_search_of_many_cuts_ends_in_time_with_the_best_so_far(slow, call):
-    options = {"target": sec.Target(runtime="torch"), "metric": "output_error", "progress": False}
+    options = {
+        "target": sec.Target(runtime="torch"),
+        "metric": "output_error",
+        "progress": False,
+        "methods": "prune",
+    }
     found = call(*job(), minutes=2, **options | ({"max_drop": 0.2} if call is sec.shrink else {}))
     assert slow.now <= 132
     result = found if call is sec.shrink else found.results[-1]

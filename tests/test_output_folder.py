@@ -22,7 +22,7 @@ import secateurs as sec
 from secateurs._cli import app
 from secateurs._cli.commands import shrink as command
 from secateurs._data.scratch import explaining_full_disk
-from secateurs._runtimes.onnxruntime.export import ExportError
+from secateurs._runtimes.protocol import ExportError
 from secateurs._store.file_list import files_in
 from secateurs._store.folder import FolderInUseError, current
 from secateurs._store.locks import reserved

@@ -10,8 +10,6 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 import secateurs as sec
-from secateurs._allocate.polynomial import Cost, Length
-from secateurs._allocate.widths import LossCurve
 from secateurs._data.calls import Call
 from secateurs._graph.analysis import analyse
 from secateurs._methods.repair import Repaired
@@ -26,6 +24,8 @@ from secateurs._papers.schedules.gator import drawn_gates
 from secateurs._papers.schedules.slimming import soft_mask
 from secateurs._papers.units import find_units
 from secateurs._papers.weight_masks import by_magnitude
+from secateurs._search.polynomial import Cost, Length
+from secateurs._search.solver import LossCurve
 
 pytestmark = pytest.mark.usefixtures("quick_timing")
 

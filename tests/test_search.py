@@ -1,7 +1,6 @@
 """What the search decides between methods and precisions, and `methods="auto"`."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,10 +8,7 @@ from machines import Machine
 from nets import mlp, same_weights, shrink
 
 import secateurs as sec
-from secateurs._costs.budget import SIZE, TIME
 from secateurs._methods.lowrank import LowRank
-from secateurs._search.allocator import Allocation, Proposal
-from secateurs._search.cost_trials import MARGINS, CostTrials, Margin, next_share
 
 
 @pytest.fixture(autouse=True)
@@ -44,14 +40,6 @@ def test_auto_leaves_out_what_the_target_or_the_budget_cannot_use():
     assert {*methods_of(in_torch), *methods_of(counted)} <= {"prune", "lowrank"}
 
 
-def test_a_run_that_named_no_methods_and_does_not_pass_suggests_auto():
-    model, x = mlp(16, 64, 8), torch.randn(300, 16)
-    assert "methods='auto'" in str(shrink(model, x, params=0.1).report)
-    assert "auto" not in str(shrink(model, x, params=0.1, methods=("prune",)).report)
-    passing = shrink(model, x, eval_data=torch.randn(1000, 16), params=1).report
-    assert (passing.to_dict()["verdict"], "auto" in str(passing)) == ("pass", False)
-
-
 def test_measured_divergence_overrules_a_method_whose_predictions_flatter_it(monkeypatch):
     # Most hidden units are idle, so pruning is nearly free. Factoring alone is not.
     model, x = mlp(64, 96, 64), torch.randn(400, 64)
@@ -75,24 +63,3 @@ def test_a_stray_timing_of_the_uncut_int8_model_does_not_cause_a_cut(machine):
     model, x = mlp(32, 128, 128, 4), torch.randn(200, 32)
     result = sec.shrink(model, x, speedup=2.2, methods=("prune", "int8"), progress=False)
     assert methods_of(result) == ["int8"]
-
-
-def test_the_next_share_is_exact_where_the_cost_is_linear():
-    def slack(share):
-        return 5 / (3 + 7 * share)
-
-    margin = Margin(1.04, 1.06, 1.1)
-    for shares in ([1, 0.5], [1, 0.1], [1, 0.4, 0.1]):
-        found = next_share([(each, slack(each)) for each in shares], margin)
-        assert slack(found) == pytest.approx(margin.aim)
-
-
-def test_of_two_drafts_that_are_fast_enough_the_slower_wins_although_its_file_is_smaller():
-    def draft(time, size):
-        return SimpleNamespace(
-            proposal=Proposal(Allocation({}, shares={TIME: time, SIZE: size}), None)
-        )
-
-    drafts = [draft(0.10, 0.47), draft(0.15, 0.39)]
-    trials = SimpleNamespace(_passing=lambda: drafts, margins={TIME: MARGINS[TIME]})
-    assert CostTrials._largest_passing(trials) is drafts[1].proposal

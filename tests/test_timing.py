@@ -13,15 +13,16 @@ from torch import nn
 
 import secateurs as sec
 from secateurs._api.analysed import analyse_inputs
-from secateurs._costs.budget import Budget
-from secateurs._costs.latency import measure_latency
-from secateurs._costs.terms import CostTerms, branch_effect, group_effects
 from secateurs._data.calls import Call
 from secateurs._graph.trace.contractions import Convolution
+from secateurs._methods.costs.latency import measure_latency
+from secateurs._methods.costs.terms import CostTerms, branch_effect, group_effects
 from secateurs._runtimes import latency_table as tables
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.registry import open_runtime
-from secateurs._runtimes.timing import take_turns, time_side_by_side
+from secateurs._runtimes.timing import time_briefly, time_side_by_side
+from secateurs._runtimes.workload import Workload
+from secateurs._search.budget import Budget
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def taking(monkeypatch):
                 nonlocal now
                 now += own * (1 + now)
 
-            return run
+            return [run]
 
         return open_anew
 
@@ -52,18 +53,29 @@ def test_a_machine_that_slows_down_cancels_out(taking):
     assert second.p95_ms > second.latency_ms > 1
 
 
-def test_a_short_turn_counts_only_the_second_call_of_each_model(monkeypatch):
+def test_the_steady_state_counts_and_the_first_call_is_reported_beside_it(monkeypatch):
     now, streak = 0.0, []
     monkeypatch.setattr("time.perf_counter", lambda: now)
 
-    def warming(seconds):
+    def warming(seconds, cold):
         nonlocal now, streak
         streak = [*streak, seconds] if seconds in streak else [seconds]
-        now += seconds * (1 + 1 / len(streak))
+        now += seconds * (1 + cold * max(1 - (len(streak) - 1) / 20, 0))
 
-    runs = [lambda: warming(0.03), lambda: warming(0.001)]
-    assert np.array(take_turns(runs, 0)[-1]) == pytest.approx(np.array([[0.045], [0.0015]]))
-    assert np.median(take_turns(runs)[-1][1]) < 0.0013
+    openers = [lambda: [lambda: warming(0.02, 0)], lambda: [lambda: warming(0.001, 1)]]
+    _, timing = time_side_by_side(openers)
+    assert (timing.speedup, timing.latency_ms, timing.first_call_ms) == pytest.approx((20, 1, 2))
+
+
+def test_calls_of_several_sizes_count_by_their_time(monkeypatch):
+    calls = []
+    monkeypatch.setattr("time.perf_counter", lambda: math.fsum(calls))
+
+    def opener(*seconds):
+        return lambda: [lambda each=each: calls.append(each) for each in seconds]
+
+    _, timing = time_side_by_side([opener(0.002, 0.002, 0.02), opener(0.002, 0.002, 0.002)])
+    assert (timing.speedup, timing.latency_ms) == pytest.approx((4, 2))
 
 
 def test_noise_widens_the_interval_and_withholds_the_verdict(taking):
@@ -79,11 +91,11 @@ def test_calls_of_seconds_are_timed_fewer_times(monkeypatch):
     def calls_to_time(seconds):
         calls = []
         monkeypatch.setattr("time.perf_counter", lambda: math.fsum(calls))
-        openers = [lambda s=s: lambda: calls.append(s) for s in (seconds, seconds / 2)]
+        openers = [lambda s=s: [lambda: calls.append(s)] for s in (seconds, seconds / 2)]
         assert time_side_by_side(openers)[1].speedup == pytest.approx(2)
         return len(calls)
 
-    assert calls_to_time(4) < calls_to_time(0.25) / 2
+    assert calls_to_time(4) < calls_to_time(0.025) / 2
 
 
 def test_a_brief_timing_opens_each_model_once_and_keeps_to_its_time(monkeypatch):
@@ -91,12 +103,12 @@ def test_a_brief_timing_opens_each_model_once_and_keeps_to_its_time(monkeypatch)
     monkeypatch.setattr("time.perf_counter", lambda: math.fsum(calls))
 
     def opener(seconds):
-        return lambda: opened.append(seconds) or (lambda: calls.append(seconds))
+        return lambda: opened.append(seconds) or [lambda: calls.append(seconds)]
 
-    _, timing = time_side_by_side([opener(0.02), opener(0.005)], seconds=1)
+    _, timing = time_briefly([opener(0.02), opener(0.005)], seconds=1)
     assert (timing.speedup, timing.latency_ms) == pytest.approx((4, 5))
     assert opened == [0.02, 0.005]
-    assert 1 <= sum(calls) < 1.05
+    assert 1 <= sum(calls) < 1.25  # three whole rounds
 
 
 def form(groups=1, transposed=False, rank=2):
@@ -137,7 +149,7 @@ def table_of(kernels, milliseconds):
 def latency_in_torch(model, example, total_ms):
     analysis, runtime = analyse_inputs(model, example, None, None), open_runtime(ON_TORCH)
     return analysis, measure_latency(
-        runtime, runtime.build(analysis.model, analysis.call), total_ms
+        runtime, runtime.build(analysis.model, Workload([analysis.call])), total_ms
     )
 
 
@@ -225,10 +237,10 @@ def test_outputs_that_fill_no_whole_block_are_charged_for_it():
 
 def test_a_large_model_is_timed_in_new_processes(monkeypatch, quick_timing):
     runtime, call = open_runtime(sec.Target(threads=1)), Call((torch.ones(3, 4),), {})
-    original, small = (runtime.build(mlp(4, width, 2), call) for width in (64, 8))
+    original, small = (runtime.build(mlp(4, width, 2), Workload([call])) for width in (64, 8))
     monkeypatch.setattr("secateurs._runtimes.onnxruntime.runtime._TIMED_APART_BYTES", small.size)
     monkeypatch.setattr(type(small), "session", lambda _: pytest.fail("opened in this process"))
-    original.__dict__["timed_lengths"] = {"batch": 3}
+    original.__dict__["_input_shapes"] = [["batch", 4]]
     pair = runtime.time(original, small)
     assert pair.original.speedup == 1 and 0 < pair.candidate.latency_ms <= pair.candidate.p95_ms
     small.exported.file.write_bytes(b"damaged")

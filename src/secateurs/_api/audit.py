@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._api.audit_generators import audit_generators, generating_target
+from secateurs._api.audit_generators import audit_generators
 from secateurs._audit.audit_data import AuditData, open_audit_data
 from secateurs._audit.batch_size import fix_batch_size
 from secateurs._audit.checks import CheckContext, read_checks, run_checks
@@ -33,6 +33,7 @@ from secateurs._inputs.task_data import checked_tokenizer, read_task_data
 from secateurs._progress import Progress
 from secateurs._report.figures import Figures, merged
 from secateurs._report.report import Report
+from secateurs._runtimes.registry import generating_target
 from secateurs._runtimes.target import Target, as_own_target
 
 _SHARE_FOR_TIMING = 0.03  # of the time that the comparison took
@@ -105,7 +106,15 @@ def audit(
         with shown.never_silent(), isolated(seed):
             models, tokenizer = (original, candidate), checked_tokenizer(tokenizer)
             return audit_generators(
-                models, data, tokenizer, metric, max_drop, generating, seed, shown
+                models,
+                data,
+                tokenizer,
+                metric,
+                max_drop,
+                generating,
+                bool(show_examples),
+                seed,
+                shown,
             )
     check_metric(metric)
     if ece not in ESTIMATORS:

@@ -1,107 +1,54 @@
 """`audit` and `measure` for GGUF files, cached decoders, and targets that generate."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
-from secateurs._data.decoders import end_tokens, require_generator
+from secateurs._audit.costs.timed import timing_figures
+from secateurs._audit.generation import MOST_TOKENS, Comparison, read_metric
+from secateurs._data.calls import Call
+from secateurs._data.decoders import require_generator
 from secateurs._data.models import count_parameters, throwaway, unwrapped
-from secateurs._errors import SecateursError, option_name, summarise
-from secateurs._extras import optional
-from secateurs._generation import inputs
-from secateurs._generation.audit import MOST_TOKENS, read_metric
-from secateurs._generation.files import Files, open_format
-from secateurs._generation.passages import PassageReader, take
-from secateurs._generation.report import Comparison, time_figures
-from secateurs._generation.stack import Stack
+from secateurs._errors import SecateursError, option_name
+from secateurs._fit.decoder.stack import Stack
+from secateurs._inputs.generation_data import reader_for, sample_note
+from secateurs._inputs.passages import take
 from secateurs._progress import Progress
 from secateurs._report.figures import Figures, ModelFigures, merged
 from secateurs._report.report import Report
-from secateurs._runtimes.generation import Generator, Scorer, Source, decoding, time_decoding
-from secateurs._runtimes.llamacpp.session import GgufModel, open_gguf
-from secateurs._runtimes.llamacpp.vocabulary import pieces_of
-from secateurs._runtimes.onnxruntime.cached.graphs import ENCODER
-from secateurs._runtimes.onnxruntime.cached.session import (
-    GENAI_CONFIG,
-    is_cached_decoder,
-    open_decoder,
+from secateurs._runtimes.generation import (
+    GeneratorFile,
+    GeneratorRuntime,
+    Source,
+    Vocabulary,
+    decoding,
+    vocabulary_of,
 )
-from secateurs._runtimes.target import LLAMA_CPP, Target
-from secateurs._runtimes.timing import Timing, time_side_by_side
-
-_NEW_TOKENS = 64
-
-
-def _is_gguf(model: Any) -> bool:
-    return isinstance(model, str | PathLike) and Path(model).suffix.lower() == ".gguf"
-
-
-def generating_target(models: Iterable[Any], target: Target | None) -> Target | None:
-    """Return the target on which these models generate, or None if they are only to be called."""
-    files = [Path(each) for each in models if isinstance(each, str | PathLike)]
-    target = target or Target()
-    if any(map(_is_gguf, files)):
-        return replace(target, runtime=LLAMA_CPP)
-    if any(map(is_cached_decoder, files)):
-        return replace(target, runtime="onnxruntime", new_tokens=target.new_tokens or _NEW_TOKENS)
-    return target if target.new_tokens else None
-
-
-@dataclass(frozen=True)
-class _Subject:
-    open: Callable[[], Generator]
-    costs: ModelFigures
-
-
-def _subject(
-    model: Any, tokenizer: Any, pieces: Sequence[str], source: Source, target: Target
-) -> _Subject:
-    """A module is written in float for the target's runtime."""
-    if not isinstance(model, str | PathLike):
-        require_generator(model)
-        own = throwaway(unwrapped(model)).eval()
-        files = Files.of(open_format(own, tokenizer, source, target), own, tokenizer)
-        return _Subject(
-            files.open, ModelFigures(params=count_parameters(own), size_mb=files.size / 1e6)
-        )
-    if _is_gguf(file := Path(model)):
-        costs = ModelFigures(params=GgufModel(file).parameters, size_mb=file.stat().st_size / 1e6)
-        return _Subject(partial(open_gguf, file, target.threads, pieces), costs)
-    if not is_cached_decoder(file):
-        raise SecateursError(
-            f"'{file}' is neither a .gguf file, nor a cached decoder with {GENAI_CONFIG} or "
-            f"{ENCODER} beside it."
-        )
-    own_files = {
-        file,
-        *file.parent.glob(f"{file.name}[._]data"),
-        *file.parent.glob(ENCODER),
-        *file.parent.glob(GENAI_CONFIG),
-    }
-    size = sum(each.stat().st_size for each in own_files if each.is_file())
-    return _Subject(partial(open_decoder, file, target.threads), ModelFigures(size_mb=size / 1e6))
+from secateurs._runtimes.machine import CpuLoad
+from secateurs._runtimes.registry import open_generating_runtime
+from secateurs._runtimes.target import Target
+from secateurs._runtimes.timing import Timing, TimingPair, time_side_by_side
+from secateurs._runtimes.workload import Workload
 
 
 def measure_generators(models: Sequence[Any], source: Any, target: Target) -> list[Timing]:
-    source, first = source if isinstance(source, Mapping) else {}, models[0]
-    is_file = isinstance(first, str | PathLike)
-    if not source and (
-        Path(first).with_name(ENCODER).is_file()
-        if is_file
-        else getattr(getattr(first, "config", None), "is_encoder_decoder", False)
-    ):
+    source, runtime = source if isinstance(source, Mapping) else {}, open_generating_runtime(target)
+    first = models[0]
+    has_encoder = (
+        runtime.has_encoder(Path(first))
+        if _is_path(first)
+        else _module(first).config.is_encoder_decoder
+    )
+    if has_encoder and not source:
         raise SecateursError(
             "An encoder-decoder is timed on an example of its encoder's inputs. Give one."
         )
-    subjects = [_subject(each, None, (), source, target) for each in models]
-    return time_side_by_side([partial(decoding, each.open, target, source) for each in subjects])
+    return _timings([_opened(each, None, source, runtime) for each in models], target, source)
 
 
 def audit_generators(
@@ -111,87 +58,62 @@ def audit_generators(
     metric: Any,
     max_drop: float,
     target: Target,
+    show_examples: bool,
     seed: int,
     progress: Progress,
 ) -> Report:
-    metric, (original, candidate) = read_metric(metric), models
-    reader, ends, pieces = _reader(models, tokenizer, target)
+    metric, runtime = read_metric(metric), open_generating_runtime(target)
+    module = None if _is_path(models[0]) else _module(models[0])
+    tokens = _vocabulary(models, tokenizer, runtime)
+    reader = reader_for(tokens, module, target)
     if not (passages := take(rest := reader.shuffled(data, "data", seed), MOST_TOKENS)):
         raise SecateursError(f"{option_name('data')} holds no text of two tokens or more.")
-    source, for_files = (
-        passages[0].source,
-        None if isinstance(reader.tokenizer, GgufModel) else reader.tokenizer,
-    )
     progress.say("Opening the models")
-    for each in filter(_is_gguf, models):
-        _require_same_tokens(Path(each), pieces)
-    subjects = [_subject(each, for_files, pieces, source, target) for each in (original, candidate)]
-    opened = [each.open() for each in subjects]
-    scored: Scorer = (
-        Stack(unwrapped(original), passages[0]) if isinstance(original, nn.Module) else opened[0]
-    )
-    comparison = Comparison(passages, reader.tokenizer, ends, reader.window, metric, max_drop)
-    quality = comparison.figures(scored, opened[0], opened[1], progress)
+    source = passages[0].source
+    original, candidate = files = [_opened(each, tokens, source, runtime) for each in models]
+    generators = original.open(), candidate.open()
+    comparison = Comparison(passages, tokens, reader.window, metric, max_drop, show_examples)
+    scored = generators[0] if module is None else Stack(module, passages[0])
+    quality = comparison.figures(scored, generators, target, progress)
     progress.say("Timing the models in turns")
-    timing = time_decoding([each.open for each in subjects], target, source)
-    costs = Figures(
-        original=subjects[0].costs,
-        candidate=subjects[1].costs,
-        notes=(*inputs.sample_note(passages, rest),),
-    )
-    return Report(merged(quality, costs, time_figures(timing, opened, target, source)))
+    load = CpuLoad(target)
+    timing = TimingPair(*_timings(files, target, source), was_busy=load.was_high())
+    before, after = (ModelFigures(params=x.parameters, size_mb=x.size / 1e6) for x in files)
+    costs = Figures(original=before, candidate=after, notes=(*sample_note(passages, rest),))
+    return Report(merged(quality, costs, timing_figures(timing, runtime, Workload([Call((), {})]))))
 
 
-def _reader(
-    models: Sequence[Any], tokenizer: Any, target: Target
-) -> tuple[PassageReader, list[int], list[str]]:
-    """Return how to read texts, the tokens that end an answer, and the original vocabulary."""
-    original = models[0]
-    if not isinstance(original, str | PathLike):
-        require_generator(
-            model := unwrapped(original) if isinstance(original, nn.Module) else original
-        )
-        files = [Path(each) for each in models if _is_gguf(each)]
-        own = tokenizer or (GgufModel(files[0], only_tokenizer=True) if files else None)
-        reader = inputs.reader_for(model, own, target)
-        return (
-            reader,
-            end_tokens(model, tokenizer),
-            pieces_of(tokenizer, reader.vocabulary) if tokenizer else [],
-        )
-    if _is_gguf(original):
-        loaded = GgufModel(Path(original))
-        window = inputs.window_for(loaded.context_length, target)
-        return (
-            PassageReader(tokenizer or loaded, window, loaded.size),
-            loaded.end_tokens,
-            loaded.pieces,
-        )
-    if not (settings := Path(original).with_name(GENAI_CONFIG)).is_file():
-        raise SecateursError(
-            f"The original must be a module, a .gguf file, or a decoder with {GENAI_CONFIG} beside "
-            "it."
-        )
-    try:
-        config = json.loads(settings.read_bytes())["model"]
-        window, rows = inputs.window_for(config["context_length"], target), config["vocab_size"]
-        ends = np.atleast_1d(config["eos_token_id"]).tolist()
-    except (LookupError, TypeError, ValueError) as error:
-        raise SecateursError(f"'{settings}' is damaged ({summarise(error)}).") from error
-    if tokenizer is None and settings.with_name("tokenizer.json").is_file():
-        tokenizer = optional("transformers").AutoTokenizer.from_pretrained(settings.parent)
-    return (
-        PassageReader(tokenizer, window, rows),
-        ends,
-        pieces_of(tokenizer, rows) if tokenizer else [],
-    )
+def _is_path(model: Any) -> bool:
+    return isinstance(model, str | PathLike)
 
 
-def _require_same_tokens(file: Path, pieces: Sequence[str]) -> None:
-    """A file may lack some of the original's tokens. Its spare rows have names of its own."""
-    own = GgufModel(file, only_tokenizer=True).pieces
-    same = sum(map(str.__eq__, own, pieces)) if len(own) >= len(pieces) else len({*own} & {*pieces})
-    if pieces and same < 0.9 * min(len(own), len(pieces)):
-        raise SecateursError(
-            f"'{file}' has another vocabulary than the original, so the two cannot be compared."
-        )
+def _module(model: Any) -> Any:
+    require_generator(model := unwrapped(model) if isinstance(model, nn.Module) else model)
+    return model
+
+
+def _vocabulary(models: Sequence[Any], tokenizer: Any, runtime: GeneratorRuntime) -> Vocabulary:
+    """Return the original's. A module without a tokenizer borrows the one in the other's file."""
+    original, candidate = models
+    if _is_path(original):
+        found = runtime.vocabulary(Path(original))
+        return replace(found, tokenizer=tokenizer or found.tokenizer)
+    found = vocabulary_of(_module(original), tokenizer)
+    if tokenizer is None and _is_path(candidate) and runtime.needs_tokenizer:
+        return replace(found, tokenizer=runtime.vocabulary(Path(candidate)).tokenizer)
+    return found
+
+
+def _opened(
+    model: Any, tokens: Vocabulary | None, source: Source, runtime: GeneratorRuntime
+) -> GeneratorFile:
+    """A module is written in float for the runtime."""
+    if _is_path(model):
+        return runtime.open(Path(model), tokens)
+    own = throwaway(_module(model)).eval()
+    artifact = runtime.build(own, Workload([Call((), dict(source))]), tokens and tokens.tokenizer)
+    return GeneratorFile(artifact.generator, artifact.size, count_parameters(own))
+
+
+def _timings(files: Sequence[GeneratorFile], target: Target, source: Source) -> list[Timing]:
+    return time_side_by_side([partial(decoding, each.open, target, source) for each in files])

@@ -10,19 +10,15 @@ from torch import nn
 
 from secateurs._api.exploring import Destination, run_explore
 from secateurs._api.frontier import Frontier
-from secateurs._api.shrink_inputs import InputOptions
+from secateurs._api.job import Options
 from secateurs._audit.own_metric import MetricFunction
-from secateurs._clock import Clock
-from secateurs._costs.budget import Budget
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._errors import SecateursError, option
 from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.protection import Protect
-from secateurs._inputs.user_data import UserData
-from secateurs._papers.options import read_train_options
-from secateurs._progress import Progress
 from secateurs._runtimes.target import Target
+from secateurs._search.budget import Budget, WholeFrontier
 from secateurs._train.state import Augment
 
 
@@ -48,6 +44,7 @@ def explore(
     unpack: Unpack | None = None,
     protect: Protect = None,
     uniform: bool = False,
+    show_examples: bool = False,
     workdir: str | PathLike[str] | None = None,
     seed: int = 0,
     progress: bool = True,
@@ -61,7 +58,7 @@ def explore(
         model: Any module, or the path of an ONNX file. It is not changed.
         data: As in `shrink`.
         minutes: The time that the call may take. At most twelve results are made.
-        methods: As in `shrink`, but "auto" by default.
+        methods: As in `shrink`.
         metric: As in `shrink`.
         queries: As in `shrink`.
         subgroups: As in `shrink`. The frontier then shows the worst group's drop.
@@ -78,13 +75,14 @@ def explore(
         unpack: As in `shrink`.
         protect: As in `shrink`.
         uniform: As in `shrink`.
+        show_examples: As in `shrink`.
         workdir: A folder for the finished results and stages, from which the same call goes on.
             Without it, the results lie in a temporary folder for as long as they are referred to.
         seed: For the sample of examples and all other random choices.
         progress: Whether to show progress on standard error.
         budget: None is taken. Give it to the frontier's `pick`, or to `shrink`.
     """
-    shown = Progress(progress, Clock(minutes))
+    options = Options.of(locals(), WholeFrontier())
     for name, value in budget.items():
         if name not in (each.name for each in fields(Budget)):
             raise TypeError(f"explore() got an unexpected keyword argument {name!r}")
@@ -92,14 +90,7 @@ def explore(
             "explore takes no budget, since it shows the whole trade-off. "
             f"Pass {option(name, value)} to the frontier's pick, or to shrink."
         )
-    training = read_train_options(steps, augment, recipes, criterion, schedule)
-    options = InputOptions(
-        forward, unpack, protect, uniform, metric, queries, tokenizer, max_examples, seed, subgroups
-    )
-    given, destination = UserData(data, eval_data), Destination(workdir)
-    frontier, was_stopped = run_explore(
-        as_module(model), given, options, methods, training, target, shown, destination
-    )
+    frontier, was_stopped = run_explore(as_module(model), data, options, Destination())
     if was_stopped:
         warnings.warn("explore was stopped, and returns only the finished results.", stacklevel=2)
     return frontier

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from scipy.stats import norm
 
-from secateurs._costs.budget import Budget
 from secateurs._errors import BudgetError, SecateursError
 from secateurs._report.figures import Figures, merged
 from secateurs._report.frontier import frontier_page, frontier_text
@@ -16,6 +15,7 @@ from secateurs._report.numbers import verdict_format
 from secateurs._report.page import in_frame
 from secateurs._report.report import Report
 from secateurs._report.worst_group import worst_group
+from secateurs._search.budget import Budget
 from secateurs._store.frontier_folder import FrontierFolder, copy_point, open_frontier
 from secateurs._store.result import Result
 from secateurs._store.stored_result import Origin, StoredResult
@@ -61,12 +61,16 @@ class Frontier:
             Budget(speedup, latency_ms, macs, params, size_mb, max_drop),
             self._stored.points,
         )
+        if budget.is_empty:
+            raise SecateursError(
+                "There is no budget. Give one, such as speedup=2 or max_drop=0.01."
+            )
         drops = {name: _allowing_for_luck(each, len(points)) for name, each in points.items()}
         limited = {
             x: max(drops[x], (worst_group(points[x].subgroups) or ("", -math.inf))[1])
             for x in points
         }
-        misses = {x: budget.misses(**_costs(points[x]), max_drop=limited[x]) for x in points}
+        misses = {x: budget.misses(_costs(points[x]) | {"max_drop": limited[x]}) for x in points}
         if not (meeting := [name for name in points if not misses[name]]):
             name = min(points, key=lambda each: _distance(budget, misses[each]))
         elif budget.wants_fastest:

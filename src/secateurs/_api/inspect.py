@@ -6,14 +6,14 @@ from typing import Any
 from torch import nn
 
 from secateurs._api.analysed import analyse_inputs
-from secateurs._costs import counts
-from secateurs._costs.terms import CostTerms, group_effects
 from secateurs._data.calls import Forward
 from secateurs._data.isolation import isolated
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.experts import with_experts
 from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.protection import Protect
+from secateurs._methods.costs import counts
+from secateurs._methods.costs.terms import CostTerms, group_effects
 from secateurs._methods.registry import METHODS
 from secateurs._report.groups import groups_table, pinned_table
 from secateurs._report.tables import count

@@ -1,23 +1,24 @@
 """Timing any models side by side."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from secateurs._api.audit_generators import generating_target, measure_generators
+from secateurs._api.audit_generators import measure_generators
 from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, throwaway
 from secateurs._errors import SecateursError, summarise
-from secateurs._runtimes.onnxruntime.module import require_runtime_for
-from secateurs._runtimes.onnxruntime.sessions import Session
-from secateurs._runtimes.registry import open_runtime
+from secateurs._runtimes.protocol import FileModule
+from secateurs._runtimes.registry import generating_target, open_file, open_runtime
 from secateurs._runtimes.target import Target, as_own_target, torch_threads
 from secateurs._runtimes.timing import Opener, Timing, time_side_by_side
+from secateurs._runtimes.workload import Workload
 
 Timed = nn.Module | str | PathLike[str]
 Key = TypeVar("Key")
@@ -77,34 +78,24 @@ def measure(
 
 
 def _opener(model: Timed, inputs: Any, target: Target, forward: Forward | None) -> Opener:
-    is_file = isinstance(model, str | PathLike)
-    module = nn.Module() if is_file else own_copy(model)
+    module = (
+        open_file(Path(model), target) if isinstance(model, str | PathLike) else own_copy(model)
+    )
     call = as_call(inputs, module, forward)
     if target.inputs is None and target.batch_size > 1:
         call = call.resized(target.batch_size)
-    if isinstance(model, str | PathLike):
-        return _file_opener(Path(model), call, target)
+    if isinstance(module, FileModule):
+        return _file_opener(module, call)
     if target.function is None:
         checked_outputs(call, throwaway(module))
-    return open_runtime(target).build(module, call).open
+    return partial(open_runtime(target).build(module, workload := Workload([call])).runs, workload)
 
 
-def _file_opener(file: Path, call: Call, target: Target) -> Opener:
-    require_runtime_for(file, target)
-    if not file.is_file():
-        raise SecateursError(f"There is no ONNX file '{file}'.")
+def _file_opener(module: FileModule, call: Call) -> Opener:
     try:
-        session = Session(file, target)
-        # Keywords may come in any order, and a file may have no use for some.
-        if not call.args and call.kwargs.keys() >= set(session.input_names):
-            call = Call(tuple(call.kwargs[name] for name in session.input_names), {})
-        if len(trees.tensors(call)) != len(session.input_names):
-            raise ValueError(f"it takes {session.input_names}")
-        session.opened(call)()
-    except SecateursError:
-        raise
-    except Exception as error:
+        (opener := module.opener(call, may_resize=False))()[0]()
+    except Exception as error:  # the runtime's errors have no common base
         raise SecateursError(
-            f"'{file}' does not run on the inputs {call.describe()} ({summarise(error)})."
+            f"'{module.file}' does not run on the inputs {call.describe()} ({summarise(error)})."
         ) from error
-    return lambda: Session(file, target).opened(call)
+    return opener

@@ -1,35 +1,18 @@
 """The folder with which another machine measures itself."""
 
-import json
-import shutil
-from collections.abc import Collection, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
 from torch import nn
 
 from secateurs._api.analysed import checked_copy
-from secateurs._data import trees
-from secateurs._data.calls import Call, as_array, as_call, checked_outputs
+from secateurs._data.calls import as_call, checked_outputs
 from secateurs._data.isolation import isolated
 from secateurs._data.models import throwaway
 from secateurs._methods.quantize import Int4, Int8
 from secateurs._methods.registry import AUTO
 from secateurs._progress import Progress
-from secateurs._runtimes.kernels import layer_kernels, model_digest, non_empty, timed_trace
-from secateurs._runtimes.latency_table import kernels_to_time
-from secateurs._runtimes.onnxruntime import on_device
-from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
-from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
-from secateurs._runtimes.onnxruntime.quantize.int8 import overflow_probe
-from secateurs._runtimes.onnxruntime.quantize.large_files import save_model
-from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
-from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
-from secateurs._runtimes.profile import FLOAT, VERSION
-from secateurs._runtimes.protocol import Quantization, QuantizationError
+from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target
 
 
@@ -37,60 +20,9 @@ def write_probe(
     model: nn.Module, inputs: list[Any], methods: frozenset[str], folder: Path, progress: Progress
 ) -> None:
     """`inputs` holds the arguments of some calls. The first is the one to time."""
+    wanted = [p for each in (Int8, Int4) if {each.name, AUTO} & methods for p in each.precisions]
     with isolated():
         model = checked_copy(model)
         calls = [as_call(each, model, None) for each in inputs]
         checked_outputs(calls[0], throwaway(model))
-        progress.say("Exporting the original")
-        original = OnnxRuntime(Target()).build(model, calls[0])
-        for file in original.exported.files:
-            is_graph = file == original.exported.file
-            shutil.copyfile(file, folder / (on_device.ORIGINAL if is_graph else file.name))
-        session = original.session()
-        _write_examples([*filter(session.takes, calls)], folder / on_device.EXAMPLES)
-
-        models, in_int8 = {FLOAT: on_device.ORIGINAL}, set[str]()
-        for precision, artifact in _quantized(original, methods, progress):
-            models[precision] = f"{precision.replace(' ', '-')}.onnx"
-            save_model(onnx.load(artifact.exported.file), folder / models[precision])
-            in_int8.update(artifact.int8_layers)
-        progress.say("Writing the layers")
-        layers = {"layers-float.onnx": _write_layers(original, (), folder / "layers-float.onnx")}
-        if in_int8:
-            file = folder / "layers-int8.onnx"
-            layers[file.name] = _write_layers(original, in_int8, file)
-        digest = model_digest(layer_kernels(timed_trace(model, original.call)))
-    manifest = {"version": VERSION, "model": digest, "models": models, "layers": layers}
-    (folder / on_device.MANIFEST).write_text(json.dumps(manifest))
-    (folder / on_device.OVERFLOW).write_bytes(overflow_probe())
-    shutil.copyfile(on_device.__file__, folder / "on_device.py")
-
-
-def _write_examples(calls: list[Call], file: Path) -> None:
-    arrays: dict[str, Any] = {
-        f"{number}_{place}": as_array(tensor)
-        for number, call in enumerate(calls)
-        for place, tensor in enumerate(trees.tensors(call))
-    }
-    np.savez(file, **arrays)
-
-
-def _quantized(
-    original: OnnxArtifact, methods: frozenset[str], progress: Progress
-) -> Iterator[tuple[str, OnnxArtifact]]:
-    """Yield the model in each precision that suits it. These files serve only for timing."""
-    wanted = [p for each in (Int8, Int4) if {each.name, AUTO} & methods for p in each.precisions]
-    if wanted:
-        quantizer = OnnxQuantizer(original, [original.call], {})
-        for precision in filter(quantizer.suits, wanted):
-            progress.say(f"Quantizing to {precision}")
-            with suppress(QuantizationError):
-                yield precision, quantizer(Quantization(precision, is_timed=True))
-
-
-def _write_layers(original: OnnxArtifact, in_int8: Collection[str], file: Path) -> list[str]:
-    kernels = kernels_to_time(
-        non_empty(layer_kernels(timed_trace(original.model, original.call), in_int8))
-    )
-    onnx.save(kernel_graph(kernels), file)
-    return [each.name for each in kernels]
+        open_runtime(Target()).write_probe(model, calls, wanted, folder, progress)

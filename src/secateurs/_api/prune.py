@@ -11,7 +11,6 @@ from torch import nn
 
 from secateurs._api.analysed import analyse_inputs
 from secateurs._audit.costs.timed import counted
-from secateurs._costs.budget import Budget
 from secateurs._data.calls import Forward
 from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
@@ -34,7 +33,8 @@ from secateurs._report.figures import Figures
 from secateurs._report.report import Report
 from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target
-from secateurs._store.result import Result
+from secateurs._search.budget import Budget
+from secateurs._store.result import Result, unmeasured_result
 
 
 def prune(
@@ -94,7 +94,7 @@ def prune(
     for note in notes:
         warnings.warn(note, stacklevel=2)
     report = Report(Figures(original=before, candidate=after, notes=notes))
-    return Result(to_users_device(small, model), plan, report, analysis.example, None)
+    return unmeasured_result(to_users_device(small, model), plan, report, analysis.example)
 
 
 def _narrowed(

@@ -1,44 +1,32 @@
 """`shrink`: from a model, data and a budget to a measured result."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from os import PathLike
 from typing import Any
 
 from torch import nn
 
-from secateurs._api.preparation import planned, prepare_search
-from secateurs._api.shrink_generator import shrink_generator
-from secateurs._api.shrink_inputs import InputOptions, Inputs, read_inputs
-from secateurs._api.shrink_report import Reporter
+from secateurs._api.generator_job import GeneratorJob
+from secateurs._api.job import Job, Options
+from secateurs._api.results import best_result
+from secateurs._api.traced_job import TracedJob
 from secateurs._audit.own_metric import MetricFunction
-from secateurs._clock import Clock
-from secateurs._costs.budget import Budget
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
+from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
-from secateurs._errors import SecateursError
-from secateurs._generation.inputs import Methods
+from secateurs._errors import BudgetError
 from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.protection import Protect
-from secateurs._inputs.task_data import checked_tokenizer
-from secateurs._inputs.user_data import UserData
-from secateurs._methods.registry import read_methods
-from secateurs._papers.options import read_train_options
-from secateurs._progress import Progress
-from secateurs._runtimes.target import Target, as_target
-from secateurs._search.pace import Job, estimate_in_words
+from secateurs._methods.edit import STALE_CONFIG
+from secateurs._report.report import figures_of
+from secateurs._report.sentences import ruin
+from secateurs._runtimes.target import Target
+from secateurs._search.budget import Budget
 from secateurs._search.search import search
 from secateurs._store.result import Result
 from secateurs._train.state import Augment
-
-
-class _Unnamed(tuple):
-    """The default of `methods`, which can be told from the same names given by the user."""
-
-
-_ONLY_PRUNING = _Unnamed(["prune"])
 
 
 def shrink(
@@ -51,7 +39,7 @@ def shrink(
     params: float | None = None,
     size_mb: float | None = None,
     max_drop: float | None = None,
-    methods: Sequence[str] = _ONLY_PRUNING,
+    methods: Sequence[str] = "auto",
     minutes: float | None = None,
     metric: str | MetricFunction | None = None,
     queries: Any = None,
@@ -69,13 +57,15 @@ def shrink(
     unpack: Unpack | None = None,
     protect: Protect = None,
     uniform: bool = False,
+    show_examples: bool = False,
     workdir: str | PathLike[str] | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
     """Return the model that meets a budget, as measured, with the least loss.
 
-    Give at least one budget. All that are given must hold.
+    All the budgets that are given must hold. Without one, it returns the fastest model whose
+    outputs hardly move, or for a target that generates a file of about the size of Q4_K_M.
 
     Args:
         model: Any module, or the path of an ONNX file. It is not changed.
@@ -89,10 +79,9 @@ def shrink(
         size_mb: The most that the deployed file may take, in 10^6 bytes.
         max_drop: The most that the metric may fall, in its own units. Alone, it asks for the
             fastest model within that. Without labels, the metric is agreement with the original.
-        methods: "auto" for every method that suits the model, the budget and the target, which
-            usually loses least. Or any of "prune", "lowrank", "int8", "int4", "float16",
-            "resolution", "tokens" and "vocabulary". "auto" leaves out the last, but can stand
-            beside it.
+        methods: "auto" for every method that suits the model, the budget and the target. Or any
+            of "prune", "lowrank", "int8", "int4", "float16", "resolution", "tokens" and
+            "vocabulary". "auto" leaves out the last, but can stand beside it.
         minutes: The time that the call may take. It uses fewer examples and tries less, so as to
             end by then with the best so far. Time that is left goes into a better repair.
         metric: A name such as "accuracy", or a function of a model and the held-out data that
@@ -120,52 +109,48 @@ def shrink(
         protect: Modules, or patterns of their names, whose tensors stay whole.
         uniform: For a Hugging Face model, cut only in ways that its config can describe, so that
             `save_pretrained` and `from_pretrained` work.
+        show_examples: Whether the report holds some of the held-out examples: those that are
+            harmed most, or a generator's prompts with both models' answers.
         workdir: A folder for the finished stages, from which the same call resumes.
         seed: For the sample of examples and all other random choices.
         progress: Whether to show progress on standard error.
 
     Raises:
         BudgetError: No candidate meets the budget. Its `best` is the closest result.
+
+    Warns:
+        UserWarning: Without `max_drop`, the result has surely lost over 10 points, or the like.
     """
-    shown = Progress(progress, Clock(minutes))
-    budget = Budget(speedup, latency_ms, macs, params, size_mb, max_drop)
-    training = read_train_options(steps, augment, recipes, criterion, schedule)
-    options = InputOptions(
-        forward, unpack, protect, uniform, metric, queries, tokenizer, max_examples, seed, subgroups
-    )
-    module = as_module(model)
+    options = Options.of(locals(), Budget(speedup, latency_ms, macs, params, size_mb, max_drop))
+    result = run_shrink(as_module(model), data, options)
+    figures = figures_of(result.report)
+    for message in (ruin(figures), STALE_CONFIG * (STALE_CONFIG in figures.notes)):
+        if message:
+            warnings.warn(message, stacklevel=2)
+    return result
 
-    if target is not None and as_target(target).new_tokens:
-        if steps or recipes or criterion or schedule:
-            raise SecateursError(
-                "Training and the published pruning methods do not go with a target that "
-                "generates. "
-                "Use them in a first call without it, and then pass that result's model."
-            )
-        options = replace(options, tokenizer=checked_tokenizer(tokenizer))
-        request = Methods(read_methods(methods), budget, uniform)
-        with shown.never_silent(), isolated(seed):
-            return shrink_generator(
-                module, UserData(data, eval_data), options, request, target, workdir, shown
-            )
 
-    def stages(inputs: Inputs, job: Job) -> Result:
-        # 2. Build the original on its runtime.
-        allocator, evaluator, notes = prepare_search(inputs, job, workdir)
+def run_shrink(model: nn.Module, data: Any, options: Options) -> Result:
+    def work() -> Result:
+        trials = job.trials()  # 2. Build and time the original.
+        found = search(trials, job.drop)  # 3. Predictions propose, and measurements decide.
+        return best_result(job, trials, found)  # 4. Audit the best on the held-out examples.
 
-        # 3. Search: the allocator proposes from predictions, and the evaluator measures.
-        found = search(allocator, evaluator, budget)
+    with options.progress.never_silent():
+        job = read_job(model, data, options)  # 1. Read the model, and divide the data.
+        with isolated(
+            options.seed
+        ):  # Seeded anew, since a loader draws random numbers as it likes.
+            try:
+                result = job.start().run(work)
+            except BudgetError as error:
+                to_users_device(error.best.model, model)
+                raise
+    to_users_device(result.model, model)
+    return result
 
-        # 4. Audit the best candidate on the held-out examples.
-        return Reporter(evaluator, inputs.held_out, methods is _ONLY_PRUNING).result(found, notes)
 
-    with shown.never_silent():
-        # 1. Find the coupled channels, and divide the data into calibration and held-out examples.
-        given = UserData(data, eval_data)
-        inputs = read_inputs(module, given, options, methods, budget, training, target, shown)
-        with isolated(seed):  # Seeded anew, because a data loader draws random numbers as it likes.
-            inputs, job = planned(inputs)
-            extensions = inputs.extensions
-            shown.tell(estimate_in_words(job, shown.clock, extensions.fits_blocks(budget)))
-            extensions.start(inputs.analysis, inputs.calibration, inputs.held_out, inputs.settings)
-            return extensions.run(partial(stages, inputs, job))
+def read_job(model: nn.Module, data: Any, options: Options) -> Job:
+    generates = options.target is not None and options.target.new_tokens
+    with isolated(options.seed):
+        return GeneratorJob(model, data, options) if generates else TracedJob(model, data, options)

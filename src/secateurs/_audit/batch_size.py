@@ -6,7 +6,7 @@ from itertools import chain
 from secateurs._audit.subjects import Subject
 from secateurs._data.batches import Batch
 from secateurs._fit.divergence import divergence
-from secateurs._runtimes.onnxruntime.module import OnnxModule
+from secateurs._runtimes.protocol import FileModule
 
 _WORSE_IN_BATCHES = 1.5  # the ratio of output errors that is worth a note
 
@@ -27,7 +27,7 @@ def fix_batch_size(
 ) -> tuple[Iterator[Batch], list[str]]:
     """Make files with dynamic ranges run `size` examples at a time, and return any note."""
     modules = [each.module for each in subjects]
-    files = [each for each in modules if isinstance(each, OnnxModule) and each.depends_on_batch]
+    files = [each for each in modules if isinstance(each, FileModule) and each.depends_on_batch]
     if not files or (first := next(batches, None)) is None:
         return batches, []
 
@@ -36,6 +36,6 @@ def fix_batch_size(
 
     in_batches = error()
     for file in files:
-        file.run_in_batches_of(size)
+        file.batch_size = size
     notes = batch_size_notes(size, error(), in_batches) if first.size > size else []
     return chain([first], batches), notes

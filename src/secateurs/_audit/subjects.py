@@ -16,7 +16,8 @@ from secateurs._data.devices import to_working_device
 from secateurs._data.models import own_copy, throwaway, unwrapped
 from secateurs._data.references import rebound_copy
 from secateurs._errors import SecateursError
-from secateurs._runtimes.onnxruntime.module import OnnxModule, require_runtime_for
+from secateurs._runtimes.protocol import FileModule
+from secateurs._runtimes.registry import open_file
 from secateurs._runtimes.target import Target
 
 _MOST_BYTES_COPIED = 200e6  # a larger model in eval mode shares its weights with the caller's
@@ -32,7 +33,7 @@ class Subject:
 
     @property
     def is_file(self) -> bool:
-        return isinstance(self.module, OnnxModule)
+        return isinstance(self.module, FileModule)
 
     @cached_property
     def placement(self) -> tuple[torch.device, torch.dtype | None]:
@@ -60,8 +61,8 @@ class Subject:
 
         An ONNX file returns its outputs in the structure of `like`, if they fit it.
         """
-        if isinstance(self.module, OnnxModule):
-            return OnnxModule(self.module.file, self.module.target, like)
+        if isinstance(self.module, FileModule):
+            return self.module.returning(like)
         return rebound_copy(throwaway(self.module), {})
 
 
@@ -71,17 +72,16 @@ def open_subjects(
     given = {"original": original, "candidate": candidate}
     modules = {side: _module(side, model, target or Target()) for side, model in given.items()}
     # Beside a module, a file is assumed to be the export of what `forward` does.
-    all_files = all(isinstance(module, OnnxModule) for module in modules.values())
+    all_files = all(isinstance(module, FileModule) for module in modules.values())
     return [
-        Subject(side, module, None if isinstance(module, OnnxModule) and not all_files else forward)
+        Subject(side, module, None if isinstance(module, FileModule) and not all_files else forward)
         for side, module in modules.items()
     ]
 
 
 def _module(side: str, model: Any, target: Target) -> nn.Module:
     if isinstance(model, str | PathLike):
-        require_runtime_for(Path(model), target)
-        return OnnxModule(Path(model), target)
+        return open_file(Path(model), target)
     if not isinstance(model, nn.Module):
         raise SecateursError(
             f"The {side} must be a torch.nn.Module or the path of an ONNX file, but got a "

@@ -50,11 +50,11 @@ def main() -> None:
     \b
     Examples:
       secateurs explore timm:resnet18.a1_in1k --data photos/ --minutes 5 -o frontier/
-      secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 --methods auto -o small/
+      secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 -o small/
       secateurs audit timm:resnet18.a1_in1k small/ --data other-photos/
       secateurs inspect timm:resnet50.a1_in1k
 
     \b
-    Exit codes: 0 done, 1 bad input, 2 bad usage, 3 audit failed, 4 audit undecided,
-    5 budget out of reach, 130 stopped.
+    Exit codes: 0 done, 1 bad input, 2 bad usage, 3 audit failed or result ruined,
+    4 audit undecided, 5 budget out of reach, 130 stopped.
     """

@@ -18,11 +18,6 @@ class Arguments:
 
     context: Context
 
-    def was_typed(self, name: str) -> bool:
-        """Whether the user gave this option, even if with its default value."""
-        source = self.context.get_parameter_source(name)
-        return source is not None and source.name != "DEFAULT"
-
     def flags(self) -> dict[str, str]:
         """The command's flags, by the names of their fields."""
         options = (each for each in self.context.command.params if each.opts[0].startswith("-"))
@@ -89,7 +84,7 @@ class ShrinkArguments(Arguments):
     params: Annotated[float | None, Option(help="Budget: the fraction of parameters kept.")] = None
     size_mb: Annotated[float | None, Option(help="Budget: the deployed file's size.")] = None
     max_drop: Annotated[float | None, Option(help="Budget: the most the metric may drop.")] = None
-    methods: o.Methods = "prune"
+    methods: o.Methods = "auto"
     minutes: Annotated[
         float | None, Option(help="End within this time, with the best result so far.")
     ] = None
@@ -129,8 +124,8 @@ class ShrinkArguments(Arguments):
     new_tokens: o.NewTokens = None
     prompt_tokens: o.PromptTokens = 128
     portable: Annotated[
-        bool, Option("--portable", help="Keep int8 accurate on CPUs without VNNI.")
-    ] = False
+        bool, Option("--portable/--no-portable", help="Keep int8 accurate on CPUs without VNNI.")
+    ] = True
     profile: Annotated[
         Path | None,
         Option(
@@ -149,6 +144,7 @@ class ShrinkArguments(Arguments):
     pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
     tokenizer: o.Tokenizer = None
+    show_examples: o.ShowExamples = False
     workdir: Annotated[
         Path | None,
         Option(metavar="FOLDER", help="Keep the stages to resume from here, not in OUTPUT.work."),
@@ -181,7 +177,6 @@ class ExploreArguments(ShrinkArguments):
     params: _NoBudget = None
     size_mb: _NoBudget = None
     max_drop: _NoBudget = None
-    methods: o.Methods = "auto"
     force: Annotated[bool, Option("--force", help="Replace another job's frontier.")] = False
 
 
@@ -210,10 +205,7 @@ class AuditArguments(Arguments):
         Path | None, Option(metavar="PATH", help="Out-of-distribution examples.")
     ] = None
     checks: Annotated[str | None, Option(metavar="A,B", help="Further checks, by name.")] = None
-    show_examples: Annotated[
-        bool,
-        Option("--show-examples", help="Show examples whose answer changed in the HTML report."),
-    ] = False
+    show_examples: o.ShowExamples = False
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Save as .html or .json.")
     ] = None

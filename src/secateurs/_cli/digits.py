@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from secateurs._api.exploring import Destination, run_explore
 from secateurs._api.frontier import Frontier
-from secateurs._api.shrink_inputs import InputOptions
+from secateurs._api.job import Options
 from secateurs._data.isolation import seeded
 from secateurs._errors import BudgetError
-from secateurs._inputs.user_data import UserData
-from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
+from secateurs._search.budget import WholeFrontier
 from secateurs._store.folder import require_writable
 from secateurs._store.result import Result, save_with
 
@@ -59,10 +58,15 @@ def run_demo(output: Path) -> tuple[Frontier, Result]:
         test, train = torch.randperm(len(images)).tensor_split([_TEST_EXAMPLES])
         model = _trained(DigitNet(), images[train], labels[train])
 
-    given = UserData(images[train], (images[test], labels[test]))
-    options = InputOptions(max_examples=_CALIBRATION_EXAMPLES)
-    untrained, few = read_train_options(0, None, ()), Destination(most_results=_RESULTS)
-    frontier, _ = run_explore(model, given, options, _METHODS, untrained, None, Progress(True), few)
+    held_out = images[test], labels[test]
+    options = Options(
+        WholeFrontier(),
+        Progress(True),
+        _METHODS,
+        eval_data=held_out,
+        max_examples=_CALIBRATION_EXAMPLES,
+    )
+    frontier, _ = run_explore(model, images[train], options, Destination(most_results=_RESULTS))
     try:
         result = frontier.pick(speedup=2)
     except BudgetError as error:

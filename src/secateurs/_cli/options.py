@@ -88,8 +88,8 @@ Methods = Annotated[
     str,
     Option(
         metavar="auto|A,B",
-        help="auto takes every method that suits the model, the budget and the target, and "
-        "usually loses least. Or name any of prune, lowrank, int8, int4, float16, resolution, "
+        help="auto takes every method that suits the model, the budget and the target. "
+        "Or name any of prune, lowrank, int8, int4, float16, resolution, "
         "tokens and vocabulary. auto leaves out the last, but can stand beside it.",
     ),
 ]
@@ -98,6 +98,13 @@ Metric = Annotated[
 ]
 Protect = Annotated[
     list[str] | None, Option(metavar="PATTERN", help="Do not cut these modules. Can be repeated.")
+]
+ShowExamples = Annotated[
+    bool,
+    Option(
+        "--show-examples",
+        help="Put the most harmed examples, or prompts and answers, in the report.",
+    ),
 ]
 Seed = Annotated[int, Option(min=0, help="The seed of all random choices.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -9,7 +9,13 @@ from secateurs._data.batches import Batch
 from secateurs._data.spool import Spool
 from secateurs._graph.analysis import Analysis
 
-LARGE_MACS = 3e11
+LARGE_MACS = 3e8  # for one example. A pass over a thousand then takes more than a few seconds.
+
+
+def is_large(analysis: Analysis) -> bool:
+    sites = [site for each in analysis.layers.values() for site in each]
+    macs = sum(site.rows * math.prod(site.weight.shape) for site in sites)
+    return macs / analysis.call.size > LARGE_MACS
 
 
 @dataclass(frozen=True)
@@ -18,12 +24,6 @@ class Calibration:
     count: int  # of the examples in `batches`
     validation: Spool[Batch]  # some of those examples, which the repair never fits
     divisible: bool  # whether a batch can be divided into examples
-
-    def is_large(self, analysis: Analysis) -> bool:
-        """Whether a pass over all the examples takes more than a few seconds."""
-        sites = [site for each in analysis.layers.values() for site in each]
-        macs = sum(site.rows * math.prod(site.weight.shape) for site in sites)
-        return macs / analysis.call.size * self.count > LARGE_MACS
 
     def enough_for(self, analysis: Analysis, rows: int, examples: int) -> list[Batch]:
         """Pick evenly spread batches that give a typical layer so many rows and examples."""

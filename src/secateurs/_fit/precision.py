@@ -14,21 +14,22 @@ from secateurs._data.calls import Call
 from secateurs._data.devices import has_bfloat16
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
-from secateurs._fit.calibration import LARGE_MACS, Calibration
+from secateurs._fit.calibration import LARGE_MACS, Calibration, is_large
 from secateurs._fit.divergence import divergence
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.nodes import Trace
 from secateurs._graph.trace.replay import Programs
 
 _NEGLIGIBLE, _TOLERABLE = 3e-4, 1.5e-3  # divergences
+_TOKENS_EACH_EXAMPLE = 16
 _suits_bfloat16: WeakKeyDictionary[Trace, bool] = WeakKeyDictionary()
 
 
 def passes_in_bfloat16(analysis: Analysis, calibration: Calibration) -> bool:
-    """Whether a large job should keep activations in bfloat16, which also halves their memory."""
+    """Whether a large model should keep activations in bfloat16, which also halves their memory."""
     floats = [each for each in analysis.tensors.values() if each.is_floating_point()]
     is_plain = all(each.is_cpu and each.dtype == torch.float32 for each in floats)
-    if not (is_plain and has_bfloat16(torch.device("cpu")) and calibration.is_large(analysis)):
+    if not (is_plain and has_bfloat16(torch.device("cpu")) and is_large(analysis)):
         return False
     if analysis.trace not in _suits_bfloat16:
         # Rounding could send a token to another expert, and a recording holds only one path.
@@ -59,11 +60,11 @@ def quick_outputs(call: Call, model: nn.Module, bfloat16: bool) -> list[Tensor]:
 
 
 def fast_products(analysis: Analysis, calibration: Calibration) -> AbstractContextManager[None]:
-    """Let products of float32 tensors round their operands, if a large job's outputs hardly move.
+    """Let products of float32 tensors round their operands, if a large model's outputs hardly move.
 
     Only AMX does round. On other CPUs this selects oneDNN, which on AMD's is twice as fast as MKL.
     """
-    if not calibration.is_large(analysis):
+    if not is_large(analysis):
         return nullcontext()
     if passes_in_bfloat16(analysis, calibration):
         return _products_in("bf16")
@@ -75,9 +76,9 @@ def fast_products(analysis: Analysis, calibration: Calibration) -> AbstractConte
     return _products_in("bf16") if moved <= _NEGLIGIBLE else nullcontext()
 
 
-def rounded_products(macs: float) -> AbstractContextManager[None]:
-    """Round to bfloat16 in the block if it has so much work, for models that were trained so."""
-    return _products_in("bf16") if macs > LARGE_MACS else nullcontext()
+def rounded_products(parameters: float) -> AbstractContextManager[None]:
+    """Round to bfloat16 in the block if a language model is large. Such models were trained so."""
+    return _products_in("bf16") if parameters * _TOKENS_EACH_EXAMPLE > LARGE_MACS else nullcontext()
 
 
 @contextmanager

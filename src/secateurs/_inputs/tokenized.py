@@ -15,7 +15,7 @@ from secateurs._data.calls import Forward, positional_parameters
 from secateurs._errors import SecateursError
 from secateurs._inputs.chats import as_conversation, rendered
 from secateurs._inputs.examples.texts import needs_prefix_space
-from secateurs._runtimes.onnxruntime.module import OnnxModule
+from secateurs._runtimes.protocol import FileModule
 
 _LONGEST = 512
 _PADDING_STEP = 8  # texts of similar length get one shape, and so share batches
@@ -139,8 +139,8 @@ def _model_arguments(
     model: nn.Module, forward: Forward | None, offered: list[str]
 ) -> dict[str, str]:
     """Match the tokenizer's outputs to the model's arguments: by name, or else in order."""
-    if isinstance(model, OnnxModule) and forward is None:
-        names = model.session.input_names
+    if isinstance(model, FileModule) and forward is None:
+        names = model.input_names
     else:
         parameters = inspect.signature(forward or model.forward).parameters
         takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())

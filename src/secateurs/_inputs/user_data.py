@@ -6,13 +6,13 @@ from typing import Any
 
 from secateurs._audit.own_metric import MetricFunction, metric_values
 from secateurs._audit.task_metrics.choice import TaskScoring
-from secateurs._costs.budget import Budget
 from secateurs._data.batches import Reader
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy
 from secateurs._data.sources import open_source
 from secateurs._data.split import split
 from secateurs._errors import SecateursError, option_name
+from secateurs._search.budget import Budget
 
 HELD_OUT = 0.25  # of data that is split in the form in which it came
 

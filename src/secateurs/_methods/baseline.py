@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._data import trees
 from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
@@ -21,9 +20,9 @@ from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.trace.replay import Programs
 from secateurs._progress import Progress
-from secateurs._runtimes.onnxruntime.export import ExportError
-from secateurs._runtimes.protocol import Artifact, Quantizer, Runtime
+from secateurs._runtimes.protocol import ExportError, ModuleArtifact, ModuleRuntime, Quantizer
 from secateurs._runtimes.registry import open_runtime
+from secateurs._runtimes.workload import sample_workload
 from secateurs._store.memo import remembering
 
 # Quantization looks at so many rows of a typical layer, from no fewer than so many examples.
@@ -35,8 +34,8 @@ _FOR_RANGES = 4096, 32
 class Baseline:
     analysis: Analysis
     calibration: Calibration
-    runtime: Runtime
-    artifact: Artifact
+    runtime: ModuleRuntime
+    artifact: ModuleArtifact
     collect_statistics: Callable[[], Statistics]
     progress: Progress
     tokenizer: Any = None
@@ -80,7 +79,9 @@ class Baseline:
     def quantizer(self) -> Quantizer:
         return self.quantizer_for(self.artifact, has_original_layers=True)
 
-    def quantizer_for(self, artifact: Artifact, has_original_layers: bool = False) -> Quantizer:
+    def quantizer_for(
+        self, artifact: ModuleArtifact, has_original_layers: bool = False
+    ) -> Quantizer:
         """Calibrate a quantizer, which takes far fewer examples than a repair does."""
         layers = self._original_rounding if has_original_layers else self._for_rounding(artifact)
         calls = [each.call for each in self.calibration.enough_for(self.analysis, *_FOR_RANGES)]
@@ -90,7 +91,7 @@ class Baseline:
     def _original_rounding(self) -> dict[str, LayerStatistics]:
         return self._for_rounding(self.artifact)
 
-    def _for_rounding(self, artifact: Artifact) -> dict[str, LayerStatistics]:
+    def _for_rounding(self, artifact: ModuleArtifact) -> dict[str, LayerStatistics]:
         amounts = _FOR_4_BITS if self.may_use_4_bits else _FOR_8_BITS
         batches = self.calibration.enough_for(self.analysis, *amounts)
         count = sum(batch.size for batch in batches)
@@ -103,18 +104,22 @@ class Baseline:
 
 
 def build_original(
-    runtime: Runtime, analysis: Analysis, calibration: Calibration, may_use_torch: bool
-) -> tuple[Runtime, Artifact, list[str]]:
-    """Build the original for a typical example. Return the runtime that did, and any notes."""
+    runtime: ModuleRuntime,
+    analysis: Analysis,
+    calibration: Calibration,
+    may_use_torch: bool,
+    has_texts: bool,
+) -> tuple[ModuleRuntime, ModuleArtifact, list[str]]:
+    """Build the original for a sample of the calls. Return the runtime that did, and any notes."""
     model, target = analysis.model, runtime.target
-    smallest, typical, largest = _by_size(calibration)
+    batch_size = target.batch_size if calibration.divisible else None
+    workload = sample_workload(calibration.batches, batch_size, has_texts)
     if target.inputs is not None:
         call = as_call(target.inputs, model, analysis.call.forward).fresh()
-    else:
-        call = typical.resized(target.batch_size) if calibration.divisible else typical
-    checked_outputs(call, throwaway(model))
+        workload = replace(workload, calls=[call])
+    checked_outputs(workload.calls[0], throwaway(model))
     try:
-        return runtime, runtime.build(model, call, (smallest, largest)), []
+        return runtime, runtime.build(model, workload), []
     except ExportError as error:
         if not may_use_torch:
             flag = worded(python="target=Target(runtime='torch')", command_line="--runtime torch")
@@ -123,14 +128,4 @@ def build_original(
             ) from error
         note = f"{error} Size and latency are those in PyTorch."
     runtime = open_runtime(replace(target, runtime="torch"))
-    return runtime, runtime.build(model, call), [note]
-
-
-def _by_size(calibration: Calibration) -> list[Call]:
-    """Return the batches with the smallest, the median and the largest example."""
-    sizes = sorted(
-        (sum(tensor.numel() for tensor in trees.tensors(batch.call)) / batch.size, number)
-        for number, batch in enumerate(calibration.batches)
-        for _ in range(batch.size)
-    )
-    return [calibration.batches[sizes[place][1]].call for place in (0, len(sizes) // 2, -1)]
+    return runtime, runtime.build(model, workload), [note]

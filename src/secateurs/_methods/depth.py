@@ -7,16 +7,17 @@ from functools import cache
 
 import numpy as np
 
-from secateurs._costs.budget import Budget
-from secateurs._costs.terms import branch_effect
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.branches import Branch
 from secateurs._graph.surgery.plan import Placeholders
 from secateurs._graph.verify.removal import can_remove
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.channels.obs import removal_loss
+from secateurs._methods.costs.terms import branch_effect
 from secateurs._methods.edit import Edit
-from secateurs._methods.protocol import Config, Decision, EditRejected, Method
+from secateurs._methods.protocol import Decision, EditRejected, Method
+from secateurs._search.allocator import Config
+from secateurs._search.budget import Budget
 
 
 class Depth(Method):

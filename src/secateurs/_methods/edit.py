@@ -16,7 +16,8 @@ from secateurs._graph.surgery.configs import has_config, saves_config
 from secateurs._graph.surgery.factored import Ranks, swap_in_factors
 from secateurs._graph.surgery.plan import Cut, Placeholders, Plan, extended
 from secateurs._graph.verify.uniform import config_edits
-from secateurs._runtimes.protocol import Quantization
+from secateurs._report.figures import Compression
+from secateurs._runtimes.protocol import INT4, Quantization
 from secateurs._store.fingerprint import fingerprint
 from secateurs._store.plan_file import attached
 
@@ -73,6 +74,19 @@ class Edit:
     def stale_config(self) -> bool:
         """Whether the config that the model's library saves no longer describes the model."""
         return self.is_cut and saves_config(self.analysis.model) and self._config_edits is None
+
+    def compression(self) -> Compression:
+        described = Compression(
+            tuple(self.methods), self.ranks or None, changes=self.changes or None
+        )
+        if (used := self.quantization) is None:
+            return described
+        return replace(
+            described,
+            quantization=used.precision,
+            float_layers=tuple(sorted(used.float_layers)),
+            weight_bits=None if used.precision == INT4 else used.weight_bits,
+        )
 
     def unrepaired(self) -> nn.Module:
         """Return the edited model, which shares its uncut tensors with the original."""

@@ -8,17 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from secateurs._costs.budget import TIME
-from secateurs._costs.latency import LatencyModel
-from secateurs._costs.terms import Effect
 from secateurs._errors import option
 from secateurs._fit.repair.refit import refittable
 from secateurs._fit.spectra import rank_losses, welore_ranks
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.factored import Ranks, break_even, can_factor, layer_matrix
+from secateurs._methods.costs.latency import LatencyModel
+from secateurs._methods.costs.terms import Effect
 from secateurs._methods.edit import Edit
-from secateurs._methods.protocol import Config, Decision, Method
-from secateurs._runtimes.protocol import Artifact, Runtime
+from secateurs._methods.protocol import Decision, Method
+from secateurs._runtimes.protocol import Artifact, ModuleRuntime
+from secateurs._search.allocator import Config
+from secateurs._search.budget import TIME
 
 _WHOLE, _STEPS = 8192, 32  # the parts of a layer, and the evenly spaced options among them
 _GAP = 10  # the ratio of two neighbouring squared singular values that is worth an option
@@ -29,7 +30,9 @@ class LowRank(Method):
     name, subject = "lowrank", "factoring layers"
 
     @classmethod
-    def conflict(cls, runtime: Runtime, uniform: bool, original: Artifact | None) -> str | None:
+    def conflict(
+        cls, runtime: ModuleRuntime, uniform: bool, original: Artifact | None
+    ) -> str | None:
         reason = (
             f"No config describes a factored layer: drop 'lowrank' or {option('uniform', True)}."
         )

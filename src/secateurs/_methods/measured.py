@@ -9,9 +9,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from secateurs._audit.costs.timed import count_macs
-from secateurs._costs.budget import MACS, TIME
-from secateurs._costs.latency import LatencyModel
-from secateurs._costs.terms import Effect
 from secateurs._data.calls import Call
 from secateurs._data.isolation import quiet
 from secateurs._data.models import throwaway
@@ -20,9 +17,13 @@ from secateurs._fit.precision import quick_outputs
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.adapters import Adapter
 from secateurs._graph.trace.nodes import Node
+from secateurs._methods.costs.latency import LatencyModel
+from secateurs._methods.costs.terms import Effect
 from secateurs._methods.edit import Edit
-from secateurs._methods.protocol import Config, Decision, Method
-from secateurs._runtimes.protocol import Artifact, Runtime
+from secateurs._methods.protocol import Decision, Method
+from secateurs._runtimes.protocol import Artifact, ModuleRuntime
+from secateurs._search.allocator import Config
+from secateurs._search.budget import MACS, TIME
 
 _WHOLE = 1000  # Options are thousandths of the work.
 # Each option is measured on as many examples as take so many MACs, but no fewer than these.
@@ -43,11 +44,13 @@ class Choice:
 
 
 class AdapterMethod(Method):
-    adapts = True
+    adapts, repairs = True, False
     saves = frozenset({TIME, MACS})
 
     @classmethod
-    def conflict(cls, runtime: Runtime, uniform: bool, original: Artifact | None) -> str | None:
+    def conflict(
+        cls, runtime: ModuleRuntime, uniform: bool, original: Artifact | None
+    ) -> str | None:
         reason = f"No config describes '{cls.name}': drop it or {option('uniform', True)}."
         return reason if uniform else None
 

@@ -1,20 +1,18 @@
 """What the search needs from a method. To add one, subclass `Method` and name it in `registry`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from secateurs._costs.budget import MACS, PARAMS, SIZE, TIME, Budget
-from secateurs._costs.latency import LatencyModel
-from secateurs._costs.terms import Effect
 from secateurs._graph.analysis import Analysis
 from secateurs._methods.baseline import Baseline
+from secateurs._methods.costs.latency import LatencyModel
+from secateurs._methods.costs.terms import Effect
 from secateurs._methods.edit import Edit
-from secateurs._runtimes.protocol import Artifact, Runtime
-
-Config = Mapping[str, int]  # an option by its decision's key; a missing key changes nothing
+from secateurs._runtimes.protocol import Artifact, ModuleRuntime
+from secateurs._search.allocator import Config
+from secateurs._search.budget import MACS, PARAMS, SIZE, TIME, Budget
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +50,12 @@ class Method:
     name: ClassVar[str]  # as in `methods=`; several classes may share one
     subject: ClassVar[str]  # what it does, for progress messages
     saves: ClassVar[frozenset[str]] = frozenset({TIME, SIZE, MACS, PARAMS})
-    cuts: ClassVar[bool] = True  # whether it changes the module, which is then repaired
+    cuts: ClassVar[bool] = True  # whether it changes the module
+    repairs: ClassVar[bool] = True  # whether it cuts weights, and so needs statistics and a repair
     # Whether it makes an `Adapter`. Its losses are then measured rather than predicted from the
     # statistics, and naming it for a model that it does not suit is an error.
     adapts: ClassVar[bool] = False
+    has_exact_savings: ClassVar[bool] = False  # which change no output, and need no budget
     is_automatic: ClassVar[bool] = True  # whether "auto" may select it
 
     def __init__(self, baseline: Baseline, budget: Budget) -> None:
@@ -63,7 +63,9 @@ class Method:
         self.notes: list[str] = []  # for the report
 
     @classmethod
-    def conflict(cls, runtime: Runtime, uniform: bool, original: Artifact | None) -> str | None:
+    def conflict(
+        cls, runtime: ModuleRuntime, uniform: bool, original: Artifact | None
+    ) -> str | None:
         """Return why the method cannot go with these options. Naming it is then an error."""
         return None
 

@@ -9,10 +9,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from secateurs._costs.budget import SIZE, TIME
 from secateurs._graph.analysis import Analysis
 from secateurs._methods.edit import Edit
-from secateurs._methods.protocol import Config, Decision, Method
+from secateurs._methods.protocol import Decision, Method
 from secateurs._runtimes.protocol import (
     DYNAMIC_INT8,
     FLOAT16,
@@ -20,21 +19,25 @@ from secateurs._runtimes.protocol import (
     STATIC_INT8,
     Artifact,
     LayerLoss,
+    ModuleRuntime,
     Quantization,
     QuantizationError,
-    Runtime,
 )
+from secateurs._search.allocator import Config
+from secateurs._search.budget import SIZE, TIME
 
 _LOSS_LEFT = (1, 0.6, 0.33, 0.11, 0.04)  # at each option, as a share of the predicted loss
 _WORK_WEIGHT, _WORTH_AN_OPTION = 2, 0.25  # for a share of the loss, less a share of the work
 
 
 class _Quantize(Method):
-    cuts = False
+    cuts = repairs = False
     precisions: ClassVar[tuple[str, ...]]
 
     @classmethod
-    def conflict(cls, runtime: Runtime, uniform: bool, original: Artifact | None) -> str | None:
+    def conflict(
+        cls, runtime: ModuleRuntime, uniform: bool, original: Artifact | None
+    ) -> str | None:
         return runtime.why_not_quantize(cls.name, original)
 
     def decisions(self, analysis: Analysis) -> list[Decision]:
@@ -44,7 +47,7 @@ class _Quantize(Method):
                 precision,
                 frozenset(analysis.protected),
                 most_bytes=size and size * 1e6,
-                is_timed=self.budget.is_timed,
+                is_timed=TIME in self.budget.costs,
             )
             try:
                 is_offered = precision in self.baseline.runtime.precisions

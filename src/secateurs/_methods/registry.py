@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from secateurs._costs.budget import SIZE, Budget
-from secateurs._errors import SecateursError, option_name
+from secateurs._errors import SecateursError, option, option_name
 from secateurs._graph.analysis import Analysis
 from secateurs._methods.channels.method import Channels
 from secateurs._methods.depth import Depth
@@ -15,7 +14,8 @@ from secateurs._methods.quantize import Float16, Int4, Int8
 from secateurs._methods.resolution.method import Resolution
 from secateurs._methods.tokens.method import Tokens
 from secateurs._methods.vocabulary.method import Vocabulary
-from secateurs._runtimes.protocol import Artifact, Runtime
+from secateurs._runtimes.protocol import Artifact, ModuleRuntime
+from secateurs._search.budget import SIZE, Budget, WholeFrontier
 
 # Edits are made in this order.
 METHODS: tuple[type[Method], ...] = (
@@ -52,9 +52,13 @@ class MethodRequest:
     uniform: bool
     only_channels: bool = False  # of the methods that cut, as a schedule with gates needs
 
-    def select(self, runtime: Runtime, original: Artifact | None = None) -> list[type[Method]]:
+    def select(
+        self, runtime: ModuleRuntime, original: Artifact | None = None
+    ) -> list[type[Method]]:
         """Return the named methods and, for "auto", those that suit the budget and the target."""
         selected, costs = [], self.budget.costs
+        lossy = {each.name for each in METHODS if each.cuts and not each.has_exact_savings}
+        require_budget_for(self.names & lossy, self.budget)
         for method in METHODS:
             is_named, conflict = (
                 method.name in self.names,
@@ -65,6 +69,9 @@ class MethodRequest:
             is_offered = AUTO in self.names and method.is_automatic and not conflict
             # A CPU computes float16 in float32, so there it is only for checking the file.
             is_offered &= method is not Float16 or runtime.target.device != "cpu"
+            is_offered &= not (
+                self.budget.is_empty and method.cuts and not method.has_exact_savings
+            )
             is_wanted = is_named or (is_offered and method.saves & costs)
             if is_wanted and (method is Channels or not (method.cuts and self.only_channels)):
                 selected.append(method)
@@ -72,6 +79,11 @@ class MethodRequest:
             raise SecateursError(
                 f"{selected[0].name} changes neither MACs nor parameters. Add 'prune' or 'lowrank' "
                 f"to {option_name('methods')}, or ask for a speed, a size or a drop."
+            )
+        if self.budget.is_empty and all(each.cuts for each in selected):
+            raise SecateursError(
+                "Without a budget, shrink looks for a faster precision, and these options allow "
+                f"none on {runtime.target.runtime}. Give a budget, such as {option('speedup', 2)}."
             )
         # 4-bit kernels are slower than 8-bit ones, so beside those they can only save size.
         int4_is_idle = Int8 in selected and SIZE not in costs
@@ -82,7 +94,16 @@ class MethodRequest:
         """Whether the budget and the named methods need no exported file."""
         needs_a_file = any(each.name in self.names and not each.cuts for each in METHODS)
         is_counted = self.budget.costs == self.budget.counted.keys()
-        return (is_counted or not self.budget.given) and not needs_a_file
+        return (is_counted or isinstance(self.budget, WholeFrontier)) and not needs_a_file
+
+
+def require_budget_for(lossy_methods: Collection[str], budget: Budget) -> None:
+    if budget.is_empty and lossy_methods:
+        raise SecateursError(
+            f"'{min(lossy_methods)}' trades quality for speed or size, so it needs a budget. Give "
+            f"one, such as {option('speedup', 2)}, {option('size_mb', 10)} or "
+            f"{option('max_drop', 0.01)}."
+        )
 
 
 def applicable(

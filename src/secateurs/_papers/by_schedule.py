@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from secateurs._costs.budget import Budget
 from secateurs._data.models import own_copy
 from secateurs._graph.analysis import Analysis
 from secateurs._methods.baseline import Baseline
@@ -14,16 +13,20 @@ from secateurs._methods.channels.method import Channels
 from secateurs._methods.channels.obs import UnitRanking
 from secateurs._methods.edit import Edit
 from secateurs._methods.repair import Repaired
+from secateurs._methods.traced_space import TracedSpace
 from secateurs._papers.by_criterion import by_criterion
 from secateurs._papers.options import TrainOptions
 from secateurs._papers.schedules import SCHEDULES
 from secateurs._papers.schedules.cost_targets import CostTargets, losses_by_width
 from secateurs._papers.units import find_units
 from secateurs._report.figures import Figures
-from secateurs._search.allocator import Allocator, Proposal, Request
+from secateurs._search.budget import Budget
+from secateurs._search.locate import locate
+from secateurs._search.search import uncut_rungs
+from secateurs._search.trials import Trials
 from secateurs._store.workdir import Workdir
-from secateurs._train.coordinator import Coordinator
 from secateurs._train.phase import Phase
+from secateurs._train.refinement import Trainer
 from secateurs._train.state import RecipeSpec
 
 
@@ -31,46 +34,51 @@ class ScheduledPruning:
     def __init__(
         self,
         options: TrainOptions,
-        coordinator: Coordinator,
+        train: Trainer,
         workdir: Workdir,
         baseline: Baseline,
         repair: Callable[[Edit], Repaired],
     ) -> None:
-        self._options, self._coordinator = options, coordinator
+        self._options, self._train = options, train
         self._workdir, self._baseline, self._repair = workdir, baseline, repair
         self._trained: nn.Module | None = None
         self._figures = Figures()
 
-    def train_with_gates(
-        self, allocator: Allocator, request: Request, first: Proposal
-    ) -> Allocator:
-        """Take the steps before the cut, and return an allocator that goes by the gates' scores."""
-        options, coordinator, edit = self._options, self._coordinator, first.edit
+    def train_with_gates(self, space: TracedSpace, trials: Trials) -> None:
+        """Train towards the cut that the budget needs, and rank the units by their gates."""
+        options, rung = self._options, locate(trials, uncut_rungs(trials))
+        if not rung.cut.config:
+            return
+        edit, problem = space.edit(rung.config), trials.ladder.problem
         if options.criterion:
             edit, self._figures = by_criterion(
-                edit, options, coordinator.calibration, coordinator.progress
+                edit, options, self._baseline.calibration, self._baseline.progress
             )
-        problem, coupling = allocator.problem(request.latency), edit.analysis.coupling
-        effects = [each.effect for each in problem.decisions if each.effect]
+        channels, coupling = space.methods[0], edit.analysis.coupling
+        effects = [each.effect for each in space.decisions_of(channels) if each.effect]
         spread = np.array(
             [[e.groups.get(n, 0) for e in effects] for n in range(len(coupling.groups))]
         )
         kept = np.isin(np.arange(coupling.widths.sum()), coupling.unit_of[edit.kept])
-        targets = CostTargets(problem.curves, spread, problem.limits(request.limits), kept)
+        limits = problem.limits(
+            {name: rung.share(name) for name in trials.budget.limited} | trials.budget.counted
+        )
+        targets = CostTargets([each.curve for each in problem.variables], spread, limits, kept)
         arguments = find_units(edit.analysis), targets
         schedule = RecipeSpec(
             options.schedule, SCHEDULES[options.schedule], options.schedule_options, arguments
         )
         self._trained = own_copy(edit.analysis.model)
-        phase = Phase(range(options.gated_steps), schedule=schedule)
-        _, scores = coordinator.train(self._trained, phase, self._workdir.folder)
-        assert scores is not None
-        channels, *others = allocator.methods
-        scored = _ScoredChannels(
-            channels.baseline, channels.budget, np.append(scores, 0)[coupling.unit_of]
+        phase = Phase(
+            range(options.gated_steps), protected=edit.analysis.protected, schedule=schedule
         )
-        baseline = replace(channels.baseline, analysis=allocator.analysis)
-        return Allocator([scored, *others], baseline, is_thorough=True)
+        _, scores = self._train(phase, student=self._trained, folder=self._workdir.folder)
+        assert scores is not None
+        by_label = np.append(scores, 0)[coupling.unit_of]
+        space.replace_method(
+            channels, _ScoredChannels(channels.baseline, channels.budget, by_label)
+        )
+        trials.forget_cuts()
 
     def cut(self, edit: Edit) -> Repaired:
         """Cut the trained model, whose gates have silenced what goes, or repair the original.

@@ -12,7 +12,7 @@ from secateurs._methods.edit import Edit
 from secateurs._papers.weight_masks import MASKS
 from secateurs._report.figures import Figures
 from secateurs._report.report import Report
-from secateurs._store.result import Result
+from secateurs._store.result import Result, unmeasured_result
 
 
 def masked(analysis: Analysis, remove: float, criterion: str, options: dict[str, Any]) -> Result:
@@ -36,4 +36,4 @@ def masked(analysis: Analysis, remove: float, criterion: str, options: dict[str,
         f"Only once compressed do its weights shrink, from {before:.3g} MB to {after:.3g} MB."
     )
     figures = Figures(original=original, candidate=candidate, notes=(note,))
-    return Result(small, plan, Report(figures), analysis.example, None)
+    return unmeasured_result(small, plan, Report(figures), analysis.example)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from secateurs._costs.budget import Budget
 from secateurs._data.named import Named, read_named, read_one
 from secateurs._errors import SecateursError, option, option_name, require_integer
 from secateurs._methods.registry import AUTO
@@ -12,8 +11,9 @@ from secateurs._papers.criteria.blend import blend
 from secateurs._papers.recipes import RECIPES
 from secateurs._papers.schedules import SCHEDULES
 from secateurs._papers.weight_masks import MASKS
+from secateurs._process_group import ProcessGroup
+from secateurs._search.budget import Budget
 from secateurs._train.data import TrainData
-from secateurs._train.process_group import ProcessGroup
 from secateurs._train.state import Augment, RecipeSpec, TrainConfig
 
 

@@ -46,6 +46,7 @@ class ModelFigures:
     compressed_size_mb: float | None = None
     latency_ms: float | None = None
     p95_ms: float | None = None
+    first_call_ms: float | None = None
     first_token_ms: float | None = None
     tokens_per_second: float | None = None
 
@@ -292,6 +293,7 @@ class Figures(JsonRecord):
 
     budget: dict[str, float] | None = None
     budget_met: bool | None = None
+    ruinous: bool | None = None
     evaluated_on: str | None = None
     calibration_examples: int | None = None
     frontier: tuple[FrontierPoint, ...] | None = None

@@ -65,6 +65,7 @@ def headline(figures: Figures) -> Section:
         title = "Each new token" if new.tokens_per_second else "Latency"
         rows.append(Row((title, *latencies, f"{speedup:.2f}x as fast")))
     rows += _cost_row("Latency, p95", old.p95_ms, new.p95_ms, "ms")
+    rows += _cost_row("First call", old.first_call_ms, new.first_call_ms, "ms")
     rows += _cost_row("Tokens a second", old.tokens_per_second, new.tokens_per_second, "/s")
     rows += _cost_row("First token", old.first_token_ms, new.first_token_ms, "ms")
     return Section(header=_COMPARISON, rows=rows)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from secateurs._errors import option, worded
 from secateurs._report.figures import Compression, Figures, Interval, TargetFigures
 from secateurs._report.numbers import MetricFormat, metric_format, verdict_format
 
@@ -14,6 +15,64 @@ def class_name(figures: Figures, number: int) -> str:
     return (figures.class_names or {}).get(str(number), f"class {number}")
 
 
+def has_limit(figures: Figures) -> bool:
+    """Whether the verdict is shown. `shrink` and `explore` judge only by a limit that was given."""
+    return bool(figures.verdict) and (
+        not figures.evaluated_on or "max_drop" in (figures.budget or {})
+    )
+
+
+def outcome(figures: Figures) -> list[str]:
+    """Say what was gained and what changed, without judging it."""
+    old, new = figures.original, figures.candidate
+    if not (figures.speedup and old.size_mb and new.size_mb):
+        return []
+    sizes = " instead of ".join(
+        f"{each:.3g} MB" if each < 1000 else f"{each:,.0f} MB"
+        for each in (new.size_mb, old.size_mb)
+    )
+    gains = f"{figures.speedup:.2f}x as fast, in {sizes}"
+    methods = figures.compression.methods if figures.compression else ()
+    lines = [f"{gains}, by {' + '.join(methods)}." if methods else "The model is unchanged."]
+    metric, drop = verdict_format(figures), figures.drop
+    if drop is None:
+        return [*lines, "The metric could not be measured for both models. See the notes."]
+    ends = figures.drop_interval
+    interval = f" (95% interval {metric.interval(ends)})" if ends and ends[0] != ends[1] else ""
+    if figures.metric_name == "agreement" and not figures.generation:
+        where = worded(
+            python="pass (examples, labels)",
+            command_line="give the data labels, as class folders or a column",
+        )
+        lines.append(
+            f"{drop:.1%} of the answers changed. That is not lost accuracy, which is usually far "
+            f"less, since most of them were near ties. To measure it, {where}."
+        )
+    else:
+        lines.append(f"{_change(figures, metric, drop)}{interval}.")
+    if figures.verdict == "fail" and drop <= (figures.max_drop or 0):
+        lines.append("This metric misses harm to the outputs. See the notes.")
+    return lines
+
+
+def ruin(figures: Figures) -> str | None:
+    if not figures.ruinous:
+        return None
+    return (
+        f"This result has lost too much to be of use. {outcome(figures)[-1]} Ask for less, or give "
+        f"{option('max_drop')} to say how much may be lost."
+    )
+
+
+def _change(figures: Figures, metric: MetricFormat, drop: float) -> str:
+    before, after = metric.value(figures.original.metric), metric.value(figures.candidate.metric)
+    if drop == 0:
+        return f"{metric.title} stayed at {after}"
+    kind = "a drop in quality" if metric.lower_is_better else "a drop"
+    measured = f"{metric.title} went from {before} to {after}, {kind} of {metric.with_unit(drop)}"
+    return measured + " (an improvement)" * (drop < 0 and metric.amount(drop) != metric.amount(0))
+
+
 def verdict(figures: Figures) -> str:
     """Explain the verdict. The text follows the word "pass", "fail" or "undecided".
 
@@ -23,13 +82,7 @@ def verdict(figures: Figures) -> str:
     metric, drop, limit = verdict_format(figures), figures.drop, figures.max_drop
     if drop is None or limit is None:
         return "The metric could not be measured for both models. See the notes."
-    before, after = metric.value(figures.original.metric), metric.value(figures.candidate.metric)
-    kind = "a drop in quality" if metric.lower_is_better else "a drop"
-    measured = f"{metric.title} went from {before} to {after}, {kind} of {metric.with_unit(drop)}"
-    if drop == 0:
-        measured = f"{metric.title} stayed at {after}"
-    elif drop < 0 and metric.amount(drop) != metric.amount(0):
-        measured += " (an improvement)"
+    measured = _change(figures, metric, drop)
     low, high = figures.drop_bounds or (drop, drop)
     by_metric = "pass" if high <= limit else "fail" if low > limit else "undecided"
     if figures.verdict != by_metric and (figures.drop_bounds or figures.verdict == "fail"):

@@ -13,12 +13,13 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # in a user's names, they would
 
 
 def summary(figures: Figures) -> str:
-    verdict = (
-        [f"{figures.verdict.upper()}: {sentences.verdict(figures)}"] if figures.verdict else []
-    )
+    if figures.verdict and sentences.has_limit(figures):
+        lead = [f"{figures.verdict.upper()}: {sentences.verdict(figures)}"]
+    else:
+        lead = sentences.outcome(figures)
     further = [*sections.subgroups(figures), *check_sections(figures), sections.frontier(figures)]
     parts = [
-        plain_lines([*verdict, *sentences.harm(figures)]),
+        plain_lines([*lead, *sentences.harm(figures)]),
         _table(sections.headline(figures)),
         plain_lines(sentences.facts(figures)),
         *map(_table, further),

@@ -1,17 +1,24 @@
-"""What the search needs from a runtime that generates tokens with a KV cache, and its timing."""
+"""A runtime that generates tokens with a KV cache, its files, and their timing."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from secateurs._data.decoders import context_length, end_tokens
+from secateurs._data.scratch import Scratch
 from secateurs._fit.weight_types import Rounded, WeightType
-from secateurs._runtimes.machine import CpuLoad
+from secateurs._runtimes.protocol import Artifact, ExportError, Runtime
+from secateurs._runtimes.saving import Saved, SaveOptions, Usage, copy_files
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Run, Timing, TimingPair, time_side_by_side
+from secateurs._runtimes.timing import Run, Timing, time_briefly
+from secateurs._runtimes.workload import Workload
+
+_FIRST_TOKEN_SECONDS = 1.5
 
 Source = Mapping[str, Tensor]
 Weights = Callable[[str], Rounded | None]  # by a weight's name. None keeps the model's own.
@@ -38,20 +45,117 @@ class Generator(Scorer, Protocol):
         return torch.stack([first, *map(self.step, ids[1:])])
 
 
-class GeneratorFormat(Protocol):
-    """Writes one model's files for a runtime. Creating one refuses a model that it cannot hold."""
+class Writer(Protocol):
+    """Writes one model and its cuts. Creating one refuses a model that the format cannot hold."""
 
-    file_name: str
-    float_type: WeightType
-    types: Sequence[WeightType]
     holds_uneven_widths: bool
-    renumbers_tokens: bool  # whether a cut vocabulary is written without its gaps
 
-    def write(self, model: Any, tokenizer: Any, weights: Weights, folder: Path) -> None:
-        """`model` is the original or a cut of it."""
+    def write(self, model: Any, tokenizer: Any, weights: Weights, folder: Path) -> None: ...
 
-    def open(self, folder: Path) -> Generator:
-        """The generator takes the original's ids, and gives logits over its vocabulary."""
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a file says about the texts that it reads."""
+
+    tokenizer: Any
+    size: int
+    context_length: int | None
+    end_tokens: list[int]
+
+
+@dataclass(frozen=True)
+class GeneratorFile:
+    """A generating model's file from any tool."""
+
+    open: Callable[[], Generator]
+    size: int
+    parameters: int | None = None
+
+
+class GeneratorRuntime(Runtime):
+    """An encoder's inputs are the keywords of the workload's one call."""
+
+    float_type: ClassVar[WeightType]
+    types: ClassVar[Sequence[WeightType]]
+    renumbers_tokens: ClassVar[bool] = False  # whether a cut vocabulary is written without its gaps
+    needs_tokenizer: ClassVar[bool] = False
+
+    def writer(self, model: Any, tokenizer: Any, source: Source) -> Writer:
+        raise NotImplementedError
+
+    def generator(self, file: Path, tokens: Vocabulary | None) -> Generator:
+        """It takes the ids of `tokens`, and gives logits over those."""
+        raise NotImplementedError
+
+    def open(self, file: Path, tokens: Vocabulary | None = None) -> GeneratorFile:
+        raise NotImplementedError
+
+    def vocabulary(self, file: Path) -> Vocabulary:
+        raise NotImplementedError
+
+    def has_encoder(self, file: Path) -> bool:
+        return False
+
+    def usage(self, folder: Path) -> Usage:
+        raise NotImplementedError
+
+    def build(self, model: Any, workload: Workload, tokenizer: Any = None) -> "GeneratorArtifact":
+        writer = self.writer(model, tokenizer, workload.calls[0].kwargs)
+        writer.write(model, tokenizer, lambda _: None, (folder := Scratch()).path)
+        return GeneratorArtifact(
+            model=model,
+            workload=workload,
+            target=self.target,
+            runtime=self,
+            writer=writer,
+            folder=folder,
+            tokens=vocabulary_of(model, tokenizer),
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GeneratorArtifact(Artifact):
+    """The files that a generating runtime loads. They are deleted with this object."""
+
+    runtime: GeneratorRuntime
+    writer: Writer
+    folder: Scratch
+    tokens: Vocabulary  # the original's
+
+    @property
+    def size(self) -> int:
+        return sum(each.stat().st_size for each in self.folder.path.iterdir())
+
+    def generator(self) -> Generator:
+        return self.runtime.generator(self.folder.path / self.runtime.file_names[0], self.tokens)
+
+    def runs(self, workload: Workload, at_its_best: bool = False) -> list[Run]:
+        return decoding(self.generator, self.target, self.call.kwargs)
+
+    def with_weights(self, model: nn.Module, weights: Weights, tokenizer: Any) -> Self:
+        self.writer.write(model, tokenizer, weights, (folder := Scratch()).path)
+        return replace(self, model=model, folder=folder)
+
+    def with_model(self, model: nn.Module) -> Self:
+        raise ExportError(
+            "The weights changed after the cut, so the runtime's files no longer match them and "
+            "were left out. To write those, shrink the trained model again."
+        )
+
+    def save(self, folder: Path, options: SaveOptions) -> Saved:
+        options.require_none()
+        return Saved(copy_files(self.folder.path.iterdir(), folder), [self.runtime.usage(folder)])
+
+    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+        files = filter(Path.is_file, (folder / name for name in self.runtime.file_names))
+        copy_files(files, (own := Scratch()).path)
+        return replace(self, model=model, folder=own)
+
+
+def vocabulary_of(model: Any, tokenizer: Any) -> Vocabulary:
+    head = model.get_output_embeddings()
+    size = len(getattr(head, "column_of_token", head.weight))
+    return Vocabulary(tokenizer, size, context_length(model), end_tokens(model, tokenizer))
 
 
 def greedy(
@@ -68,7 +172,7 @@ def _prompt(length: int) -> list[int]:
     return [1] * length
 
 
-def decoding(open_model: Callable[[], Generator], target: Target, source: Source) -> Run:
+def decoding(open_model: Callable[[], Generator], target: Target, source: Source) -> list[Run]:
     """Return a function that decodes one token, halfway through the target's generation."""
     generator, length = open_model(), target.prompt_tokens + (target.new_tokens or 0) // 2
     generator.start(_prompt(length), source, 1)
@@ -77,24 +181,13 @@ def decoding(open_model: Callable[[], Generator], target: Target, source: Source
         generator.step(1)
         generator.rewind(length)
 
-    return run
-
-
-def time_decoding(
-    models: Sequence[Callable[[], Generator]],
-    target: Target,
-    source: Source,
-    seconds: float | None = None,
-) -> TimingPair:
-    load = CpuLoad(target)
-    timings = time_side_by_side([partial(decoding, x, target, source) for x in models], seconds)
-    return TimingPair(timings[0], timings[-1], was_busy=load.was_high())
+    return [run]
 
 
 def time_first_token(
-    generators: Sequence[Generator], target: Target, source: Source, seconds: float
+    generators: Sequence[Generator], target: Target, source: Source
 ) -> list[Timing]:
-    def opener(generator: Generator) -> Run:
-        return partial(generator.start, _prompt(target.prompt_tokens), source, 1)
+    def opener(generator: Generator) -> list[Run]:
+        return [partial(generator.start, _prompt(target.prompt_tokens), source, 1)]
 
-    return time_side_by_side([partial(opener, each) for each in generators], seconds)
+    return time_briefly([partial(opener, each) for each in generators], _FIRST_TOKEN_SECONDS)

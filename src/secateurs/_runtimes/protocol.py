@@ -1,24 +1,35 @@
-"""What the search needs from a runtime. To add one, implement these and name it in `target.py`."""
+"""What a runtime is. To add one, subclass these in a folder, and name it in `target.py`.
+
+`Runtime` and `Artifact` are all that the search and the saving know. A model that is called adds
+`ModuleRuntime`, and one that generates adds `GeneratorRuntime` in `generation.py`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self
 
+import numpy as np
 from torch import Tensor, nn
 
 from secateurs._data.calls import Call
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option
 from secateurs._fit.statistics import LayerStatistics
+from secateurs._progress import Progress
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.machine import CpuLoad, Machine, local_machine
+from secateurs._runtimes.saving import Saved, SaveOptions
 from secateurs._runtimes.target import Target, torch_threads
-from secateurs._runtimes.timing import Run, Timing, TimingPair, time_side_by_side
-
-if TYPE_CHECKING:
-    from secateurs._runtimes.onnxruntime.export import Export
+from secateurs._runtimes.timing import Opener, Run, Timing, TimingPair, time_side_by_side
+from secateurs._runtimes.workload import Workload
 
 STATIC_INT8, DYNAMIC_INT8, INT4 = "static int8", "dynamic int8", "int4"
 FLOAT16 = "float16"
+
+
+class ExportError(SecateursError):
+    """The model cannot be written as a runtime's file that gives the same outputs."""
 
 
 class QuantizationError(SecateursError):
@@ -46,6 +57,93 @@ class LayerLoss:
     macs: int
 
 
+@dataclass(frozen=True)
+class DeclaredInput:
+    shape: list[int | None]  # None for a dynamic axis
+    dtype: np.dtype
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Artifact:
+    """A model in the form in which a runtime runs it."""
+
+    model: nn.Module  # the float module that it was built from
+    workload: Workload
+    target: Target
+    quantization: Quantization | None = None
+
+    @property
+    def call(self) -> Call:
+        """The typical example, which it was built for."""
+        return self.workload.calls[0]
+
+    @property
+    def size(self) -> int:
+        """The bytes of the files that a user would ship."""
+        raise NotImplementedError
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """Limits of the artifact that the report must name."""
+        return ()
+
+    def runs(self, workload: Workload, at_its_best: bool = False) -> Sequence[Run]:
+        """Load a new instance, and return a function for each timed call.
+
+        At its best it is specialised to the timed shapes, as a user could build the original.
+        """
+        raise NotImplementedError
+
+    def with_model(self, model: nn.Module) -> Self:
+        """Build another float model in the same way, or raise `ExportError`."""
+        raise NotImplementedError
+
+    def save(self, folder: Path, options: SaveOptions) -> Saved:
+        raise NotImplementedError
+
+    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+        """Return the artifact that a result of the same job has saved there."""
+        raise NotImplementedError
+
+
+class Runtime:
+    """Builds artifacts, times them and opens their files. The defaults suit this machine."""
+
+    file_names: ClassVar[tuple[str, ...]] = ()  # in a result's folder. The first is opened.
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @property
+    def machine(self) -> Machine:
+        return local_machine(self.target)
+
+    @classmethod
+    def claims(cls, file: Path) -> bool:
+        """Whether this is a file in the runtime's own format."""
+        return any(file.suffix.lower() == Path(name).suffix for name in cls.file_names[:1])
+
+    def build(self, model: nn.Module, workload: Workload, tokenizer: Any = None) -> Artifact:
+        raise NotImplementedError
+
+    def open(self, file: Path) -> Any:
+        """Open a file from any tool, for `audit` and `measure`."""
+        raise NotImplementedError
+
+    def time(self, original: Artifact, candidate: Artifact, is_rough: bool = False) -> TimingPair:
+        """Time both in turns. The candidate may be the original itself."""
+        load, others = CpuLoad(self.target), [] if candidate is original else [candidate]
+        with torch_threads(self.target.threads):
+            timings = self.timings(original, others, candidate.workload, is_rough)
+        return TimingPair(timings[0], timings[-1], was_busy=load.was_high())
+
+    def timings(
+        self, original: Artifact, others: list[Artifact], workload: Workload, is_rough: bool
+    ) -> list[Timing]:
+        openers = [partial(x.runs, workload, x is original) for x in (original, *others)]
+        return time_side_by_side(openers, is_rough)
+
+
 class ArtifactPredictor(Protocol):
     """Runs an artifact on calls."""
 
@@ -56,57 +154,49 @@ class ArtifactPredictor(Protocol):
     def __call__(self, call: Call) -> list[Tensor]: ...
 
 
-class Artifact(Protocol):
-    """A model in the form in which a runtime runs it."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModuleArtifact(Artifact):
+    """An artifact that is called as its module is."""
 
-    @property
-    def model(self) -> nn.Module:
-        """The float module that it was built from."""
-
-    @property
-    def call(self) -> Call:
-        """The example that it was built for."""
+    int8_layers: frozenset[str] = frozenset()  # the keys of the layers that multiply in 8 bits
 
     @property
     def timed_call(self) -> Call:
-        """The work that is timed, as a call of `model`."""
+        """The typical work that is timed, as a call of `model`."""
+        return self.call
 
-    @property
-    def quantization(self) -> Quantization | None: ...
-
-    @property
-    def int8_layers(self) -> frozenset[str]:
-        """The keys of the layers that multiply in 8 bits."""
-
-    @property
-    def size(self) -> int:
-        """The bytes of the files that a user would ship."""
-
-    @property
-    def notes(self) -> Sequence[str]:
-        """Limits of the artifact that the report must name."""
-
-    @property
-    def exported(self) -> "Export | None":
-        """The ONNX file for a result to save. Without one, saving exports the model."""
-
-    def with_model(self, model: nn.Module) -> "Artifact":
-        """Build another float model in the same way."""
-
-    def quick_draft(self, model: nn.Module) -> "Artifact | None":
+    def quick_draft(self, model: nn.Module) -> Self | None:
         """Build a model only to be timed, if there is a quicker way that gives the same time."""
-
-    def open(self) -> Run:
-        """Load a new instance, and return a function that runs the timed work once."""
-
-    def open_at_its_best(self) -> Run:
-        """Like `open`, but specialised to the timed shapes, as a user could build the original."""
+        return None
 
     def predictor(self, divisible: bool) -> ArtifactPredictor:
         """If calls are `divisible` into examples, they run at the batch size that is timed."""
+        raise NotImplementedError
 
     def as_module(self) -> nn.Module:
         """Return a module that computes the same, for a metric function to use and change."""
+        raise NotImplementedError
+
+
+class FileModule(nn.Module):
+    """A runtime's file from any tool, which is called like a PyTorch module."""
+
+    file: Path
+    input_names: list[str]
+    depends_on_batch = False  # whether an example's outputs depend on the others in its batch
+    batch_size = 0  # Calls run in parts of this size, or whole if it is 0.
+
+    def counts(self, call: Call) -> dict[str, Any]:
+        """Return what is known of `size_mb`, `params` and the `macs` for one example."""
+        raise NotImplementedError
+
+    def opener(self, call: Call, may_resize: bool = True) -> Opener:
+        """Time the call, with examples dropped or repeated if the file's batch size is fixed."""
+        raise NotImplementedError
+
+    def returning(self, like: Any) -> "FileModule":
+        """Open the file again, to return its outputs in the structure of `like` if they fit it."""
+        raise NotImplementedError
 
 
 class Quantizer(Protocol):
@@ -118,47 +208,61 @@ class Quantizer(Protocol):
     def layer_losses(self, quantization: Quantization) -> list[LayerLoss]:
         """List the layers that could be left in float, in the order in which they run."""
 
-    def __call__(self, quantization: Quantization) -> Artifact: ...
+    def __call__(self, quantization: Quantization) -> ModuleArtifact: ...
 
 
-class Runtime(Protocol):
-    """Builds artifacts and times them. The defaults suit a runtime on this machine."""
+class ModuleRuntime(Runtime):
+    """A runtime for models that are called. It also times single layers, and may quantize."""
 
-    target: Target
     precisions: tuple[str, ...] = ()
-    operator_ns: float  # the rough overhead of running one operator
+    operator_ns: float = 1500  # the rough overhead of running one operator
     fuses_convolutions: bool = False  # with their norm, residual sum and ReLU
 
-    @property
-    def machine(self) -> Machine:
-        return local_machine(self.target)
+    def build(self, model: nn.Module, workload: Workload, tokenizer: Any = None) -> ModuleArtifact:
+        raise NotImplementedError
 
-    def build(self, model: nn.Module, example: Call, others: Sequence[Call] = ()) -> Artifact:
-        """`others` are calls of other shapes, which the artifact should accept too."""
+    def open(self, file: Path) -> FileModule:
+        raise NotImplementedError
+
+    @classmethod
+    def opens(cls, file: Path) -> bool:
+        """Whether it can run this file, which need not be in its own format."""
+        return cls.claims(file)
+
+    @classmethod
+    def declared_inputs(cls, file: Path) -> dict[str, DeclaredInput]:
+        """Read a file's inputs, without the cost of opening it."""
+        raise NotImplementedError
 
     def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
         """Return the milliseconds of each kernel, or NaN for one whose time is not known."""
-
-    def time(self, original: Artifact, candidate: Artifact, is_rough: bool = False) -> TimingPair:
-        """Time both in turns. The candidate may be the original itself."""
-        load, others = CpuLoad(self.target), [] if candidate is original else [candidate]
-        with torch_threads(self.target.threads):
-            timings = self.timings(original, others, is_rough)
-        return TimingPair(timings[0], timings[-1], was_busy=load.was_high())
-
-    def timings(self, original: Artifact, others: list[Artifact], is_rough: bool) -> list[Timing]:
-        openers = [original.open_at_its_best, *(each.open for each in others)]
-        return time_side_by_side(openers, is_rough=is_rough)
+        raise NotImplementedError
 
     def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:
         """Return the reason if this precision's method cannot be used here, or on this artifact."""
+        return (
+            f"{method} lives only in the ONNX file, so it cannot run with "
+            f"{option('runtime', self.target.runtime)}. Measure on onnxruntime, or keep to the "
+            "methods 'prune' and 'lowrank'."
+        )
 
     def quantizer(
         self,
-        artifact: Artifact,
+        artifact: ModuleArtifact,
         calls: Sequence[Call],
         statistics: Mapping[str, LayerStatistics],
     ) -> Quantizer:
         """`calls` give the ranges of activations. Without statistics, the quantized artifacts
         have the right size and speed, but are rounded roughly."""
-        raise QuantizationError(f"{self.target.runtime} has no quantized kernels.")
+        raise NotImplementedError
+
+    def write_probe(
+        self,
+        model: nn.Module,
+        calls: list[Call],
+        precisions: list[str],
+        folder: Path,
+        progress: Progress,
+    ) -> None:
+        """Write the folder with which another machine measures itself. The first call is timed."""
+        raise NotImplementedError

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +15,12 @@ from secateurs._data.models import own_copy, throwaway, weights_file
 from secateurs._errors import SecateursError, option, summarise
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.latency_table import cached_times
-from secateurs._runtimes.protocol import Artifact, Runtime
-from secateurs._runtimes.target import Target, torch_threads
+from secateurs._runtimes.onnxruntime.artifact import save_export
+from secateurs._runtimes.protocol import ModuleArtifact, ModuleRuntime
+from secateurs._runtimes.saving import Saved, SaveOptions
+from secateurs._runtimes.target import torch_threads
 from secateurs._runtimes.timing import Run, time_in_sequence
+from secateurs._runtimes.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -27,16 +32,8 @@ class _ModulePredictor:
         return call.outputs(self.model)
 
 
-@dataclass(frozen=True, eq=False)
-class TorchArtifact:
-    model: nn.Module
-    call: Call
-    target: Target
-    notes: tuple[str, ...] = ()
-    quantization = None
-    int8_layers = frozenset[str]()
-    exported = None
-
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TorchArtifact(ModuleArtifact):
     @property
     def timed_call(self) -> Call:
         return Call((), {}, self.target.function) if self.target.function else self.call
@@ -45,28 +42,24 @@ class TorchArtifact:
     def size(self) -> int:
         return len(weights_file(self.model))
 
-    def with_model(self, model: nn.Module) -> "TorchArtifact":
+    def with_model(self, model: nn.Module) -> Self:
         return replace(self, model=model)
 
-    def quick_draft(self, model: nn.Module) -> None:
-        return None
-
-    def open(self) -> Run:
+    def runs(self, workload: Workload, at_its_best: bool = False) -> list[Run]:
         device = torch.device(self.target.device)
         model = own_copy(self.model).to(device)
-        call = trees.mapped(lambda tensor: Tensor.to(tensor, device, copy=True), self.timed_call)
-        has_containers = any(len(path) > 2 for path, _ in trees.located(call))
+        calls = [self.timed_call] if self.target.function else workload.calls
+        return [
+            module_run(model, trees.mapped(lambda x: Tensor.to(x, device, copy=True), each))
+            for each in calls
+        ]
 
-        @torch.inference_mode()
-        def run() -> None:
-            # The model may empty or fill a dict that it is given.
-            (trees.mapped(lambda tensor: tensor, call) if has_containers else call).apply(model)
-            _wait_for(device)
+    def save(self, folder: Path, options: SaveOptions) -> Saved:
+        """The weights are the deployed file. The folder gets an ONNX file too, unmeasured."""
+        return replace(save_export(self.model, self.call, folder, options), size=None)
 
-        return run
-
-    def open_at_its_best(self) -> Run:
-        return self.open()
+    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+        return self.with_model(model)
 
     def predictor(self, divisible: bool) -> _ModulePredictor:
         return _ModulePredictor(throwaway(self.model))
@@ -75,21 +68,18 @@ class TorchArtifact:
         return own_copy(self.model)
 
 
-class TorchRuntime(Runtime):
+class TorchRuntime(ModuleRuntime):
     operator_ns = 6000
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
-
-    def build(self, model: nn.Module, example: Call, others: Sequence[Call] = ()) -> TorchArtifact:
+    def build(self, model: nn.Module, workload: Workload, tokenizer: Any = None) -> TorchArtifact:
         if torch.device(self.target.device).type == "cuda" and not torch.cuda.is_available():
             raise SecateursError(
                 f"torch has no GPU on this machine. Use {option('device', 'cpu')}."
             )
-        artifact = TorchArtifact(model, example, self.target)
+        artifact = TorchArtifact(model=model, workload=workload, target=self.target)
         if self.target.function:
             try:
-                artifact.open()()
+                artifact.runs(workload)[0]()
             except Exception as error:
                 raise SecateursError(
                     f"The target's function failed with {summarise(error)}\n"
@@ -100,18 +90,24 @@ class TorchRuntime(Runtime):
     def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
         return cached_times(kernels, self.target, torch.__version__, self._time_kernels)
 
-    def why_not_quantize(self, method: str, original: Artifact | None = None) -> str:
-        return (
-            f"{method} lives only in the ONNX file, so it cannot run with "
-            f"{option('runtime', 'torch')}. Measure on onnxruntime, or keep to the "
-            "methods 'prune' and 'lowrank'."
-        )
-
     def _time_kernels(self, kernels: Sequence[Kernel]) -> list[list[float]]:
         device = torch.device(self.target.device)
         runs = [partial(_run_and_wait, _operator(each, device), device) for each in kernels]
         with torch_threads(self.target.threads), torch.inference_mode():
             return time_in_sequence(runs)
+
+
+def module_run(model: nn.Module, call: Call) -> Run:
+    has_containers = any(len(path) > 2 for path, _ in trees.located(call))
+    device = next((each.device for each in model.parameters()), torch.device("cpu"))
+
+    @torch.inference_mode()
+    def run() -> None:
+        # The model may empty or fill a dict that it is given.
+        (trees.mapped(lambda tensor: tensor, call) if has_containers else call).apply(model)
+        _wait_for(device)
+
+    return run
 
 
 def _operator(kernel: Kernel, device: torch.device) -> Callable[[], Tensor]:

@@ -1,19 +1,63 @@
-"""Opening the runtime that a target names."""
+"""Finding the runtime that a target names, or that a file is for."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
-from secateurs._errors import SecateursError
-from secateurs._runtimes.profile import ProfileRuntime
-from secateurs._runtimes.protocol import Runtime
-from secateurs._runtimes.target import RUNTIMES, Target
+from secateurs._errors import SecateursError, option
+from secateurs._runtimes.generation import GeneratorRuntime
+from secateurs._runtimes.onnxruntime.profile import ProfileRuntime
+from secateurs._runtimes.protocol import DeclaredInput, FileModule, ModuleRuntime, Runtime
+from secateurs._runtimes.target import GENERATING_RUNTIMES, NEW_TOKENS, RUNTIMES, Target
 
 
-def open_runtime(target: Target) -> Runtime:
-    if target.new_tokens:
-        raise SecateursError(
-            "A target that generates, with new_tokens or llama.cpp, is for shrink, audit and "
-            "measure."
-        )
+def open_runtime(target: Target) -> ModuleRuntime:
     if target.profile is not None:
         return ProfileRuntime(target)
     return resolve_name(RUNTIMES[target.runtime])(target)
+
+
+def open_generating_runtime(target: Target) -> GeneratorRuntime:
+    return resolve_name(GENERATING_RUNTIMES[target.runtime])(target)
+
+
+def file_names() -> list[tuple[str, ...]]:
+    """List each runtime's files in a result's folder."""
+    classes: Iterable[Runtime] = map(
+        resolve_name, (*GENERATING_RUNTIMES.values(), *RUNTIMES.values())
+    )
+    return [each.file_names for each in classes if each.file_names]
+
+
+def deployed_file(folder: Path) -> Path | None:
+    """Return the file that a runtime opens in a result's folder."""
+    return next(filter(Path.is_file, (folder / names[0] for names in file_names())), None)
+
+
+def open_file(file: Path, target: Target | None = None) -> FileModule:
+    """Open a file on the target, or by default on its own runtime."""
+    own = _owner(file, RUNTIMES) or Target().runtime
+    target = target or Target(runtime=own)
+    if not resolve_name(RUNTIMES[target.runtime]).opens(file):
+        raise SecateursError(f"'{file}' is a file, which only {option('runtime', own)} can time.")
+    return open_runtime(target).open(file)
+
+
+def declared_inputs(file: Path) -> dict[str, DeclaredInput]:
+    return resolve_name(RUNTIMES[_owner(file, RUNTIMES) or Target().runtime]).declared_inputs(file)
+
+
+def generating_target(models: Iterable[Any], target: Target | None) -> Target | None:
+    """Return the target on which these models generate, or None if they are only to be called."""
+    target = target or Target()
+    for file in (Path(each) for each in models if isinstance(each, str | PathLike)):
+        if own := _owner(file, GENERATING_RUNTIMES):
+            return replace(target, runtime=own, new_tokens=target.new_tokens or NEW_TOKENS)
+    return target if target.new_tokens else None
+
+
+def _owner(file: Path, runtimes: dict[str, str]) -> str | None:
+    return next((name for name, path in runtimes.items() if resolve_name(path).claims(file)), None)

@@ -16,8 +16,11 @@ RUNTIMES = {
     "openvino": "secateurs._runtimes.openvino.runtime:OpenVinoRuntime",
     "torch": "secateurs._runtimes.pytorch:TorchRuntime",
 }
-LLAMA_CPP = "llama.cpp"  # It only generates, so it has a `GeneratorFormat` and no `Runtime`.
-_NEW_TOKENS = 64
+GENERATING_RUNTIMES = {
+    "onnxruntime": "secateurs._runtimes.onnxruntime.cached.runtime:CachedOnnxRuntime",
+    "llama.cpp": "secateurs._runtimes.llamacpp.runtime:LlamaCppRuntime",
+}
+NEW_TOKENS = 64
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,10 +32,10 @@ class Target:
         device: "cpu", or a GPU such as "cuda:0".
         batch_size: How many examples one timed call takes.
         threads: The CPU threads for one call. None leaves the runtime's own default.
-        inputs: One call's arguments, to time in place of a typical example. They are used as
+        inputs: One call's arguments, to time in place of a sample of the data. They are used as
             they are, whatever `batch_size` says.
         portable: Keep int8 weights to 7 bits, so that the file is as accurate on x86 CPUs without
-            VNNI. On such a CPU that is done anyway.
+            VNNI. False gives them 8 bits, unless this CPU is one of those.
         function: With `runtime="torch"`, a function of the model to time in place of one call,
             such as one that generates. It must do as much work whatever the weights are.
         profile: The `profile.json` of another machine, whose times `shrink` then predicts.
@@ -47,14 +50,14 @@ class Target:
     batch_size: int = 1
     threads: int | None = None
     inputs: Any = None
-    portable: bool = False
+    portable: bool = True
     function: Callable[[Any], Any] | None = None
     profile: str | PathLike[str] | None = None
     new_tokens: int | None = None
     prompt_tokens: int = 128
 
     def __post_init__(self) -> None:
-        if self.runtime not in (names := (*RUNTIMES, LLAMA_CPP)):
+        if self.runtime not in (names := (*(RUNTIMES | GENERATING_RUNTIMES),)):
             raise SecateursError(f"runtime must be one of {names}, but got {self.runtime!r}.")
         try:
             kind = torch.device(self.device).type
@@ -78,15 +81,15 @@ class Target:
             raise SecateursError(
                 "A profile holds the times of ONNX Runtime on a CPU, and no other."
             )
-        if self.runtime == LLAMA_CPP and self.new_tokens is None:
-            object.__setattr__(self, "new_tokens", _NEW_TOKENS)
+        if self.runtime not in RUNTIMES and self.new_tokens is None:
+            object.__setattr__(self, "new_tokens", NEW_TOKENS)
         require_integer("prompt_tokens", self.prompt_tokens, 1)
         if self.new_tokens is not None:
             require_integer("new_tokens", self.new_tokens, 1)
             self._require_one_sequence_on_a_cpu(kind)
 
     def _require_one_sequence_on_a_cpu(self, kind: str) -> None:
-        if self.runtime not in ("onnxruntime", LLAMA_CPP):
+        if self.runtime not in GENERATING_RUNTIMES:
             raise SecateursError(
                 "new_tokens is for ONNX Runtime and llama.cpp. To time generation in PyTorch, give "
                 "a function, such as `lambda model: model.generate(ids)`."

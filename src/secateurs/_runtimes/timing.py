@@ -1,33 +1,32 @@
-"""Timing models side by side, so that a busy machine slows all of them alike."""
+"""Timing models side by side, so that a busy machine slows all of them alike.
+
+Each model's turn is a plain loop of calls, as a user would run it. Only its steady state counts: a
+model that fits the CPU's cache gets up to twice as fast over its first twenty calls.
+"""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
-from statistics import median
 
 import numpy as np
 from scipy.special import stdtrit
 
 Run = Callable[[], object]
-Opener = Callable[[], Run]  # opens a model anew
-# The seconds of each call, by round and by model, from one opening of the models.
-Instance = list[list[list[float]]]
+Opener = Callable[[], Sequence[Run]]  # opens a model anew, and gives a run for each timed call
+# The seconds of a turn's first call, and then of its steady calls by pass through the workload.
+Turn = tuple[float, list[list[float]]]
+Instance = list[list[Turn]]  # by round and by model, from one opening of the models
 
 # Where a model's memory happens to lie moves its time by some percent, so each is opened often.
-_LEAST_INSTANCES = 4
-_MOST_INSTANCES = 12
+_ROUGH_INSTANCES, _LEAST_INSTANCES, _MOST_INSTANCES = 2, 4, 12
 _SECONDS_EACH_INSTANCE = 0.4
 _PATIENCE_SECONDS = 10
-_LEAST_ROUNDS = 5
-# Calls as long as a whole generation average their own noise, and would take minutes to time.
-_LONG_ROUND_SECONDS, _LEAST_LONG_ROUNDS = 1, 2
-_SECONDS_EACH_TURN = 0.008
-_SLOW_CALL_SECONDS = 0.1
+# A loop ends after so many calls or seconds. Slower models do not fit a cache, and settle at once.
+_LOOP_CALLS, _LOOP_SECONDS = 20, 0.1
 # Half the width of the speed-up's interval, as a share of the speed-up.
 _PRECISE = 0.015
 _NOISY = 0.05
-_BRIEF_ROUNDS, _BRIEF_BLOCKS = (3, 300), 6
+_BRIEF_BLOCKS = 3
 _LEAST_LAYER_RUNS, _MOST_LAYER_RUNS, _SECONDS_FOR_LAYERS = 6, 60, 1.5
 
 
@@ -36,16 +35,20 @@ class Timing:
     """How long one model takes, beside the first of those that it was timed with.
 
     Attributes:
-        latency_ms: The median time of a call.
-        p95_ms: The time within which 95% of the calls ended.
+        latency_ms: The median time of a call in a steady loop. Over calls of several sizes, it is
+            their mean.
+        p95_ms: The time within which 95% of those calls ended.
         speedup: How many times as fast as the first model: the median ratio over the rounds.
         speedup_interval: The 95% interval of `speedup`.
+        first_call_ms: The median time of a loop's first call, after the other models have run.
     """
 
     latency_ms: float
     p95_ms: float
     speedup: float
     speedup_interval: tuple[float, float]
+    _: KW_ONLY
+    first_call_ms: float | None = None
 
     @property
     def noisy(self) -> bool:
@@ -67,23 +70,21 @@ class TimingPair:
         return self.candidate.speedup
 
 
-def time_side_by_side(
-    openers: Sequence[Opener], seconds: float | None = None, is_rough: bool = False
-) -> list[Timing]:
-    """Time until the speed-ups are precise, or for about `seconds` with each model opened once.
+def time_side_by_side(openers: Sequence[Opener], is_rough: bool = False) -> list[Timing]:
+    return time_instances(lambda: take_turns([each() for each in openers]), is_rough)
 
-    A rough timing stops at the least number of instances, however much they differ.
-    """
-    if seconds is None:
-        return time_instances(lambda: take_turns([each() for each in openers]), is_rough)
-    return _summary(_for_a_while([each() for each in openers], seconds))
+
+def time_briefly(openers: Sequence[Opener], seconds: float) -> list[Timing]:
+    """Time for about so long, with each model opened only once."""
+    models = [each() for each in openers]
+    return _summary([take_turns(models, seconds / _BRIEF_BLOCKS) for _ in range(_BRIEF_BLOCKS)])
 
 
 def time_instances(measure: Callable[[], Instance], is_rough: bool = False) -> list[Timing]:
-    """Measure more instances until the speed-ups are precise, or patience ends."""
-    instances: list[Instance] = []
+    """Measure instances until the speed-ups are precise, or only a few for a rough timing."""
     give_up = time.perf_counter() + (0 if is_rough else _PATIENCE_SECONDS)
-    while len(instances) < _LEAST_INSTANCES or (
+    instances = [measure() for _ in range(_ROUGH_INSTANCES if is_rough else _LEAST_INSTANCES)]
+    while (
         len(instances) < _MOST_INSTANCES
         and time.perf_counter() < give_up
         and _uncertainty(instances).max() > _PRECISE
@@ -92,16 +93,11 @@ def time_instances(measure: Callable[[], Instance], is_rough: bool = False) -> l
     return _summary(instances)
 
 
-def take_turns(runs: Sequence[Run], seconds_each: float = _SECONDS_EACH_TURN) -> Instance:
-    turn = partial(_turn, seconds=seconds_each)
-    is_long = sum(sum(turn(run)) for run in runs) > _LONG_ROUND_SECONDS
-    for run in [] if is_long else runs:
-        turn(run)
-    least = _LEAST_LONG_ROUNDS if is_long else _LEAST_ROUNDS
+def take_turns(models: Sequence[Sequence[Run]], seconds: float | None = None) -> Instance:
+    end = time.perf_counter() + (_SECONDS_EACH_INSTANCE if seconds is None else seconds)
     rounds: Instance = []
-    end = time.perf_counter() + _SECONDS_EACH_INSTANCE
-    while len(rounds) < least or time.perf_counter() < end:
-        rounds.append([*map(turn, runs)])
+    while not rounds or time.perf_counter() < end:
+        rounds.append([*map(_turn, models)])
     return rounds
 
 
@@ -120,37 +116,38 @@ def repeat_briefly(run: Run) -> None:
             run()
 
 
+def _turn(runs: Sequence[Run]) -> Turn:
+    warm_up = _loop(runs, 1)
+    return warm_up[0], np.reshape(_loop(runs, len(runs)), (-1, len(runs))).tolist()
+
+
+def _loop(runs: Sequence[Run], multiple: int) -> list[float]:
+    """Go round the runs, for a number of calls that `multiple` divides."""
+    times = [_seconds(runs[0])]
+    while len(times) % multiple or (len(times) < _LOOP_CALLS and sum(times) < _LOOP_SECONDS):
+        times.append(_seconds(runs[len(times) % len(runs)]))
+    return times
+
+
 def _summary(instances: list[Instance]) -> list[Timing]:
     rounds = [turns for each in instances for turns in each]
-    calls = [np.concatenate(turns) for turns in zip(*rounds, strict=True)]
-    speedups = _speedups(rounds).tolist()
-    margins = np.exp(_uncertainty(instances)).tolist()
-    return [
-        Timing(
-            latency_ms=1e3 * float(np.median(times)),
-            p95_ms=1e3 * float(np.quantile(times, 0.95)),
+    speedups, margins = _speedups(rounds).tolist(), np.exp(_uncertainty(instances)).tolist()
+    timings = []
+    for turns, speedup, margin in zip(zip(*rounds, strict=True), speedups, margins, strict=True):
+        passes = 1e3 * np.concatenate([steady for _, steady in turns])
+        timing = Timing(
+            latency_ms=float(np.median(passes, axis=0).mean()),
+            p95_ms=float(np.quantile(passes, 0.95)),
             speedup=speedup,
             speedup_interval=(speedup / margin, speedup * margin),
+            first_call_ms=1e3 * float(np.median([first for first, _ in turns])),
         )
-        for times, speedup, margin in zip(calls, speedups, margins, strict=True)
-    ]
-
-
-def _for_a_while(runs: list[Run], seconds: float) -> list[Instance]:
-    """Return the rounds in blocks, because neighbouring rounds share their noise."""
-    end = time.perf_counter() + seconds
-    for run in runs:
-        run()
-    rounds: Instance = []
-    least, most = _BRIEF_ROUNDS
-    while len(rounds) < least or (len(rounds) < most and time.perf_counter() < end):
-        rounds.append([[_seconds(run)] for run in runs])
-    blocks = np.array_split(np.array(rounds), min(_BRIEF_BLOCKS, len(rounds)))
-    return [each.tolist() for each in blocks]
+        timings.append(timing)
+    return timings
 
 
 def _speedups(rounds: Instance) -> np.ndarray:
-    seconds = np.array([[*map(median, turns)] for turns in rounds])
+    seconds = np.array([[np.median(x, axis=0).mean() for _, x in turns] for turns in rounds])
     return np.median(seconds[:, :1] / seconds, axis=0)
 
 
@@ -158,14 +155,6 @@ def _uncertainty(instances: list[Instance]) -> np.ndarray:
     """Return half the interval of each log speed-up. An instance's rounds count as one sample."""
     logs, count = np.log([_speedups(rounds) for rounds in instances]), len(instances)
     return stdtrit(count - 1, 0.975) * logs.std(0, ddof=1) / count**0.5
-
-
-def _turn(run: Run, seconds: float) -> list[float]:
-    """Time a few calls. The first only refills the caches that the other models emptied."""
-    times: list[float] = []
-    while sum(times[1:]) <= seconds and sum(times[:1]) < _SLOW_CALL_SECONDS:
-        times.append(_seconds(run))
-    return times[1:] or times
 
 
 def _seconds(run: Run) -> float:

@@ -1,1 +1,1 @@
-"""The search for the candidate that meets a budget. Start reading at `search.py`."""
+"""Finding the config that meets a budget. It knows no method and no kind of model."""

@@ -1,73 +1,111 @@
-"""The one search: measure the uncut model in each precision, and then each proposed cut."""
+"""The search: each kind of budget is one way to climb the same ladder."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from secateurs._costs.budget import Budget
-from secateurs._methods.protocol import Decision
-from secateurs._runtimes.protocol import QuantizationError
-from secateurs._search.allocator import Allocator, Proposal
-from secateurs._search.evaluator import Candidate, Evaluator
-from secateurs._search.pace import Step
-from secateurs._search.within_costs import WithinCosts
-from secateurs._search.within_drop import WithinDrop
+from secateurs._audit.drop import Drop
+from secateurs._search.budget import MACS, SIZE, TIME
+from secateurs._search.ladder import HARD_TO_BEAT, SLIGHT, WORTH_MORE_WORK, Rung
+from secateurs._search.locate import Outlook, locate
+from secateurs._search.pace import Work
+from secateurs._search.space import Candidate
+from secateurs._search.trials import NOISE, Trial, Trials
+from secateurs._search.within_drop import fastest_within_drop
 
-
-class Objective(Protocol):
-    """What a kind of budget wants from the search."""
-
-    notes: list[str]
-
-    def needs_gentler(self, tried: Sequence[Candidate]) -> bool:
-        """Whether to try a measured decision's next option, after those that have been tried."""
-
-    def proposals(self, candidates: list[Candidate]) -> Iterator[Proposal]:
-        """Yield what to evaluate next. Each candidate is appended before the next is asked for."""
-
-    def ranked(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Return the candidates that may become the result, the best first."""
+_MOST_FINISHED = 4  # cuts. Each may take a repair, and the first usually meets the budget.
 
 
 @dataclass(frozen=True)
-class SearchResult:
-    measured: list[Candidate]
-    ranked: list[Candidate]
-    notes: list[str]
+class Found:
+    ranked: list[Trial]  # those that may become the result, the best first
+    drops: dict[Trial, Drop] = field(default_factory=dict)  # that steered the search
+    before_cliff: Trial | None = None  # just short of the budget, and much less lossy
 
 
-def search(allocator: Allocator, evaluator: Evaluator, budget: Budget) -> SearchResult:
-    kind = WithinDrop if budget.wants_fastest else WithinCosts
-    objective: Objective = kind(allocator, evaluator, budget)
-    candidates, notes = [evaluator.evaluate(allocator.uncut({}))], list[str]()
-    for decision in allocator.measured_decisions:
-        candidates += useful_options(decision, allocator, evaluator, objective.needs_gentler, notes)
-    for proposal in objective.proposals(candidates):
-        candidates.append(evaluator.evaluate(proposal))
-    return SearchResult(
-        candidates, objective.ranked(candidates), allocator.notes + objective.notes + notes
-    )
+def search(trials: Trials, measure_drop: Callable[[Candidate], Drop]) -> Found:
+    if trials.budget.wants_fastest:
+        return Found(*fastest_within_drop(trials, measure_drop))
+    if trials.budget.is_empty:
+        return Found([_with_exact_savings(trials, nearly_lossless(trials))])
+    best = _least_lossy(trials, uncut := uncut_rungs(trials))
+    unrefined = best.candidate
+    trials.refine(best)
+    if best.candidate is not unrefined or trials.has_missed(best.rung):
+        return Found([best])
+    return Found([best], before_cliff=_before_cliff(trials, uncut, best))
 
 
-def useful_options(
-    decision: Decision,
-    allocator: Allocator,
-    evaluator: Evaluator,
-    needs_gentler: Callable[[Sequence[Candidate]], bool],
-    notes: list[str],
-) -> Iterator[Candidate]:
-    """Measure the decision's options on the uncut model, for as long as they save anything."""
-    tried: list[Candidate] = []
-    for option in decision.options[:-1].tolist():
-        try:
-            candidate = evaluator.evaluate(allocator.uncut({decision.key: option}))
-        except QuantizationError as error:
-            notes.append(str(error))
-            return
-        if not evaluator.saves_anything(candidate):
-            notes += [f"In {candidate.describe()}, so that was not used."] * (not tried)
-            return
-        tried.append(candidate)
-        yield candidate
-        if not (evaluator.pace.allows(Step.QUANTIZED, Step.ADAPTED) and needs_gentler(tried)):
-            return
+def nearly_lossless(trials: Trials) -> Trial:
+    """Return the fastest uncut model whose outputs hardly move."""
+    tried = [*trials.precisions(TIME, lambda trial: trial.loss <= SLIGHT)]
+    close = [each for each in (trials.original, *tried) if each.loss <= SLIGHT]
+    return trials.start_from(max(close, key=lambda each: each.timing.speedup))
+
+
+def _with_exact_savings(trials: Trials, uncut: Trial) -> Trial:
+    """Without a budget, the ladder has only cuts that change no output."""
+    rung = trials.ladder.rung(uncut.rung, {MACS: 0})
+    if not (rung.cut.config and trials.pace.allows(rung.work) and trials.ladder.accepts(rung)):
+        return uncut
+    cut = trials.finish(rung)
+    return cut if cut.timing.speedup > uncut.timing.speedup and cut.loss <= SLIGHT else uncut
+
+
+def uncut_rungs(trials: Trials) -> list[Rung]:
+    """Measure the precisions that a cut for limits on the costs may start from."""
+    limited = trials.budget.limited
+    if TIME not in limited and SIZE not in limited:
+        return [nearly_lossless(trials).rung]
+    uncut = [trials.start_from(trials.original).rung]
+
+    def is_enough(trial: Trial) -> bool:
+        """Once the budget is missed, each layer in float is paid for with a deeper cut."""
+        if not trials.has_missed(trial.rung):
+            return False
+        if trial.loss <= HARD_TO_BEAT:
+            return True
+        outlook = Outlook(trials, uncut)
+        is_first = [x.precision.keys() for x in uncut].count(trial.rung.precision.keys()) == 1
+        return not is_first and outlook.best(outlook.rungs()).uncut != trial.rung
+
+    fastest = trials.original
+    for trial in trials.precisions(SIZE if SIZE in limited else TIME, is_enough):
+        uncut.append(trial.rung)
+        if trial.timing.speedup > fastest.timing.speedup:
+            fastest = trials.start_from(trial)
+    return uncut
+
+
+def _least_lossy(trials: Trials, uncut: list[Rung]) -> Trial:
+    """Finish the best rung, and another if it misses the budget or loses more than predicted."""
+    while True:
+        rung, outlook = locate(trials, uncut), Outlook(trials, uncut)
+        finished = {x.rung.key: x for x in trials if x.candidate and x.rung.uncut in uncut}
+        rungs = [each.rung for each in finished.values()]
+        best = outlook.best([each for each in rungs if not trials.has_missed(each)] or rungs)
+        if cuts := sum(bool(each.cut.config) for each in rungs):
+            is_spent = cuts == _MOST_FINISHED or not trials.pace.allows(rung.work)
+            if is_spent or outlook.load(rung) > 0:
+                return finished[best.key]
+        gain = outlook.regret(best) - outlook.regret(rung)
+        if rung.key in finished or not (trials.has_missed(best) or gain > WORTH_MORE_WORK):
+            return finished[best.key]
+        trials.finish(rung)
+
+
+def _before_cliff(trials: Trials, uncut: list[Rung], best: Trial) -> Trial | None:
+    """Finish a rung that only just misses the budget, if it should lose much less than the best."""
+    if best.loss <= SLIGHT:
+        return None
+    outlook, near = Outlook(trials, uncut), 2 * NOISE
+    rungs = [*(each.rung for each in trials), outlook.rung_at(best.rung.uncut, near)]
+    rung = min((x for x in rungs if outlook.load(x) <= near), key=trials.loss, default=best.rung)
+    # A repair is worth its time only for a far higher cliff than a resize is.
+    height = WORTH_MORE_WORK * (3 if rung.work is Work.REPAIRED else 1)
+    if not trials.loss(rung) * math.exp(height) < best.loss or outlook.load(rung) < -near:
+        return None
+    if (trial := trials.of(rung)) and trial.candidate:
+        return trial
+    can_finish = trials.pace.allows(rung.work, Work.REPORT) and trials.ladder.accepts(rung)
+    return trials.finish(rung) if can_finish else None

@@ -1,148 +1,114 @@
-"""The objective of `max_drop` alone: the fastest model whose metric falls by no more than that."""
+"""`max_drop` alone: narrowing down the fastest rung whose metric falls by no more than that."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from bisect import bisect_left
+from collections.abc import Callable
 
-from secateurs._costs.budget import MACS, TIME, Budget
+import numpy as np
+
+from secateurs._audit.drop import Drop
 from secateurs._errors import option_name
-from secateurs._search.allocator import Allocator, Proposal, Request
-from secateurs._search.evaluator import Candidate, Evaluator, step_for
-from secateurs._search.pace import Step, cut_not_tried, no_time_to_cut
+from secateurs._search.budget import TIME
+from secateurs._search.ladder import WORTH_MORE_WORK, Rung
+from secateurs._search.space import Candidate
+from secateurs._search.trials import NOISE, Trial, Trials
 
-_MOST_CUTS = 6
-_FIRST_SHARE = 0.7  # of the time
-_CLOSE_ENOUGH, _SAME_SHARE = 1.1, 1.002  # ratios of two speeds, and of two shares of the time
-_MISLED = 4  # a measured divergence over the predicted one, after the usual correction
-_SHALLOWEST = 0.95  # the share of the time that is worth a cut
+FIRST_SHARE = 0.7  # of the time, for a first cut. Most models lose about a point near there.
+_MOST_CUTS = 6  # Each may take a repair, and six halve the range down to the noise of a timing.
 
 
-class WithinDrop:
-    def __init__(self, allocator: Allocator, evaluator: Evaluator, budget: Budget) -> None:
-        self._allocator, self._evaluator = allocator, evaluator
-        self._max_drop = budget.max_drop or 0
-        self.notes: list[str] = []
-        self._was_misled = False
+def fastest_within_drop(
+    trials: Trials, measure: Callable[[Candidate], Drop]
+) -> tuple[list[Trial], dict[Trial, Drop]]:
+    """Return the trials that pass, the fastest first and the original last, and all the drops."""
+    limit, drops = trials.budget.max_drop or 0, dict[Trial, Drop]()
 
-    def needs_gentler(self, tried: Sequence[Candidate]) -> bool:
-        return _cautious_drop(tried[-1]) > self._max_drop
+    def judge(trial: Trial) -> None:
+        assert trial.candidate is not None
+        drops[trial] = drop = measure(trial.candidate)
+        speedup = trial.timing.speedup
+        trials.progress.tell(f"At {speedup:.2f}x, the drop in {drop.name} is {drop.drop:.3g}")
 
-    def proposals(self, candidates: list[Candidate]) -> Iterator[Proposal]:
-        """Narrow down the share of the time between cuts that passed and cuts that failed."""
-        if not self._allocator.cutting_methods:
-            return
-        base, timer = self.ranked(candidates)[0], self._evaluator.timer
-        if (left_out := self._left_out()) >= {*self._allocator.cutting_methods}:
-            return
-        corrections = self._allocator.corrections(left_out)
-        request = Request(base.allocation.config, {}, timer.latency(base.readings), corrections)
-        cuts: list[Candidate] = []
-        passed, failed = 1.0, 0.0
-        while (
-            len(cuts) < _MOST_CUTS
-            and passed > failed * _SAME_SHARE
-            and not self._is_close(base, cuts)
-        ):
-            share = self._next_share(request, base, cuts, passed, failed)
-            if share is None:
-                return
-            proposal = self._allocator.propose(replace(request, limits={TIME: share}))
-            if not proposal.edit.is_cut:
-                return
-            latest = next(
-                (each for each in cuts if each.allocation.config == proposal.allocation.config),
-                None,
-            )
-            if latest is None and not self._evaluator.pace.allows(step_for(proposal.edit)):
-                self.notes.append(
-                    f"The search ended early, to stay within {option_name('minutes')}."
-                )
-                return
-            if latest is None:
-                yield proposal
-                cuts.append(latest := candidates[-1])
-                timed = [(each.allocation.shares[TIME], each.readings) for each in (base, *cuts)]
-                timer.retake_strays(timed, lambda timing: timing.speedup)
-            if not self._passes(latest) and (corrected := self._corrected(request, base, latest)):
-                request, cuts, failed = corrected, [*filter(self._passes, cuts)], 0.0
-            elif not self._passes(latest):
-                failed = share
-            elif latest.allocation.is_smallest:
-                return
-            else:
-                passed = min(share, latest.allocation.shares[TIME])
-
-    def ranked(self, candidates: list[Candidate]) -> list[Candidate]:
-        """The unchanged model always passes, and comes last."""
-        original, *others = candidates
-        passing = [x for x in others if self._passes(x) and self._evaluator.saves_anything(x)]
-        return [*sorted(passing, key=lambda each: -each.timing.speedup), original]
-
-    def _corrected(self, request: Request, base: Candidate, cut: Candidate) -> Request | None:
-        """Where cutting weights lost far more than predicted, the other methods get their turn."""
-        slow, losses = self._allocator.slow_methods, cut.allocation.losses
-        predicted = sum(request.corrections[name] * x for name, x in losses.items() if x)
-        is_misled = cut.edit.needs_repair and cut.divergence - base.divergence > _MISLED * predicted
-        if not (is_misled and predicted and self._allocator.has_quick_methods) or self._was_misled:
-            return None
-        self._was_misled, factor = True, min((cut.divergence - base.divergence) / predicted, 1e6)
-        changed = {name: request.corrections[name] * factor for name in slow}
-        return replace(request, corrections={**request.corrections, **changed})
-
-    def _left_out(self) -> frozenset[str]:
-        allocator, pace = self._allocator, self._evaluator.pace
-        if allocator.slow_methods and not pace.allows(Step.STATISTICS, Step.REPAIRED):
-            self.notes.append(no_time_to_cut())
-        elif allocator.slow_methods and not (allocator.is_thorough or pace.clock.is_limited):
-            # Skipping unread rows alone saves too little to do without the slow methods.
-            quick = Request(
-                {}, {MACS: _FIRST_SHARE}, None, allocator.corrections(allocator.slow_methods)
-            )
-            self.notes += [cut_not_tried()] * allocator.allocate(quick).fits
-        return allocator.slow_methods if self.notes else frozenset()
-
-    def _passes(self, candidate: Candidate) -> bool:
-        assert candidate.drop is not None
+    def passes(trial: Trial) -> bool:
         # The deepest cut that seems to pass has probably been lucky, so cuts need a margin.
-        drop = _cautious_drop(candidate) if candidate.edit.is_cut else candidate.drop.drop
-        return max(drop, candidate.drop.worst_group) <= self._max_drop
+        drop = drops[trial]
+        return (
+            max(_cautious(drop) if trial.rung.cut.config else drop.drop, drop.worst_group) <= limit
+        )
 
-    def _is_close(self, base: Candidate, cuts: list[Candidate]) -> bool:
-        """Whether a cut has failed that is hardly faster than the fastest one that passed."""
-        fastest = max(each.timing.speedup for each in (base, *filter(self._passes, cuts)))
-        return any(x.timing.speedup < fastest * _CLOSE_ENOUGH for x in cuts if not self._passes(x))
+    def ranked() -> list[Trial]:
+        passing = [each for each in drops if passes(each) and trials.saves_anything(each)]
+        faster = [each for each in passing if each is not trials.original]
+        return [*sorted(faster, key=lambda each: -each.timing.speedup), trials.original]
 
-    def _next_share(
-        self, request: Request, base: Candidate, cuts: list[Candidate], passed: float, failed: float
-    ) -> float | None:
-        """Predict where the drop reaches its limit. Return None if the base leaves no room."""
-        halfway = math.sqrt(passed * failed) if failed else min(passed**2, _FIRST_SHARE)
-        known = [x for x in (base, *cuts) if 0 < _cautious_drop(x) < math.inf and x.divergence]
-        if not (known and self._max_drop):
-            return halfway
-        # The drop grows about as the divergence does, and that as the predicted loss does.
-        nearest = min(known, key=lambda x: abs(math.log(_cautious_drop(x) / self._max_drop)))
-        room = nearest.divergence * self._max_drop / _cautious_drop(nearest) - base.divergence
-        added = nearest.divergence - base.divergence
-        allowed = room * sum(nearest.allocation.losses.values()) / added if added > 0 else room
+    judge(trials.original)
+    for trial in trials.precisions(TIME, lambda trial: _cautious(drops[trial]) <= limit):
+        judge(trial)
+    uncut = trials.start_from(ranked()[0]).rung
+    trials.ladder.consider_repairs(trials.ladder.rung(uncut, {TIME: FIRST_SHARE}))
+    cuts: list[Trial] = []
+    while len(cuts) < _MOST_CUTS:
+        passed, failed = [x for x in cuts if passes(x)], [x for x in cuts if not passes(x)]
+        rung = _next_rung(trials, uncut, passed, failed, _allowed_loss(drops, limit))
+        if rung is None:
+            break
+        if not trials.pace.allows(rung.work):
+            trials.notes.append(f"The search ended early, to stay within {option_name('minutes')}.")
+            break
+        if trials.ladder.accepts(rung):
+            cuts.append(trials.finish(rung, refines=True))  # Only then does its drop count.
+            judge(cuts[-1])
+    return ranked(), drops
 
-        def is_allowed(share: float) -> bool:
-            found = self._allocator.allocate(replace(request, limits={TIME: share}))
-            return sum(found.losses.values()) <= allowed
 
-        if not cuts and not is_allowed(_SHALLOWEST):
+def _cautious(drop: Drop) -> float:
+    """Add a standard error. The expected drop's is so small that two cost little speed."""
+    errors = 1 + drop.is_expected
+    return max(drop.drop + errors * (drop.standard_error or 0), drop.worst_group)
+
+
+def _allowed_loss(drops: dict[Trial, Drop], limit: float) -> float | None:
+    """The drop grows about as the loss does. Scale from the trial that is nearest to the limit."""
+    known = [(_cautious(drop), x.loss) for x, drop in drops.items() if 0 < x.loss < math.inf]
+    known = [(drop, loss) for drop, loss in known if 0 < drop < math.inf]
+    if not (known and limit):
+        return None
+    drop, loss = min(known, key=lambda pair: abs(math.log(pair[0] / limit)))
+    return loss * limit / drop
+
+
+def _next_rung(
+    trials: Trials, uncut: Rung, passed: list[Trial], failed: list[Trial], allowed: float | None
+) -> Rung | None:
+    """Return an untried rung between those that have passed and those that have failed."""
+
+    def rung_at(share: float) -> Rung:
+        return trials.ladder.rung(uncut, {TIME: share})
+
+    def still_counts(trial: Trial) -> bool:
+        """Once the predictions are corrected, another mix of methods may be far better there."""
+        other = rung_at(trial.rung.share(TIME) * (1 + NOISE))
+        return (
+            trials.loss(other) * math.exp(2 * WORTH_MORE_WORK) > trial.loss
+            or trials.of(other) is not None
+        )
+
+    high = min((each.rung.share(TIME) for each in passed), default=1)
+    lows = [x.rung.share(TIME) for x in failed if x.rung.share(TIME) < high and still_counts(x)]
+    # Until a cut has failed, a step goes at most twice as far as a plain doubling would.
+    low = max(lows, default=min(high, FIRST_SHARE) ** 3)
+    steps = int(math.log(high / low) / (2 * NOISE))  # Closer rungs cannot be told apart by timing.
+    shares = np.geomspace(high, low, steps + 1)[1:-1].tolist()
+    place = len(shares) // 2 if lows else len(shares) // 3
+    if allowed is not None:
+        place = bisect_left(shares, True, key=lambda x: trials.loss(rung_at(x)) > allowed) - 1
+        if place < 0 and not failed:
             return None
-        # The prediction may move the next share only part of the way from the middle.
-        low, high = (halfway * (passed / halfway) ** power for power in (-0.6, 0.6))
-        for _ in range(4):
-            middle = math.sqrt(low * high)
-            low, high = (low, middle) if is_allowed(middle) else (middle, high)
-        return high
-
-
-def _cautious_drop(candidate: Candidate) -> float:
-    assert candidate.drop is not None
-    # The expected drop's error is so small that a wider margin costs little speed.
-    errors = 1.645 if candidate.drop.is_expected else 1
-    overall = candidate.drop.drop + errors * (candidate.drop.standard_error or 0)
-    return max(overall, candidate.drop.worst_group)
+    nearest_first = sorted(range(len(shares)), key=lambda n: abs(n - place))
+    rungs = (rung_at(shares[n]) for n in nearest_first)
+    fresh = (
+        x
+        for x in rungs
+        if x.cut.config and not trials.of(x) and max(lows, default=0) < x.share(TIME) < high
+    )
+    return next(fresh, None)

@@ -7,32 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from secateurs._store.folder import (
-    ONNX,
-    ONNX_DATA,
-    PAGE,
     PLAN,
-    PREPROCESSING,
-    PROCESSOR,
-    REPORT,
     WEIGHTS,
     is_result,
 )
 
 _KEY = "files"
-_PREPROCESSING_KEYS = {"format", "kind", "classes", "image", "token_inputs", "processor"}
-# What `save_pretrained` writes for a tokenizer or an image processor.
-_PROCESSOR_FILES = (
-    "added_tokens.json",
-    "bpe.codes",
-    "chat_template.*",
-    "merges.txt",
-    "*processor_config.json",
-    "special_tokens_map.json",
-    "tokenizer*",
-    "*vocab*",
-    "*.model",
-    "*.spm",
-)
 
 
 def files_in(folder: Path) -> list[str]:
@@ -53,14 +33,13 @@ def own_files(folder: Path) -> set[str]:
     if not is_result(folder):
         return set()
     listed = _json_object(folder / PLAN).get(_KEY)
-    names = listed if isinstance(listed, list) else _files_of_version_0_1(folder)
+    names = listed if isinstance(listed, list) else []
     return {PLAN, WEIGHTS, *(name for name in names if _is_file_inside(folder, name))}
 
 
 def remove_files(folder: Path, names: Iterable[str]) -> None:
     """Remove these files, and the subfolders that this leaves empty."""
-    # Without a list, preprocessing.json shows that processor/ is ours, so it is removed last.
-    for name in sorted(names, key=lambda name: name == PREPROCESSING):
+    for name in names:
         (folder / name).unlink(missing_ok=True)
         for parent in Path(name).parents[:-1]:
             with suppress(OSError):
@@ -72,19 +51,6 @@ def _is_file_inside(folder: Path, name: Any) -> bool:
     if not (isinstance(name, str) and (file := folder / name).is_file()):
         return False
     return file.is_relative_to(folder) and file.parent.resolve() == file.parent
-
-
-def _files_of_version_0_1(folder: Path) -> list[str]:
-    """Infer which files are ours in a folder that was saved without a list."""
-    names = [REPORT, PAGE]
-    if "There is no model.onnx." not in str(_json_object(folder / REPORT).get("notes")):
-        names += [ONNX, ONNX_DATA]
-    preprocessing = _json_object(folder / PREPROCESSING)
-    if preprocessing.keys() >= _PREPROCESSING_KEYS:
-        names.append(PREPROCESSING)
-        for pattern in _PROCESSOR_FILES if preprocessing["processor"] else ():
-            names += [f"{PROCESSOR}/{each.name}" for each in (folder / PROCESSOR).glob(pattern)]
-    return names
 
 
 def _json_object(file: Path) -> dict[str, Any]:

@@ -19,15 +19,16 @@ from secateurs._store.file_list import own_files, remove_files
 
 INDEX, PAGE = "frontier.json", "frontier.html"
 _KIND, _FORMAT = "secateurs frontier", 1
+_SAME_SIZE = 1.01  # or a few bytes of headers would keep a result that is slower and worse
 _POINT_NAME = re.compile(r"[\d.]+x-[\d.e+-]+MB(-\d+)?")
 
 
 @dataclass(frozen=True)
-class Trial:
-    """What the search remembers of a candidate, also of one that others have beaten."""
+class Visit:
+    """What the search remembers of a rung, also of one that others have beaten."""
 
-    key: str  # of its edit
-    curve: str
+    key: str  # of its config
+    curve: str  # the cost that it lowers
     share: float  # of the curve's cost
     divergence: float
     is_last: bool = False  # No deeper cut on its curve is possible, or worth trying.
@@ -40,7 +41,7 @@ class FrontierFolder:
     path: Path
     job: str = ""  # a digest of the model, the data and the options
     report_examples: int | None = None
-    trials: list[Trial] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     points: dict[str, Figures] = field(default_factory=dict)  # by folder, the slowest first
 
@@ -69,7 +70,7 @@ class FrontierFolder:
             "notes": self.notes,
             "job": self.job,
             "report_examples": self.report_examples,
-            "trials": [asdict(x) | {"divergence": min(x.divergence, 1e9)} for x in self.trials],
+            "trials": [asdict(x) | {"divergence": min(x.divergence, 1e9)} for x in self.visits],
         }
         files = {INDEX: json.dumps(content, indent=2) + "\n"}
         files |= {PAGE: frontier_page(self.points, self.notes)} if self.points else {}
@@ -81,7 +82,7 @@ class FrontierFolder:
 
     def clear(self) -> None:
         """Remove our files. Those that a user has put among them stay."""
-        names, self.points, self.trials, self.notes = [*self.points], {}, [], []
+        names, self.points, self.visits, self.notes = [*self.points], {}, [], []
         self.write()
         (self.path / PAGE).unlink(missing_ok=True)
         for name in names:
@@ -105,9 +106,9 @@ def open_frontier(path: Path) -> FrontierFolder:
         # The user may have moved a chosen point away.
         names = [name for name in content["points"] if (path / name / folder.REPORT).is_file()]
         points = {name: _saved_figures(path / name) for name in names}
-        trials = [Trial(**each) for each in content["trials"]]
+        visits = [Visit(**each) for each in content["trials"]]
         return FrontierFolder(
-            path, content["job"], content["report_examples"], trials, content["notes"], points
+            path, content["job"], content["report_examples"], visits, content["notes"], points
         )
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise SecateursError(f"'{file}' is damaged ({summarise(error)}).") from error
@@ -139,9 +140,10 @@ def copy_point(source: Path, destination: Path) -> None:
 def _is_as_good(first: Figures, second: Figures) -> bool:
     def merits(figures: Figures) -> tuple[float, float, float]:
         drop = math.inf if figures.drop is None or figures.destroyed_outputs else figures.drop
-        return figures.speedup or 0, -(figures.candidate.size_mb or 0), -drop
+        return figures.speedup or 0, figures.candidate.size_mb or 0, drop
 
-    return all(a >= b for a, b in zip(merits(first), merits(second), strict=True))
+    (speed, size, drop), (other_speed, other_size, other_drop) = merits(first), merits(second)
+    return speed >= other_speed and size <= other_size * _SAME_SIZE and drop <= other_drop
 
 
 def _saved_figures(point: Path) -> Figures:

@@ -16,15 +16,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from secateurs._runtimes.onnxruntime.cached.graphs import ENCODER
-from secateurs._runtimes.onnxruntime.cached.session import GENAI_CONFIG
-from secateurs._runtimes.openvino.session import FILE_NAME as OPENVINO
-from secateurs._runtimes.openvino.session import WEIGHTS_NAME
+from secateurs._runtimes.registry import file_names
 from secateurs._store.file_list import files_in, own_files, remove_files, write_file_list
 from secateurs._store.folder import (
     HIDDEN_PREFIX,
-    ONNX,
-    ONNX_DATA,
     PAGE,
     PENDING,
     PLAN,
@@ -38,13 +33,7 @@ from secateurs._store.folder import (
 from secateurs._store.locks import locked
 
 # The entries of one group refer to each other, so they must stay in one folder.
-_GROUPS = (
-    (ONNX, ONNX_DATA, ENCODER, GENAI_CONFIG),
-    (OPENVINO, WEIGHTS_NAME),
-    (PREPROCESSING, PROCESSOR),
-    (REPORT,),
-    (PAGE,),
-)
+_GROUPS = (*file_names(), (PREPROCESSING, PROCESSOR))
 _SUBFOLDER = "from-secateurs"  # for our files whose names the user's files have taken
 
 
@@ -129,9 +118,10 @@ def _avoid_users_files(staging: Path, folder: Path, warn: Callable[[str], None])
 
     numbered = (f"{_SUBFOLDER}-{number}" for number in itertools.count(2))
     subfolder = next(filter(is_free, itertools.chain([_SUBFOLDER], numbered)))
-    grouped = {entry for group in _GROUPS for entry in group}
-    others = [(each.name,) for each in staging.iterdir() if each.name not in grouped]
-    for group in (*_GROUPS, *others):
+    # A file of the user's in place of one that we did not write this time could mislead as well.
+    entries = {*(each.name for each in staging.iterdir()), REPORT, PAGE, *(x[0] for x in _GROUPS)}
+    groups = {next((each for each in _GROUPS if name in each), (name,)) for name in entries}
+    for group in sorted(groups):
         users = [entry for entry in group if is_users(entry)]
         written = [entry for entry in group if (staging / entry).exists()]
         displaced = written if set(users) & set(written) else []

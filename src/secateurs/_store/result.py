@@ -1,7 +1,6 @@
 """The result that `prune` and `shrink` return, and how it is saved."""
 
 import copy
-import shutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,23 +12,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from secateurs._data import trees
-from secateurs._data.calls import Call, Forward, as_call, checked_outputs
-from secateurs._data.devices import device_of, to_working_device
+from secateurs._data.calls import Call, Forward, as_call
 from secateurs._data.isolation import isolated, quiet
 from secateurs._data.models import own_copy, save_weights, weights_checksum
-from secateurs._data.scratch import Scratch, explaining_full_disk
+from secateurs._data.scratch import explaining_full_disk
 from secateurs._errors import SecateursError, summarise
 from secateurs._graph.surgery.plan import Plan, fits_result, state_shapes
 from secateurs._report.figures import Figures
 from secateurs._report.report import Report, figures_of, with_note, without_measurements
-from secateurs._runtimes.onnxruntime.export import Export, ExportError, export
-from secateurs._runtimes.onnxruntime.exporters import opset_of
-from secateurs._runtimes.onnxruntime.save_options import SaveOptions, converted, with_save_options
-from secateurs._runtimes.openvino.session import write_ir
+from secateurs._runtimes.protocol import Artifact, ExportError
+from secateurs._runtimes.registry import open_runtime
+from secateurs._runtimes.saving import Saved, SaveOptions
+from secateurs._runtimes.target import Target
+from secateurs._runtimes.workload import Workload
 from secateurs._store import folder, plan_file
 from secateurs._store.libraries import (
-    add_embedder_outputs,
     pooling_of,
     pretrained_part,
     write_config,
@@ -42,15 +39,6 @@ _NO_LONGER_QUANTIZED = (
     "The weights changed after the cut, so model.onnx holds them as floats and is no longer "
     "quantized. To quantize them, shrink the trained model again."
 )
-_NO_CACHE = (
-    "model.onnx is one forward pass, and takes no cache of earlier tokens. To generate with a "
-    "cache, load the weights in PyTorch, or shrink for a target with new_tokens."
-)
-_NO_RUNTIME_FILES = (
-    "The weights changed after the cut, so the runtime's files no longer match them and were left "
-    "out. To write those, shrink the trained model again."
-)
-_OTHER_CALL = "model.onnx holds another call of the model than the one whose figures these are."
 
 
 class Result:
@@ -68,16 +56,13 @@ class Result:
         model: nn.Module,
         plan: Plan,
         report: Report,
-        call: Call,
-        exported: Export | None,
+        artifact: Artifact,
         tokenizer: Any = None,
     ) -> None:
         plan_file.attach(model, plan)
-        self.model, self.plan, self.report = model, plan, report
-        self._call, self._exported, self.tokenizer = call, exported, tokenizer
-        self._is_saved_elsewhere, self._pooling = False, pooling_of(model)
-        self._runtime_files: Scratch | None = None  # which take the place of `exported`
-        self._measured_weights = weights_checksum(model)
+        self.model, self.plan, self.report, self.tokenizer = model, plan, report, tokenizer
+        self._artifact, self._pooling = replace(artifact, model=model), pooling_of(model)
+        self._measured_weights, self._is_saved_elsewhere = weights_checksum(model), False
 
     def __repr__(self) -> str:
         return f"Result({type(self.model).__name__}, {self.plan!r})\n{self.report!r}"
@@ -114,10 +99,16 @@ class Result:
         """
         call = None if inputs is None else as_call(inputs, self.model, forward)
         if call is None and forward is not None:
-            call = replace(self._call, forward=forward)
+            call = replace(self._artifact.call, forward=forward)
         metadata = {} if metadata is None else metadata
         save_options = SaveOptions(input_names, output_names, opset, metadata, call)
         save_with(self, Path(path), lambda _: None, save_options)
+
+
+def unmeasured_result(model: nn.Module, plan: Plan, report: Report, example: Call) -> Result:
+    """Return a result that has no runtime's file yet."""
+    artifact = open_runtime(Target(runtime="torch")).build(model, Workload([example]))
+    return Result(model, plan, report, artifact)
 
 
 def save_with(
@@ -164,9 +155,22 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
         for place in (staging, staging / folder.PROCESSOR):
             tokenizer.save_pretrained(place)
     is_changed = saved_weights != result._measured_weights
-    write = _write_runtime_files if result._runtime_files else _write_onnx
-    report, problems = write(result, staging, save_options, is_changed)
-    write_readme(staging)
+    report, problems, saved = result.report, [], Saved()
+    if is_changed:
+        problems += [_NO_LONGER_QUANTIZED] * bool(result._artifact.quantization)
+        report = without_measurements(report)
+    try:
+        with explaining_full_disk():  # an export writes to TMPDIR, and not to this folder
+            artifact = replace(result._artifact, model=result.model)
+            artifact = artifact.with_model(own_copy(result.model)) if is_changed else artifact
+            saved = artifact.save(staging, replace(save_options, pooling=result._pooling))
+    except ExportError as error:
+        problems.append(f"{error} The folder has no file for a runtime.")
+    figures = figures_of(report)
+    if saved.size and figures.candidate.size_mb:
+        report = _with_size(figures, saved.size / 1e6, problems)
+    report = reduce(with_note, [x for x in saved.notes if x not in figures.notes], report)
+    write_readme(staging, saved.usage)
     report = reduce(with_note, problems, report)
     for name in (folder.REPORT, folder.PAGE):
         try:
@@ -194,87 +198,6 @@ def _fits_config(result: Result) -> bool:
             return state_shapes(type(model)(copy.deepcopy(model.config))) == state_shapes(model)
     except Exception:  # A model may refuse a config's sizes in any way.
         return False
-
-
-def _write_runtime_files(
-    result: Result, staging: Path, save_options: SaveOptions, is_changed: bool
-) -> tuple[Report, list[str]]:
-    if any(vars(save_options).values()):
-        raise SecateursError(
-            "These files are finished for their runtime, so save them without options."
-        )
-    if is_changed:
-        return without_measurements(result.report), [_NO_RUNTIME_FILES]
-    assert result._runtime_files is not None
-    for file in result._runtime_files.path.iterdir():
-        shutil.copyfile(file, staging / file.name)
-    return result.report, []
-
-
-def _write_onnx(
-    result: Result, staging: Path, save_options: SaveOptions, is_changed: bool
-) -> tuple[Report, list[str]]:
-    report, exported, problems = result.report, result._exported, []
-    if is_changed:
-        if _is_quantized(report):
-            problems.append(_NO_LONGER_QUANTIZED)
-        report, exported = without_measurements(report), None
-    try:
-        with explaining_full_disk():  # the export writes to TMPDIR, and not to this folder
-            exported, report = _onnx_file(result, exported, report, save_options)
-        size = _write_export(result, exported, staging)
-    except ExportError as error:
-        problems.append(f"{error} There is no model.onnx.")
-    else:
-        if (figures := figures_of(report)).candidate.size_mb is not None and result._exported:
-            report = _with_size(figures, size / 1e6, problems)
-    if getattr(result.model, "can_generate", bool)() and exported and not save_options.call:
-        report = with_note(report, _NO_CACHE)
-    return report, problems
-
-
-def _write_export(result: Result, exported: Export, staging: Path) -> int:
-    """Return the size of the files that the target's runtime loads."""
-    if (target := figures_of(result.report).target) and target.runtime == "openvino":
-        return write_ir(exported.file, staging)
-    copies = [Path(shutil.copyfile(file, staging / file.name)) for file in exported.files]
-    if result._pooling:
-        add_embedder_outputs(staging / folder.ONNX, result._pooling)
-    return sum(each.stat().st_size for each in copies)
-
-
-def _is_quantized(report: Report) -> bool:
-    compression = figures_of(report).compression
-    return compression is not None and compression.quantization is not None
-
-
-def _onnx_file(
-    result: Result, measured: Export | None, report: Report, save_options: SaveOptions
-) -> tuple[Export, Report]:
-    """Return the measured ONNX file if it still fits the options, or else a new export."""
-    opset, exported = save_options.opset, measured
-    if call := save_options.call:
-        if measured and _is_quantized(report):
-            raise SecateursError(
-                "The quantized file holds the call that shrink was given, and can take no other. "
-                "Save it without inputs= and forward=."
-            )
-        model = to_working_device(own_copy(result.model))
-        call = trees.mapped(lambda tensor: tensor.to(device_of(model)), call)
-        checked_outputs(call, model)
-        exported = export(model, call, opset=opset, keep_float16=True)
-        report = reduce(with_note, (_OTHER_CALL, *exported.notes), report)
-        return with_save_options(exported, save_options), report
-    if measured and opset and opset != (own := opset_of(measured.file)):
-        report = with_note(report, f"The figures are of the same model in opset {own}.")
-        exported = converted(measured, result._call, opset) if _is_quantized(report) else None
-    if exported is None:
-        # The measured file has been checked on the data, so a new one gets the same axes.
-        model, like = own_copy(result.model), result._exported
-        exported = export(model, result._call, like, opset, keep_float16=True)
-        new_notes = (note for note in exported.notes if note not in figures_of(report).notes)
-        report = reduce(with_note, [*new_notes], report)
-    return with_save_options(exported, save_options), report
 
 
 def _with_size(figures: Figures, size_mb: float, problems: list[str]) -> Report:

@@ -1,41 +1,27 @@
-"""`shrink` in several processes. The first searches, and the others collect and train for it."""
+"""A search in several processes. The first searches, and the others do their share of the tasks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
+from secateurs._data.calls import Call
 from secateurs._data.models import named_tensors, own_copy
 from secateurs._errors import BudgetError, SecateursError, summarise
-from secateurs._fit.calibration import Calibration
-from secateurs._fit.statistics import Statistics
-from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Plan
-from secateurs._progress import Progress
+from secateurs._process_group import ProcessGroup
 from secateurs._report.report import Report
 from secateurs._store.plan_file import attached
-from secateurs._store.result import Result
+from secateurs._store.result import Result, unmeasured_result
 from secateurs._train.best_checkpoint import restore
-from secateurs._train.loop import TrainResult
-from secateurs._train.phase import Phase, train_phase
-from secateurs._train.process_group import ProcessGroup
-from secateurs._train.shared_statistics import shared_statistics
-from secateurs._train.state import TrainConfig
-
-
-@dataclass(frozen=True)
-class _StatisticsRequest:
-    seed: int
 
 
 @dataclass(frozen=True)
 class _Finished:
     plan: Plan
-    weights: dict[str, Tensor]
+    changed_weights: dict[str, Tensor]
     report: Report
     budget_error: str | None
 
@@ -43,10 +29,9 @@ class _Finished:
 @dataclass
 class Coordinator:
     processes: ProcessGroup
-    analysis: Analysis
-    calibration: Calibration
-    config: TrainConfig | None  # None without training
-    progress: Progress
+    original: nn.Module
+    example: Call
+    tasks: Mapping[str, Callable[..., Any]]  # that all the processes must run together
     _workers_wait: bool = True  # and so can be told of an error
 
     def run(self, work: Callable[[], Result]) -> Result:
@@ -66,54 +51,41 @@ class Coordinator:
         self._announce(result, None)
         return result
 
-    def collect_statistics(self, seed: int) -> Statistics:
-        with self._shared(_StatisticsRequest(seed)):
-            return shared_statistics(
-                self.analysis, self.calibration, seed, self.progress, self.processes
-            )
+    def shared(self, task: str) -> Callable[..., Any]:
+        """Return the task as a function. Only its positional arguments reach the others."""
 
-    def train(
-        self, model: nn.Module, phase: Phase, folder: Path | None
-    ) -> tuple[TrainResult, np.ndarray | None]:
-        assert self.config is not None
-        with self._shared(phase := replace(phase, protected=self.analysis.protected)):
-            return train_phase(
-                model, self.analysis.model, self.config, phase, self.progress, folder
-            )
+        def run(*arguments: Any, **own: Any) -> Any:
+            self.processes.broadcast((task, arguments))
+            self._workers_wait = False
+            found = self.tasks[task](*arguments, **own)
+            self._workers_wait = True
+            return found
 
-    @contextmanager
-    def _shared(self, request: object) -> Iterator[None]:
-        self.processes.broadcast(request)
-        self._workers_wait = False
-        yield
-        self._workers_wait = True
+        return run
 
     def _announce(self, result: Result, budget_error: str | None) -> None:
-        weights = named_tensors(result.model)
-        self.processes.broadcast(_Finished(result.plan, weights, result.report, budget_error))
+        if self.processes.size > 1:
+            before, after = map(named_tensors, (self.original, result.model))
+            changed = {k: x for k, x in after.items() if k not in before or not x.equal(before[k])}
+            self.processes.broadcast(_Finished(result.plan, changed, result.report, budget_error))
 
     def _serve(self) -> Result:
-        silent = Progress(shown=False)
         while not isinstance(request := self.processes.broadcast(), _Finished):
-            if isinstance(request, _StatisticsRequest):
-                shared_statistics(
-                    self.analysis, self.calibration, request.seed, silent, self.processes
-                )
-            elif isinstance(request, Phase) and self.config:
-                student = self._shaped_by(request.plan)
-                train_phase(student, self.analysis.model, self.config, request, silent, None)
-            else:
+            if isinstance(request, SecateursError):
                 raise request
-        restore(small := self._shaped_by(request.plan), request.weights)
-        result = Result(small, request.plan, request.report, self.analysis.example, None)
+            task, arguments = request
+            self.tasks[task](*arguments)
+        restore(small := shaped_by(request.plan, self.original), request.changed_weights)
+        result = unmeasured_result(small, request.plan, request.report, self.example)
         result._is_saved_elsewhere = True
         if request.budget_error:
             raise BudgetError(request.budget_error, result)
         return result
 
-    def _shaped_by(self, plan: Plan | None) -> nn.Module:
-        """Return a copy of the original with the plan's shapes. It may have been cut before."""
-        small, earlier = own_copy(self.analysis.model), attached(self.analysis.model)
-        for cut in plan._cuts[len(earlier._cuts) if earlier else 0 :] if plan else ():
-            apply_cut(small, cut)
-        return small
+
+def shaped_by(plan: Plan | None, original: nn.Module) -> nn.Module:
+    """Return a copy of the original with the plan's shapes. It may have been cut before."""
+    small, earlier = own_copy(original), attached(original)
+    for cut in plan._cuts[len(earlier._cuts) if earlier else 0 :] if plan else ():
+        apply_cut(small, cut)
+    return small

@@ -1,7 +1,10 @@
 """Training a repaired candidate of `shrink`: after its cut, and for a deep cut also halfway."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
+
+import numpy as np
 
 from secateurs._audit.costs.timed import count_macs
 from secateurs._methods.baseline import Baseline
@@ -12,12 +15,15 @@ from secateurs._store.fingerprint import fingerprint
 from secateurs._store.plan_file import attach
 from secateurs._store.workdir import Workdir
 from secateurs._train.best_checkpoint import restore, snapshot
-from secateurs._train.coordinator import Coordinator
+from secateurs._train.loop import TrainResult
 from secateurs._train.phase import Phase, phase_seconds
 from secateurs._train.rollouts import Rollouts, train_on_rollouts
 from secateurs._train.rounds import first_round, second_round
 from secateurs._train.shared_statistics import shared_statistics
 from secateurs._train.state import TrainConfig
+
+# Takes a phase, and the `student` and the `folder` for checkpoints. All the processes take part.
+Trainer = Callable[..., tuple[TrainResult, np.ndarray | None]]
 
 _DEEP = 0.15  # the share of MACs below which a cut is made in two rounds
 _SLOWER_TRAINING = 1.1  # than its first steps suggest
@@ -25,7 +31,8 @@ _SLOWER_TRAINING = 1.1  # than its first steps suggest
 
 @dataclass(frozen=True)
 class Refinement:
-    coordinator: Coordinator
+    train: Trainer
+    config: TrainConfig
     baseline: Baseline
     workdir: Workdir
     schedule: str  # empty for the default
@@ -34,8 +41,7 @@ class Refinement:
     fits_blocks: bool  # first, in the time that the training will leave
 
     def __call__(self, repaired: Repaired) -> Repaired:
-        config, analysis, done = self.coordinator.config, self.baseline.analysis, self.steps_done
-        assert config is not None
+        config, analysis, done = self.config, self.baseline.analysis, self.steps_done
         macs, whole = (count_macs(each, analysis.call) for each in (repaired.model, analysis.model))
         schedule = self.schedule or ("rounds" if macs < _DEEP * whole else "once")
         if schedule == "rounds":
@@ -53,10 +59,10 @@ class Refinement:
                 repaired = self._with_fitted_blocks(repaired, config, phase)
             if self.rollouts:
                 result = train_on_rollouts(
-                    repaired.model, self.rollouts, config, phase, self.coordinator.progress, folder
+                    repaired.model, self.rollouts, config, phase, self.baseline.progress, folder
                 )
             else:
-                result, _ = self.coordinator.train(repaired.model, phase, folder)
+                result, _ = self.train(phase, student=repaired.model, folder=folder)
             figures = replace(
                 figures,
                 steps=done + result.steps,
@@ -69,7 +75,7 @@ class Refinement:
         self, repaired: Repaired, config: TrainConfig, phase: Phase
     ) -> Repaired:
         """The weights depend on the clock, so training can resume only if they are remembered."""
-        teacher, clock = self.baseline.analysis.model, self.coordinator.progress.clock
+        teacher, clock = self.baseline.analysis.model, self.baseline.progress.clock
         calibration = self.baseline.calibration
 
         def fit() -> Repaired:
@@ -91,10 +97,11 @@ class Refinement:
         """Make the same cut with training halfway. Return None if the model does not allow it."""
         if not steps or (first := first_round(repaired.edit)) is None:
             return None
-        calibration, progress = self.baseline.calibration, self.coordinator.progress
+        calibration, progress = self.baseline.calibration, self.baseline.progress
         middle = repair(first, self.baseline.statistics, calibration, self.workdir, progress)
         attach(middle.model, middle.plan)
-        self.coordinator.train(middle.model, Phase(range(steps), middle.plan), self.workdir.folder)
+        phase = Phase(range(steps), middle.plan, self.baseline.analysis.protected)
+        self.train(phase, student=middle.model, folder=self.workdir.folder)
         if (second := second_round(middle.model, first, repaired.edit)) is None:
             return None
         statistics = shared_statistics(second.analysis, calibration, 0, progress)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
+from secateurs._process_group import ProcessGroup
 from secateurs._store.fingerprint import fingerprint
-from secateurs._train.process_group import ProcessGroup
 
 _WAIT_SECONDS = 120.0
 # The others wait for as long as the first one repairs and times.

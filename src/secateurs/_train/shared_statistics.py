@@ -10,8 +10,8 @@ from secateurs._fit.repair.refit import refittable
 from secateurs._fit.statistics import Statistics, collect
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.replay import Programs
+from secateurs._process_group import ProcessGroup
 from secateurs._progress import Progress
-from secateurs._train.process_group import ProcessGroup
 
 _ALONE = ProcessGroup()
 

@@ -18,10 +18,10 @@ from secateurs._data.calls import Call, as_call, checked_outputs
 from secateurs._data.models import own_copy
 from secateurs._errors import SecateursError, summarise
 from secateurs._graph.surgery.plan import Plan
+from secateurs._process_group import ProcessGroup
 from secateurs._train.data import TrainData
 from secateurs._train.features import FeatureMatches, find_matches
 from secateurs._train.objective import ClassLogits
-from secateurs._train.process_group import ProcessGroup
 
 Augment = Callable[..., object] | Literal["auto"]
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,14 +15,11 @@ from secateurs._data.calls import Call
 from secateurs._data.models import count_parameters
 from secateurs._graph.surgery.apply import plain
 from secateurs._report.figures import Figures, ModelFigures, TargetFigures, merged
-from secateurs._runtimes.onnxruntime.counts import onnx_counts
-from secateurs._runtimes.onnxruntime.export import ExportError
-from secateurs._runtimes.onnxruntime.module import OnnxModule
-from secateurs._runtimes.onnxruntime.sessions import Session
-from secateurs._runtimes.protocol import Runtime
+from secateurs._runtimes.protocol import ExportError, FileModule, Runtime
 from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.target import Target, torch_threads
-from secateurs._runtimes.timing import Opener, Run, TimingPair, time_side_by_side
+from secateurs._runtimes.timing import Opener, Run, TimingPair, time_briefly, time_side_by_side
+from secateurs._runtimes.workload import Workload
 
 BUSY = (
     "Other programs were using the CPU during the timing, so these times may not hold on an idle "
@@ -42,12 +38,19 @@ def count_macs(model: nn.Module, call: Call) -> int:
     return round(macs / call.size)
 
 
-def timing_figures(timing: TimingPair, runtime: Runtime, call: Call) -> Figures:
+def timing_figures(timing: TimingPair, runtime: Runtime, workload: Workload) -> Figures:
     target, machine = runtime.target, runtime.machine
     before, after = (
-        ModelFigures(latency_ms=each.latency_ms, p95_ms=each.p95_ms)
+        ModelFigures(
+            latency_ms=each.latency_ms, p95_ms=each.p95_ms, first_call_ms=each.first_call_ms
+        )
         for each in (timing.original, timing.candidate)
     )
+    if target.new_tokens:  # The ratio is a median over paired rounds, and the original's follows.
+        before, after = (
+            ModelFigures(latency_ms=ms, tokens_per_second=1e3 / ms)
+            for ms in (timing.candidate.latency_ms * timing.speedup, timing.candidate.latency_ms)
+        )
     return Figures(
         original=before,
         candidate=after,
@@ -56,15 +59,18 @@ def timing_figures(timing: TimingPair, runtime: Runtime, call: Call) -> Figures:
         target=TargetFigures(
             runtime=target.runtime,
             device=str(target.device),
-            batch_size=call.size,
+            batch_size=workload.calls[0].size,
             threads=machine.threads,
-            inputs=call.describe(),
+            inputs=None if target.new_tokens else workload.describe(),
             function=function_name(target.function, "function") if target.function else None,
             cpu=machine.cpu,
             cpu_features=machine.cpu_features,
             gpu=machine.gpu,
             predicted=machine.is_remote or None,
+            prompt_tokens=target.new_tokens and target.prompt_tokens,
+            new_tokens=target.new_tokens,
         ),
+        notes=(BUSY,) * timing.was_busy,
     )
 
 
@@ -83,8 +89,8 @@ def audit_costs(
             device, threads = str(original.placement[0]), torch.get_num_threads()
             runtime = open_runtime(Target(runtime="torch", device=device, threads=threads))
             openers = [partial(_in_place, each.module, each.adapted(call)) for each in subjects]
-            timing = TimingPair(*time_side_by_side(openers, seconds))
-            return merged(figures, timing_figures(timing, runtime, call))
+            timing = TimingPair(*time_briefly(openers, seconds))
+            return merged(figures, timing_figures(timing, runtime, Workload([call])))
         runtime = open_runtime(target or Target())
         try:
             (first, before), (second, after) = (_opener(each, call, runtime) for each in subjects)
@@ -94,40 +100,31 @@ def audit_costs(
             return merged(
                 figures, Figures(notes=(f"{error} So it was not timed beside the file.",))
             )
-        timing = TimingPair(*time_side_by_side([first, second], None if target else seconds))
+        timer = time_side_by_side if target else partial(time_briefly, seconds=seconds)
+        timing = TimingPair(*timer([first, second]))
     return merged(
-        figures, Figures(original=before, candidate=after), timing_figures(timing, runtime, call)
+        figures,
+        Figures(original=before, candidate=after),
+        timing_figures(timing, runtime, Workload([call])),
     )
 
 
 def _counts(subject: Subject, call: Call) -> ModelFigures:
-    model, call, examples = subject.module, subject.adapted(call), call.size
-    if isinstance(model, OnnxModule) and model.file.suffix.lower() == ".xml":
-        files = model.file, model.file.with_suffix(".bin")
-        return ModelFigures(size_mb=sum(each.stat().st_size for each in files) / 1e6)
-    if isinstance(model, OnnxModule):
-        feed = model.fitted(model.feed(call.args, call.kwargs))
-        shapes = {name: array.shape for name, array in feed.items()}
-        found: dict[str, Any] = onnx_counts(model.file, shapes)
-        counts = ModelFigures(**found)
-        examples = Call(tuple(map(torch.from_numpy, feed.values())), {}).size
-    else:
-        counts = module_counts(model, call)
-    return replace(counts, macs=counts.macs and round(counts.macs / examples))
+    if isinstance(subject.module, FileModule):
+        return ModelFigures(**subject.module.counts(subject.adapted(call)))
+    counts = module_counts(subject.module, subject.adapted(call))
+    return replace(counts, macs=counts.macs and round(counts.macs / call.size))
 
 
 def _opener(subject: Subject, call: Call, runtime: Runtime) -> tuple[Opener, ModelFigures]:
     """A module is built on the runtime, and comes with the size that it has there."""
-    model, call = subject.module, subject.adapted(call)
-    if isinstance(model, OnnxModule):
-        feed = model.fitted(model.feed(call.args, call.kwargs))
-        arrays = Call(tuple(map(torch.from_numpy, feed.values())), {})
-        return (lambda: Session(model.file, runtime.target).opened(arrays)), ModelFigures()
-    artifact = runtime.build(model, call)
-    return artifact.open, ModelFigures(size_mb=artifact.size / 1e6)
+    if isinstance(subject.module, FileModule):
+        return subject.module.opener(subject.adapted(call)), ModelFigures()
+    artifact = runtime.build(subject.module, workload := Workload([subject.adapted(call)]))
+    return partial(artifact.runs, workload), ModelFigures(size_mb=artifact.size / 1e6)
 
 
-def _in_place(model: nn.Module, call: Call) -> Run:
+def _in_place(model: nn.Module, call: Call) -> list[Run]:
     """Run the module where it is, without the copy that a runtime would make."""
 
     def run() -> None:
@@ -135,4 +132,4 @@ def _in_place(model: nn.Module, call: Call) -> Run:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
-    return run
+    return [run]

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._api.audit_generators import generating_target
 from secateurs._api.measure import measure
 from secateurs._cli.arguments import MeasureArguments
 from secateurs._cli.commands.common import example_inputs, read_options, target_of
@@ -14,6 +13,7 @@ from secateurs._data.calls import as_call
 from secateurs._inputs.models import Models, open_models
 from secateurs._progress import Progress
 from secateurs._report.tables import table
+from secateurs._runtimes.registry import generating_target
 from secateurs._runtimes.timing import Timing
 
 

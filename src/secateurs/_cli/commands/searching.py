@@ -1,49 +1,83 @@
 """What `secateurs shrink` and `secateurs explore` share: their inputs, and their workdir."""
 
 import os
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from secateurs._api.job import Options
 from secateurs._cli.arguments import ShrinkArguments
-from secateurs._cli.commands.common import names_in, read_options, target_of
+from secateurs._cli.commands.common import metric_of, names_in, read_options, target_of
 from secateurs._clock import Clock
 from secateurs._errors import SecateursError
-from secateurs._inputs.examples.batches import FileDataset
 from secateurs._inputs.examples.opening import open_examples
+from secateurs._inputs.generation_files import read_for_generation
 from secateurs._inputs.models import open_module
-from secateurs._inputs.task_files import for_calibration, task_arguments
+from secateurs._inputs.models.preprocessing import Preprocessing
+from secateurs._inputs.task_files import as_data, for_calibration, task_arguments
+from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
 from secateurs._runtimes.target import Target
+from secateurs._search.budget import Budget
 from secateurs._store import folder
 from secateurs._store.workdir import STAGE_FILES
 from secateurs._train.data import BATCH_SIZE
 from secateurs._train.rendezvous import process_count
 
-BUDGETS = ("speedup", "latency_ms", "macs", "params", "size_mb", "max_drop")
 _MIN_HELD_OUT = 256
 
 
-def budgets(given: ShrinkArguments) -> dict[str, float]:
-    return {name: value for name in BUDGETS if (value := getattr(given, name)) is not None}
+def budget_of(given: ShrinkArguments) -> Budget:
+    return Budget(**{each.name: getattr(given, each.name) for each in fields(Budget)})
 
 
-def progress_of(given: ShrinkArguments) -> Progress:
+def options_of(given: ShrinkArguments, budget: Budget) -> Options:
     """The minutes count from the start of the command, before torch is imported."""
-    return Progress(not given.quiet, Clock(given.minutes, given.context.meta["started"]))
+    target = target_of(given)
+    return Options(
+        budget,
+        Progress(not given.quiet, Clock(given.minutes, given.context.meta["started"])),
+        names_in(given.methods),
+        read_train_options(
+            given.steps, given.augment, names_in(given.recipes), given.criterion, given.schedule
+        ),
+        metric_of(given),
+        # Without a target, a model that does not export can still be measured in PyTorch.
+        target=None if vars(target) == vars(Target()) else target,
+        max_examples=given.max_examples,
+        protect=given.protect or None,
+        uniform=given.uniform,
+        show_examples=given.show_examples,
+        workdir=workdir_of(given),
+        seed=given.seed,
+    )
 
 
-def named_target(given: ShrinkArguments) -> Target | None:
-    """Without a target, a model that does not export can still be measured in PyTorch."""
-    return None if vars(target := target_of(given)) == vars(Target()) else target
-
-
-def open_model_and_data(
-    given: ShrinkArguments, progress: Progress
-) -> tuple[nn.Module, FileDataset, FileDataset | None]:
+def open_inputs(
+    given: ShrinkArguments, options: Options
+) -> tuple[nn.Module, Any, Options, Preprocessing]:
+    """Return the model, its data, the options with what the files add, and the preprocessing."""
+    progress = options.progress
     progress.say("Loading the model and the data")
     model, models = open_module(given.model, reading := read_options(given))
+    if reading.generates:
+        if (tokenizer := models.preprocessing.processor) is None:
+            raise SecateursError(
+                "Generation needs the model's tokenizer, so name the model with hf:."
+            )
+        texts, more = (
+            path and read_for_generation(path, models, reading, progress)
+            for path in (given.data, given.eval_data)
+        )
+        return (
+            model,
+            texts,
+            replace(options, tokenizer=tokenizer, eval_data=more),
+            models.preprocessing,
+        )
+
     for_data = for_calibration(reading, given.data) if given.eval_data else reading
     data = open_examples(given.data, model, models.preprocessing, for_data, progress)
     eval_data = None
@@ -54,17 +88,17 @@ def open_model_and_data(
             pass
     # Enough for calibration, the held-out examples and training. The rest is never decoded.
     most = given.max_examples + max(given.max_examples, _MIN_HELD_OUT)
-    most += given.steps * BATCH_SIZE * process_count()
-    return model, data.sample(most, given.seed), eval_data
-
-
-def task_options(dataset: FileDataset, given: ShrinkArguments) -> dict[str, Any]:
-    """Return `queries=`, `subgroups=` and `tokenizer=`, where the task or a method needs them."""
-    options, preprocessing = task_arguments(dataset), dataset.preprocessing
-    is_needed = "vocabulary" in names_in(given.methods) and preprocessing.takes_text
-    if is_needed and options["tokenizer"] is None:
-        options["tokenizer"] = preprocessing.processor
-    return options | {"subgroups": dataset.subgroups()}
+    data = data.sample(most + given.steps * BATCH_SIZE * process_count(), given.seed)
+    judged = eval_data or data
+    options = replace(
+        options,
+        eval_data=as_data(eval_data),
+        subgroups=judged.subgroups(),
+        **task_arguments(judged),
+    )
+    if "vocabulary" in options.method_names and judged.preprocessing.takes_text:
+        options = replace(options, tokenizer=options.tokenizer or judged.preprocessing.processor)
+    return model, as_data(data), options, judged.preprocessing
 
 
 def workdir_of(given: ShrinkArguments) -> Path:

@@ -23,13 +23,11 @@ from secateurs._inputs.models.preprocessing import (
 from secateurs._inputs.models.signature import Runnable
 from secateurs._inputs.models.vision_hubs import from_timm, from_torchvision
 from secateurs._inputs.options import ReadOptions
-from secateurs._runtimes.onnxruntime.cached.session import is_cached_decoder
-from secateurs._runtimes.onnxruntime.export import FILE_NAME
-from secateurs._runtimes.openvino.session import FILE_NAME as OPENVINO
+from secateurs._runtimes.registry import deployed_file, file_names, generating_target
 from secateurs._store import folder
 from secateurs._store.load import load
 
-_FILES = ".onnx", ".gguf", ".xml"
+_FILES = tuple(Path(names[0]).suffix for names in file_names())
 _HUBS = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_hugging_face}
 
 
@@ -88,11 +86,8 @@ def open_module(spec: str, options: ReadOptions) -> tuple[nn.Module, Models]:
 
 def names_a_generator(spec: str) -> bool:
     """Whether it is a GGUF file or a cached decoder, or a saved folder that holds one."""
-    path = Path(spec)
-    is_gguf = path.suffix.lower() == ".gguf" or (path / folder.GGUF).is_file()
-    return _is_file(spec) and (
-        is_gguf or is_cached_decoder(path / FILE_NAME if path.is_dir() else path)
-    )
+    file = deployed_file(path) if (path := Path(spec)).is_dir() else path
+    return _is_file(spec) and generating_target([file], None) is not None
 
 
 def _is_pretrained(path: Path) -> bool:
@@ -129,15 +124,11 @@ def _from_files(
 ) -> tuple[Runnable, Preprocessing]:
     path = folder.current(path)
     if path.is_file() and path.suffix.lower() in _FILES:
-        is_ours = path.name in (FILE_NAME, folder.GGUF, OPENVINO)
+        is_ours = any(path.name == names[0] for names in file_names())
         return path, saved_preprocessing(path.parent) if is_ours else Preprocessing()
     if (path / folder.PLAN).is_file():
-        if (path / folder.GGUF).is_file() and runtime != "torch":
-            return path / folder.GGUF, saved_preprocessing(path)
-        if (path / OPENVINO).is_file() and runtime != "torch":
-            return path / OPENVINO, saved_preprocessing(path)
-        if (path / FILE_NAME).is_file() and runtime != "torch":
-            return path / FILE_NAME, saved_preprocessing(path)
+        if runtime != "torch" and (file := deployed_file(path)):
+            return file, saved_preprocessing(path)
         if not isinstance(original, nn.Module):
             raise SecateursError(
                 f"'{path}' has to be loaded into its original, so name that PyTorch model first."

@@ -14,7 +14,8 @@ from secateurs._graph.onnx.graph import OnnxGraph
 from secateurs._inputs.examples.images import as_pixels
 from secateurs._inputs.models import Models
 from secateurs._inputs.models.preprocessing import parse_numbers
-from secateurs._inputs.models.signature import DeclaredInput, declared_inputs
+from secateurs._runtimes.protocol import DeclaredInput
+from secateurs._runtimes.registry import declared_inputs
 from secateurs._store.folder import REPORT
 
 _TOKENS, _IMAGE_SIDE = 32, 224

@@ -9,7 +9,8 @@ from secateurs._extras import optional
 from secateurs._inputs.files.table import listed
 from secateurs._inputs.models.code import loading_errors
 from secateurs._inputs.models.preprocessing import Preprocessing, open_processor
-from secateurs._inputs.models.signature import Runnable, declared_inputs
+from secateurs._inputs.models.signature import Runnable
+from secateurs._runtimes.registry import declared_inputs
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _PLACES = ("onnx/model.onnx", "model.onnx")

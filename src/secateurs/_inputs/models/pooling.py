@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from secateurs._extras import optional
-from secateurs._store.libraries import CONFIG, MODULES, Pooling
+from secateurs._runtimes.saving import Pooling
+from secateurs._store.libraries import CONFIG, MODULES, read_pooling
 
 
 def saved_pooling(spec: str) -> Pooling | None:
@@ -23,5 +24,5 @@ def saved_pooling(spec: str) -> Pooling | None:
         kinds, longest = [each["type"].rpartition(".")[2] for each in modules], None
         with suppress(OSError, TypeError):
             longest = read("sentence_bert_config.json").get("max_seq_length")
-        return Pooling.read(kinds, read(f"{modules[1]['path']}/{CONFIG}"), longest)
+        return read_pooling(kinds, read(f"{modules[1]['path']}/{CONFIG}"), longest)
     return None

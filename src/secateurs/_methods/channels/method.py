@@ -5,9 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secateurs._costs.latency import LatencyModel
-from secateurs._costs.steps import LEAST_STEP, in_units, width_choices
-from secateurs._costs.terms import Effect, groups_on
 from secateurs._errors import worded
 from secateurs._fit.repair.refit import refittable
 from secateurs._graph.analysis import Analysis
@@ -15,8 +12,12 @@ from secateurs._graph.rules.groups import Group
 from secateurs._graph.trace.contractions import Convolution
 from secateurs._graph.verify.uniform import linked_groups, verify_linked
 from secateurs._methods.channels.obs import UnitRanking, rank_units
+from secateurs._methods.costs.latency import LatencyModel
+from secateurs._methods.costs.steps import LEAST_STEP, in_units, width_choices
+from secateurs._methods.costs.terms import Effect, groups_on
 from secateurs._methods.edit import Edit
-from secateurs._methods.protocol import Config, Decision, EditRejected, Method
+from secateurs._methods.protocol import Decision, EditRejected, Method
+from secateurs._search.allocator import Config
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from secateurs._costs.terms import Effect
 from secateurs._data.closeness import close
 from secateurs._data.isolation import quiet, seeded
 from secateurs._data.models import throwaway
@@ -14,6 +13,7 @@ from secateurs._errors import summarise
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.token_reduction import TokenReduction
 from secateurs._graph.trace.nodes import Trace
+from secateurs._methods.costs.terms import Effect
 from secateurs._methods.edit import Edit
 from secateurs._methods.measured import (
     AdapterMethod,
@@ -22,9 +22,10 @@ from secateurs._methods.measured import (
     decision_between,
     with_choices,
 )
-from secateurs._methods.protocol import Config, Decision
+from secateurs._methods.protocol import Decision
 from secateurs._methods.tokens.chain import Chain, find_chain, is_attention
 from secateurs._methods.tokens.schedules import schedule, work_share
+from secateurs._search.allocator import Config
 
 _MERGES, _LAST_BLOCK = "tokens/merges", "tokens/last block"
 _MEASURED_SHARES = 0.8, 0.62, 0.48, 0.36, 0.25
@@ -37,6 +38,7 @@ _abilities: WeakKeyDictionary[Trace, tuple[bool, bool] | str] = WeakKeyDictionar
 
 class Tokens(AdapterMethod):
     name, subject = "tokens", "merging tokens"
+    has_exact_savings = True
 
     @classmethod
     def obstacle(cls, analysis: Analysis) -> str | None:
@@ -54,7 +56,7 @@ class Tokens(AdapterMethod):
             effect = Effect(chain.tokens, nodes=frozenset(last[start:]))
             options = np.array([chain.read, chain.tokens])
             decisions.append(Decision(_LAST_BLOCK, options, np.zeros(2), effect, chain))
-        if can_merge:
+        if can_merge and not self.budget.is_empty:
             inside = nodes[chain.blocks[0].start : chain.blocks[-1].end]
             plain = _merging(chain, bool(decisions))
             decisions += decision_between(_MERGES, self._choices(analysis, plain), inside)

@@ -6,17 +6,18 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from secateurs._costs.budget import MACS, PARAMS, SIZE, TIME
-from secateurs._costs.terms import Effect
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.token_tables import KeptVocabulary
+from secateurs._methods.costs.terms import Effect
 from secateurs._methods.edit import Edit
 from secateurs._methods.measured import AdapterMethod, Choice, with_choices
-from secateurs._methods.protocol import Config, Decision
+from secateurs._methods.protocol import Decision
 from secateurs._methods.vocabulary.pieces import Pieces, read_pieces
 from secateurs._methods.vocabulary.ranking import Ranking, dropped_scripts, rank_tokens
 from secateurs._methods.vocabulary.tables import TokenTables, count_tokens, find_tables
-from secateurs._runtimes.protocol import Artifact, Runtime
+from secateurs._runtimes.protocol import Artifact, ModuleRuntime
+from secateurs._search.allocator import Config
+from secateurs._search.budget import MACS, PARAMS, SIZE, TIME
 
 _OPTIONS = 160
 _TRIAL_SHARE = 0.05  # of the text, whose tokens are dropped to measure what that costs
@@ -46,7 +47,9 @@ class Vocabulary(AdapterMethod):
     saves, is_automatic = frozenset({TIME, SIZE, MACS, PARAMS}), False
 
     @classmethod
-    def conflict(cls, runtime: Runtime, uniform: bool, original: Artifact | None) -> str | None:
+    def conflict(
+        cls, runtime: ModuleRuntime, uniform: bool, original: Artifact | None
+    ) -> str | None:
         return None
 
     @classmethod

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secateurs._allocate.widths import Limits, LossCurve, choose_widths
+from secateurs._search.solver import Limits, LossCurve, choose_widths
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,51 @@
 """An exported ONNX file together with the module that it came from."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from secateurs._data import trees
-from secateurs._data.calls import Call
+from secateurs._data.calls import Call, checked_outputs
+from secateurs._data.devices import device_of, to_working_device
 from secateurs._data.models import own_copy, throwaway
-from secateurs._runtimes.onnxruntime.export import Export, export, traced_cnn
-from secateurs._runtimes.onnxruntime.module import OnnxModule
+from secateurs._data.scratch import Scratch
+from secateurs._errors import SecateursError
+from secateurs._runtimes.onnxruntime.export import FILE_NAME, Export, export, traced_cnn
+from secateurs._runtimes.onnxruntime.exporters import opset_of
+from secateurs._runtimes.onnxruntime.module import OnnxModule, inputs_in_words
+from secateurs._runtimes.onnxruntime.pooling import add_embedder_outputs
+from secateurs._runtimes.onnxruntime.save_options import converted, with_save_options
 from secateurs._runtimes.onnxruntime.sessions import Session
-from secateurs._runtimes.protocol import Quantization
-from secateurs._runtimes.target import Target
+from secateurs._runtimes.protocol import ModuleArtifact, Quantization
+from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
 from secateurs._runtimes.timing import Run
+from secateurs._runtimes.workload import Workload
 
 _RAN_IN_TORCH = "model.onnx does not take every shape in these examples; those ran in PyTorch."
 
 
-@dataclass(frozen=True, eq=False)
-class OnnxArtifact:
-    model: nn.Module
-    call: Call
-    target: Target
-    exported: Export
-    quantization: Quantization | None = None  # of the file; the module is always in float
-    int8_layers: frozenset[str] = frozenset()
+_RUN = """import onnxruntime
 
-    @property
-    def timed_call(self) -> Call:
-        return self.call
+session = onnxruntime.InferenceSession("model.onnx")
+outputs = session.run(None, inputs)"""
+_ENCODE = """from sentence_transformers import SentenceTransformer
+
+vectors = SentenceTransformer(".", backend="onnx").encode(texts)"""
+_OTHER_CALL = "model.onnx holds another call of the model than the one whose figures these are."
+_NO_CACHE = (
+    "model.onnx is one forward pass, and takes no cache of earlier tokens. To generate with a "
+    "cache, load the weights in PyTorch, or shrink for a target with new_tokens."
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OnnxArtifact(ModuleArtifact):
+    exported: Export
 
     @property
     def size(self) -> int:
@@ -43,32 +58,70 @@ class OnnxArtifact:
     def session(self) -> Session:
         return Session(self.exported.file, self.target)
 
-    def with_model(self, model: nn.Module) -> "OnnxArtifact":
+    def with_model(self, model: nn.Module) -> Self:
         exported = export(model, self.call, self.exported)
-        return replace(
+        built = replace(
             self, model=model, exported=exported, quantization=None, int8_layers=frozenset()
         )
+        return built.on_accepted_calls()
 
-    def quick_draft(self, model: nn.Module) -> "OnnxArtifact | None":
+    def on_accepted_calls(self) -> Self:
+        """Leave the calls that the file's fixed axes refuse out of the workload."""
+        if len(self.workload.calls) == 1:
+            return self
+        return replace(self, workload=self.workload.accepted(self.session().takes))
+
+    def quick_draft(self, model: nn.Module) -> Self | None:
         """For a CNN, torch's older exporter writes the same layers in a fraction of the time."""
-        if self.exported.is_float16 or not (exported := traced_cnn(model, self.call)):
+        if self.exported.is_float16 or len(self.workload.calls) > 1:
             return None
-        return replace(self, model=model, exported=exported)
+        exported = traced_cnn(model, self.call)
+        return replace(self, model=model, exported=exported) if exported else None
 
-    def open(self) -> Run:
-        return self.session().opened(self.call)
-
-    def open_at_its_best(self) -> Run:
+    def runs(self, workload: Workload, at_its_best: bool = False) -> list[Run]:
         """With its axes fixed, the runtime folds the shape arithmetic and fuses more operators."""
-        return Session(self.exported.file, self.target, self.timed_lengths).opened(self.call)
+        lengths = self.constant_lengths(workload) if at_its_best else None
+        session = Session(self.exported.file, self.target, lengths)
+        return [*map(session.opened, workload.calls)]
+
+    def constant_lengths(self, workload: Workload) -> dict[str, int]:
+        """Return the dynamic axes that have one length in all the calls."""
+        lengths = defaultdict(set)
+        for call in workload.calls:
+            for names, tensor in zip(self._input_shapes, trees.tensors(call), strict=True):
+                for name, length in zip(names, tensor.shape, strict=True):
+                    lengths[name].add(length)
+        return {x: min(own) for x, own in lengths.items() if isinstance(x, str) and len(own) == 1}
 
     @cached_property
-    def timed_lengths(self) -> dict[str, int]:
-        declared = zip(self.session().input_shapes, trees.tensors(self.call), strict=True)
-        axes = (
-            axis for names, tensor in declared for axis in zip(names, tensor.shape, strict=True)
-        )
-        return {name: length for name, length in axes if isinstance(name, str)}
+    def _input_shapes(self) -> list[list[str | int | None]]:
+        return self.session().input_shapes
+
+    def save(self, folder: Path, options: SaveOptions) -> Saved:
+        return _saved(self.model, *self.export_for(options), folder, options)
+
+    def export_for(self, options: SaveOptions) -> tuple[Export, list[str]]:
+        """Return the measured file if it still fits the options, or else another."""
+        if options.call and self.quantization:
+            raise SecateursError(
+                "The quantized file holds the call that shrink was given, and can take no other. "
+                "Save it without inputs= and forward=."
+            )
+        if options.call:
+            return _new_export(self.model, self.call, options), [_OTHER_CALL]
+        if options.opset in (None, own := opset_of(self.exported.file)):
+            return self.exported, []
+        notes = [f"The figures are of the same model in opset {own}."]
+        if self.quantization:
+            return converted(self.exported, self.call, options.opset or own), notes
+        # The measured file has been checked on the data, so a new one gets the same axes.
+        return export(own_copy(self.model), self.call, self.exported, options.opset), notes
+
+    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+        exported = replace(self.exported, folder=Scratch())
+        copy_files(folder.glob(f"{FILE_NAME}*"), exported.folder.path)
+        quantization = Quantization("as saved") if is_quantized else None
+        return replace(self, model=model, exported=exported, quantization=quantization)
 
     def predictor(self, divisible: bool) -> "_FilePredictor":
         return _FilePredictor(self, divisible)
@@ -79,6 +132,36 @@ class OnnxArtifact:
         with torch.no_grad():
             like = self.call.fresh().apply(throwaway(self.model))
         return OnnxModule(self.exported.file, self.target, like)
+
+
+def save_export(model: nn.Module, call: Call, folder: Path, options: SaveOptions) -> Saved:
+    """Export a model that has no measured file."""
+    notes = [_OTHER_CALL] if options.call else []
+    return _saved(model, _new_export(model, call, options), notes, folder, options)
+
+
+def _new_export(model: nn.Module, call: Call, options: SaveOptions) -> Export:
+    model = to_working_device(own_copy(model))
+    if options.call:
+        call = trees.mapped(lambda tensor: tensor.to(device_of(model)), options.call)
+        checked_outputs(call, model)
+    return export(model, call, opset=options.opset, keep_float16=True)
+
+
+def _saved(
+    model: nn.Module, exported: Export, notes: list[str], folder: Path, options: SaveOptions
+) -> Saved:
+    files = (exported := with_save_options(exported, options)).files
+    copy_files(files, folder)
+    inputs = inputs_in_words(folder / FILE_NAME)
+    usage = [(f"With NumPy arrays by name as `inputs`, which are {inputs}:", _RUN)]
+    if options.pooling:
+        add_embedder_outputs(folder / FILE_NAME, options.pooling)
+        usage.append(("With a list of `texts`:", _ENCODE))
+    if getattr(model, "can_generate", bool)() and not options.call:
+        notes = [*notes, _NO_CACHE]
+    size = sum((folder / each.name).stat().st_size for each in files)
+    return Saved(size, usage, [*notes, *exported.notes])
 
 
 class _FilePredictor:

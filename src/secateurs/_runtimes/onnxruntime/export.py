@@ -13,7 +13,7 @@ from secateurs._data.calls import Call
 from secateurs._data.distributions import unvalidated
 from secateurs._data.isolation import freeing_copies, silenced
 from secateurs._data.scratch import Scratch
-from secateurs._errors import SecateursError, summarise
+from secateurs._errors import summarise
 from secateurs._graph.trace.record import record
 from secateurs._runtimes.onnxruntime.assumptions import SizeAssumptions
 from secateurs._runtimes.onnxruntime.axes import Axis, is_batch, length, variable_axes
@@ -32,6 +32,7 @@ from secateurs._runtimes.onnxruntime.exporters import (
 from secateurs._runtimes.onnxruntime.interface import declared_axes, restore_interface
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.onnxruntime.source import ExportSource, half_types, in_float32, on_cpu
+from secateurs._runtimes.protocol import ExportError
 from secateurs._runtimes.target import Target
 
 FILE_NAME = "model.onnx"
@@ -52,10 +53,6 @@ _CNN_OPERATORS = {
     ),
     *("flatten", "view", "reshape", "zeros_like", "new_zeros"),
 }
-
-
-class ExportError(SecateursError):
-    """The model cannot be written as an ONNX file that gives the same outputs."""
 
 
 @dataclass(frozen=True)

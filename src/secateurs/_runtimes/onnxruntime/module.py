@@ -1,22 +1,27 @@
 """Wrapping an ONNX file from any tool, so that it can be called like a PyTorch module."""
 
 import inspect
+from collections.abc import Callable
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from secateurs._data import trees
-from secateurs._data.calls import as_array, as_tensor
-from secateurs._errors import SecateursError, option, summarise
+from secateurs._data.calls import Call, as_array, as_tensor
+from secateurs._errors import SecateursError, summarise
+from secateurs._runtimes.onnxruntime.counts import onnx_counts
 from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.protocol import DeclaredInput, FileModule
 from secateurs._runtimes.target import Target
+from secateurs._runtimes.timing import Opener
 
 
-class OnnxModule(nn.Module):
+class OnnxModule(FileModule):
     """Runs an ONNX file. Its outputs come in the structure of `like`, or as a tensor or a dict."""
 
     def __init__(self, file: Path, target: Target, like: Any = None) -> None:
@@ -32,7 +37,7 @@ class OnnxModule(nn.Module):
             raise SecateursError(
                 f"'{file}' does not open as an ONNX file ({summarise(error)})."
             ) from error
-        self.file, self.target = file, target
+        self.file, self.target, self.input_names = file, target, self.session.input_names
         self._like = like
         declared = {each.name: each.type.tensor_type for each in graph.input}
         inputs = {name: declared[name] for name in self.session.input_names}
@@ -41,7 +46,7 @@ class OnnxModule(nn.Module):
         }
         self._output_names = [each.name for each in graph.output]
         first = next(iter(inputs.values())).shape.dim if inputs else []
-        self._fixed_batch = max(first[0].dim_value, 0) if first else 0
+        self.batch_size = max(first[0].dim_value, 0) if first else 0
         ends = [*inputs.values(), *(each.type.tensor_type for each in graph.output)]
         batch_axes = {each.shape.dim[0].dim_param if each.shape.dim else "" for each in ends}
         has_dynamic_ranges = any(each.op_type.startswith("DynamicQuantize") for each in graph.node)
@@ -61,8 +66,18 @@ class OnnxModule(nn.Module):
     def __deepcopy__(self, memo: Any) -> "OnnxModule":
         return self
 
-    def run_in_batches_of(self, size: int) -> None:
-        self._fixed_batch = size
+    def counts(self, call: Call) -> dict[str, Any]:
+        feed = self.fitted(self.feed(call.args, call.kwargs))
+        found: dict[str, Any] = onnx_counts(self.file, {name: x.shape for name, x in feed.items()})
+        return found | {"macs": found.get("macs") and round(found["macs"] / _batch_size(feed))}
+
+    def opener(self, call: Call, may_resize: bool = True) -> Opener:
+        feed = self.feed(call.args, call.kwargs)
+        feed = self.fitted(feed) if may_resize else feed
+        return lambda: [Session(self.file, self.target).bound(feed)]
+
+    def returning(self, like: Any) -> "OnnxModule":
+        return type(self)(self.file, self.target, like)
 
     def feed(self, args: Any, kwargs: dict[str, Any]) -> dict[str, np.ndarray]:
         """Match arguments to the file's inputs, by name where they have one and else in order."""
@@ -88,16 +103,16 @@ class OnnxModule(nn.Module):
     def fitted(self, feed: dict[str, np.ndarray], start: int = 0) -> dict[str, np.ndarray]:
         """Take or repeat examples from `start` on, to fill the file's batch if that is fixed."""
         size = _batch_size(feed)
-        if self._fixed_batch in (0, size):
+        if self.batch_size in (0, size):
             return feed
-        rows = np.arange(start, start + self._fixed_batch) % size
+        rows = np.arange(start, start + self.batch_size) % size
         return {name: a[rows] if a.shape[:1] == (size,) else a for name, a in feed.items()}
 
     def _run(self, feed: dict[str, np.ndarray]) -> dict[str, Tensor]:
         size = _batch_size(feed)
-        starts = range(0, size, self._fixed_batch or size)
+        starts = range(0, size, self.batch_size or size)
         parts = [self.session.run(self.fitted(feed, start)) for start in starts]
-        whole = self._fixed_batch in (0, size)
+        whole = self.batch_size in (0, size)
         return {
             name: torch.from_numpy(
                 column[0] if whole else np.concatenate([*map(np.atleast_1d, column)])[:size]
@@ -112,12 +127,37 @@ class OnnxModule(nn.Module):
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
 
-def require_runtime_for(file: Path, target: Target) -> None:
-    needed = "openvino" if file.suffix.lower() == ".xml" else "onnxruntime"
-    if target.runtime not in (needed, "openvino"):
-        raise SecateursError(
-            f"'{file}' is a file, which only {option('runtime', needed)} can time."
-        )
+def inputs_of(file: Path, read: Callable[[Path], onnx.GraphProto]) -> dict[str, DeclaredInput]:
+    try:
+        graph = read(file)
+        weights = {each.name for each in graph.initializer}
+        types = {each.name: each.type.tensor_type for each in graph.input}
+        inputs = {
+            name: DeclaredInput(
+                [dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim],
+                onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type),
+            )
+            for name, kind in types.items()
+            if name not in weights
+        }
+    except Exception as error:
+        raise SecateursError(f"'{file}' is not a whole ONNX file ({summarise(error)}).") from error
+    if not inputs:
+        raise SecateursError(f"'{file}' is not an ONNX model with inputs.")
+    return inputs
+
+
+def graph_of(file: Path) -> onnx.GraphProto:
+    return onnx.load(file, "protobuf", load_external_data=False).graph
+
+
+def inputs_in_words(file: Path) -> str:
+    def described(name: str, declared: DeclaredInput) -> str:
+        shape = ", ".join(str(each or "any") for each in declared.shape)
+        name = " ".join(name.replace("`", " ").split())  # It must stay text in Markdown.
+        return f"`{name}` ({declared.dtype}, [{shape}])"
+
+    return ", ".join(starmap(described, inputs_of(file, graph_of).items()))
 
 
 def _batch_size(feed: dict[str, np.ndarray]) -> int:

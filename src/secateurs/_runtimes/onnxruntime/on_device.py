@@ -20,10 +20,12 @@ import numpy as np
 import onnxruntime
 
 MANIFEST, EXAMPLES, ORIGINAL, OVERFLOW = "probe.json", "examples.npz", "float.onnx", "overflow.onnx"
+VERSION, FLOAT = 1, "float"
 EMPTY_LAYERS = 3  # at the end of a file of layers, to measure the profiler's own overhead
 _LEAST_MS = 1e-3
 _LAYER_RUNS = 12
-_INSTANCES, _LEAST_ROUNDS, _SECONDS_EACH_INSTANCE = 5, 5, 0.5
+_INSTANCES, _SECONDS_EACH_INSTANCE = 5, 0.5
+_LOOP_CALLS, _LOOP_MS = 20, 100
 # The output error may be this many times the reported one, plus this margin.
 _ERROR_FACTOR, _ERROR_MARGIN = 2, 0.02
 
@@ -78,16 +80,16 @@ def overflows(probe: Path | bytes) -> bool:
     return bool((sums != 64 * 255 * 127).any())
 
 
-def _runner(session: onnxruntime.InferenceSession, arrays: list[np.ndarray]) -> Callable[[], Any]:
+def runner(session: onnxruntime.InferenceSession, arrays: list[np.ndarray]) -> Callable[[], Any]:
     """Return a function that runs the session. Inputs go by order, as names may differ."""
     names = [each.name for each in session.get_inputs()]
     return partial(session.run, None, dict(zip(names, arrays, strict=True)))
 
 
-def _examples(folder: Path) -> list[list[np.ndarray]]:
+def read_calls(file: Path) -> list[list[np.ndarray]]:
     """Read the saved calls' arguments. The first call is the one to time."""
     calls = defaultdict(list)
-    with np.load(folder / EXAMPLES) as arrays:
+    with np.load(file) as arrays:
         for name in arrays.files:
             calls[name.split("_")[0]].append(arrays[name])
     return list(calls.values())
@@ -96,18 +98,24 @@ def _examples(folder: Path) -> list[list[np.ndarray]]:
 def _timings(files: list[Path], arrays: list[np.ndarray], threads: int | None) -> list[dict]:
     """Time the files in turns, and give each one's latency and its speed-up over the first."""
 
-    def ms(run: Callable[[], Any]) -> float:
-        run()
-        start = time.perf_counter()
-        run()
-        return 1e3 * (time.perf_counter() - start)
+    def loop(run: Callable[[], Any]) -> list[float]:
+        times: list[float] = []
+        while len(times) < _LOOP_CALLS and sum(times) < _LOOP_MS:
+            start = time.perf_counter()
+            run()
+            times.append(1e3 * (time.perf_counter() - start))
+        return times
+
+    def steady_ms(run: Callable[[], Any]) -> float:
+        loop(run)
+        return float(np.median(loop(run)))
 
     rounds: list[list[float]] = []
     for _ in range(_INSTANCES):
-        runs = [_runner(open_session(file, threads), arrays) for file in files]
-        end, least = time.perf_counter() + _SECONDS_EACH_INSTANCE, len(rounds) + _LEAST_ROUNDS
-        while len(rounds) < least or time.perf_counter() < end:
-            rounds.append([ms(run) for run in runs])
+        runs = [runner(open_session(file, threads), arrays) for file in files]
+        end = time.perf_counter() + _SECONDS_EACH_INSTANCE
+        while time.perf_counter() < end:
+            rounds.append([*map(steady_ms, runs)])
     times = np.array(rounds).T
     return [
         {"latency_ms": float(np.median(each)), "speedup": float(np.median(times[0] / each))}
@@ -125,7 +133,10 @@ def profile(folder: Path, threads: int | None) -> dict:
         for name, times in zip(names, found, strict=True):
             copies[name].append(usual_time(times))
         layers.update({name: float(np.median(times)) for name, times in copies.items()})
-    timed, files = _examples(folder)[0], [folder / file for file in manifest["models"].values()]
+    timed, files = (
+        read_calls(folder / EXAMPLES)[0],
+        [folder / file for file in manifest["models"].values()],
+    )
     return {
         "version": manifest["version"],
         "model": manifest["model"],
@@ -141,7 +152,7 @@ def profile(folder: Path, threads: int | None) -> dict:
 
 def check(folder: Path, result: Path, threads: int | None) -> dict:
     report = json.loads((result / "report.json").read_bytes())
-    files, calls = [folder / ORIGINAL, result / "model.onnx"], _examples(folder)
+    files, calls = [folder / ORIGINAL, result / "model.onnx"], read_calls(folder / EXAMPLES)
     threads = threads or report.get("target", {}).get("threads")
     error = _output_error([open_session(file, threads) for file in files], calls)
     original, small = _timings(files, calls[0], threads)
@@ -164,7 +175,7 @@ def _output_error(sessions: list[onnxruntime.InferenceSession], calls: list[list
     """Return the second session's output error, relative to the norm of the first's outputs."""
     sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for arrays in calls:
-        pairs = zip(*(_runner(each, arrays)() for each in sessions), strict=True)
+        pairs = zip(*(runner(each, arrays)() for each in sessions), strict=True)
         for number, (old, new) in enumerate(pairs):
             if old.dtype.kind == "f" and old.shape == new.shape:
                 old, new = (each[np.isfinite(old)].astype(float) for each in (old, new))

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -9,50 +11,91 @@ import onnxruntime
 import torch
 from torch import nn
 
-from secateurs._data import trees
-from secateurs._data.calls import Call, as_array
+from secateurs._data.calls import Call
 from secateurs._data.scratch import Scratch
 from secateurs._fit.statistics import LayerStatistics
+from secateurs._progress import Progress
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime import on_device
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
-from secateurs._runtimes.onnxruntime.export import export
+from secateurs._runtimes.onnxruntime.export import FILE_NAME, export
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
+from secateurs._runtimes.onnxruntime.module import OnnxModule, graph_of, inputs_of
+from secateurs._runtimes.onnxruntime.probe import write_calls, write_probe
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.sessions import Session, providers
 from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_process
-from secateurs._runtimes.protocol import DYNAMIC_INT8, FLOAT16, INT4, STATIC_INT8, Artifact, Runtime
+from secateurs._runtimes.openvino.runtime import OpenVinoRuntime
+from secateurs._runtimes.protocol import (
+    DYNAMIC_INT8,
+    FLOAT16,
+    INT4,
+    STATIC_INT8,
+    Artifact,
+    DeclaredInput,
+    ModuleArtifact,
+    ModuleRuntime,
+)
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import Timing, repeat_briefly, time_in_sequence, time_instances
+from secateurs._runtimes.workload import Workload
 
 # A larger model's time varies between processes, and is worth the second that starting one takes.
 _TIMED_APART_BYTES = 32e6
 
 
-class OnnxRuntime(Runtime):
-    operator_ns = 1500
+class OnnxRuntime(ModuleRuntime):
+    file_names = FILE_NAME, f"{FILE_NAME}.data"
     fuses_convolutions = True
 
     def __init__(self, target: Target) -> None:
-        self.target = target
+        super().__init__(target)
         self._on_cpu = torch.device(target.device).type == "cpu"
         self.precisions = (STATIC_INT8, DYNAMIC_INT8, INT4) * self._on_cpu + (FLOAT16,)
 
-    def build(self, model: nn.Module, example: Call, others: Sequence[Call] = ()) -> OnnxArtifact:
+    def build(self, model: nn.Module, workload: Workload, tokenizer: Any = None) -> OnnxArtifact:
         providers(self.target)  # A missing GPU is an error before the export, not after it.
-        exported = export(model, example, others=others, keep_float16=not self._on_cpu)
-        return OnnxArtifact(model, example, self.target, exported)
+        call, others = workload.calls[0], workload.others
+        exported = export(model, call, others=others, keep_float16=not self._on_cpu)
+        built = OnnxArtifact(model=model, workload=workload, target=self.target, exported=exported)
+        return built.on_accepted_calls()
 
-    def timings(self, original: Artifact, others: list[Artifact], is_rough: bool) -> list[Timing]:
+    def open(self, file: Path) -> OnnxModule:
+        return OnnxModule(file, self.target)
+
+    @classmethod
+    def opens(cls, file: Path) -> bool:
+        """People give ONNX files any name."""
+        return not OpenVinoRuntime.claims(file)
+
+    @classmethod
+    def declared_inputs(cls, file: Path) -> dict[str, DeclaredInput]:
+        return inputs_of(file, graph_of)
+
+    def timings(
+        self, original: Artifact, others: list[Artifact], workload: Workload, is_rough: bool
+    ) -> list[Timing]:
         assert isinstance(original, OnnxArtifact)
         if not self._on_cpu or original.size < _TIMED_APART_BYTES:
-            return super().timings(original, others, is_rough)
-        files = [TimedFile(str(original.exported.file), original.timed_lengths)]
-        files += [TimedFile(str(x.exported.file), {}) for x in others if x.exported]
-        arrays, scratch = map(as_array, trees.tensors(original.call)), Scratch()
-        np.savez(inputs := scratch.path / "inputs.npz", *arrays)
+            return super().timings(original, others, workload, is_rough)
+        files = [TimedFile(str(original.exported.file), original.constant_lengths(workload))]
+        files += [
+            TimedFile(str(x.exported.file), {}) for x in others if isinstance(x, OnnxArtifact)
+        ]
+        write_calls(workload.calls, inputs := (_scratch := Scratch()).path / "inputs.npz")
         return time_instances(partial(in_new_process, files, inputs, self.target.threads), is_rough)
+
+    def write_probe(
+        self,
+        model: nn.Module,
+        calls: list[Call],
+        precisions: list[str],
+        folder: Path,
+        progress: Progress,
+    ) -> None:
+        progress.say("Exporting the original")
+        write_probe(self.build(model, Workload(calls[:1])), calls, precisions, folder, progress)
 
     def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
         measure = self._by_profiler if self._on_cpu else self._by_clock
@@ -60,7 +103,7 @@ class OnnxRuntime(Runtime):
 
     def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:
         if method == FLOAT16:
-            is_half = original and original.exported and original.exported.is_float16
+            is_half = isinstance(original, OnnxArtifact) and original.exported.is_float16
             return "The model is in float16 already." if is_half else None
         if not self._on_cpu:
             return (
@@ -71,7 +114,7 @@ class OnnxRuntime(Runtime):
 
     def quantizer(
         self,
-        artifact: Artifact,
+        artifact: ModuleArtifact,
         calls: Sequence[Call],
         statistics: Mapping[str, LayerStatistics],
     ) -> OnnxQuantizer:

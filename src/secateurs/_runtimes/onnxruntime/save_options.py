@@ -1,9 +1,6 @@
 """Applying the options of `Result.save` to an ONNX file: names, opset and metadata."""
 
-import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import onnx
 import onnx_ir
@@ -12,31 +9,12 @@ from onnx_ir.passes.common import NameFixPass
 from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.scratch import Scratch
-from secateurs._errors import SecateursError, require_integer, summarise
+from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.onnxruntime.export import Export
 from secateurs._runtimes.onnxruntime.exporters import opset_of
 from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.saving import SaveOptions, copy_files
 from secateurs._runtimes.target import Target
-
-
-@dataclass(frozen=True)
-class SaveOptions:
-    input_names: Sequence[str] | None = None
-    output_names: Sequence[str] | None = None
-    opset: int | None = None
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    call: Call | None = None  # to export in place of the measured one
-
-    def __post_init__(self) -> None:
-        for option in ("input_names", "output_names"):
-            names = getattr(self, option)
-            is_list = isinstance(names, list | tuple)
-            if not (names is None or (is_list and all(n and isinstance(n, str) for n in names))):
-                raise SecateursError(f"{option} must be a list of names, but got {names!r}.")
-        if self.opset is not None:
-            require_integer("opset", self.opset, 1)
-        if not isinstance(self.metadata, Mapping):
-            raise SecateursError(f"metadata must be a mapping, but got {self.metadata!r}.")
 
 
 def with_save_options(exported: Export, wanted: SaveOptions) -> Export:
@@ -81,6 +59,5 @@ def converted(exported: Export, call: Call, opset: int) -> Export:
 
 def _copied(exported: Export) -> Export:
     copy = replace(exported, folder=Scratch())
-    for file in exported.files:
-        shutil.copyfile(file, copy.folder.path / file.name)
+    copy_files(exported.files, copy.folder.path)
     return copy

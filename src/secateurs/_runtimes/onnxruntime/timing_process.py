@@ -8,14 +8,11 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from secateurs._errors import SecateursError
-from secateurs._runtimes.onnxruntime.on_device import open_session
+from secateurs._runtimes.onnxruntime.on_device import open_session, read_calls, runner
 from secateurs._runtimes.timing import Instance, take_turns
 
 
@@ -25,7 +22,7 @@ class TimedFile(NamedTuple):
 
 
 def in_new_process(files: Sequence[TimedFile], inputs: Path, threads: int | None) -> Instance:
-    """`inputs` is an .npz file with the arrays of one call, in their order."""
+    """`inputs` holds the arrays of the calls."""
     job = json.dumps([files, str(inputs), threads and int(threads)])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     command = [sys.executable, "-P", "-m", __name__, job]
@@ -38,14 +35,9 @@ def in_new_process(files: Sequence[TimedFile], inputs: Path, threads: int | None
 
 def _main() -> None:
     files, inputs, threads = json.loads(sys.argv[1])
-    arrays, runs = [*np.load(inputs).values()], []
-    for file, lengths in files:
-        session = open_session(Path(file), threads, lengths=lengths)
-        feed = {each.name: x for each, x in zip(session.get_inputs(), arrays, strict=True)}
-        runs.append(partial(session.run, None, feed))
-    # One call a turn. Over several, a result that fits the CPU's cache gains another tenth, which
-    # it would lose again wherever anything else runs between its calls.
-    print(json.dumps(take_turns(runs, seconds_each=0)))
+    calls = read_calls(Path(inputs))
+    sessions = [open_session(Path(file), threads, lengths=lengths) for file, lengths in files]
+    print(json.dumps(take_turns([[runner(each, x) for x in calls] for each in sessions])))
 
 
 if __name__ == "__main__":

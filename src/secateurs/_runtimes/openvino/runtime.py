@@ -1,8 +1,10 @@
 """Building, quantizing and timing for OpenVINO on a CPU."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from onnx import ModelProto
@@ -17,20 +19,66 @@ from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
+from secateurs._runtimes.onnxruntime.module import OnnxModule, inputs_of
 from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
-from secateurs._runtimes.openvino.session import CompiledModel, library, write_ir
-from secateurs._runtimes.protocol import STATIC_INT8, Artifact, Quantization, Runtime
+from secateurs._runtimes.onnxruntime.save_options import with_save_options
+from secateurs._runtimes.openvino.session import (
+    FILE_NAME,
+    WEIGHTS_NAME,
+    CompiledModel,
+    library,
+    write_ir,
+)
+from secateurs._runtimes.protocol import (
+    STATIC_INT8,
+    Artifact,
+    DeclaredInput,
+    ModuleArtifact,
+    ModuleRuntime,
+    Quantization,
+)
+from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import time_in_sequence
+from secateurs._runtimes.workload import Workload
+
+_RUN = """import openvino
+
+compiled = openvino.Core().compile_model("openvino_model.xml", "CPU")
+outputs = compiled(inputs).to_tuple()"""
+_USAGE = [("With NumPy arrays by name as `inputs`:", _RUN)]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class OpenVinoArtifact(OnnxArtifact):
+    finished: Scratch | None = None  # OpenVINO's files of a saved result, which has no ONNX file
+
     @cached_property
     def size(self) -> int:
         return write_ir(self.exported.file, (_ := Scratch()).path)
+
+    def with_model(self, model: nn.Module) -> Self:
+        return replace(super().with_model(model), finished=None)
+
+    def save(self, folder: Path, options: SaveOptions) -> Saved:
+        if self.finished:
+            options.require_none()
+            return Saved(copy_files(self.finished.path.iterdir(), folder), _USAGE)
+        exported, notes = self.export_for(options)
+        exported = with_save_options(exported, options)
+        return Saved(write_ir(exported.file, folder), _USAGE, [*notes, *exported.notes])
+
+    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+        copy_files((folder / x for x in OpenVinoRuntime.file_names), (finished := Scratch()).path)
+        return replace(self, model=model, finished=finished)
+
+
+class _IrModule(OnnxModule):
+    def counts(self, call: Call) -> dict[str, Any]:
+        files = self.file, self.file.with_suffix(".bin")
+        return {"size_mb": sum(each.stat().st_size for each in files) / 1e6}
 
 
 class _StaticQuantizer(OnnxQuantizer):
@@ -57,8 +105,8 @@ class _StaticQuantizer(OnnxQuantizer):
         return int8.statically(model, [*linked, *nodes], ranges, quantization.weight_bits)
 
 
-class OpenVinoRuntime(Runtime):
-    operator_ns = 1500
+class OpenVinoRuntime(ModuleRuntime):
+    file_names = FILE_NAME, WEIGHTS_NAME
     fuses_convolutions = True
     precisions = (STATIC_INT8,)
 
@@ -67,14 +115,28 @@ class OpenVinoRuntime(Runtime):
         if target.device != "cpu":
             raise SecateursError(f"OpenVINO is measured on the CPU. Use {option('device', 'cpu')}.")
 
+    def open(self, file: Path) -> OnnxModule:
+        return (_IrModule if self.claims(file) else OnnxModule)(file, self.target)
+
+    @classmethod
+    def opens(cls, file: Path) -> bool:
+        """It runs ONNX files too."""
+        return True
+
+    @classmethod
+    def declared_inputs(cls, file: Path) -> dict[str, DeclaredInput]:
+        return inputs_of(file, lambda file: CompiledModel(file, None).as_graph())
+
     def build(
-        self, model: nn.Module, example: Call, others: Sequence[Call] = ()
+        self, model: nn.Module, workload: Workload, tokenizer: Any = None
     ) -> OpenVinoArtifact:
+        exported = export(model, workload.calls[0], others=workload.others)
         artifact = OpenVinoArtifact(
-            model, example, self.target, export(model, example, others=others)
+            model=model, workload=workload, target=self.target, exported=exported
         )
         try:
-            artifact.open()()
+            artifact = artifact.on_accepted_calls()
+            artifact.runs(artifact.workload)[0]()
         except RuntimeError as error:
             raise SecateursError(
                 f"OpenVINO cannot run this model ({summarise(error)}). Use "
@@ -89,7 +151,10 @@ class OpenVinoRuntime(Runtime):
         return None if method == "int8" else f"{method} is not written for OpenVINO. Use 'int8'."
 
     def quantizer(
-        self, artifact: Artifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
+        self,
+        artifact: ModuleArtifact,
+        calls: Sequence[Call],
+        statistics: Mapping[str, LayerStatistics],
     ) -> OnnxQuantizer:
         assert isinstance(artifact, OnnxArtifact)
         return _StaticQuantizer(artifact, calls, statistics)

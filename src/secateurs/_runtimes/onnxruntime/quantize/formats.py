@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secateurs._allocate.knapsack import knapsack
 from secateurs._fit.rounding import Grid, block_grid, nearest
+from secateurs._knapsack import knapsack
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
 _SAMPLED_ROWS = 2048

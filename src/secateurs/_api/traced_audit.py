@@ -1,0 +1,134 @@
+"""Judging a traced model's candidates on the held-out examples: for the search, and the report."""
+
+from dataclasses import replace
+
+from secateurs._api.job import Options
+from secateurs._audit.batch_size import batch_size_notes
+from secateurs._audit.comparison import function_figures
+from secateurs._audit.costs.layers import layer_figures
+from secateurs._audit.drop import Drop, as_drop, measure_drop
+from secateurs._audit.expected_drop import steadier_drop
+from secateurs._audit.findings.quality import MAX_DROP, AuditOptions
+from secateurs._audit.held_out import HeldOut
+from secateurs._audit.own_metric import (
+    MOST_CALLS,
+    MetricFunction,
+    compare_by_function,
+    function_name,
+)
+from secateurs._audit.task_metrics.reporting import compare_or_explain
+from secateurs._data.calls import Predictor
+from secateurs._data.overlap import OverlapCheck
+from secateurs._errors import SecateursError
+from secateurs._methods.baseline import Baseline
+from secateurs._report.figures import Figures, merged
+from secateurs._runtimes.protocol import ModuleArtifact
+from secateurs._runtimes.target import torch_threads
+from secateurs._search.budget import WholeFrontier
+from secateurs._search.space import Candidate
+from secateurs._store.memo import remembering
+
+_SEED = MOST_CALLS  # It follows the report's seeds, so that a metric's episodes are other ones.
+
+
+class TracedAudit:
+    def __init__(self, baseline: Baseline, held_out: HeldOut, options: Options) -> None:
+        self._baseline, self._held_out, self._options = baseline, held_out, options
+        self._original, self._expected = baseline.artifact, baseline.original_outputs
+        self._max_drop, self._divisible = options.budget.max_drop, baseline.calibration.divisible
+        scoring = held_out.scoring
+        self._deciding = scoring if scoring and scoring.decides else held_out.metric
+
+    def require_measurable_drop(self) -> None:
+        """Compare the original with itself, so that what would fail at the end fails now."""
+        if self._max_drop is None:
+            return
+        metric, outputs = self._deciding, self._expected
+        try:
+            if callable(metric):
+                models = [self._original.as_module] * 2
+                compare_by_function(metric, models, self._held_out.for_metric, 0)
+            elif (drop := measure_drop(outputs, outputs, self._held_out.batches, metric)).at_chance:
+                raise SecateursError(
+                    f"The original's {drop.name} is {drop.original:.3g}, which is no better than "
+                    "guessing. Check the labels and the preprocessing, or leave the labels out."
+                )
+        except SecateursError as error:
+            raise SecateursError(f"max_drop cannot be measured. {error}") from error
+
+    def drop(self, artifact: ModuleArtifact) -> Drop:
+        data = self._held_out.for_search
+        if callable(self._deciding):
+            models = [self._original.as_module, artifact.as_module]
+            paired = compare_by_function(self._deciding, models, data, _SEED, self._max_drop)
+            return as_drop(function_name(self._deciding), paired)
+        original = candidate = self._expected
+        if artifact is not self._original:
+            candidate = remembering(artifact.predictor(self._divisible))
+        counted = measure_drop(original, candidate, data, self._deciding, self._held_out.subgroups)
+        steadier = steadier_drop(counted, original, candidate, data)
+        return replace(steadier, worst_group=counted.worst_group) if steadier else counted
+
+    def figures(self, candidate: Candidate) -> Figures:
+        """What cannot be judged leaves a note."""
+        held_out, calibration, options = self._held_out, self._baseline.calibration, self._options
+        metric, artifact = held_out.metric, candidate.artifact
+        asked = AuditOptions(
+            metric if isinstance(metric, str) else None,
+            MAX_DROP if self._max_drop is None else self._max_drop,
+            held_out.subgroups,
+            shown=options.show_examples,
+            on_a_part=True,
+        )
+        predictor = artifact.predictor(self._divisible)
+        is_chosen_by_drop = options.budget.wants_fastest or isinstance(
+            options.budget, WholeFrontier
+        )
+        outputs = remembering(predictor) if is_chosen_by_drop else predictor
+        batches = options.progress.over(held_out.batches, "Comparing the result with the original")
+        overlap = OverlapCheck(calibration.batches, self._divisible)
+        if held_out.origin != "calibration":  # which has a note of its own
+            batches = overlap.counted(batches)
+        quality = compare_or_explain(held_out.scoring, self._expected, outputs, batches, asked)
+        with torch_threads(artifact.target.threads):
+            layers = layer_figures(self._original.model, artifact.model, self._original.call)
+        notes = (*held_out.notes, *overlap.notes(), *predictor.notes, *self._batch_notes(artifact))
+        facts = Figures(
+            evaluated_on=held_out.origin,
+            calibration_examples=calibration.count,
+            layers=layers,
+            notes=notes,
+        )
+        if callable(metric):
+            return merged(facts, quality, self._by_function(metric, artifact, asked))
+        if is_chosen_by_drop and candidate.config and quality.metric_name == "accuracy":
+            return merged(facts, quality, self._expected_drop(outputs))
+        return merged(facts, quality)
+
+    def _by_function(
+        self, metric: MetricFunction, artifact: ModuleArtifact, asked: AuditOptions
+    ) -> Figures:
+        models = [self._original.as_module, artifact.as_module]
+        try:
+            return function_figures(
+                metric, models, self._held_out.for_metric, asked, self._max_drop
+            )
+        except SecateursError as error:
+            if self._max_drop is not None:
+                raise SecateursError(f"max_drop cannot be measured. {error}") from error
+            return Figures(notes=(f"The verdict does not rest on your metric. {error}",))
+
+    def _expected_drop(self, candidate: Predictor) -> Figures:
+        counted = measure_drop(self._expected, candidate, self._held_out.batches, "accuracy")
+        if not (found := steadier_drop(counted, self._expected, candidate, self._held_out.batches)):
+            return Figures()
+        margin = 1.96 * (found.standard_error or 0)
+        interval = max(found.drop - margin, 0), found.drop + margin
+        return Figures(expected_drop=found.drop, expected_drop_interval=interval)
+
+    def _batch_notes(self, artifact: ModuleArtifact) -> list[str]:
+        """Say so if the artifact, which was judged at the timed batch size, is worse in batches."""
+        if not (artifact.int8_layers and self._divisible):
+            return []
+        losses = (self._baseline.divergence(artifact.predictor(x)) for x in (True, False))
+        return batch_size_notes(artifact.call.size, *losses)

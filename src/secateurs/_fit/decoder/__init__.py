@@ -1,0 +1,1 @@
+"""Running and measuring a decoder one block at a time."""

@@ -1,1 +1,0 @@
-"""Shrinking and auditing models that generate text with a KV cache, one block at a time."""

@@ -1,0 +1,1 @@
+"""A traced model's MACs, parameters, bytes and time, as functions of the options."""

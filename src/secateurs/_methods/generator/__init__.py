@@ -1,0 +1,1 @@
+"""Quantizing and cutting a model that generates, block by block."""

@@ -1,0 +1,72 @@
+"""What `methods=` and the budget mean for a model that generates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from secateurs._data.decoders import matrix_of
+from secateurs._data.models import count_parameters
+from secateurs._errors import SecateursError, option, option_name
+from secateurs._fit.decoder.stack import Stack
+from secateurs._fit.weight_types import WeightType
+from secateurs._methods.registry import AUTO, require_budget_for
+from secateurs._search.budget import SIZE, TIME, Budget
+
+_METHODS = {AUTO, "prune", "int8", "int4", "vocabulary"}
+_SMALL_BITS = 4.5  # Under a size budget that allows so many bits a weight, no cut can pay.
+_FLOAT_STEP = 16
+# The bits for each weight in llama.cpp's Q4_K_M, whose own types need rows that 256 divides.
+_Q4_K_M_BITS, _Q4_K_M_FALLBACK_BITS, _K_TILE = 4.9, 6.1, 256
+
+
+@dataclass(frozen=True)
+class GeneratorMethods:
+    names: frozenset[str]
+    asked: Budget
+    uniform: bool
+
+    def __post_init__(self) -> None:
+        if unsuited := sorted(self.names - _METHODS):
+            raise SecateursError(
+                f"The method '{unsuited[0]}' cannot be used with a KV cache. Use "
+                f"{option('methods', 'auto')}, or any of {sorted(_METHODS - {AUTO})}."
+            )
+        if self.uniform and self.names & {"prune", "vocabulary"}:
+            raise SecateursError(
+                f"With a KV cache, cuts are not made uniform. Leave out {option('uniform', True)}, "
+                f"or only quantize with {option('methods', 'auto')}."
+            )
+        if self.asked.counted and not (self.prunes or "vocabulary" in self.names):
+            raise SecateursError(
+                "Quantization changes neither MACs nor parameters. Add 'prune' to "
+                f"{option_name('methods')}."
+            )
+        require_budget_for(self.names & {"prune", "vocabulary"}, self.asked)
+
+    @property
+    def prunes(self) -> bool:
+        return bool(self.names & {AUTO, "prune"}) and not (self.uniform or self.asked.is_empty)
+
+    def budget(self, stack: Stack, float_size: int, float_bits: float) -> Budget:
+        """Return the user's, or without one about the size of Q4_K_M."""
+        if not self.asked.is_empty:
+            return self.asked
+        has_k_types = matrix_of(stack.table).shape[1] % _K_TILE == 0
+        bits = _Q4_K_M_BITS if has_k_types else _Q4_K_M_FALLBACK_BITS
+        weights = sum({key: matrix_of(x).numel() for x, key in stack.keys.items()}.values())
+        return Budget(size_mb=(float_size - weights * (float_bits - bits) / 8) / 1e6)
+
+    def types(self, offered: Sequence[WeightType]) -> list[WeightType]:
+        """The name "int8" stands for the 8-bit types, and "int4" for all of them."""
+        if "int4" in self.names or (AUTO in self.names and self.asked.costs & {TIME, SIZE}):
+            return [*offered]
+        return [each for each in offered if each.bits >= 8 and "int8" in self.names]
+
+    def width_step(self, stack: Stack, types: list[WeightType]) -> int | None:
+        """Return what widths must be multiples of, or None if nothing is to be pruned."""
+        bits = min((each.bits for each in types), default=math.inf)
+        roomy = count_parameters(stack.model) * max(bits, _SMALL_BITS) / 8e6
+        if not self.prunes or (self.asked.costs == {SIZE} and (self.asked.size_mb or 0) > roomy):
+            return None
+        width = matrix_of(stack.table).shape[1]
+        return max((each.tile for each in types if width % each.tile == 0), default=_FLOAT_STEP)

@@ -1,0 +1,256 @@
+"""Cutting and rounding a decoder block by block, so that each makes up for those before it.
+
+Two streams of hidden states go through the blocks: the original's, and that of the model as rounded
+so far. Each block's last layer is refitted to bring the second back to the first.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secateurs._data.decoders import Passage, in_float32, matrix_of
+from secateurs._data.models import count_parameters, throwaway
+from secateurs._data.spool import Spool
+from secateurs._fit.decoder.sensitivity import Sensitivity, damping_for
+from secateurs._fit.decoder.stack import Context, Stack, linear_layers, narrowing, watching
+from secateurs._fit.moments import Gram
+from secateurs._fit.precision import rounded_products
+from secateurs._fit.repair.refit import is_for_validation
+from secateurs._fit.repair.ridge import Fold, best_fit
+from secateurs._fit.tiled_rounding import Compensation, compensation, with_compensation
+from secateurs._fit.weight_types import Rounded, Scales, WeightType, to_nearest
+from secateurs._graph.surgery.apply import apply_cut
+from secateurs._methods.generator.decisions import DecoderEdit
+from secateurs._process_group import ProcessGroup
+from secateurs._progress import Progress
+from secateurs._store.workdir import Workdir
+
+_TABLE_ROWS_AT_ONCE = 16384
+
+
+@dataclass
+class RoundedWeights:
+    """The finished matrices by name, which move to disk as they add up."""
+
+    refitted: dict[str, Tensor] = field(default_factory=dict)  # of narrowed layers, in float
+    _stored: Spool[list[Tensor]] = field(default_factory=Spool)
+    _places: dict[str, tuple[int, WeightType]] = field(default_factory=dict)
+
+    def add(self, key: str, matrix: Rounded) -> None:
+        self._places[key] = len(self._stored), matrix.type
+        self._stored.append([matrix.codes, *(each.half() for each in matrix.scales)])
+
+    def __call__(self, key: str) -> Rounded | None:
+        if key not in self._places:
+            return None
+        place, kind = self._places[key]
+        codes, *scales = self._stored[place]
+        return Rounded(kind, codes, Scales(*(each.float() for each in scales)))
+
+
+@dataclass(frozen=True)
+class _Streams:
+    contexts: Spool[Context]
+    original: Spool[Tensor]
+    rounded: Spool[Tensor]
+
+
+@dataclass(frozen=True)
+class Rounder:
+    stack: Stack
+    sensitivity: Sensitivity
+    passages: Sequence[Passage]
+    workdir: Workdir
+    group: ProcessGroup
+    progress: Progress
+
+    def __call__(self, edit: DecoderEdit) -> RoundedWeights:
+        stack, weights = self.stack, RoundedWeights()
+        inside = {
+            stack.key(n, name) for n, shape in enumerate(stack.shapes) for name in shape.inputs
+        }
+        layers = {key: module for module, key in stack.keys.items()}
+        self.progress.say("Rounding the token table")
+        for key in edit.types.keys() - inside:
+            weights.add(key, self._outside_the_blocks(key, matrix_of(layers[key]), edit.types[key]))
+        streams = _Streams(Spool(), Spool(), Spool())
+        with (
+            closing(streams.contexts),
+            closing(streams.original),
+            closing(streams.rounded),
+            rounded_products(count_parameters(stack.model)),
+        ):
+            self._enter(streams, weights(stack.keys[stack.table]))
+            for number in self.progress.over(range(len(stack.blocks)), "Rounding the blocks"):
+                with in_float32(stack.blocks[number]):
+                    self._block(number, edit, streams, weights)
+        if edit.tokens is not None:
+            for key in {stack.keys[stack.table], stack.keys[stack.head]} & edit.types.keys():
+                whole = weights(key)
+                assert whole is not None
+                weights.add(key, whole.rows(torch.tensor(edit.tokens.ids)))
+        return weights
+
+    def _outside_the_blocks(self, key: str, matrix: Tensor, kind: WeightType) -> Rounded:
+        if (
+            gram := self.sensitivity.table_grams.get(key)
+        ) is None:  # An encoder's are not measured.
+            return to_nearest(matrix, kind, torch.ones(matrix.shape[1]))
+        how = compensation(gram, kind.tile, 0.1)
+        parts = [with_compensation(rows, kind, how) for rows in matrix.split(_TABLE_ROWS_AT_ONCE)]
+        scales = Scales(*map(torch.cat, zip(*(each.scales for each in parts), strict=True)))
+        return Rounded(kind, torch.cat([each.codes for each in parts]), scales)
+
+    def _enter(self, streams: _Streams, table: Rounded | None) -> None:
+        weight = self.stack.table.weight
+        own = self.passages[self.group.rank :: self.group.size]
+        for passage in own:
+            hidden, context = self.stack.enter(passage)
+            streams.original.append(hidden)
+            streams.contexts.append(context)
+        exact = weight.data
+        try:
+            weight.data = table.values() if table else exact
+            for passage in own:
+                streams.rounded.append(self.stack.enter(passage)[0])
+        finally:
+            weight.data = exact
+
+    def _block(
+        self, number: int, edit: DecoderEdit, streams: _Streams, weights: RoundedWeights
+    ) -> None:
+        original, shape = self.stack.blocks[number], self.stack.shapes[number]
+        if number in edit.removed:
+            _advance(streams.original, streams.contexts, number, original)
+            return
+        block, keys = (
+            throwaway(original),
+            {name: self.stack.key(number, name) for name in shape.inputs},
+        )
+        if width := edit.widths.get(number):
+            apply_cut(
+                block, narrowing(block, shape, sorted(self.sensitivity.orders[number][:width]))
+            )
+        types = {name: edit.types[key] for name, key in keys.items() if key in edit.types}
+        was_computed = list[bool]()
+
+        def compute() -> dict[str, Any]:
+            was_computed.append(True)
+            return self._fit(number, block, types, bool(width), streams)
+
+        stage = f"{edit.key}-block-{number}"
+        found: dict[str, Any] = self.workdir.remember(stage, compute, dict, dict)
+        for name, (codes, *scales) in found["rounded"].items():
+            weights.add(
+                keys[name],
+                matrix := Rounded(types[name], codes, Scales(*(x.float() for x in scales))),
+            )
+            _set_matrix(block, name, matrix.values())
+        for name, refitted in found["refitted"].items():
+            weights.refitted[keys[name]] = refitted
+            if name not in types:
+                _set_matrix(block, name, refitted.float())
+        if not was_computed:
+            _advance(streams.original, streams.contexts, number, original)
+            _advance(streams.rounded, streams.contexts, number, block)
+
+    def _fit(
+        self,
+        number: int,
+        block: nn.Module,
+        types: Mapping[str, WeightType],
+        is_narrowed: bool,
+        streams: _Streams,
+    ) -> dict[str, Any]:
+        """Round the block, advance both streams through it, and return what is to be kept."""
+        shape, rounded = self.stack.shapes[number], dict[str, Rounded]()
+        early = {name: kind for name, kind in types.items() if name != shape.last}
+        grams = self._grams(number, {shape.inputs[name] for name in early}, streams)
+        known: dict[tuple[str, int], Compensation] = {}
+        for name, kind in early.items():
+            if (key := (shape.inputs[name], kind.tile)) not in known:
+                known = {key: self._compensation(grams[key[0]].total()[0], kind)}
+            rounded[name] = with_compensation(
+                matrix_of(block.get_submodule(name)), kind, known[key]
+            )
+            _set_matrix(block, name, rounded[name].values())
+        refitted = {}
+        if shape.last and (shape.last in types or is_narrowed):
+            matrix, last = self._fit_last(number, block, types.get(shape.last), streams)
+            rounded |= {shape.last: last} if last else {}
+            refitted = {shape.last: matrix} if is_narrowed else {}
+        else:
+            _advance(streams.rounded, streams.contexts, number, block)
+        packed = {
+            name: [x.codes, *(each.half() for each in x.scales)] for name, x in rounded.items()
+        }
+        return {"rounded": packed, "refitted": refitted}
+
+    def _grams(self, number: int, names: set[str], streams: _Streams) -> dict[str, Gram]:
+        """Collect these layers' inputs while the original's stream goes through the block."""
+        block, grams = (
+            self.stack.blocks[number],
+            {name: Gram(may_keep_rows=False) for name in sorted(names)},
+        )
+        layers = {name: linear_layers(block)[name] for name in grams}
+        with watching(layers, lambda name, x, _: grams[name].add(x.flatten(0, -2)[None])):
+            _advance(streams.original, streams.contexts, number, block)
+        self.group.average([strip for each in grams.values() for strip in each.strips()])
+        return grams
+
+    def _fit_last(
+        self, number: int, block: nn.Module, kind: WeightType | None, streams: _Streams
+    ) -> tuple[Tensor, Rounded | None]:
+        name = self.stack.shapes[number].last
+        assert name is not None
+        before = matrix_of(layer := block.get_submodule(name))
+        folds = [Fold(Gram(may_keep_rows=False)) for _ in range(2)]
+        with closing(Spool[Tensor]()) as inputs:
+            with watching({name: layer}, lambda _, x, __: inputs.append(x)):
+                _advance(streams.rounded, streams.contexts, number, block)
+            for n, (x, output, target) in enumerate(
+                zip(inputs, streams.rounded, streams.original, strict=True)
+            ):
+                # The next norm divides by the size of the state, which at the first token is huge.
+                weight = target[0].square().mean(1).clamp_min(1e-12).reciprocal()
+                stretch = torch.arange(len(weight)) // 16 + n
+                for fold, rows in zip(
+                    folds, (~is_for_validation(stretch), is_for_validation(stretch)), strict=True
+                ):
+                    fold.add(x[:, rows], (target - output)[:, rows], weight[rows])
+            self.group.average(
+                [x for f in folds for x in (*f.gram.strips(), f.cross) if x is not None]
+            )
+            fit = best_fit(folds[0], folds[1], with_offset=False)
+            matrix = before + fit.change[0, :-1].T if fit else before
+            del fit
+            rounded = None
+            if kind:
+                gram = folds.pop().gram.total().add_(folds.pop().gram.total())[0, :-1, :-1]
+                rounded = with_compensation(matrix, kind, self._compensation(gram, kind))
+            change = (rounded.values() if rounded else matrix) - before
+            for n, x in enumerate(inputs):
+                streams.rounded[n] = streams.rounded[n] + x @ change.T
+        return matrix, rounded
+
+    def _compensation(self, gram: Tensor, kind: WeightType) -> Compensation:
+        tokens = sum(len(each.ids) for each in self.passages)
+        return compensation(gram, kind.tile, damping_for(len(gram), tokens))
+
+
+def _advance(
+    states: Spool[Tensor], contexts: Spool[Context], number: int, block: nn.Module
+) -> None:
+    for n, context in enumerate(contexts):
+        states[n] = context.run(number, block, states[n])
+
+
+def _set_matrix(block: nn.Module, name: str, matrix: Tensor) -> None:
+    """The layer's weight is replaced and not overwritten, since it is shared with the original."""
+    layer: Any = block.get_submodule(name)
+    layer.weight.data = torch.empty_like(layer.weight.data)
+    matrix_of(layer).copy_(matrix)

@@ -1,0 +1,173 @@
+"""The search space of a generator: the types of its matrices and its cuts, made block by block."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from torch import nn
+
+from secateurs._audit.generation import score_tokens
+from secateurs._data.decoders import Passage, matrix_of, weight_keys
+from secateurs._data.models import count_parameters
+from secateurs._fit.decoder.sensitivity import Sensitivity
+from secateurs._fit.decoder.stack import Stack
+from secateurs._fit.weight_types import Rounded, WeightType
+from secateurs._graph.surgery.plan import Plan
+from secateurs._methods.generator.cutting import cut_model
+from secateurs._methods.generator.decisions import Allowed, Decisions, DecoderEdit, per_token_keys
+from secateurs._methods.generator.rounding import RoundedWeights
+from secateurs._methods.vocabulary.pieces import edited_tokenizer
+from secateurs._progress import Progress
+from secateurs._report.figures import Compression, Figures
+from secateurs._runtimes.generation import GeneratorArtifact, Weights
+from secateurs._runtimes.protocol import Artifact
+from secateurs._search.allocator import Config, Problem
+from secateurs._search.budget import MACS, PARAMS, TIME, Budget
+from secateurs._search.space import Candidate
+from secateurs._store.workdir import Workdir
+
+_LEAST_TO_TIME = 0.2  # the share of the weights that a type must suit
+
+
+@dataclass
+class GeneratorSpace:
+    """Every change needs the sensitivities and a pass of rounding, so all count as repairs."""
+
+    original: GeneratorArtifact
+    stack: Stack
+    budget: Budget
+    predict: Callable[[], tuple[Sensitivity, Allowed]]
+    round: Callable[[Sensitivity, DecoderEdit], RoundedWeights]
+    validation: Sequence[Passage]
+    workdir: Workdir
+    progress: Progress
+    notes: list[str] = field(default_factory=list)
+    plans: dict[Candidate, Plan] = field(default_factory=dict)
+    can_repair: bool = True
+    prefers_no_repair: bool = False
+
+    @cached_property
+    def _predicted(self) -> tuple[Sensitivity, Allowed]:
+        return self.predict()
+
+    @cached_property
+    def _decisions(self) -> Decisions:
+        return Decisions(self.stack, *self._predicted)
+
+    def precisions(self, cost: str) -> Iterator[list[Config]]:
+        return iter(())
+
+    def problem(self, uncut: Artifact, latency_ms: float, repairs: bool) -> Problem:
+        if not repairs:
+            return Problem()
+        decisions, times = self._decisions, dict[str, float]()
+        if TIME in self.budget.costs:
+            times = self.workdir.remember("types", self._type_times, dict, dict)
+        return decisions.problem(times, uncut.size, count_parameters(uncut.model))
+
+    def accepts(self, config: Config) -> bool:
+        return True
+
+    def edit(self, config: Config) -> DecoderEdit:
+        return self._decisions.edit(config) if config else DecoderEdit()
+
+    def counts(self, config: Config) -> dict[str, int]:
+        model, per_token = self._cut(self.edit(config), {})[0], per_token_keys(self.stack)
+        macs = sum(
+            matrix_of(x).numel() for x, key in weight_keys(model).items() if key in per_token
+        )
+        return {MACS: macs, PARAMS: count_parameters(model)}
+
+    def draft(self, config: Config) -> GeneratorArtifact:
+        return self._draft(self.edit(config))
+
+    def finish(self, config: Config) -> Candidate:
+        edit, artifact = self.edit(config), self.original
+        weights = self.round(self._predicted[0], edit) if config else RoundedWeights()
+        model, plan = self._cut(edit, weights.refitted)
+        if config:
+            self.progress.say("Writing the result")
+            artifact = self._written(model, edit, weights)
+        candidate = Candidate(config, artifact, Figures(compression=self._compression(edit)))
+        self.plans[candidate] = plan
+        return candidate
+
+    def refine(self, candidate: Candidate) -> Candidate:
+        return candidate
+
+    def loss(self, candidate: Candidate) -> float:
+        generator = candidate.artifact.generator()
+        return 2 * score_tokens(self.stack, generator, self.validation, self.progress).divergence
+
+    def _cut(self, edit: DecoderEdit, refitted: Mapping) -> tuple[nn.Module, Plan]:
+        orders = self._predicted[0].orders if edit.widths else {}
+        return cut_model(self.original.model, self.stack, orders, edit, refitted)
+
+    def _written(self, model: nn.Module, edit: DecoderEdit, weights: Weights) -> GeneratorArtifact:
+        tokenizer = self.original.tokens.tokenizer
+        if edit.tokens and self.original.runtime.renumbers_tokens:
+            tokenizer = edited_tokenizer(tokenizer, edit.tokens.ids, renumbered=True)
+        return self.original.with_weights(model, weights, tokenizer)
+
+    def _draft(self, edit: DecoderEdit) -> GeneratorArtifact:
+        model = self._cut(edit, {})[0]
+        shapes = {key: matrix_of(module).shape for module, key in weight_keys(model).items()}
+
+        def blank(key: str) -> Rounded | None:
+            kind, (rows, columns) = edit.types.get(key), shapes[key]
+            return Rounded.blank(kind, rows, columns, seed=[*shapes].index(key)) if kind else None
+
+        return self._written(model, edit, blank)
+
+    def _type_times(self) -> dict[str, float]:
+        """The share of the original's time for a token that one weight of each type takes.
+
+        Each type is timed as a whole model, since a few layers would stay in the CPU's cache.
+        """
+        per_token, allowed = per_token_keys(self.stack), self._predicted[1]
+        shapes = {key: matrix_of(x).shape for x, key in self.stack.keys.items() if key in per_token}
+        total = sum(each.numel() for each in shapes.values())
+        times = {allowed.float_type.name: 1 / total}
+        # The others are timed beside the first, which opens sooner than the original does.
+        base, base_share, base_time, base_types = (
+            self.original,
+            1.0,
+            1 / total,
+            dict[str, WeightType](),
+        )
+        in_order = sorted(allowed.types, key=lambda each: (each.tile, -each.bits))
+        for kind in self.progress.over(in_order, "Timing the types"):
+            suited = {key: kind for key, shape in shapes.items() if shape[1] % kind.tile == 0}
+            if (count := sum(shapes[key].numel() for key in suited)) < _LEAST_TO_TIME * total:
+                continue
+            draft = self._draft(DecoderEdit(base_types | suited))
+            share = base_share / self.original.runtime.time(base, draft, True).speedup
+            times[kind.name] = max(base_time + (share - base_share) / count, 0.02 / total)
+            if not base_types:
+                base, base_share, base_time, base_types = draft, share, times[kind.name], suited
+        timed = [each for each in (*allowed.types, allowed.float_type) if each.name in times]
+        known = np.array(sorted((each.bits, times[each.name]) for each in timed)).T
+        return {x.name: float(np.interp(x.bits, *known)) for x in allowed.types} | times
+
+    def _compression(self, edit: DecoderEdit) -> Compression:
+        bits = min((each.bits for each in edit.types.values()), default=None)
+        methods = ["prune"] * bool(edit.widths or edit.removed) + ["vocabulary"] * bool(edit.tokens)
+        methods += ["int4" if bits < 8 else "int8"] if bits else []
+        changes = []
+        if edit.widths:
+            ends = sorted({min(edit.widths.values()), max(edit.widths.values())})
+            widths = " to ".join(f"{each:,}" for each in ends)
+            changes.append(f"{len(edit.widths)} feed-forward layers keep {widths} units.")
+        if edit.removed:
+            changes.append(f"{len(edit.removed)} of {len(self.stack.blocks)} blocks are removed.")
+        if edit.tokens:
+            rows = len(matrix_of(self.stack.table))
+            changes.append(f"The vocabulary keeps {len(edit.tokens.ids):,} of {rows:,} tokens.")
+        types = {key: kind.name for key, kind in sorted(edit.types.items())}
+        return Compression(
+            (*methods,),
+            quantization="block-wise" if types else None,
+            changes=(*changes,) or None,
+            weight_types=types or None,
+        )

@@ -1,0 +1,142 @@
+"""llama.cpp as a runtime, and the writing of `model.gguf`."""
+
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from secateurs._data.decoders import end_tokens, matrix_of, weight_keys
+from secateurs._errors import SecateursError
+from secateurs._extras import optional
+from secateurs._runtimes.generation import (
+    Generator,
+    GeneratorFile,
+    GeneratorRuntime,
+    Source,
+    Vocabulary,
+    Weights,
+    Writer,
+)
+from secateurs._runtimes.llamacpp import architectures
+from secateurs._runtimes.llamacpp.architectures import FileTensor
+from secateurs._runtimes.llamacpp.packing import F16, TYPES, packed
+from secateurs._runtimes.llamacpp.session import GgufModel, open_gguf
+from secateurs._runtimes.llamacpp.vocabulary import add_vocabulary, find_splitting, pieces_of
+from secateurs._runtimes.saving import Usage
+
+FILE_NAME = "model.gguf"
+
+
+_RUN = """from llama_cpp import Llama
+
+outputs = Llama("model.gguf", verbose=False)(prompt, max_tokens=32)"""
+
+
+class LlamaCppRuntime(GeneratorRuntime):
+    file_names, float_type, types = (FILE_NAME,), F16, TYPES
+    renumbers_tokens = needs_tokenizer = True
+
+    def writer(self, model: Any, tokenizer: Any, source: Source) -> Writer:
+        return _GgufWriter(model, tokenizer)
+
+    def generator(self, file: Path, tokens: Vocabulary | None) -> Generator:
+        return open_gguf(file, self.target.threads, _pieces(tokens))
+
+    def open(self, file: Path, tokens: Vocabulary | None = None) -> GeneratorFile:
+        loaded, pieces = GgufModel(file), _pieces(tokens)
+        own = loaded.pieces if pieces else []
+        # A file may lack some of the original's tokens. Its spare rows have names of its own.
+        same = (
+            sum(map(str.__eq__, own, pieces))
+            if len(own) >= len(pieces)
+            else len({*own} & {*pieces})
+        )
+        if same < 0.9 * min(len(own), len(pieces)):
+            raise SecateursError(
+                f"'{file}' has another vocabulary than the original, so the two cannot be compared."
+            )
+        opener = partial(self.generator, file, tokens)
+        return GeneratorFile(opener, file.stat().st_size, loaded.parameters)
+
+    def vocabulary(self, file: Path) -> Vocabulary:
+        loaded = GgufModel(file)
+        return Vocabulary(loaded, loaded.size, loaded.context_length, loaded.end_tokens)
+
+    def usage(self, folder: Path) -> Usage:
+        return "Run `llama-cli -m model.gguf`, or with a text as `prompt`:", _RUN
+
+
+def _pieces(tokens: Vocabulary | None) -> list[str]:
+    if tokens is None or tokens.tokenizer is None:
+        return []
+    is_file = isinstance(tokens.tokenizer, GgufModel)
+    return tokens.tokenizer.pieces if is_file else pieces_of(tokens.tokenizer, tokens.size)
+
+
+class _GgufWriter:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        """Without a tokenizer, the files can only be timed."""
+        optional("llama_cpp")
+        if hasattr(model.get_output_embeddings(), "column_of_token"):
+            raise SecateursError(
+                "GGUF cannot hold a model that maps the original ids onto a cut vocabulary. Start "
+                "from the whole vocabulary, and name that method together with this target."
+            )
+        list(architectures.tensors_of(model))
+        self.holds_uneven_widths = architectures.holds_uneven_widths(model)
+        rows = len(model.get_input_embeddings().weight)
+        is_own = tokenizer is not None and not isinstance(tokenizer, GgufModel)
+        self._splitting = find_splitting(tokenizer, rows) if is_own else None
+        pieces = pieces_of(tokenizer, rows) if is_own else []
+        self._ends = [
+            pieces[n] for n in end_tokens(model, tokenizer if is_own else None) if n < len(pieces)
+        ]
+
+    def write(self, model: Any, tokenizer: Any, weights: Weights, folder: Path) -> None:
+        gguf, keys = optional("gguf"), weight_keys(model)
+        name = architectures.architecture_of(model)
+        writer = gguf.GGUFWriter(folder / FILE_NAME, name)
+        writer.add_name(Path(model.config.name_or_path or name).name)
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        architectures.add_settings(writer, model)
+        if self._splitting:
+            rows, ends = len(model.get_input_embeddings().weight), self._ends
+            add_vocabulary(
+                writer, tokenizer, self._splitting, rows, tokenizer.convert_tokens_to_ids(ends)
+            )
+        else:
+            writer.add_tokenizer_model("no_vocab")
+
+        # The header lists every tensor before any data, and only one is to be in memory at a time.
+        tensors, counts = [*architectures.tensors_of(model)], Counter[str]()
+        for each in tensors:
+            shape, kind = each.values.shape, "F32"
+            if each.module is not None:
+                rounded, shape = weights(keys[each.module]), matrix_of(each.module).shape
+                kind = (rounded.type if rounded else F16).name
+            block, size = gguf.GGML_QUANT_SIZES[stored := gguf.GGMLQuantizationType[kind]]
+            writer.add_tensor_info(
+                each.name, shape, np.float32, shape.numel() // block * size, stored
+            )
+            counts[kind] += shape.numel()
+        most = f"MOSTLY_{counts.most_common(1)[0][0]}"
+        kinds = gguf.LlamaFileType.__members__
+        writer.add_file_type(kinds.get(most) or kinds.get(f"{most}_M") or kinds["MOSTLY_F16"])
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for each in tensors:
+                writer.write_tensor_data(_data(each, weights, keys))
+        finally:
+            writer.close()
+
+
+def _data(tensor: FileTensor, weights: Weights, keys: dict[Any, str]) -> np.ndarray:
+    if tensor.module is None:
+        return tensor.values[tensor.rows].float().cpu().numpy()
+    if rounded := weights(keys[tensor.module]):
+        return packed(rounded.rows(tensor.rows)).numpy()
+    return matrix_of(tensor.module)[tensor.rows].half().cpu().contiguous().numpy()

@@ -1,0 +1,171 @@
+"""ONNX Runtime with a KV cache: a decoder's files, and the settings for onnxruntime-genai."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from secateurs._data.decoders import context_length, end_tokens, token_table, weight_keys
+from secateurs._data.isolation import silenced
+from secateurs._errors import SecateursError, summarise
+from secateurs._extras import optional
+from secateurs._runtimes.generation import (
+    Generator,
+    GeneratorFile,
+    GeneratorRuntime,
+    Source,
+    Vocabulary,
+    Weights,
+    Writer,
+)
+from secateurs._runtimes.onnxruntime.cached.graphs import (
+    DECODER,
+    ENCODER,
+    PAST,
+    PRESENT,
+    Graphs,
+    traced,
+)
+from secateurs._runtimes.onnxruntime.cached.operators import LOOKUP
+from secateurs._runtimes.onnxruntime.cached.session import (
+    GENAI_CONFIG,
+    is_cached_decoder,
+    open_decoder,
+)
+from secateurs._runtimes.onnxruntime.cached.weights import DATA_FILE, FLOAT, TYPES, DataFile
+from secateurs._runtimes.saving import Usage
+from secateurs._runtimes.target import Target
+
+_LONGEST_CONTEXT = 8192  # unless the target's is longer. The rotary tables grow with it.
+
+
+_RUN = """import onnxruntime_genai as genai
+
+model = genai.Model(".")
+options = genai.GeneratorParams(model)
+options.set_search_options(max_length=len(prompt_ids) + 32)
+generator = genai.Generator(model, options)
+generator.append_tokens(prompt_ids)
+while not generator.is_done():
+    generator.generate_next_token()
+outputs = generator.get_sequence(0)"""
+_WITH_ENCODER = (
+    "`encoder.onnx` gives the `cross` inputs of `model.onnx`, which returns the next token's "
+    "logits and its cache."
+)
+
+
+class CachedOnnxRuntime(GeneratorRuntime):
+    file_names, float_type, types = (DECODER, DATA_FILE, ENCODER, GENAI_CONFIG), FLOAT, TYPES
+
+    @classmethod
+    def claims(cls, file: Path) -> bool:
+        return is_cached_decoder(file)
+
+    def writer(self, model: Any, tokenizer: Any, source: Source) -> Writer:
+        return _DecoderWriter(model, source, self.target)
+
+    def generator(self, file: Path, tokens: Vocabulary | None) -> Generator:
+        return open_decoder(file, self.target.threads)
+
+    def open(self, file: Path, tokens: Vocabulary | None = None) -> GeneratorFile:
+        if not self.claims(file):
+            raise SecateursError(
+                f"'{file}' is neither a .gguf file, nor a cached decoder with {GENAI_CONFIG} or "
+                f"{ENCODER} beside it."
+            )
+        names = file.name, f"{file.name}[._]data", ENCODER, GENAI_CONFIG
+        size = sum(each.stat().st_size for name in names for each in file.parent.glob(name))
+        return GeneratorFile(partial(self.generator, file, tokens), size)
+
+    def vocabulary(self, file: Path) -> Vocabulary:
+        if not (settings := file.with_name(GENAI_CONFIG)).is_file():
+            raise SecateursError(
+                f"The original must be a module, a .gguf file, or a decoder with {GENAI_CONFIG} "
+                "beside it."
+            )
+        tokenizer = None
+        if file.with_name("tokenizer.json").is_file():
+            tokenizer = optional("transformers").AutoTokenizer.from_pretrained(file.parent)
+        try:
+            config = json.loads(settings.read_bytes())["model"]
+            ends = np.atleast_1d(config["eos_token_id"]).tolist()
+            return Vocabulary(tokenizer, config["vocab_size"], config["context_length"], ends)
+        except (LookupError, TypeError, ValueError) as error:
+            raise SecateursError(f"'{settings}' is damaged ({summarise(error)}).") from error
+
+    def has_encoder(self, file: Path) -> bool:
+        return file.with_name(ENCODER).is_file()
+
+    def usage(self, folder: Path) -> Usage:
+        if (folder / ENCODER).is_file():
+            return _WITH_ENCODER, ""
+        return "With a list of token ids as `prompt_ids`:", _RUN
+
+
+class _DecoderWriter:
+    holds_uneven_widths = True
+
+    def __init__(self, model: Any, source: Source, target: Target) -> None:
+        """`source` is an example of the encoder's inputs, if the model has an encoder."""
+        longest = max(_LONGEST_CONTEXT, target.prompt_tokens + (target.new_tokens or 0))
+        self._context = min(context_length(model) or longest, longest)
+        self._source = source
+        self._graphs: dict[Any, Graphs] = {}
+        self._traced(model)
+
+    def write(self, model: Any, tokenizer: Any, weights: Weights, folder: Path) -> None:
+        graphs, layers = self._traced(model), {key: x for x, key in weight_keys(model).items()}
+        nodes = (node for each in graphs.files.values() for node in each.graph.node)
+        tables = {node.attribute[0].s.decode() for node in nodes if node.op_type == LOOKUP}
+        with (folder / DATA_FILE).open("wb") as stream:
+            data = DataFile(stream, layers, weights)
+            for name, graph in graphs.files.items():
+                onnx.save(data.filled(graph, tables), folder / name)
+        if graphs.attentions:
+            text = json.dumps(self._genai_config(model, tokenizer, graphs), indent=2)
+            (folder / GENAI_CONFIG).write_text(text + "\n", encoding="utf-8")
+
+    def _traced(self, model: Any) -> Graphs:
+        """A graph holds the modules, and the biases and buffers, but no matrix or its width."""
+        modules = tuple((name, type(each)) for name, each in model.named_modules())
+        is_same = not any(name.endswith(("bias", "row_of_token")) for name in model.state_dict())
+        if (key := (modules, None if is_same else model)) not in self._graphs:
+            try:
+                with silenced():
+                    self._graphs = {key: traced(model, self._source, self._context)}
+            except Exception as error:
+                raise SecateursError(
+                    f"{type(model).__name__} does not export with a KV cache ({summarise(error)}). "
+                    "Leave out new_tokens to get one forward pass."
+                ) from error
+        return self._graphs[key]
+
+    def _genai_config(self, model: Any, tokenizer: Any, graphs: Graphs) -> dict[str, Any]:
+        (heads, key_heads, size), ends = graphs.attentions[0], end_tokens(model, tokenizer) or [0]
+        logits = graphs.files[DECODER].graph.output[0].type.tensor_type.shape
+        decoder = {
+            "filename": DECODER,
+            "session_options": {"provider_options": []},
+            "hidden_size": token_table(model).weight.shape[1],
+            "head_size": size,
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_heads,
+            "num_hidden_layers": len(graphs.attentions),
+            "inputs": {"input_ids": "input_ids", "attention_mask": "attention_mask"}
+            | {f"past_{each}_names": f"{PAST}.%d.{each}" for each in ("key", "value")},
+            "outputs": {"logits": "logits"}
+            | {f"present_{each}_names": f"{PRESENT}.%d.{each}" for each in ("key", "value")},
+        }
+        first = model.generation_config.bos_token_id
+        tokens = {"bos_token_id": ends[0] if first is None else first, "eos_token_id": ends}
+        # genai masks the padding in a prompt, so no token that a chat holds may stand for it.
+        tokens["pad_token_id"] = logits.dim[2].dim_value
+        return {
+            "model": {"type": "decoder", "context_length": self._context, "decoder": decoder}
+            | {"vocab_size": logits.dim[2].dim_value, **tokens},
+            "search": {"max_length": self._context, "past_present_share_buffer": True},
+        }

@@ -1,0 +1,61 @@
+"""What an artifact is told when it saves itself, and what it answers."""
+
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from secateurs._data.calls import Call
+from secateurs._errors import SecateursError, require_integer
+
+Usage = tuple[str, str]  # a sentence for the folder's README, and the lines of Python after it
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How an embedder makes one vector of its tokens."""
+
+    mode: str  # "mean" or "cls"
+    is_normalized: bool
+    width: int
+    max_length: int | None
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    input_names: Sequence[str] | None = None
+    output_names: Sequence[str] | None = None
+    opset: int | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    call: Call | None = None  # to export in place of the measured one
+    pooling: Pooling | None = None  # whose vectors the file should return too
+
+    def __post_init__(self) -> None:
+        for option in ("input_names", "output_names"):
+            names = getattr(self, option)
+            is_list = isinstance(names, list | tuple)
+            if not (names is None or (is_list and all(n and isinstance(n, str) for n in names))):
+                raise SecateursError(f"{option} must be a list of names, but got {names!r}.")
+        if self.opset is not None:
+            require_integer("opset", self.opset, 1)
+        if not isinstance(self.metadata, Mapping):
+            raise SecateursError(f"metadata must be a mapping, but got {self.metadata!r}.")
+
+    def require_none(self) -> None:
+        if self.input_names or self.output_names or self.opset or self.metadata or self.call:
+            raise SecateursError(
+                "These files are finished for their runtime, so save them without options."
+            )
+
+
+@dataclass(frozen=True)
+class Saved:
+    size: int | None = None  # of the files that the target's runtime loads
+    usage: Sequence[Usage] = ()
+    notes: Sequence[str] = ()  # for the report
+
+
+def copy_files(files: Iterable[Path], folder: Path) -> int:
+    """Return the bytes that were copied."""
+    return sum(Path(shutil.copyfile(each, folder / each.name)).stat().st_size for each in files)

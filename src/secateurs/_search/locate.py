@@ -1,0 +1,111 @@
+"""Finding the least lossy rung that meets limits on the costs, with few measurements.
+
+Time and size do not depend on the weights' values, so rungs are measured on drafts. Each has a
+regret: its loss, raised by the risk that a new timing misses the budget. So a margin is bought only
+where it is cheap. Measuring goes on while the best rung's regret may still be much higher, or
+another's much lower (the LUCB rule; Kalyanakrishnan et al., 2012).
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtr
+
+from secateurs._search.budget import TIME
+from secateurs._search.cost_curve import CostCurve
+from secateurs._search.ladder import HARD_TO_BEAT, HARMLESS, WORTH_MORE_WORK, Rung
+from secateurs._search.pace import Work
+from secateurs._search.trials import NOISE, Trials
+
+# Regrets are logarithms of losses.
+_PRICE_OF_A_MISS = 1.5  # An even chance of missing the budget is as bad as twice the loss.
+_WORTH_A_DRAFT = 0.02  # by which a new rung must beat a measured one, or the search never settles
+_CONFIDENCE = 1.3  # standard errors, so that a rung is misjudged one time in ten
+_MOST_MEASUREMENTS = 16  # On a machine with a noise of 10%, more hardly change the choice.
+
+
+class Outlook:
+    """What the measurements so far say about any rung."""
+
+    def __init__(self, trials: Trials, uncut: Sequence[Rung]) -> None:
+        self._trials, self._ladder, self._uncut = trials, trials.ladder, uncut
+        self._curves = {cost: CostCurve(trials, cost) for cost in trials.budget.limited}
+
+    def load(self, rung: Rung, errors: float = 0) -> float:
+        """The logarithm of the cost that is furthest over its limit, plus some standard errors."""
+        estimates = (curve.estimate(rung) for curve in self._curves.values())
+        return max(each.mean + errors * each.error for each in estimates)
+
+    def regret(self, rung: Rung, errors: float = 0) -> float:
+        if self.load(rung, errors) > 0:
+            return math.inf
+        regret = math.log(self._trials.loss(rung) + HARMLESS)
+        if TIME in self._curves:
+            time = self._curves[TIME].estimate(rung)
+            regret += _PRICE_OF_A_MISS * ndtr((time.mean + errors * time.error) / NOISE)
+        return regret + _WORTH_A_DRAFT * (self._trials.of(rung) is None)
+
+    def best(self, rungs: Sequence[Rung], errors: float = 0) -> Rung:
+        """Return the rung with the least regret, or the closest if none meets the budget."""
+        return min(rungs, key=lambda each: (self.regret(each, errors), self.load(each)))
+
+    def rungs(self) -> list[Rung]:
+        """List the measured rungs, and new ones on both sides of the budget."""
+        known = [each.rung for each in self._trials if each.rung.uncut in self._uncut]
+        meeting = [each for each in known if self.load(each) <= 0]
+        if any(each in self._uncut and self._trials.loss(each) <= HARD_TO_BEAT for each in meeting):
+            return known
+        best = self.best([self.rung_at(each, -NOISE) for each in self._uncut])
+        if self._ladder.consider_repairs(best, has_result=bool(meeting)):
+            return self.rungs()
+        if TIME not in self._curves:
+            return [*known, best]
+        doubt = _CONFIDENCE * self._curves[TIME].estimate(best).error
+        levels = -2 * NOISE, 0, doubt / 2 - NOISE, doubt - NOISE
+        return [*known, best, *(self.rung_at(best.uncut, each) for each in levels)]
+
+    def rung_at(self, uncut: Rung, time: float) -> Rung:
+        """Return the rung at this level of the time, which just meets the other limits."""
+        shares = {
+            cost: curve.share_at(uncut, time if cost == TIME else 0)
+            for cost, curve in self._curves.items()
+        }
+        if TIME in shares:  # Each new share costs an allocation, and none is known to within 1%.
+            shares[TIME] = math.exp(np.floor(100 * math.log(shares[TIME])) / 100)
+        return self._ladder.rung(uncut, shares)
+
+
+def locate(trials: Trials, uncut: Sequence[Rung]) -> Rung:
+    """Return the best rung that starts from one of these uncut ones."""
+    while True:
+        outlook = Outlook(trials, uncut)
+        best = outlook.best(rungs := outlook.rungs())
+        if trials.count < _MOST_MEASUREMENTS and trials.pace.allows(Work.DRAFT, best.work):
+            doubtful = _doubtful(trials, outlook, best, rungs)
+        else:  # There is no further check, so a rung must be likely to pass.
+            doubtful, best = (
+                None,
+                outlook.best([x for x in rungs if not trials.has_missed(x)] or rungs, 0.5),
+            )
+        if not trials.ladder.accepts(doubtful or best):
+            continue
+        if doubtful is None:
+            return best
+        trials.measure(doubtful)
+
+
+def _doubtful(trials: Trials, outlook: Outlook, best: Rung, rungs: list[Rung]) -> Rung | None:
+    """Return the rung to measure next, if a measurement could still change the choice much."""
+    regret = outlook.regret(best)
+    if not trials.of(best) or (trials.has_missed(best) and regret < math.inf):
+        return best
+    rival = outlook.best([each for each in rungs if each.key != best.key] or [best], -_CONFIDENCE)
+    if math.isinf(regret):  # The budget seems out of reach.
+        return next((x for x in (best, rival) if outlook.load(x, -_CONFIDENCE) <= 0), None)
+    stakes = [
+        (outlook.regret(best, _CONFIDENCE) - regret, best),
+        (regret - outlook.regret(rival, -_CONFIDENCE), rival),
+    ]
+    doubtful = (rung for stake, rung in stakes if stake > WORTH_MORE_WORK)
+    return max(doubtful, key=lambda each: outlook.load(each, 1) - outlook.load(each), default=None)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from secateurs._errors import SecateursError, summarise
-from secateurs._inputs.files.table import DataFile, Row, listed, name_key
+from secateurs._inputs.files.table import Row, Table, listed, name_key
 
 Messages = list[dict[str, Any]]
 
@@ -80,7 +80,7 @@ def rendered(location: str, messages: Messages, tokenizer: Any, as_prompt: bool 
         ) from error
 
 
-def with_rendered_chats(table: DataFile, tokenizer: Any) -> DataFile:
+def with_rendered_chats(table: Table, tokenizer: Any) -> Table:
     """Return a table of chats as one column of text, and any other table as it is."""
     if not (columns := chat_columns(table.columns)):
         return table
@@ -89,7 +89,7 @@ def with_rendered_chats(table: DataFile, tokenizer: Any) -> DataFile:
         for location, cells in table.rows(columns):
             yield location, [rendered(location, as_messages(location, cells), tokenizer)]
 
-    return DataFile(table.path, ["text"], read)
+    return Table(table.path, ["text"], read)
 
 
 def as_conversation(location: str, example: Any) -> Messages | None:

@@ -11,7 +11,7 @@ from secateurs._data import trees
 from secateurs._inputs.examples import numbers, texts
 from secateurs._inputs.examples.columns import Columns
 from secateurs._inputs.examples.labels import LabelEncoder
-from secateurs._inputs.files.table import DataFile, Row, no_examples
+from secateurs._inputs.files.table import Row, Table, no_examples
 from secateurs._inputs.models.preprocessing import Preprocessing
 
 Batch = tuple[Any, Any]
@@ -23,7 +23,7 @@ _BATCH_SIZE = 32
 class FileDataset:
     """Batches of `(inputs, labels)`. Each pass reads the file again, one batch at a time."""
 
-    table: DataFile
+    table: Table
     columns: Columns
     preprocessing: Preprocessing
     encode: Callable[[list[Row]], Any]

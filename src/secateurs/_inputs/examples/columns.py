@@ -7,7 +7,7 @@ from typing import Any
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples.images import is_image_file
 from secateurs._inputs.files import header as usual
-from secateurs._inputs.files.table import DataFile, listed, name_key, no_examples, parse_number
+from secateurs._inputs.files.table import Table, listed, name_key, no_examples, parse_number
 from secateurs._inputs.models.preprocessing import Preprocessing
 from secateurs._inputs.options import ReadOptions
 
@@ -22,7 +22,7 @@ class Columns:
 
 
 def find_columns(
-    table: DataFile, preprocessing: Preprocessing, arguments: list[str], options: ReadOptions
+    table: Table, preprocessing: Preprocessing, arguments: list[str], options: ReadOptions
 ) -> Columns:
     """Choose columns by the options, else as in the data read earlier, else by name and content.
 
@@ -50,7 +50,7 @@ def find_columns(
     return Columns(inputs, label if wants_labels else None, subgroup)
 
 
-def _as_before(table: DataFile, preprocessing: Preprocessing, label: str | None) -> list[str]:
+def _as_before(table: Table, preprocessing: Preprocessing, label: str | None) -> list[str]:
     """Return the input columns of the data read earlier, in their order, if this file has all."""
     earlier = preprocessing.columns or []
     if len(earlier) == 1 and not preprocessing.takes_text:
@@ -60,7 +60,7 @@ def _as_before(table: DataFile, preprocessing: Preprocessing, label: str | None)
 
 
 def _infer_inputs(
-    table: DataFile, unused: list[str], preprocessing: Preprocessing, arguments: list[str]
+    table: Table, unused: list[str], preprocessing: Preprocessing, arguments: list[str]
 ) -> list[str]:
     if table.of_arrays:
         if by_argument := [name for name in arguments if name in unused]:
@@ -79,7 +79,7 @@ def _infer_inputs(
     return names or [_only(table, [], "inputs", "--input-column")]
 
 
-def _infer_texts(table: DataFile, first: dict[str, Any]) -> list[str]:
+def _infer_texts(table: Table, first: dict[str, Any]) -> list[str]:
     for pair in usual.TEXT_PAIRS:
         if len(found := [name for part in pair for name in _matching(first, [part])]) == 2:
             return found
@@ -95,7 +95,7 @@ def _infer_texts(table: DataFile, first: dict[str, Any]) -> list[str]:
     return [_only(table, candidates, "text", "--text-column")]
 
 
-def _require_same_inputs(table: DataFile, inputs: list[str], preprocessing: Preprocessing) -> None:
+def _require_same_inputs(table: Table, inputs: list[str], preprocessing: Preprocessing) -> None:
     """Refuse a file that lacks some of the columns that the model was given before.
 
     One array may replace several columns, and a pair of texts may have other usual names.
@@ -110,7 +110,7 @@ def _require_same_inputs(table: DataFile, inputs: list[str], preprocessing: Prep
         )
 
 
-def first_row(table: DataFile, columns: list[str]) -> dict[str, Any]:
+def first_row(table: Table, columns: list[str]) -> dict[str, Any]:
     for _, cells in table.rows(columns or table.columns):
         return dict(zip(columns, cells, strict=False))
     raise no_examples(table.path)
@@ -122,12 +122,12 @@ def _matching(columns: Iterable[str], names: Iterable[str]) -> list[str]:
     return [column for column in columns if name_key(column) in wanted]
 
 
-def _column_named(table: DataFile, name: str) -> str | None:
+def _column_named(table: Table, name: str) -> str | None:
     found = [name] if name in table.columns else _matching(table.columns, [name])
     return found[0] if len(found) == 1 else None
 
 
-def _require_column(table: DataFile, name: str) -> str:
+def _require_column(table: Table, name: str) -> str:
     if (column := _column_named(table, name)) is None:
         raise SecateursError(
             f"'{table.path}' needs exactly one column '{name}', but has {listed(table.columns)}."
@@ -135,7 +135,7 @@ def _require_column(table: DataFile, name: str) -> str:
     return column
 
 
-def _only(table: DataFile, candidates: list[str], content: str, flag: str) -> str:
+def _only(table: Table, candidates: list[str], content: str, flag: str) -> str:
     """Return the single candidate, or ask the user to name the column with `flag`."""
     if len(candidates) == 1:
         return candidates[0]

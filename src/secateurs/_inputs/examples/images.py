@@ -18,7 +18,7 @@ from secateurs._inputs.examples.bit_depth import (
     infer_white_level,
     to_8_bits,
 )
-from secateurs._inputs.files.table import IMAGE_ENDINGS, DataFile, Row
+from secateurs._inputs.files.table import IMAGE_ENDINGS, Row, Table
 from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
@@ -35,7 +35,7 @@ def is_image_array(cell: Any) -> bool:
 
 
 def image_encoder(
-    preprocessing: Preprocessing, table: DataFile, column: str
+    preprocessing: Preprocessing, table: Table, column: str
 ) -> Callable[[list[Row]], Any]:
     """Return a function from rows to a batch of images. Paths count from the table's folder."""
     transform = _transform(preprocessing)

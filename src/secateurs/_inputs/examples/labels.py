@@ -9,7 +9,7 @@ import numpy as np
 
 from secateurs._errors import SecateursError
 from secateurs._extras import optional
-from secateurs._inputs.files.table import DataFile, listed, name_key, parse_number
+from secateurs._inputs.files.table import Table, listed, name_key, parse_number
 
 _MOST_CLASSES = 100_000
 _BOOLEANS = {"false": 0.0, "true": 1.0}
@@ -18,7 +18,7 @@ LabelEncoder = Callable[[Any], Any]
 
 
 def match_labels(
-    table: DataFile, column: str, classes: list[str] | None, outputs: int, per_word: bool
+    table: Table, column: str, classes: list[str] | None, outputs: int, per_word: bool
 ) -> tuple[LabelEncoder, list[str] | None]:
     """Return a function from a cell to its label, and the class names if any are known.
 
@@ -60,7 +60,7 @@ def match_labels(
     return encode_label, classes
 
 
-def _distinct(table: DataFile, column: str, per_word: bool) -> dict[str, str]:
+def _distinct(table: Table, column: str, per_word: bool) -> dict[str, str]:
     """Map each distinct label to the location where it first occurs."""
     found: dict[str, str] = {}
     for location, (cell,) in table.rows([column]):
@@ -110,7 +110,7 @@ def _in_folder_order(folders: list[str], outputs: int) -> bool:
 
 
 def _mismatch(
-    table: DataFile,
+    table: Table,
     found: dict[str, str],
     names: dict[str, str],
     classes: list[str] | None,

@@ -16,7 +16,7 @@ from secateurs._inputs.examples.batches import FileDataset
 from secateurs._inputs.examples.columns import Columns, find_columns, first_row
 from secateurs._inputs.examples.labels import match_labels
 from secateurs._inputs.files import open_table
-from secateurs._inputs.files.table import DataFile, Row, listed
+from secateurs._inputs.files.table import Row, Table, listed
 from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 from secateurs._inputs.models.signature import (
     InputsRejected,
@@ -76,7 +76,7 @@ def _names_to_keep(columns: Columns, preprocessing: Preprocessing) -> list[str]:
 
 
 def _first_accepted(
-    table: DataFile, columns: Columns, preprocessing: Preprocessing, model: Runnable
+    table: Table, columns: Columns, preprocessing: Preprocessing, model: Runnable
 ) -> tuple[FileDataset, Tensor]:
     """Return the first encoding of the file that the model runs on, and the model's output."""
     for dataset in _possible_encodings(table, columns, preprocessing, model):
@@ -92,7 +92,7 @@ def _first_accepted(
 
 
 def _possible_encodings(
-    table: DataFile, columns: Columns, preprocessing: Preprocessing, model: Runnable
+    table: Table, columns: Columns, preprocessing: Preprocessing, model: Runnable
 ) -> Iterator[FileDataset]:
     """Yield the ways to encode the inputs. Only `uint8` arrays have two: raw, or as images."""
     names = columns.inputs
@@ -114,7 +114,7 @@ def _possible_encodings(
 
 
 def _number_encoder(
-    table: DataFile, names: list[str], arguments: list[str], first_cell: Any
+    table: Table, names: list[str], arguments: list[str], first_cell: Any
 ) -> Callable[[list[Row]], Any]:
     """Encode single numbers as one feature vector, and arrays as one argument each."""
     if not (table.of_arrays or isinstance(first_cell, list)):

@@ -9,7 +9,7 @@ from secateurs._inputs.files.excel import open_workbook
 from secateurs._inputs.files.folders import open_folder
 from secateurs._inputs.files.json_records import open_json
 from secateurs._inputs.files.parquet import open_parquet
-from secateurs._inputs.files.table import DataFile, reading
+from secateurs._inputs.files.table import Table, reading
 from secateurs._inputs.files.text import open_text
 
 _TEXT_READERS = {
@@ -30,7 +30,7 @@ _READERS = {
 }
 
 
-def open_table(path: Path) -> DataFile:
+def open_table(path: Path) -> Table:
     """Open a folder of images, or a data file with the reader for its ending."""
     with reading(path):
         if path.is_dir():

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.lib import format as npy
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.files.table import DataFile, Row
+from secateurs._inputs.files.table import Row, Table
 
 _BYTES_AT_ONCE = 2**20
 
 
-def open_arrays(path: Path) -> DataFile:
+def open_arrays(path: Path) -> Table:
     names = ["x"]
     if path.suffix.lower() == ".npz":
         with zipfile.ZipFile(path) as archive:
@@ -36,7 +36,7 @@ def open_arrays(path: Path) -> DataFile:
         for number, cells in enumerate(zip(*arrays, strict=True)):
             yield f"'{path}', index {number}", list(cells)
 
-    return DataFile(path, [name for name in names if shapes[name]], read, of_arrays=True)
+    return Table(path, [name for name in names if shapes[name]], read, of_arrays=True)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from secateurs._inputs.files.header import (
     has_usual_name,
     require_names,
 )
-from secateurs._inputs.files.table import DataFile, Row, at_line, lines, listed, no_examples
+from secateurs._inputs.files.table import Row, Table, at_line, lines, listed, no_examples
 
 _SEPARATORS = "\t,;|"
 _LONGEST_CELL = 10_000_000
@@ -30,7 +30,7 @@ class _Layout:
     quotes_are_text: bool = False
 
 
-def open_delimited(path: Path) -> DataFile:
+def open_delimited(path: Path) -> Table:
     csv.field_size_limit(_LONGEST_CELL)
     layout = _find_header(path)
     names = require_names(layout.header, at_line(path, layout.above + 1))
@@ -42,7 +42,7 @@ def open_delimited(path: Path) -> DataFile:
         for location, cells in _rows(path, layout):
             yield location, [cells[position] for position in positions]
 
-    return DataFile(path, names, read)
+    return Table(path, names, read)
 
 
 def _find_header(path: Path) -> _Layout:

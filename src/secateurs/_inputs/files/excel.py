@@ -16,7 +16,7 @@ from secateurs._inputs.files.header import (
     has_usual_name,
     require_names,
 )
-from secateurs._inputs.files.table import DataFile, Row, listed, no_examples
+from secateurs._inputs.files.table import Row, Table, listed, no_examples
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class _SheetHeader:
     cells: list[str]
 
 
-def open_workbook(path: Path) -> DataFile:
+def open_workbook(path: Path) -> Table:
     header = _choose_sheet(path)
     names = require_names(header.cells, _at_row(path, header.sheet, header.row_number))
 
@@ -38,7 +38,7 @@ def open_workbook(path: Path) -> DataFile:
                     cells += [""] * (len(header.cells) - len(cells))
                     yield _at_row(path, header.sheet, number), [cells[n] for n in positions]
 
-    return DataFile(path, names, read)
+    return Table(path, names, read)
 
 
 def _choose_sheet(path: Path) -> _SheetHeader:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.files.table import IMAGE_ENDINGS, DataFile, Row, listed
+from secateurs._inputs.files.table import IMAGE_ENDINGS, Row, Table, listed
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 
 
-def open_folder(path: Path) -> DataFile:
+def open_folder(path: Path) -> Table:
     """Open a folder of images. An image's label is the top-level subfolder that holds it."""
     files, bad_links = _walk(path)
     images = [file for file in files if file.suffix.lower() in IMAGE_ENDINGS]
@@ -30,7 +30,7 @@ def open_folder(path: Path) -> DataFile:
             cells = {"image": path / file, "label": file.parts[0] if file.parent.parts else None}
             yield f"'{path / file}'", [cells[name] for name in columns]
 
-    return DataFile(path, ["image", "label"] if classes else ["image"], read)
+    return Table(path, ["image", "label"] if classes else ["image"], read)
 
 
 def _walk(root: Path) -> tuple[list[Path], list[Path]]:

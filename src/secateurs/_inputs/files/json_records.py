@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.files.table import DataFile, Row, at_line, lines, listed, no_examples
+from secateurs._inputs.files.table import Row, Table, at_line, lines, listed, no_examples
 from secateurs._inputs.files.text import open_text
 
 Record = tuple[str, dict[str, Any]]  # its location, and its cells by column
@@ -17,7 +17,7 @@ Record = tuple[str, dict[str, Any]]  # its location, and its cells by column
 _RECORDS_SEARCHED = 30  # for the names of the columns
 
 
-def open_json(path: Path) -> DataFile:
+def open_json(path: Path) -> Table:
     """Open JSON Lines or a JSON document. The content decides, since `.json` names both."""
     records: Callable[[], Iterator[Record]] = partial(_line_records, path)
     if not _is_json_lines(path):
@@ -36,7 +36,7 @@ def open_json(path: Path) -> DataFile:
     counts = Counter(key for record in first_records for key in record)
     half = len(first_records) / 2
     names = [key for key, count in counts.items() if key in first_records[0] or count > half]
-    return DataFile(path, names, read)
+    return Table(path, names, read)
 
 
 def _is_json_lines(path: Path) -> bool:

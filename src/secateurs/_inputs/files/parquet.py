@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from secateurs._extras import optional
-from secateurs._inputs.files.table import DataFile, Row
+from secateurs._inputs.files.table import Row, Table
 
 _ROWS_AT_ONCE = 64
 
 
-def open_parquet(path: Path) -> DataFile:
+def open_parquet(path: Path) -> Table:
     parquet = optional("pyarrow.parquet")
 
     def read(columns: Sequence[str]) -> Iterator[Row]:
@@ -23,7 +23,7 @@ def open_parquet(path: Path) -> DataFile:
 
     schema = parquet.read_schema(path)
     columns = [name for name in schema.names if not name.startswith("__index_level_")]
-    return DataFile(path, columns, read, _class_names(schema.metadata or {}))
+    return Table(path, columns, read, _class_names(schema.metadata or {}))
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:

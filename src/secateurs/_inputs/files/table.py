@@ -21,7 +21,7 @@ IMAGE_ENDINGS = (
 
 
 @dataclass(frozen=True)
-class DataFile:
+class Table:
     """A data file as named columns. Each call of `rows` reads it again, one row at a time."""
 
     path: Path

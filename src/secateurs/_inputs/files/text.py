@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from secateurs._inputs.files.table import DataFile, Row, at_line, lines
+from secateurs._inputs.files.table import Row, Table, at_line, lines
 
 
-def open_text(path: Path) -> DataFile:
+def open_text(path: Path) -> Table:
     def read(columns: Sequence[str]) -> Iterator[Row]:
         for number, line in enumerate(lines(path), 1):
             if line.strip():
                 yield at_line(path, number), [line.rstrip("\n")] * len(columns)
 
-    return DataFile(path, ["text"], read)
+    return Table(path, ["text"], read)

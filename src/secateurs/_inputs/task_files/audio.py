@@ -16,7 +16,7 @@ from secateurs._extras import optional
 from secateurs._inputs.decoder_inputs import own_transcripts
 from secateurs._inputs.examples.columns import Columns, find_columns, first_row
 from secateurs._inputs.files import open_table
-from secateurs._inputs.files.table import DataFile, Row, lines, listed, name_key, reading
+from secateurs._inputs.files.table import Row, Table, lines, listed, name_key, reading
 from secateurs._inputs.models.preprocessing import Preprocessing
 from secateurs._inputs.models.signature import Runnable, input_names
 from secateurs._inputs.options import ReadOptions
@@ -44,7 +44,7 @@ def open_speech(
     )
 
 
-def _open_folder(folder: Path) -> DataFile:
+def _open_folder(folder: Path) -> Table:
     """Transcripts come from NAME.txt beside each file, or from LibriSpeech's *.trans.txt."""
     with reading(folder):
         files = sorted(f for f in folder.rglob("[!.]*") if f.suffix.lower() in _ENDINGS)
@@ -63,10 +63,10 @@ def _open_folder(folder: Path) -> DataFile:
 
     with reading(folder):
         has_texts = any(map(transcript, files))
-    return DataFile(folder, ["audio", "text"] if has_texts else ["audio"], read)
+    return Table(folder, ["audio", "text"] if has_texts else ["audio"], read)
 
 
-def _columns(table: DataFile, preprocessing: Preprocessing, options: ReadOptions) -> Columns:
+def _columns(table: Table, preprocessing: Preprocessing, options: ReadOptions) -> Columns:
     names = {name_key(column): column for column in table.columns}
     found = [name for name, cell in first_row(table, table.columns).items() if _is_audio(cell)]
     inputs = options.input_column or ([names["audio"]] if "audio" in names else found)

@@ -11,7 +11,7 @@ from secateurs._errors import SecateursError, summarise
 from secateurs._inputs.examples.columns import Columns, find_columns
 from secateurs._inputs.examples.images import image_encoder
 from secateurs._inputs.files import open_table
-from secateurs._inputs.files.table import DataFile, Row, lines, listed, name_key, reading
+from secateurs._inputs.files.table import Row, Table, lines, listed, name_key, reading
 from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 from secateurs._inputs.models.signature import Runnable, image_shape
 from secateurs._inputs.options import ReadOptions
@@ -95,7 +95,7 @@ def _document(file: Path) -> Any:
     return document
 
 
-def _listed_images(file: Path) -> DataFile:
+def _listed_images(file: Path) -> Table:
     """The images that a COCO file names, from the first usual folder that has them."""
     try:
         images = [(each["id"], str(each["file_name"])) for each in _document(file)["images"]]
@@ -115,7 +115,7 @@ def _listed_images(file: Path) -> DataFile:
             cells = {"image": folder / name, "image_id": number}
             yield f"'{folder / name}'", [cells[column] for column in columns]
 
-    return DataFile(file, ["image", "image_id"], read)
+    return Table(file, ["image", "image_id"], read)
 
 
 def _read_annotations(file: Path, classes: list[str] | None) -> Annotations:

@@ -10,7 +10,7 @@ from secateurs._inputs.examples import texts
 from secateurs._inputs.examples.batches import FileDataset
 from secateurs._inputs.examples.columns import find_columns, first_row
 from secateurs._inputs.files import header, open_table
-from secateurs._inputs.files.table import DataFile, listed, name_key, parse_number
+from secateurs._inputs.files.table import Table, listed, name_key, parse_number
 from secateurs._inputs.models.preprocessing import Preprocessing
 from secateurs._inputs.models.signature import Runnable, input_names
 from secateurs._inputs.options import ReadOptions
@@ -90,7 +90,7 @@ def open_pairs(
 
 
 def _pair_columns(
-    table: DataFile, names: dict[str, str], query: str | None, is_asked: bool
+    table: Table, names: dict[str, str], query: str | None, is_asked: bool
 ) -> list[str]:
     """Find a usual pair of names. If pairs were asked for, any two columns of text will do."""
     for pair in _PAIRS:

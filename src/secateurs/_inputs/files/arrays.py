@@ -3,7 +3,6 @@
 import math
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,13 +16,14 @@ _BYTES_AT_ONCE = 2**20
 
 
 def open_arrays(path: Path) -> Table:
-    names = ["x"]
+    files: dict[str, Path | zipfile.Path] = {"x": path}
     if path.suffix.lower() == ".npz":
-        with zipfile.ZipFile(path) as archive:
-            names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+        archive = zipfile.ZipFile(path)
+        members = [name for name in archive.namelist() if name.endswith(".npy")]
+        files = {name.removesuffix(".npy"): zipfile.Path(archive, name) for name in members}
     shapes = {}
-    for name in names:
-        with _opened(path, name) as stream:
+    for name, file in files.items():
+        with file.open("rb") as stream:
             shapes[name] = _header(stream)[0]
 
     def read(columns: Sequence[str]) -> Iterator[Row]:
@@ -32,21 +32,11 @@ def open_arrays(path: Path) -> Table:
             raise SecateursError(
                 f"In '{path}', each array needs one row for each example, but {lengths}."
             )
-        arrays = [_rows(path, name) for name in columns]
+        arrays = [_rows(files[name], path, name) for name in columns]
         for number, cells in enumerate(zip(*arrays, strict=True)):
             yield f"'{path}', index {number}", list(cells)
 
-    return Table(path, [name for name in names if shapes[name]], read, of_arrays=True)
-
-
-@contextmanager
-def _opened(path: Path, name: str) -> Iterator[IO[bytes]]:
-    if path.suffix.lower() == ".npz":
-        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
-            yield member
-    else:
-        with path.open("rb") as file:
-            yield file
+    return Table(path, [name for name in files if shapes[name]], read, of_arrays=True)
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -54,9 +44,9 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return (npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0)(stream)
 
 
-def _rows(path: Path, name: str) -> Iterator[Any]:
+def _rows(file: Path | zipfile.Path, path: Path, name: str) -> Iterator[Any]:
     """Yield an array's rows from chunks, since `numpy.load` would unpack all of it at once."""
-    with _opened(path, name) as stream:
+    with file.open("rb") as stream:
         (count, *shape), fortran_order, dtype = _header(stream)
         if dtype.hasobject:
             raise SecateursError(

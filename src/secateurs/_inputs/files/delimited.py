@@ -2,18 +2,13 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.files.header import (
-    ROWS_SEARCHED,
-    column_positions,
-    has_usual_name,
-    require_names,
-)
+from secateurs._inputs.files.header import ROWS_SEARCHED, has_usual_name, table_with_header
 from secateurs._inputs.files.table import Row, Table, at_line, lines, listed, no_examples
 
 _SEPARATORS = "\t,;|"
@@ -33,16 +28,10 @@ class _Layout:
 def open_delimited(path: Path) -> Table:
     csv.field_size_limit(_LONGEST_CELL)
     layout = _find_header(path)
-    names = require_names(layout.header, at_line(path, layout.above + 1))
     if layout.separator == "\t":
         layout = replace(layout, quotes_are_text=_quotes_are_text(path, layout))
-
-    def read(columns: Sequence[str]) -> Iterator[Row]:
-        positions = column_positions(path, layout.header, columns)
-        for location, cells in _rows(path, layout):
-            yield location, [cells[position] for position in positions]
-
-    return Table(path, names, read)
+    location = at_line(path, layout.above + 1)
+    return table_with_header(path, layout.header, location, lambda: _rows(path, layout))
 
 
 def _find_header(path: Path) -> _Layout:

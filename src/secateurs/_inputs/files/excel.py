@@ -1,7 +1,7 @@
 """Excel workbooks. A sheet gives the same cells as its export to CSV."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -10,12 +10,7 @@ from typing import Any
 
 from secateurs._errors import SecateursError, summarise
 from secateurs._extras import optional
-from secateurs._inputs.files.header import (
-    ROWS_SEARCHED,
-    column_positions,
-    has_usual_name,
-    require_names,
-)
+from secateurs._inputs.files.header import ROWS_SEARCHED, has_usual_name, table_with_header
 from secateurs._inputs.files.table import Row, Table, listed, no_examples
 
 
@@ -28,17 +23,15 @@ class _SheetHeader:
 
 def open_workbook(path: Path) -> Table:
     header = _choose_sheet(path)
-    names = require_names(header.cells, _at_row(path, header.sheet, header.row_number))
+    location = f"'{path}', sheet '{header.sheet}', row"
 
-    def read(columns: Sequence[str]) -> Iterator[Row]:
-        positions = column_positions(path, header.cells, columns)
+    def rows() -> Iterator[Row]:
         with _opened(path) as workbook:
             for number, cells in _filled_rows(workbook[header.sheet]):
                 if number > header.row_number and cells != header.cells:
-                    cells += [""] * (len(header.cells) - len(cells))
-                    yield _at_row(path, header.sheet, number), [cells[n] for n in positions]
+                    yield f"{location} {number}", cells + [""] * (len(header.cells) - len(cells))
 
-    return Table(path, names, read)
+    return table_with_header(path, header.cells, f"{location} {header.row_number}", rows)
 
 
 def _choose_sheet(path: Path) -> _SheetHeader:
@@ -89,7 +82,3 @@ def _opened(path: Path) -> Iterator[Any]:
             yield openpyxl.load_workbook(file, read_only=True, data_only=True)
     except (LookupError, SyntaxError, TypeError) as error:  # a missing part, or malformed XML
         raise SecateursError(f"'{path}' cannot be read ({summarise(error)}).") from error
-
-
-def _at_row(path: Path, sheet: str, number: int) -> str:
-    return f"'{path}', sheet '{sheet}', row {number}"

@@ -38,32 +38,24 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
 
     Links are followed last, so that a file which is also there by itself keeps its own label.
     """
-    real_root = root.resolve()
     # A link back up must bring in neither this folder again nor its siblings.
-    seen = {real_root, *real_root.parents}
-    files: list[Path] = []
-    links: deque[Path] = deque()
-    bad_links = []
-
-    def visit(folder: Path, real_folder: Path) -> None:
-        with os.scandir(real_folder) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
-                continue
-            if entry.is_symlink():
-                links.append(folder / entry.name)
-            elif (real := real_folder / entry.name) not in seen:
-                add(folder / entry.name, real, entry.is_dir())
+    seen = set(root.resolve().parents)
+    links = deque([Path()])  # the root is followed like one
+    files, bad_links = [], []
 
     def add(relative: Path, real: Path, is_folder: bool) -> None:
         seen.add(real)
-        if is_folder:
-            visit(relative, real)
-        else:
+        if not is_folder:
             files.append(relative)
+            return
+        for entry in sorted(os.scandir(real), key=lambda entry: entry.name):
+            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
+                continue
+            if entry.is_symlink():
+                links.append(relative / entry.name)
+            elif (child := real / entry.name) not in seen:
+                add(relative / entry.name, child, entry.is_dir())
 
-    visit(Path(), real_root)
     while links:
         link = links.popleft()
         target = Path(os.path.realpath(root / link))

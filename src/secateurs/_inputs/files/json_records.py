@@ -2,8 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,19 @@ from secateurs._errors import SecateursError
 from secateurs._inputs.files.table import Row, Table, at_line, lines, listed, no_examples
 from secateurs._inputs.files.text import open_text
 
-Record = tuple[str, dict[str, Any]]  # its location, and its cells by column
-
 _RECORDS_SEARCHED = 30  # for the names of the columns
 
 
 def open_json(path: Path) -> Table:
     """Open JSON Lines or a JSON document. The content decides, since `.json` names both."""
-    records: Callable[[], Iterator[Record]] = partial(_line_records, path)
-    if not _is_json_lines(path):
-        records = partial(_document_records, path, _examples_in(_parse_document(path), path))
+    examples = None if _is_json_lines(path) else _examples_in(read_json(path), path)
+
+    def records() -> Iterator[tuple[str, dict[str, Any]]]:
+        found = _parsed_lines(path) if examples is None else _located(path, examples)
+        for location, record in found:
+            if not isinstance(record, dict):
+                raise SecateursError(f"{location} is not a JSON object with a key for each column.")
+            yield location, record
 
     def read(columns: Sequence[str]) -> Iterator[Row]:
         for location, record in records():
@@ -48,17 +50,16 @@ def _is_json_lines(path: Path) -> bool:
     return start[0].startswith("{") and (start[0].endswith("}") or start[-1].endswith("}"))
 
 
-def _line_records(path: Path) -> Iterator[Record]:
+def _parsed_lines(path: Path) -> Iterator[tuple[str, Any]]:
     for location, (line,) in open_text(path).rows(["text"]):
         try:
-            record = json.loads(line)
+            yield location, json.loads(line)
         except (json.JSONDecodeError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             raise SecateursError(f"{location} is not a whole JSON object ({reason}).") from error
-        yield location, _require_object(location, record)
 
 
-def _parse_document(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         return json.loads("".join(lines(path)))
     except json.JSONDecodeError as error:
@@ -107,16 +108,6 @@ def _is_array_of(value: Any, kind: type) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, kind) for v in value)
 
 
-def _document_records(path: Path, examples: list[Any]) -> Iterator[Record]:
+def _located(path: Path, examples: list[Any]) -> Iterator[tuple[str, Any]]:
     for index, example in enumerate(examples):
-        location = f"'{path}', index {index}"
-        if isinstance(example, str):
-            yield location, {"text": example}
-        else:
-            yield location, _require_object(location, example)
-
-
-def _require_object(location: str, record: Any) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise SecateursError(f"{location} is not a JSON object with a key for each column.")
-    return record
+        yield f"'{path}', index {index}", {"text": example} if isinstance(example, str) else example

@@ -69,8 +69,7 @@ def test_checkpoints_that_cannot_be_used(tmp_path, content, message):
 def test_timm_s_own_preprocessing(tmp_path):
     loaded, image = opened(timm_model(tmp_path / "model")), noise(size=(50, 70))
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded.first))
-    image.save(tmp_path / "a.png")
-    assert torch.equal(as_pixels(loaded.preprocessing)(tmp_path / "a.png"), transform(image))
+    assert torch.equal(as_pixels(loaded.preprocessing)(image), transform(image))
 
 
 def test_torchvision_s_own_preprocessing_and_a_fine_tuned_head(tmp_path):
@@ -78,9 +77,8 @@ def test_torchvision_s_own_preprocessing_and_a_fine_tuned_head(tmp_path):
     save_file(tuned.state_dict(), tmp_path / "tuned.safetensors")
     loaded = opened("torchvision:squeezenet1_1", weights=tmp_path / "tuned.safetensors")
     assert same_weights(loaded.first, tuned)
-    image.save(tmp_path / "a.png")
     transform = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms()
-    assert torch.equal(as_pixels(loaded.preprocessing)(tmp_path / "a.png"), transform(image))
+    assert torch.equal(as_pixels(loaded.preprocessing)(image), transform(image))
 
 
 @pytest.mark.parametrize("folders", [("Goldfish", "tench"), ("n01443537", "n01440764")])
@@ -94,7 +92,7 @@ def test_imagenet_s_classes_by_name_or_synset(tmp_path, folders):
 def test_an_image_processor_is_saved_and_read_back(tmp_path):
     examples = examples_of(vision_transformer(tmp_path / "vit"), photos(tmp_path / "photos"))
     save_preprocessing(examples.preprocessing, tmp_path)
-    pixels = as_pixels(saved_preprocessing(tmp_path))(tmp_path / "photos/cat/0.png")
+    pixels = as_pixels(saved_preprocessing(tmp_path))(noise())
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "vit")
     assert torch.equal(pixels, processor(noise(), return_tensors="pt").pixel_values[0])
     assert torch.equal(pixels, examples.first(1)[0][0])

@@ -80,7 +80,7 @@ class FileDataset:
         rows = [(location, cells[: len(self.columns.inputs)]) for location, cells in full_rows]
         inputs, labels = self.encode(rows), None
         if self.encode_label:
-            cells = [(location, self.encode_label(cells[-1])) for location, cells in full_rows]
+            cells = [(at, self.encode_label(at, cells[-1])) for at, cells in full_rows]
             if self.preprocessing.kind == "tokens":
                 labels = texts.token_labels(inputs, rows, [label for _, label in cells])
             else:

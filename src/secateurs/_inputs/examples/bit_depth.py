@@ -43,7 +43,12 @@ def infer_white_level(images: Iterable[DecodedImage], depth: str) -> float:
     peaks = [(_peak(each), each.location) for each in images if each.depth == depth]
     peak, brightest = max(peaks)
     if depth == _COLOUR_16:
-        _require_filled_high_byte(peak, brightest)
+        if peak < 16:  # of the high byte
+            raise SecateursError(
+                f"{brightest} and the other 16-bit colour images use at most 12 of their bits. "
+                "Only the upper 8 of the 16 can be read, so they would be almost black. Scale "
+                "them to the full range, or save them as arrays in an .npz file."
+            )
         return 255
     level = next((each for each in _USUAL_WHITE_LEVELS if peak <= each), None)
     if level is None or 0 < peak < level / 8:
@@ -86,12 +91,3 @@ def _peak(decoded: DecodedImage) -> float:
             "up, or save them as arrays in an .npz file, which reach the model as they are."
         )
     return float(values[..., :3].max() if values.ndim == 3 else values.max())
-
-
-def _require_filled_high_byte(peak: float, brightest: str) -> None:
-    if peak < 16:
-        raise SecateursError(
-            f"{brightest} and the other 16-bit colour images use at most 12 of their bits. Only "
-            "the upper 8 of the 16 can be read, so they would be almost black. Scale them to the "
-            "full range, or save them as arrays in an .npz file."
-        )

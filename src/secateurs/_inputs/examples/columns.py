@@ -7,7 +7,7 @@ from typing import Any
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples.images import is_image_file
 from secateurs._inputs.files import header as usual
-from secateurs._inputs.files.table import Table, listed, name_key, no_examples, parse_number
+from secateurs._inputs.files.table import Table, listed, name_key, parse_number
 from secateurs._inputs.models.preprocessing import Preprocessing
 from secateurs._inputs.options import ReadOptions
 
@@ -28,9 +28,9 @@ def find_columns(
 
     `arguments` are the model's names for its inputs.
     """
-    inputs = [_require_column(table, name) for name in options.input_column or ()]
-    subgroup = options.subgroup_column and _require_column(table, options.subgroup_column)
-    label = options.label_column and _require_column(table, options.label_column)
+    inputs = [require_column(table, name) for name in options.input_column or ()]
+    subgroup = options.subgroup_column and require_column(table, options.subgroup_column)
+    label = options.label_column and require_column(table, options.label_column)
     inputs = inputs or _as_before(table, preprocessing, label)
 
     unused = [name for name in table.columns if name not in (*inputs, label)]
@@ -67,7 +67,7 @@ def _infer_inputs(
             return by_argument
         names = _matching(unused, usual.TEXTS if preprocessing.takes_text else usual.ARRAYS)
         return [_only(table, names or unused, "inputs", "--input-column")]
-    first = first_row(table, unused)
+    first = table.first_row(unused)
     if preprocessing.takes_text:
         return _infer_texts(table, first)
     images = [name for name, cell in first.items() if is_image_file(cell)]
@@ -83,9 +83,7 @@ def _infer_texts(table: Table, first: dict[str, Any]) -> list[str]:
     for pair in usual.TEXT_PAIRS:
         if len(found := [name for part in pair for name in _matching(first, [part])]) == 2:
             return found
-    candidates = _matching(first, usual.TEXTS) or [
-        name for name, cell in first.items() if isinstance(cell, str) and parse_number(cell) is None
-    ]
+    candidates = _matching(first, usual.TEXTS) or text_columns(first)
     if len(candidates) > 1:
         both = " ".join(f"--text-column {name!r}" for name in candidates[:2])
         raise SecateursError(
@@ -93,6 +91,11 @@ def _infer_texts(table: Table, first: dict[str, Any]) -> list[str]:
             f"--text-column. If the model reads pairs of texts, give both, as in {both}."
         )
     return [_only(table, candidates, "text", "--text-column")]
+
+
+def text_columns(row: dict[str, Any]) -> list[str]:
+    strings = (name for name, cell in row.items() if isinstance(cell, str))
+    return [name for name in strings if parse_number(row[name]) is None]
 
 
 def _require_same_inputs(table: Table, inputs: list[str], preprocessing: Preprocessing) -> None:
@@ -110,12 +113,6 @@ def _require_same_inputs(table: Table, inputs: list[str], preprocessing: Preproc
         )
 
 
-def first_row(table: Table, columns: list[str]) -> dict[str, Any]:
-    for _, cells in table.rows(columns or table.columns):
-        return dict(zip(columns, cells, strict=False))
-    raise no_examples(table.path)
-
-
 def _matching(columns: Iterable[str], names: Iterable[str]) -> list[str]:
     """The columns that have one of these names, whatever their letter case and spacing."""
     wanted = set(map(name_key, names))
@@ -127,11 +124,10 @@ def _column_named(table: Table, name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def _require_column(table: Table, name: str) -> str:
+def require_column(table: Table, name: str) -> str:
     if (column := _column_named(table, name)) is None:
-        raise SecateursError(
-            f"'{table.path}' needs exactly one column '{name}', but has {listed(table.columns)}."
-        )
+        fault = "several columns" if table.find(name) else "no column"
+        raise SecateursError(f"'{table.path}' has {fault} '{name}' among {listed(table.columns)}.")
     return column
 
 

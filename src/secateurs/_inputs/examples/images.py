@@ -1,7 +1,6 @@
 """Turning image files, encoded bytes and arrays into a model's pixel tensors."""
 
-import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from secateurs._inputs.examples.bit_depth import (
     infer_white_level,
     to_8_bits,
 )
-from secateurs._inputs.files.table import IMAGE_ENDINGS, Row, Table
+from secateurs._inputs.files.table import IMAGE_ENDINGS, Row, Table, file_in
 from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
@@ -38,19 +37,16 @@ def image_encoder(
     preprocessing: Preprocessing, table: Table, column: str
 ) -> Callable[[list[Row]], Any]:
     """Return a function from rows to a batch of images. Paths count from the table's folder."""
-    transform = _transform(preprocessing)
+    transform, folder = as_pixels(preprocessing), table.path.parent
     first: list[tuple[str, torch.Size]] = []
-
-    def all_images() -> Iterator[DecodedImage]:
-        for location, (cell,) in table.rows([column]):
-            yield _decode(location, cell, table.path.parent)
 
     @cache
     def white_level(depth: str) -> float:
-        return infer_white_level(all_images(), depth)
+        rows = table.rows([column])
+        return infer_white_level((_decode(at, cell, folder) for at, (cell,) in rows), depth)
 
     def encode_one(location: str, cell: Any) -> Tensor:
-        decoded = _decode(location, cell, table.path.parent)
+        decoded = _decode(location, cell, folder)
         image = decoded.image
         if decoded.depth:
             image = to_8_bits(decoded, preprocessing.pixel_max or white_level(decoded.depth))
@@ -71,20 +67,6 @@ def image_encoder(
 
 
 def as_pixels(preprocessing: Preprocessing) -> Callable[[Any], Tensor]:
-    """Return a function that preprocesses a single image, given as a path, bytes or an array."""
-    transform = _transform(preprocessing)
-
-    def pixels(cell: Any) -> Tensor:
-        decoded = _decode(f"'{cell}'" if isinstance(cell, Path) else "The image", cell, Path())
-        if not decoded.depth:
-            return transform(decoded.image)
-        white_level = preprocessing.pixel_max or infer_white_level([decoded], decoded.depth)
-        return transform(to_8_bits(decoded, white_level))
-
-    return pixels
-
-
-def _transform(preprocessing: Preprocessing) -> Callable[[Any], Tensor]:
     """Return a function from an 8-bit Pillow image to the tensor that the model takes."""
     if (processor := preprocessing.processor) is not None:
         return lambda image: processor(_convert(image, 3), return_tensors="pt").pixel_values[0]
@@ -104,11 +86,14 @@ def _transform(preprocessing: Preprocessing) -> Callable[[Any], Tensor]:
 
 
 def channels_of(array: np.ndarray) -> int:
-    return 1 if array.ndim == 2 else _channels_last(array).shape[2]
+    return np.atleast_3d(_channels_last(array)).shape[2]
 
 
 def _channels_last(array: np.ndarray) -> np.ndarray:
-    return array if array.shape[2] in _MODES else array.transpose(1, 2, 0)
+    """Lay out an image as Pillow takes it. A single channel gets no axis."""
+    if array.ndim == 3 and array.shape[2] not in _MODES:
+        array = array.transpose(1, 2, 0)
+    return array[:, :, 0] if array.shape[2:] == (1,) else array
 
 
 def _convert(image: Any, channels: int) -> Any:
@@ -117,16 +102,10 @@ def _convert(image: Any, channels: int) -> Any:
 
 def _decode(location: str, cell: Any, folder: Path) -> DecodedImage:
     pillow, operations = optional("PIL.Image"), optional("PIL.ImageOps")
-    if isinstance(cell, dict):  # as the `datasets` library stores an image
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, str):
-        cell = folder / cell.replace("\\", "/")
     try:
         if isinstance(cell, np.ndarray):
-            array = cell if cell.ndim == 2 else _channels_last(cell)
-            array = array.reshape(array.shape[:2]) if channels_of(cell) == 1 else array
-            return DecodedImage(location, pillow.fromarray(array), None)
-        with pillow.open(io.BytesIO(cell) if isinstance(cell, bytes) else cell) as file:
+            return DecodedImage(location, pillow.fromarray(_channels_last(cell)), None)
+        with pillow.open(file_in(cell, folder)) as file:
             depth = depth_of(file)
             return DecodedImage(location, operations.exif_transpose(file), depth)
     except Exception as error:  # each of Pillow's formats fails in its own way

@@ -9,12 +9,11 @@ import numpy as np
 
 from secateurs._errors import SecateursError
 from secateurs._extras import optional
-from secateurs._inputs.files.table import Table, listed, name_key, parse_number
+from secateurs._inputs.files.table import Table, listed, name_key, parse_label, parse_number
 
 _MOST_CLASSES = 100_000
-_BOOLEANS = {"false": 0.0, "true": 1.0}
 
-LabelEncoder = Callable[[Any], Any]
+LabelEncoder = Callable[[str, Any], Any]  # takes a location and its cell
 
 
 def match_labels(
@@ -29,13 +28,11 @@ def match_labels(
         raise SecateursError(f"The model has {outputs} outputs, but {len(classes)} class names.")
     found = _distinct(table, column, per_word)
     if not found:  # each is an array: a mask, several targets or several labels
-        return lambda cell: cell, classes
+        return lambda _, cell: cell, classes
     names = {text: text for text in found}
     if classes and (in_file := table.value_names.get(column)):
         names |= {str(number): name for number, name in enumerate(in_file) if str(number) in found}
-    numbers = {
-        text: _BOOLEANS.get(name_key(name), parse_number(name)) for text, name in names.items()
-    }
+    numbers = {text: parse_label(name) for text, name in names.items()}
 
     index: dict[str, Any]
     if by_name := _by_name(names, classes or []):
@@ -48,11 +45,11 @@ def match_labels(
             raise _mismatch(table, found, names, classes, outputs)
         index = {text: int(number or 0) for text, number in numbers.items()}
     elif outputs == 1 and not per_word and None not in numbers.values():
-        return lambda cell: cell if isinstance(cell, str) else float(_scalar(cell)), None
+        return lambda _, cell: cell if isinstance(cell, str) else float(_scalar(cell)), None
     else:
         raise _mismatch(table, found, names, classes, outputs)
 
-    def encode_label(cell: Any) -> Any:
+    def encode_label(_: str, cell: Any) -> Any:
         if per_word and isinstance(cell, list):
             return [index[_as_text(each)] for each in cell]
         return index[_as_text(_scalar(cell))]

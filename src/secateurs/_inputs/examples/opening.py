@@ -13,7 +13,7 @@ from secateurs._errors import SecateursError
 from secateurs._inputs.chats import with_rendered_chats
 from secateurs._inputs.examples import images, numbers, texts
 from secateurs._inputs.examples.batches import FileDataset
-from secateurs._inputs.examples.columns import Columns, find_columns, first_row
+from secateurs._inputs.examples.columns import Columns, find_columns
 from secateurs._inputs.examples.labels import match_labels
 from secateurs._inputs.files import open_table
 from secateurs._inputs.files.table import Row, Table, listed
@@ -26,7 +26,9 @@ from secateurs._inputs.models.signature import (
     input_names,
 )
 from secateurs._inputs.options import ReadOptions
-from secateurs._inputs.task_files import open_task_file
+from secateurs._inputs.task_files.audio import open_speech
+from secateurs._inputs.task_files.coco import open_detection
+from secateurs._inputs.task_files.pairs import open_pairs
 from secateurs._progress import Progress
 
 
@@ -41,9 +43,15 @@ def open_examples(
 
     To read a second file in the same way, pass the `preprocessing` of the first one's dataset.
     """
-    if dataset := open_task_file(path, model, preprocessing, options, progress):
-        return dataset
+    if options.query_column and not preprocessing.takes_text:
+        raise SecateursError("--query-column is for hf: models that read pairs of texts.")
+    if preprocessing.kind == "speech":
+        return open_speech(path, model, preprocessing, options, progress)
+    if preprocessing.kind == "detection" or options.annotations or options.metric == "map":
+        return open_detection(path, model, preprocessing, options, progress)
     table = open_table(path)
+    if pairs := open_pairs(table, preprocessing, options, progress):
+        return pairs
     if preprocessing.kind == "language_model" and not options.input_column:
         table = with_rendered_chats(table, preprocessing.processor)
     columns = find_columns(table, preprocessing, input_names(model), options)
@@ -96,7 +104,7 @@ def _possible_encodings(
 ) -> Iterator[FileDataset]:
     """Yield the ways to encode the inputs. Only `uint8` arrays have two: raw, or as images."""
     names = columns.inputs
-    cell = first_row(table, names)[names[0]]
+    cell = table.first_row(names)[names[0]]
     is_file, is_array = images.is_image_file(cell), images.is_image_array(cell)
     if preprocessing.takes_text and not isinstance(cell, np.ndarray):
         yield FileDataset(table, columns, preprocessing, partial(texts.tokenize, preprocessing))

@@ -22,7 +22,7 @@ def tokenize(preprocessing: Preprocessing, rows: list[Row]) -> Any:
     is_split = isinstance(rows[0][1][0], list)
     prefix = " " if is_split and needs_prefix_space(tokenizer) else ""
     texts = (
-        [_words(location, cell, prefix) if is_split else _text(location, cell) for cell in cells]
+        [_words(location, cell, prefix) if is_split else text_in(location, cell) for cell in cells]
         for location, cells in rows
     )
     return tokenizer(
@@ -64,7 +64,7 @@ def passages(preprocessing: Preprocessing, rows: Iterable[Row]) -> Iterator[Row]
     size = WINDOWS_PER_PASSAGE * _CHARACTERS_PER_TOKEN * preprocessing.max_length
     text = location = ""
     for location, cells in rows:
-        text += "".join(f"{_text(location, cell)}\n" for cell in cells)
+        text += "".join(f"{text_in(location, cell)}\n" for cell in cells)
         start = 0
         while len(text) - start >= size:
             space = text.rfind(" ", start + size // 2, start + size)
@@ -103,7 +103,7 @@ def _start_tokens(tokenizer: Any) -> list[int]:
     return encoded["input_ids"][: len([*takewhile(bool, encoded["special_tokens_mask"])])]
 
 
-def _text(location: str, cell: Any) -> str:
+def text_in(location: str, cell: Any) -> str:
     if not isinstance(cell, str | int | float):
         raise SecateursError(f"{location} has {str(cell)[:60]} where a text should be.")
     return str(cell)
@@ -112,5 +112,5 @@ def _text(location: str, cell: Any) -> str:
 def _words(location: str, cell: Any, prefix: str) -> list[str]:
     if not isinstance(cell, list):
         raise SecateursError(f"{location} has {str(cell)[:60]!r} where a list of words should be.")
-    words = (_text(location, word) for word in cell)
+    words = (text_in(location, word) for word in cell)
     return [word if word.startswith(prefix) else prefix + word for word in words]

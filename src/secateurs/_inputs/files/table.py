@@ -1,6 +1,7 @@
 """The table that every reader returns, and the helpers that readers share."""
 
 import gzip
+import io
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,6 +35,16 @@ class Table:
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
         with reading(self.path):
             yield from self.read(columns)
+
+    def first_row(self, columns: Sequence[str]) -> dict[str, Any]:
+        for _, cells in self.rows(columns or self.columns):
+            return dict(zip(columns, cells, strict=False))
+        raise no_examples(self.path)
+
+    def find(self, *names: str) -> str | None:
+        """Return the column with the first of these names that occurs, in any spelling."""
+        by_key = {name_key(column): column for column in self.columns}
+        return next((by_key[key] for key in map(name_key, names) if key in by_key), None)
 
 
 @contextmanager
@@ -75,6 +86,20 @@ def parse_number(cell: Any) -> float | None:
         return float(cell)
     except (OverflowError, TypeError, ValueError):
         return None
+
+
+def parse_label(cell: Any) -> float | None:
+    """Read a label as a number. "true" and "false" are 1 and 0."""
+    return {"false": 0.0, "true": 1.0}.get(str(cell).strip().lower(), parse_number(cell))
+
+
+def file_in(cell: Any, folder: Path) -> Any:
+    """Return the image or recording in a cell as a path or a stream. Paths count from `folder`."""
+    if isinstance(cell, dict):  # as the `datasets` library stores a file
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, str):
+        return folder / cell.replace("\\", "/")
+    return io.BytesIO(cell) if isinstance(cell, bytes) else cell
 
 
 def no_examples(path: Path) -> SecateursError:

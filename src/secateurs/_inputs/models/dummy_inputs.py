@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from secateurs._errors import SecateursError
+from secateurs._extras import optional
 from secateurs._graph.onnx.graph import OnnxGraph
 from secateurs._inputs.examples.images import as_pixels
 from secateurs._inputs.models import Models
@@ -35,7 +36,7 @@ def dummy_inputs(models: Models, input_shape: str | None, batch_size: int) -> An
         return {name: encoded[name] for name in preprocessing.token_inputs or ()}
     fixes_size = preprocessing.image is None or preprocessing.image.crop
     if not shape and preprocessing.takes_images and fixes_size:
-        blank = np.zeros((_IMAGE_SIDE, _IMAGE_SIDE, 3), np.uint8)
+        blank = optional("PIL.Image").new("RGB", (_IMAGE_SIDE, _IMAGE_SIDE))
         shape = list(as_pixels(preprocessing)(blank).shape)
     if files := [each for each in models.each if isinstance(each, Path)]:
         return _for_files(files, shape, batch_size)

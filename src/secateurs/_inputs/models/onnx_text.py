@@ -7,11 +7,11 @@ import onnx
 from secateurs._errors import SecateursError
 from secateurs._extras import optional
 from secateurs._inputs.files.table import listed
+from secateurs._inputs.models.checkpoints import PRETRAINED_FILES
 from secateurs._inputs.models.code import loading_errors
 from secateurs._inputs.models.preprocessing import Preprocessing, open_processor
 from secateurs._inputs.models.signature import Runnable, declared_inputs
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _PLACES = ("onnx/model.onnx", "model.onnx")
 _LONGEST = 512
 
@@ -26,7 +26,7 @@ def onnx_only_file(name: str) -> Path | None:
         except OSError:
             return None
 
-    if any(map(find, (*_WEIGHTS[:1], *(f"{each}.index.json" for each in _WEIGHTS), _WEIGHTS[1]))):
+    if any(map(find, PRETRAINED_FILES)):
         return None
     found = next(filter(None, map(find, _PLACES)), None)
     return Path(found) if found else None

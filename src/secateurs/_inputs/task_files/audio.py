@@ -1,6 +1,5 @@
 """Speech: audio files in a folder, or a table that names or holds them."""
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +13,9 @@ from torch import Tensor
 from secateurs._errors import SecateursError, summarise
 from secateurs._extras import optional
 from secateurs._inputs.decoder_inputs import own_transcripts
-from secateurs._inputs.examples.columns import Columns, find_columns, first_row
+from secateurs._inputs.examples.columns import Columns, find_columns
 from secateurs._inputs.files import open_table
-from secateurs._inputs.files.table import Row, Table, lines, listed, name_key, reading
+from secateurs._inputs.files.table import Row, Table, file_in, lines, listed, reading
 from secateurs._inputs.models.preprocessing import Preprocessing
 from secateurs._inputs.models.signature import Runnable, input_names
 from secateurs._inputs.options import ReadOptions
@@ -67,19 +66,18 @@ def _open_folder(folder: Path) -> Table:
 
 
 def _columns(table: Table, preprocessing: Preprocessing, options: ReadOptions) -> Columns:
-    names = {name_key(column): column for column in table.columns}
-    found = [name for name, cell in first_row(table, table.columns).items() if _is_audio(cell)]
-    inputs = options.input_column or ([names["audio"]] if "audio" in names else found)
+    found = [name for name, cell in table.first_row(table.columns).items() if _is_audio(cell)]
+    named = table.find("audio")
+    inputs = options.input_column or ([named] if named else found)
     if len(inputs) != 1:
         raise SecateursError(
             f"Name the one column of '{table.path}' that holds the audio with --input-column. "
             f"It has {listed(table.columns)}."
         )
-    label = options.label_column or next((names[n] for n in _TRANSCRIPTS if n in names), None)
-    chosen = replace(options, input_column=inputs, label_column=label)
-    return find_columns(
-        table, preprocessing, [], replace(chosen, no_labels=chosen.no_labels or not label)
-    )
+    label = options.label_column or table.find(*_TRANSCRIPTS)
+    no_labels = options.no_labels or not label
+    chosen = replace(options, input_column=inputs, label_column=label, no_labels=no_labels)
+    return find_columns(table, preprocessing, [], chosen)
 
 
 def _is_audio(cell: Any) -> bool:
@@ -88,8 +86,7 @@ def _is_audio(cell: Any) -> bool:
     return isinstance(cell, bytes) or str(cell).lower().endswith(_ENDINGS)
 
 
-def _transcript(row: tuple[str, Any]) -> str:
-    location, cell = row
+def _transcript(location: str, cell: Any) -> str:
     if not isinstance(cell, str):
         raise SecateursError(f"{location} has no transcript. Give it one, or pass --no-labels.")
     return cell
@@ -102,10 +99,8 @@ def waveform(location: str, cell: Any, folder: Path, rate: int) -> np.ndarray:
         if isinstance(cell, dict) and cell.get("array") is not None:
             samples, own_rate = np.asarray(cell["array"], np.float32), int(cell["sampling_rate"])
         else:
-            cell = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
-            file = folder / cell.replace("\\", "/") if isinstance(cell, str) else cell
-            source = io.BytesIO(file) if isinstance(file, bytes) else file
-            channels, own_rate = soundfile.read(source, dtype="float32", always_2d=True)
+            file = file_in(cell, folder)
+            channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
             samples = channels.mean(1)
         if samples.ndim != 1 or not samples.size:
             raise ValueError(f"its samples have the shape {list(samples.shape)}")

@@ -1,42 +1,23 @@
 """Detection: images in a folder or a table, with their boxes in a COCO annotations file."""
 
-import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from secateurs._errors import SecateursError, summarise
-from secateurs._inputs.examples.columns import Columns, find_columns
+from secateurs._inputs.examples.columns import find_columns
 from secateurs._inputs.examples.images import image_encoder
 from secateurs._inputs.files import open_table
-from secateurs._inputs.files.table import Row, Table, lines, listed, name_key, reading
+from secateurs._inputs.files.json_records import read_json
+from secateurs._inputs.files.table import Row, Table, listed, name_key, reading
 from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 from secateurs._inputs.models.signature import Runnable, image_shape
 from secateurs._inputs.options import ReadOptions
 from secateurs._inputs.task_files.single_examples import SingleExamples
 from secateurs._progress import Progress
 
-
-@dataclass(frozen=True)
-class Annotations:
-    """A COCO file. Boxes are corners as shares of their image, so resizing leaves them right."""
-
-    file: Path
-    ids: dict[str, str]  # of the images, by the names of their files
-    targets: dict[str, dict[str, list[Any]]]  # by the image's id
-
-    def target(self, row: tuple[str, Any]) -> dict[str, list[Any]]:
-        """Return the boxes of an image that is given by its id or by its file."""
-        location, cell = row
-        name = _file_name(cell.get("path") if isinstance(cell, dict) else cell)
-        if (key := self.ids.get(name, name)) not in self.targets:
-            raise SecateursError(
-                f"{location} is not among the images of '{self.file}'. They are matched by the "
-                "file's name, or by a column 'image_id'."
-            )
-        return self.targets[key]
+Boxes = dict[str, list[Any]]  # an image's boxes, their classes, and whether each is a crowd
 
 
 def open_detection(
@@ -53,7 +34,7 @@ def open_detection(
     unlabelled = replace(options, no_labels=True, label_column=None)
     found = find_columns(table, Preprocessing("image"), [], unlabelled)
     preprocessing = _without_cropping(preprocessing, model)
-    image, ids = found.inputs[0], [name for name in table.columns if name_key(name) == "image_id"]
+    image = found.inputs[0]
 
     def encode(rows: list[Row]) -> Any:
         return image_encoder(preprocessing, table, image)(rows)  # anew, since sizes may differ
@@ -62,33 +43,28 @@ def open_detection(
         hint = "" if options.no_labels else " (give a COCO file with --annotations)"
         progress.say(f"Reading '{path}': images from '{image}', no boxes{hint}")
         return SingleExamples(table, found, preprocessing, encode)
-    annotations = _read_annotations(file, preprocessing.classes)
-    key = next(iter(ids), image)
+    boxes_of = _read_annotations(file, preprocessing.classes)
+    key = table.find("image_id") or image
     for location, (cell,) in table.rows([key]):
-        annotations.target((location, cell))
+        boxes_of(location, cell)  # fails now, and not in the middle of the work
     progress.say(f"Reading '{path}': images from '{image}', boxes from '{file}'")
-    columns = Columns([image], key, found.subgroup)
-    return SingleExamples(table, columns, preprocessing, encode, annotations.target)
+    return SingleExamples(table, replace(found, label=key), preprocessing, encode, boxes_of)
 
 
 def _annotations_beside(path: Path) -> Path | None:
     """Look where COCO itself and the usual labelling tools put the file."""
     places = (
-        [
-            path.with_name(f"{path.stem}-annotations.json"),
-            path.parent / "annotations" / f"instances_{path.name}.json",
-            path / "_annotations.coco.json",
-            path / "annotations.json",
-        ]
-        if path.name
-        else []
+        path.parent / f"{path.stem}-annotations.json",
+        path.parent / "annotations" / f"instances_{path.name}.json",
+        path / "_annotations.coco.json",
+        path / "annotations.json",
     )
     return next((each for each in places if each.is_file()), None)
 
 
 def _document(file: Path) -> Any:
     with reading(file):
-        document = json.loads("".join(lines(file)))
+        document = read_json(file)
     parts = "images", "annotations", "categories"
     if not (isinstance(document, dict) and all(isinstance(document.get(p), list) for p in parts)):
         raise SecateursError(f"'{file}' is not a COCO file, which lists {listed(parts)}.")
@@ -118,26 +94,37 @@ def _listed_images(file: Path) -> Table:
     return Table(file, ["image", "image_id"], read)
 
 
-def _read_annotations(file: Path, classes: list[str] | None) -> Annotations:
+def _read_annotations(file: Path, classes: list[str] | None) -> Callable[[str, Any], Boxes]:
+    """Return a function that gives an image's boxes, by the image's id or by its file.
+
+    Boxes are corners as shares of their image, so that resizing leaves them right.
+    """
     document = _document(file)
     try:
         images = {str(each["id"]): each for each in document["images"]}
         numbers = _class_numbers(document, classes, file)
-        targets: dict[str, dict[str, list[Any]]] = {key: defaultdict(list) for key in images}
+        targets = {key: Boxes(boxes=[], labels=[], iscrowd=[]) for key in images}
         for each in document["annotations"]:
             key, (left, top, width, height) = str(each["image_id"]), each["bbox"]
-            size = images[key]["width"], images[key]["height"]
+            sides = [images[key]["width"], images[key]["height"]] * 2
             corners = left, top, left + width, top + height
-            targets[key]["boxes"].append(
-                [n / side for n, side in zip(corners, size * 2, strict=True)]
-            )
+            targets[key]["boxes"].append([n / side for n, side in zip(corners, sides, strict=True)])
             targets[key]["labels"].append(numbers[each["category_id"]])
             targets[key]["iscrowd"].append(each.get("iscrowd", 0))
         ids = {_file_name(each.get("file_name", key)): key for key, each in images.items()}
     except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise SecateursError(f"'{file}' is not a whole COCO file ({summarise(error)}).") from error
-    keys = "boxes", "labels", "iscrowd"
-    return Annotations(file, ids, {key: {k: t[k] for k in keys} for key, t in targets.items()})
+
+    def boxes_of(location: str, cell: Any) -> Boxes:
+        name = _file_name(cell.get("path") if isinstance(cell, dict) else cell)
+        if (key := ids.get(name, name)) not in targets:
+            raise SecateursError(
+                f"{location} is not among the images of '{file}'. They are matched by the "
+                "file's name, or by a column 'image_id'."
+            )
+        return targets[key]
+
+    return boxes_of
 
 
 def _class_numbers(document: Any, classes: list[str] | None, file: Path) -> dict[int, int]:
@@ -145,10 +132,8 @@ def _class_numbers(document: Any, classes: list[str] | None, file: Path) -> dict
     names = {each["id"]: name_key(each["name"]) for each in document["categories"]}
     if not classes:
         return {number: number for number in names}
-    known, used = (
-        [*map(name_key, classes)],
-        {each["category_id"] for each in document["annotations"]},
-    )
+    known = [*map(name_key, classes)]
+    used = {each["category_id"] for each in document["annotations"]}
     if all(known.count(names[number]) == 1 for number in used):
         return {number: known.index(names[number]) for number in used}
     # Models spell a few of COCO's classes in their own way, such as "motorbike" and "sofa".

@@ -16,5 +16,5 @@ class SingleExamples(FileDataset):
 
     def _batches(self, rows: Iterable[Row], size: int = 1) -> Iterator[Batch]:
         for location, cells in rows:
-            labels = [self.encode_label((location, cells[-1]))] if self.encode_label else None
+            labels = [self.encode_label(location, cells[-1])] if self.encode_label else None
             yield self.encode([(location, cells[:1])]), labels

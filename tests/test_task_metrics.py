@@ -279,11 +279,19 @@ def test_map_is_cocos_for_each_form_of_data():
         ((images, targets), None),
         (Images(targets), None),
         (iter(batches), None),
+        (tuple(batches), None),
         (records, ("image", "objects")),
     ]:
         report = audited(old, new, data, metric="map", unpack=unpack)
         assert values(report) == pytest.approx(wanted, 1e-5)
         assert report["drop_interval"][0] < report["drop"] < report["drop_interval"][1]
+
+
+def test_unreadable_boxes_are_not_blamed_on_unpack():
+    targets, found, _ = detections()
+    batches = [(numbered(12, 1, 64, 64), [{"boxes": each["boxes"]} for each in targets])]
+    with pytest.raises(sec.SecateursError, match=r"^An image's label must hold"):
+        audited(found, found, batches, metric="map")
 
 
 def test_map_reads_each_kind_of_detector():

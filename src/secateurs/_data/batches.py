@@ -57,8 +57,11 @@ class Reader:
             )
 
     def __call__(self, batch: Any) -> Batch:
-        inputs, labels = self._split(batch) if self.unpack is None else self._unpacked(batch)
+        inputs, labels = self.inputs_and_labels(batch)
         return Batch(as_call(inputs, self.model, self.forward), _as_labels(labels))
+
+    def inputs_and_labels(self, batch: Any) -> tuple[Any, Any]:
+        return self._split(batch) if self.unpack is None else self._unpacked(batch)
 
     def required_arguments(self) -> int:
         parameters = positional_parameters(self.model, self.forward)
@@ -86,6 +89,8 @@ class Reader:
                 pair: Any = self.unpack(batch)
             else:
                 pair = tuple(None if key is None else batch[key] for key in self.unpack)
+        except SecateursError:  # from one of our own functions, which the user did not pass
+            raise
         except Exception as error:
             keys = f" with the keys {list(batch)}" if isinstance(batch, Mapping) else ""
             raise SecateursError(

@@ -1,11 +1,12 @@
 """The data of `audit` and `shrink`, prepared for the task's own metric."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from secateurs._audit.findings.quality import AuditOptions
@@ -19,7 +20,6 @@ from secateurs._data.models import throwaway
 from secateurs._data.sources import is_shuffled
 from secateurs._errors import SecateursError
 from secateurs._inputs.decoder_inputs import adding_decoder_inputs
-from secateurs._inputs.queries import read_queries
 from secateurs._inputs.tokenized import TokenizedTexts, tokenized
 
 PAIR_METRICS = ("spearman", "mrr", "ndcg@10")
@@ -56,7 +56,7 @@ def read_task_data(
     """Choose the task metric, and refuse at once if it lacks something."""
     model, forward, unpack = read.model, read.forward, read.unpack
     context = task_context(
-        model, read_queries(queries), checked_tokenizer(tokenizer), class_names or {}
+        model, _query_numbers(queries), checked_tokenizer(tokenizer), class_names or {}
     )
     if queries is not None and is_shuffled(data if eval_data is None else eval_data):
         raise SecateursError(
@@ -74,8 +74,7 @@ def read_task_data(
     if scoring and scoring.definition.name in ("map", "wer") and not callable(metric):
         if unpack is None:
             parts = [_with_label_tensors(each) for each in parts]
-        else:
-            unpack = _unpacking_to_tensors(unpack)
+        unpack = partial(_unpack_with_label_tensor, read)
         if scoring.definition.name == "wer" and tokenizer is not None:
             unpack = adding_decoder_inputs(replace(read, unpack=unpack))
     return TaskData(parts[0], parts[1], unpack, scoring, rows)
@@ -91,6 +90,20 @@ def checked_tokenizer(given: Any) -> Any:
     return tokenizer
 
 
+def _query_numbers(given: Any) -> np.ndarray | None:
+    """Number the queries in the order in which they first appear. Any values may name them."""
+    if given is None:
+        return None
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(values, list | tuple | range):
+        raise SecateursError(
+            "queries must be a list or an array with one value for each example, but got a "
+            f"{type(given).__name__}."
+        )
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(str(value), len(numbers)) for value in values], int)
+
+
 def _are_embedded_pairs(data: Any, model: nn.Module, forward: Forward | None, metric: Any) -> bool:
     """Whether the data is pairs of texts, and the model embeds one text and scores no pair."""
     if not (isinstance(data, TokenizedTexts) and isinstance(data.texts[0], tuple)):
@@ -101,21 +114,18 @@ def _are_embedded_pairs(data: Any, model: nn.Module, forward: Forward | None, me
     return are_embeddings(outputs) or (is_wide and metric in PAIR_METRICS)
 
 
+def _unpack_with_label_tensor(read: Reader, batch: Any) -> tuple[Any, Any]:
+    inputs, labels = read.inputs_and_labels(batch)
+    return inputs, as_label_tensor(labels)
+
+
 def _with_label_tensors(data: Any) -> Any:
-    """The same data, in which each batch's transcripts or boxes are one tensor."""
+    """Convert the labels of a dataset or a table, which is batched before `unpack` sees it."""
     if isinstance(data, IterableDataset):
         return _ConvertedStream(data)
-    if isinstance(data, Dataset):
-        return _ConvertedDataset(data) if isinstance(data, Sized) else data
-    if isinstance(data, Mapping) or (isinstance(data, tuple) and len(data) == 2):
-        converted = _converted(data, as_label_tensor)
-        if isinstance(data, Mapping) or isinstance(converted[1], Tensor | np.ndarray):
-            return converted
-    if isinstance(data, Tensor | np.ndarray | str) or not isinstance(data, Iterable):
-        return data
-    if isinstance(data, list | tuple):
-        return [_converted(batch, as_label_tensor) for batch in data]
-    return _ConvertedBatches(data)
+    if isinstance(data, Dataset) and isinstance(data, Sized):
+        return _ConvertedDataset(data)
+    return _converted(data, as_label_tensor) if isinstance(data, Mapping | tuple) else data
 
 
 def _converted(batch: Any, convert: Any) -> Any:
@@ -147,20 +157,3 @@ class _ConvertedStream(IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         return (_converted(example, _one_label) for example in self.examples)
-
-
-@dataclass(frozen=True)
-class _ConvertedBatches:
-    batches: Any
-
-    def __iter__(self) -> Iterator[Any]:
-        return (_converted(batch, as_label_tensor) for batch in self.batches)
-
-
-def _unpacking_to_tensors(unpack: Unpack) -> Unpack:
-    def unpacked(batch: Any) -> Any:
-        if callable(unpack):
-            return _converted(unpack(batch), as_label_tensor)
-        return _converted([None if key is None else batch[key] for key in unpack], as_label_tensor)
-
-    return unpacked

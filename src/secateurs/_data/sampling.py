@@ -20,6 +20,7 @@ from secateurs._errors import SecateursError
 
 # An iterable without a length may never end.
 MOST_EXAMPLES_READ = 200_000
+_LEAST_HELD_OUT = 256  # the cap on the held-out examples is never below this
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,15 @@ class Sample:
     has_repeats: bool = False  # the data repeats examples, so the rest may hold held-out ones
 
 
+def held_out_count(count: int, most: int) -> int:
+    """Return how many of `count` examples to hold out: a fifth, or all that calibration spares."""
+    return min(max(most, _LEAST_HELD_OUT), max(count // 5, count - most))
+
+
 def draw_sample(source: Source, most: int, hold_out: bool, batch_size: int, seed: int) -> Sample:
     """Draw at most `most` calibration examples and, if `hold_out`, others for the report."""
     random = np.random.default_rng(seed)
-    most_held = max(most, 256) if hold_out else 0
+    most_held = max(most, _LEAST_HELD_OUT) if hold_out else 0
     stopped_early = False
     if source.count is None:
         reservoir = Reservoir(most + most_held + 1)
@@ -47,7 +53,7 @@ def draw_sample(source: Source, most: int, hold_out: bool, batch_size: int, seed
     else:
         count, keys = source.count, random.random(source.count)
 
-    held = min(most_held, max(count // 5, count - most))
+    held = held_out_count(count, most) if hold_out else 0
     ordered = np.append(np.sort(keys), np.inf)
     first_end = max(ordered[min(most, count - held)], np.nextafter(ordered[0], 1))
     second_end = ordered[min(most, count - held) + held]

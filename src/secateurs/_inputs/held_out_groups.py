@@ -7,21 +7,16 @@ import numpy as np
 
 from secateurs._audit.task_metrics.choice import TaskScoring
 from secateurs._data.batches import Batch
-from secateurs._data.sampling import MOST_EXAMPLES_READ
+from secateurs._data.sampling import MOST_EXAMPLES_READ, held_out_count
 from secateurs._data.sources import Source
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError, option
-
-_LEAST_HELD_OUT = 256  # the cap on the held-out examples is never below this
 
 
 def hold_out_groups(
     source: Source, scoring: TaskScoring, most: int, seed: int
 ) -> tuple[Source, Source]:
-    """Return the examples to calibrate with and those to hold out, which keep their numbers.
-
-    About as many are held out as from other data: a fifth, or what calibration does not need.
-    """
+    """Return the examples to calibrate with and those to hold out, which keep their numbers."""
     spool, count = Spool[Batch](), source.count
     if count is None:
         limit = np.inf if scoring.context.queries is not None else MOST_EXAMPLES_READ
@@ -35,7 +30,7 @@ def hold_out_groups(
             f"{option('eval_data')}."
         )
     order = np.random.default_rng(seed).permutation(len(sizes))
-    wanted = min(max(most, _LEAST_HELD_OUT), max(count // 5, count - most))
+    wanted = held_out_count(count, most)
     taken = min(np.searchsorted(sizes[order].cumsum(), wanted) + 1, len(sizes) - 1)
     is_held = np.isin(groups, order[:taken])
 

@@ -120,7 +120,7 @@ def _items(holder: Any) -> list[Any]:
 
 
 def _attributes(holder: Any) -> list[Any]:
-    """Objects that copy themselves in their own way, as loggers do by name, are not entered."""
+    """Return an object's `__dict__`, unless it copies itself in its own way, as a logger does."""
     if isinstance(holder, dict | FunctionType | Tensor):
         return []
     is_plain = type(holder).__reduce__ is object.__reduce__

@@ -32,7 +32,7 @@ def chat_columns(names: Iterable[Any]) -> list[str]:
 
 
 def as_messages(location: str, cells: Sequence[Any]) -> Messages:
-    """`cells` are those of `chat_columns`."""
+    """Return the conversation in a row, given its cells in the `chat_columns`."""
     if len(cells) > 1:
         *parts, answer = ("" if each is None else str(each) for each in cells)
         prompt = "\n\n".join(filter(None, parts))
@@ -50,7 +50,10 @@ def as_messages(location: str, cells: Sequence[Any]) -> Messages:
 
 
 def _as_message(turn: Mapping[str, Any]) -> dict[str, Any]:
-    """A chat template compares roles letter by letter, and would write a missing text as "None"."""
+    """Give a message the usual keys and role names, and "" for a missing text.
+
+    A chat template compares roles letter by letter, and would write a missing text as "None".
+    """
     if "role" not in turn:
         turn = {"role": turn["from"], "content": turn["value"]}
     role = _ROLES.get(name_key(str(turn["role"])), turn["role"])

@@ -1,4 +1,4 @@
-"""What `shrink` does to its data for the task's own metric."""
+"""Preparing and dividing the data of `shrink` for a task metric such as mAP, WER or MRR."""
 
 from dataclasses import replace
 from functools import partial
@@ -29,7 +29,7 @@ def prepare_for_task(
 def hold_out_for_task(
     given: UserData, source: Source, evaluation: Source | None, read: Reader, most: int, seed: int
 ) -> tuple[UserData, Source, Source | None]:
-    """Refuse at once what the metric cannot read, and hold out whole queries or pairs."""
+    """Check that the metric can read the model's outputs, and hold out whole queries or pairs."""
     if (scoring := given.scoring) is None:
         return given, source, evaluation
     if scoring.decides:

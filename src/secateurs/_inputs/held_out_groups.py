@@ -66,7 +66,7 @@ def halve_by_group(
 def _selected(
     batches: Iterable[Batch], is_wanted: Callable[[np.ndarray], np.ndarray], divisible: bool
 ) -> Iterator[Batch]:
-    """A batch that cannot be divided goes where its first example belongs."""
+    """Yield the wanted rows. A batch that cannot be divided follows its first example."""
     for batch in batches:
         wanted = is_wanted(_index(batch))
         if wanted.all() or (wanted[0] and not divisible):

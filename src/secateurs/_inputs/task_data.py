@@ -53,7 +53,7 @@ def read_task_data(
     tokenizer: Any,
     class_names: Mapping[int, str] | None = None,
 ) -> TaskData:
-    """Choose the task metric, and refuse at once if it lacks something."""
+    """Choose the task metric, and convert the texts and labels to the tensors that it needs."""
     model, forward, unpack = read.model, read.forward, read.unpack
     context = task_context(
         model, _query_numbers(queries), checked_tokenizer(tokenizer), class_names or {}

@@ -31,7 +31,7 @@ class UserData:
 def split_for_metric(
     given: UserData, metric: MetricFunction, read: Reader, budget: Budget, seed: int
 ) -> UserData:
-    """Hold out data for a metric function, and refuse at once what the function cannot read."""
+    """Hold out data for a metric function, and check that the model or the function reads it."""
     data, held, for_search = given.calibration, given.evaluation, None
     if held is None:
         held, data = split(data, HELD_OUT, seed)

@@ -53,7 +53,7 @@ def run(given: AuditArguments) -> CommandOutput:
 def _generation_options(
     given: AuditArguments, models: Models, reading: ReadOptions, progress: Progress
 ) -> dict[str, Any]:
-    """Options that such an audit does not take are passed on, so that it refuses them."""
+    """Return the arguments for an audit of generation, also those that it must refuse."""
     return {
         "data": read_for_generation(given.data, models, reading, progress),
         "tokenizer": models.preprocessing.processor,

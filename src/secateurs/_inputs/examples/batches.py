@@ -14,7 +14,7 @@ from secateurs._inputs.examples.labels import LabelEncoder
 from secateurs._inputs.files.table import Row, Table, no_examples
 from secateurs._inputs.models.preprocessing import Preprocessing
 
-Batch = tuple[Any, Any]
+RawBatch = tuple[Any, Any]  # inputs and labels, as a user would pass them
 
 _BATCH_SIZE = 32
 
@@ -30,7 +30,7 @@ class FileDataset:
     encode_label: LabelEncoder | None = None
     sampled: frozenset[int] | None = None  # the numbers of the rows to use, if not all
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[RawBatch]:
         if self.sampled is None:
             return self._batches(self._rows())
         rows = (row for _, row in self._sampled_rows())
@@ -70,13 +70,13 @@ class FileDataset:
         is_running_text = self.preprocessing.kind == "language_model"
         return texts.passages(self.preprocessing, rows) if is_running_text else rows
 
-    def _batches(self, rows: Iterable[Row], size: int = _BATCH_SIZE) -> Iterator[Batch]:
+    def _batches(self, rows: Iterable[Row], size: int = _BATCH_SIZE) -> Iterator[RawBatch]:
         if self.preprocessing.kind == "language_model":
             return texts.windows(self.preprocessing, rows)
         remaining = iter(rows)
         return map(self._batch, iter(lambda: list(islice(remaining, size)), []))
 
-    def _batch(self, full_rows: list[Row]) -> Batch:
+    def _batch(self, full_rows: list[Row]) -> RawBatch:
         rows = [(location, cells[: len(self.columns.inputs)]) for location, cells in full_rows]
         inputs, labels = self.encode(rows), None
         if self.encode_label:
@@ -91,6 +91,6 @@ class FileDataset:
         return inputs, labels
 
 
-def _one_by_one(batch: Batch) -> Iterator[Batch]:
+def _one_by_one(batch: RawBatch) -> Iterator[RawBatch]:
     for rows in zip(*(tensor.split(1) for tensor in trees.tensors(batch)), strict=True):
         yield trees.refilled(batch, rows)

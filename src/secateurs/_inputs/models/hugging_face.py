@@ -40,7 +40,7 @@ _LOAD_OPTIONS = {"dtype": torch.float32, "weights_only": True, "output_loading_i
 def from_hugging_face(
     name: str, checkpoint: Checkpoint | None, generates: bool = False
 ) -> tuple[nn.Module, Preprocessing]:
-    """A model that generates keeps its checkpoint's type, and so stays mapped from its file."""
+    """Load a model in float32. One that generates keeps its dtype, to stay memory-mapped."""
     transformers = optional("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -44,7 +44,7 @@ def open_speech(
 
 
 def _open_folder(folder: Path) -> Table:
-    """Transcripts come from NAME.txt beside each file, or from LibriSpeech's *.trans.txt."""
+    """Open a folder of recordings, with transcripts in NAME.txt or LibriSpeech's *.trans.txt."""
     with reading(folder):
         files = sorted(f for f in folder.rglob("[!.]*") if f.suffix.lower() in _ENDINGS)
         lists = [line.split(None, 1) for f in folder.rglob("*.trans.txt") for line in lines(f)]
@@ -134,7 +134,7 @@ def _encoder(processor: Any, model: Runnable, folder: Path) -> Callable[[list[Ro
 
 
 def _decoder_ids(model: Any, inputs: dict[str, Tensor], tokenizer: Any) -> Tensor:
-    """Return the original's own transcript, which its decoder sees in use. A file gets a prompt."""
+    """Return the decoder's input: the model's own transcript, or for an ONNX file the prompt."""
     if isinstance(model, Path):
         return torch.tensor([getattr(tokenizer, "prefix_tokens", None) or [tokenizer.eos_token_id]])
     return own_transcripts(model, inputs)

@@ -27,7 +27,7 @@ def open_detection(
     options: ReadOptions,
     progress: Progress,
 ) -> SingleExamples:
-    """`path` is the images, or a COCO file that lies with its images."""
+    """Open images with their boxes. `path` is the images, or a COCO file that lies with them."""
     is_coco = path.suffix.lower() == ".json" and not options.annotations
     file = path if is_coco else options.annotations or _annotations_beside(path)
     table = _listed_images(path) if is_coco else open_table(path)
@@ -153,7 +153,7 @@ def _file_name(path: Any) -> str:
 
 
 def _without_cropping(preprocessing: Preprocessing, model: Runnable) -> Preprocessing:
-    """A crop would move the boxes, so the whole image is resized to the model's size."""
+    """Resize the whole image to the model's size, because a crop would move the boxes."""
     if preprocessing.processor is not None:
         return preprocessing
     transform, (_, height, width) = preprocessing.image or ImageTransform(), image_shape(model)

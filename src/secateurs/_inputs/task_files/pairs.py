@@ -22,7 +22,7 @@ _SCORES = ("label", "labels", "score", "similarity", "relevance", "relevant")
 
 @dataclass(frozen=True)
 class TextPairs(FileDataset):
-    """The pairs are handed on as text, because only the model shows how they must be tokenized."""
+    """A file of pairs of texts, left as text since only the model shows how to tokenize them."""
 
     query: str | None = None  # the column
 

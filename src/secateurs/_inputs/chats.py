@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from secateurs._errors import SecateursError, summarise
-from secateurs._inputs.files.table import DataFile, Row, listed, name_key
+from secateurs._inputs.files.table import Row, Table, listed, name_key
 
 Messages = list[dict[str, Any]]
 
@@ -32,7 +32,7 @@ def chat_columns(names: Iterable[Any]) -> list[str]:
 
 
 def as_messages(location: str, cells: Sequence[Any]) -> Messages:
-    """`cells` are those of `chat_columns`."""
+    """Return the conversation in a row, given its cells in the `chat_columns`."""
     if len(cells) > 1:
         *parts, answer = ("" if each is None else str(each) for each in cells)
         prompt = "\n\n".join(filter(None, parts))
@@ -50,7 +50,10 @@ def as_messages(location: str, cells: Sequence[Any]) -> Messages:
 
 
 def _as_message(turn: Mapping[str, Any]) -> dict[str, Any]:
-    """A chat template compares roles letter by letter, and would write a missing text as "None"."""
+    """Give a message the usual keys and role names, and "" for a missing text.
+
+    A chat template compares roles letter by letter, and would write a missing text as "None".
+    """
     if "role" not in turn:
         turn = {"role": turn["from"], "content": turn["value"]}
     role = _ROLES.get(name_key(str(turn["role"])), turn["role"])
@@ -80,7 +83,7 @@ def rendered(location: str, messages: Messages, tokenizer: Any, as_prompt: bool 
         ) from error
 
 
-def with_rendered_chats(table: DataFile, tokenizer: Any) -> DataFile:
+def with_rendered_chats(table: Table, tokenizer: Any) -> Table:
     """Return a table of chats as one column of text, and any other table as it is."""
     if not (columns := chat_columns(table.columns)):
         return table
@@ -89,7 +92,7 @@ def with_rendered_chats(table: DataFile, tokenizer: Any) -> DataFile:
         for location, cells in table.rows(columns):
             yield location, [rendered(location, as_messages(location, cells), tokenizer)]
 
-    return DataFile(table.path, ["text"], read)
+    return Table(table.path, ["text"], read)
 
 
 def as_conversation(location: str, example: Any) -> Messages | None:

@@ -7,7 +7,7 @@ from typing import Any
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples.images import is_image_file
 from secateurs._inputs.files import header as usual
-from secateurs._inputs.files.table import DataFile, listed, name_key, no_examples, parse_number
+from secateurs._inputs.files.table import Table, listed, name_key, parse_number
 from secateurs._inputs.models.preprocessing import Preprocessing
 from secateurs._inputs.options import ReadOptions
 
@@ -22,15 +22,15 @@ class Columns:
 
 
 def find_columns(
-    table: DataFile, preprocessing: Preprocessing, arguments: list[str], options: ReadOptions
+    table: Table, preprocessing: Preprocessing, arguments: list[str], options: ReadOptions
 ) -> Columns:
     """Choose columns by the options, else as in the data read earlier, else by name and content.
 
     `arguments` are the model's names for its inputs.
     """
-    inputs = [_require_column(table, name) for name in options.input_column or ()]
-    subgroup = options.subgroup_column and _require_column(table, options.subgroup_column)
-    label = options.label_column and _require_column(table, options.label_column)
+    inputs = [require_column(table, name) for name in options.input_column or ()]
+    subgroup = options.subgroup_column and require_column(table, options.subgroup_column)
+    label = options.label_column and require_column(table, options.label_column)
     inputs = inputs or _as_before(table, preprocessing, label)
 
     unused = [name for name in table.columns if name not in (*inputs, label)]
@@ -50,7 +50,7 @@ def find_columns(
     return Columns(inputs, label if wants_labels else None, subgroup)
 
 
-def _as_before(table: DataFile, preprocessing: Preprocessing, label: str | None) -> list[str]:
+def _as_before(table: Table, preprocessing: Preprocessing, label: str | None) -> list[str]:
     """Return the input columns of the data read earlier, in their order, if this file has all."""
     earlier = preprocessing.columns or []
     if len(earlier) == 1 and not preprocessing.takes_text:
@@ -60,14 +60,14 @@ def _as_before(table: DataFile, preprocessing: Preprocessing, label: str | None)
 
 
 def _infer_inputs(
-    table: DataFile, unused: list[str], preprocessing: Preprocessing, arguments: list[str]
+    table: Table, unused: list[str], preprocessing: Preprocessing, arguments: list[str]
 ) -> list[str]:
     if table.of_arrays:
         if by_argument := [name for name in arguments if name in unused]:
             return by_argument
         names = _matching(unused, usual.TEXTS if preprocessing.takes_text else usual.ARRAYS)
         return [_only(table, names or unused, "inputs", "--input-column")]
-    first = first_row(table, unused)
+    first = table.first_row(unused)
     if preprocessing.takes_text:
         return _infer_texts(table, first)
     images = [name for name, cell in first.items() if is_image_file(cell)]
@@ -79,13 +79,11 @@ def _infer_inputs(
     return names or [_only(table, [], "inputs", "--input-column")]
 
 
-def _infer_texts(table: DataFile, first: dict[str, Any]) -> list[str]:
+def _infer_texts(table: Table, first: dict[str, Any]) -> list[str]:
     for pair in usual.TEXT_PAIRS:
         if len(found := [name for part in pair for name in _matching(first, [part])]) == 2:
             return found
-    candidates = _matching(first, usual.TEXTS) or [
-        name for name, cell in first.items() if isinstance(cell, str) and parse_number(cell) is None
-    ]
+    candidates = _matching(first, usual.TEXTS) or text_columns(first)
     if len(candidates) > 1:
         both = " ".join(f"--text-column {name!r}" for name in candidates[:2])
         raise SecateursError(
@@ -95,7 +93,12 @@ def _infer_texts(table: DataFile, first: dict[str, Any]) -> list[str]:
     return [_only(table, candidates, "text", "--text-column")]
 
 
-def _require_same_inputs(table: DataFile, inputs: list[str], preprocessing: Preprocessing) -> None:
+def text_columns(row: dict[str, Any]) -> list[str]:
+    strings = (name for name, cell in row.items() if isinstance(cell, str))
+    return [name for name in strings if parse_number(row[name]) is None]
+
+
+def _require_same_inputs(table: Table, inputs: list[str], preprocessing: Preprocessing) -> None:
     """Refuse a file that lacks some of the columns that the model was given before.
 
     One array may replace several columns, and a pair of texts may have other usual names.
@@ -110,32 +113,25 @@ def _require_same_inputs(table: DataFile, inputs: list[str], preprocessing: Prep
         )
 
 
-def first_row(table: DataFile, columns: list[str]) -> dict[str, Any]:
-    for _, cells in table.rows(columns or table.columns):
-        return dict(zip(columns, cells, strict=False))
-    raise no_examples(table.path)
-
-
 def _matching(columns: Iterable[str], names: Iterable[str]) -> list[str]:
     """The columns that have one of these names, whatever their letter case and spacing."""
     wanted = set(map(name_key, names))
     return [column for column in columns if name_key(column) in wanted]
 
 
-def _column_named(table: DataFile, name: str) -> str | None:
+def _column_named(table: Table, name: str) -> str | None:
     found = [name] if name in table.columns else _matching(table.columns, [name])
     return found[0] if len(found) == 1 else None
 
 
-def _require_column(table: DataFile, name: str) -> str:
+def require_column(table: Table, name: str) -> str:
     if (column := _column_named(table, name)) is None:
-        raise SecateursError(
-            f"'{table.path}' needs exactly one column '{name}', but has {listed(table.columns)}."
-        )
+        fault = "several columns" if table.find(name) else "no column"
+        raise SecateursError(f"'{table.path}' has {fault} '{name}' among {listed(table.columns)}.")
     return column
 
 
-def _only(table: DataFile, candidates: list[str], content: str, flag: str) -> str:
+def _only(table: Table, candidates: list[str], content: str, flag: str) -> str:
     """Return the single candidate, or ask the user to name the column with `flag`."""
     if len(candidates) == 1:
         return candidates[0]

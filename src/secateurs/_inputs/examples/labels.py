@@ -9,16 +9,15 @@ import numpy as np
 
 from secateurs._errors import SecateursError
 from secateurs._extras import optional
-from secateurs._inputs.files.table import DataFile, listed, name_key, parse_number
+from secateurs._inputs.files.table import Table, listed, name_key, parse_label, parse_number
 
 _MOST_CLASSES = 100_000
-_BOOLEANS = {"false": 0.0, "true": 1.0}
 
-LabelEncoder = Callable[[Any], Any]
+LabelEncoder = Callable[[str, Any], Any]  # takes a location and its cell
 
 
 def match_labels(
-    table: DataFile, column: str, classes: list[str] | None, outputs: int, per_word: bool
+    table: Table, column: str, classes: list[str] | None, outputs: int, per_word: bool
 ) -> tuple[LabelEncoder, list[str] | None]:
     """Return a function from a cell to its label, and the class names if any are known.
 
@@ -29,13 +28,11 @@ def match_labels(
         raise SecateursError(f"The model has {outputs} outputs, but {len(classes)} class names.")
     found = _distinct(table, column, per_word)
     if not found:  # each is an array: a mask, several targets or several labels
-        return lambda cell: cell, classes
+        return lambda _, cell: cell, classes
     names = {text: text for text in found}
     if classes and (in_file := table.value_names.get(column)):
         names |= {str(number): name for number, name in enumerate(in_file) if str(number) in found}
-    numbers = {
-        text: _BOOLEANS.get(name_key(name), parse_number(name)) for text, name in names.items()
-    }
+    numbers = {text: parse_label(name) for text, name in names.items()}
 
     index: dict[str, Any]
     if by_name := _by_name(names, classes or []):
@@ -48,11 +45,11 @@ def match_labels(
             raise _mismatch(table, found, names, classes, outputs)
         index = {text: int(number or 0) for text, number in numbers.items()}
     elif outputs == 1 and not per_word and None not in numbers.values():
-        return lambda cell: cell if isinstance(cell, str) else float(_scalar(cell)), None
+        return lambda _, cell: cell if isinstance(cell, str) else float(_scalar(cell)), None
     else:
         raise _mismatch(table, found, names, classes, outputs)
 
-    def encode_label(cell: Any) -> Any:
+    def encode_label(_: str, cell: Any) -> Any:
         if per_word and isinstance(cell, list):
             return [index[_as_text(each)] for each in cell]
         return index[_as_text(_scalar(cell))]
@@ -60,7 +57,7 @@ def match_labels(
     return encode_label, classes
 
 
-def _distinct(table: DataFile, column: str, per_word: bool) -> dict[str, str]:
+def _distinct(table: Table, column: str, per_word: bool) -> dict[str, str]:
     """Map each distinct label to the location where it first occurs."""
     found: dict[str, str] = {}
     for location, (cell,) in table.rows([column]):
@@ -110,7 +107,7 @@ def _in_folder_order(folders: list[str], outputs: int) -> bool:
 
 
 def _mismatch(
-    table: DataFile,
+    table: Table,
     found: dict[str, str],
     names: dict[str, str],
     classes: list[str] | None,

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.files.table import IMAGE_ENDINGS, DataFile, Row, listed
+from secateurs._inputs.files.table import IMAGE_ENDINGS, Row, Table, listed
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 
 
-def open_folder(path: Path) -> DataFile:
+def open_folder(path: Path) -> Table:
     """Open a folder of images. An image's label is the top-level subfolder that holds it."""
     files, bad_links = _walk(path)
     images = [file for file in files if file.suffix.lower() in IMAGE_ENDINGS]
@@ -30,7 +30,7 @@ def open_folder(path: Path) -> DataFile:
             cells = {"image": path / file, "label": file.parts[0] if file.parent.parts else None}
             yield f"'{path / file}'", [cells[name] for name in columns]
 
-    return DataFile(path, ["image", "label"] if classes else ["image"], read)
+    return Table(path, ["image", "label"] if classes else ["image"], read)
 
 
 def _walk(root: Path) -> tuple[list[Path], list[Path]]:
@@ -38,32 +38,24 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
 
     Links are followed last, so that a file which is also there by itself keeps its own label.
     """
-    real_root = root.resolve()
     # A link back up must bring in neither this folder again nor its siblings.
-    seen = {real_root, *real_root.parents}
-    files: list[Path] = []
-    links: deque[Path] = deque()
-    bad_links = []
-
-    def visit(folder: Path, real_folder: Path) -> None:
-        with os.scandir(real_folder) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
-                continue
-            if entry.is_symlink():
-                links.append(folder / entry.name)
-            elif (real := real_folder / entry.name) not in seen:
-                add(folder / entry.name, real, entry.is_dir())
+    seen = set(root.resolve().parents)
+    links = deque([Path()])  # the root is followed like one
+    files, bad_links = [], []
 
     def add(relative: Path, real: Path, is_folder: bool) -> None:
         seen.add(real)
-        if is_folder:
-            visit(relative, real)
-        else:
+        if not is_folder:
             files.append(relative)
+            return
+        for entry in sorted(os.scandir(real), key=lambda entry: entry.name):
+            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
+                continue
+            if entry.is_symlink():
+                links.append(relative / entry.name)
+            elif (child := real / entry.name) not in seen:
+                add(relative / entry.name, child, entry.is_dir())
 
-    visit(Path(), real_root)
     while links:
         link = links.popleft()
         target = Path(os.path.realpath(root / link))

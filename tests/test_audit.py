@@ -61,7 +61,7 @@ def harmed_in_simulation(random, loss):
     )
     pairing = Pairing(lambda _: [before], lambda _: [after])
     batch = Batch(Call((before,), {}), torch.tensor(labels))
-    return class_figures(gather(pairing, None, [batch], None, None), {}).harmed_classes
+    return class_figures(gather(pairing, [batch]), {}).harmed_classes
 
 
 def test_only_real_harm_is_named():

@@ -12,8 +12,10 @@ from secateurs._audit.outputs.pairing import Pairing
 from secateurs._audit.own_metric import MetricFunction, compare_by_function, function_name
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option, option_name, worded
 from secateurs._report.figures import Figures, merged
+
+_NEED_NO_LABELS = (None, "agreement", "divergence", "cosine", "recall@10", "output_error")
 
 
 def compare_strictly(
@@ -24,9 +26,19 @@ def compare_strictly(
     task: str | None = None,
 ) -> tuple[Figures, Measurements | None]:
     """Compare two models, or raise if the outputs, the labels and the metric do not fit."""
-    pairing = Pairing(original, candidate)
-    measurements = gather(pairing, original, batches, task, asked.metric, asked.seed)
-    return findings(measurements, pairing, asked, original_as_labels=False), measurements
+    measurements = gather(Pairing(original, candidate), batches, task, asked.metric, asked.seed)
+    lacks_labels = not measurements.task.labelled and measurements.task.name != "unknown"
+    if lacks_labels and asked.metric not in _NEED_NO_LABELS:
+        raise SecateursError(
+            f"{option('metric', asked.metric)} needs labels, and the data has none that are "
+            "numbers. "
+            + worded(
+                python="Pass (examples, labels), say where they are with unpack=",
+                command_line="Name their column with --label-column",
+            )
+            + f", or leave {option_name('metric')} out."
+        )
+    return findings(measurements, asked), measurements
 
 
 def compare_leniently(
@@ -39,8 +51,8 @@ def compare_leniently(
     """Compare two models. If that fails, the verdict is "undecided" and a note says why."""
     pairing, remaining = Pairing(original, candidate), iter(batches)
     try:
-        measurements = gather(pairing, original, remaining, task, asked.metric, asked.seed)
-        return findings(measurements, pairing, asked, original_as_labels=True), measurements
+        measurements = gather(pairing, remaining, task, asked.metric, asked.seed)
+        return findings(measurements, asked), measurements
     except SecateursError as error:
         note = f"The outputs could not be judged one by one. {error}"
     for batch in remaining:

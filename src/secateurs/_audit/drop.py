@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from secateurs._audit.findings.chance import chance_warning
 from secateurs._audit.findings.subgroups import Subgroups, subgroup_figures
-from secateurs._audit.metrics.named import METRICS, POSITIVE_F1, Metric
+from secateurs._audit.metrics.named import METRICS
 from secateurs._audit.metrics.paired import Paired
 from secateurs._audit.outputs.measurements import Measurements, UndefinedMetricError, gather
 from secateurs._audit.outputs.pairing import Pairing
@@ -16,10 +16,9 @@ from secateurs._audit.task_metrics.choice import TaskScoring
 from secateurs._audit.task_metrics.recorder import TaskRecorder
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
-from secateurs._errors import SecateursError, option, option_name, worded
+from secateurs._errors import SecateursError, option
 from secateurs._report.worst_group import worst_group
 
-_NEED_NO_LABELS = ("agreement", "divergence", "cosine", "recall@10", "output_error")
 _UNLABELLED_FORM = {"nll": "divergence", "accuracy": "agreement", "top5": "agreement"}
 
 
@@ -67,23 +66,17 @@ def measure_drop(
             metric.definition.name, score.paired, is_ruled_out or bool(score.unseen_harm)
         )
         return replace(drop, at_chance=score.at_chance and recorder.is_labelled)
-    pairing = Pairing(original, candidate)
-    measurements = gather(pairing, original, batches, None, metric)
-    name = metric_name(measurements, metric, original_as_labels=True)
-    paired = metric_for(measurements, name).compare(measurements.original, measurements.candidate)
+    measurements = gather(Pairing(original, candidate), batches, metric=metric)
+    name = metric_name(measurements, metric)
+    paired = measurements.compare(name)
     if not math.isfinite(paired.original):
         raise UndefinedMetricError(
             f"{option('metric', name)} is undefined for the original model on these "
             f"{paired.examples:,} examples, as R² is when all the labels are equal. Check the "
             "labels, pass more examples, or choose another metric."
         )
-    is_broken = bool(pairing.nan_outputs or measurements.destroyed or measurements.is_constant)
-    drop = as_drop(name, paired, is_broken)
-    if subgroups and (
-        worst := worst_group(
-            subgroup_figures(measurements, subgroups, name, metric_for(measurements, name), True)
-        )
-    ):
+    drop = as_drop(name, paired, bool(measurements.broken_outputs))
+    if subgroups and (worst := worst_group(subgroup_figures(measurements, subgroups, name, True))):
         drop = replace(drop, worst_group=worst[1])
     return replace(drop, at_chance=chance_warning(measurements, name) is not None)
 
@@ -98,35 +91,21 @@ def as_drop(name: str, paired: Paired, is_broken: bool = False) -> Drop:
 
 def available_metrics(measurements: Measurements) -> list[str]:
     """The names of the task's metrics that these measurements allow."""
-    names = [
-        n
-        for n in TASKS[measurements.task.name]
-        if measurements.original.keys() >= {*METRICS[n].columns}
-    ]
-    has_few_classes = (
-        "present" in measurements.original and measurements.original["present"].shape[1] <= 5
-    )
+    columns = measurements.original
+    names = [n for n in TASKS[measurements.task.name] if columns.keys() >= {*METRICS[n].columns}]
+    has_few_classes = "present" in columns and columns["present"].shape[1] <= 5
     return [name for name in names if not (name == "top5" and has_few_classes)]
 
 
-def metric_name(measurements: Measurements, asked: str | None, original_as_labels: bool) -> str:
+def metric_name(measurements: Measurements, asked: str | None = None) -> str:
     """The metric to judge by: the one asked for, or else the task's default.
 
-    `original_as_labels` lets the original's outputs take the place of missing labels.
+    The original's outputs take the place of missing labels.
     """
     task, available = measurements.task, available_metrics(measurements)
     if asked is None:
         return "agreement" if task.has_classes and not task.labelled else available[0]
-    if not task.labelled and task.name != "unknown" and asked not in _NEED_NO_LABELS:
-        if not original_as_labels:
-            raise SecateursError(
-                f"{option('metric', asked)} needs labels, and the data has none that are numbers. "
-                + worded(
-                    python="Pass (examples, labels), say where they are with unpack=",
-                    command_line="Name their column with --label-column",
-                )
-                + f", or leave {option_name('metric')} out."
-            )
+    if not task.labelled and task.name != "unknown":
         asked = _UNLABELLED_FORM.get(asked, asked)
     if asked not in available:
         raise SecateursError(
@@ -135,8 +114,3 @@ def metric_name(measurements: Measurements, asked: str | None, original_as_label
             "or name another task."
         )
     return asked
-
-
-def metric_for(measurements: Measurements, name: str) -> Metric:
-    """The metric of this name. A binary classifier's F1 is that of class 1."""
-    return POSITIVE_F1 if name == "f1" and measurements.is_binary else METRICS[name]

@@ -11,7 +11,7 @@ from secateurs._audit.checks.context import (
     input_std,
     with_float_input,
 )
-from secateurs._audit.drop import metric_for, metric_name
+from secateurs._audit.drop import metric_name
 from secateurs._audit.outputs.measurements import gather
 from secateurs._audit.outputs.pairing import Pairing
 from secateurs._data.batches import Batch
@@ -23,7 +23,6 @@ def noise(context: CheckContext, *, size: float | None = None) -> CheckFigures:
     inputs'."""
     if context.task is None:
         raise Inapplicable("the outputs fit no task")
-    task, (original, candidate) = context.task, context.subjects
     deviation = size or 0.1 * input_std(context.sample)
 
     def noisy(batch: Batch) -> Batch:
@@ -32,14 +31,10 @@ def noise(context: CheckContext, *, size: float | None = None) -> CheckFigures:
             batch, call=with_float_input(batch.call, values + deviation * torch.randn_like(values))
         )
 
-    compared = []
-    for batches in (context.sample, map(noisy, context.sample)):
-        measurements = gather(Pairing(original, candidate), original, batches, task, None)
-        name = metric_name(measurements, None, original_as_labels=True)
-        compared.append(
-            metric_for(measurements, name).compare(measurements.original, measurements.candidate)
-        )
-    clean, disturbed = compared
+    without_noise = gather(Pairing(*context.subjects), context.sample, context.task)
+    with_noise = gather(Pairing(*context.subjects), map(noisy, context.sample), context.task)
+    name = metric_name(without_noise)
+    clean, disturbed = without_noise.compare(name), with_noise.compare(name)
     return CheckFigures(
         original={"clean": clean.original, "noisy": disturbed.original},
         candidate={"clean": clean.candidate, "noisy": disturbed.candidate},

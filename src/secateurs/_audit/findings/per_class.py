@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from secateurs._audit.findings.side_figures import side_figures
 from secateurs._audit.metrics.named import CLASS_COUNTS, class_f1, class_iou, class_recall
 from secateurs._audit.metrics.paired import half_width, jackknife, score_interval
 from secateurs._audit.metrics.significance import LEVEL, harm_p_value, holm
@@ -33,17 +31,13 @@ def read_class_names(given: Any) -> dict[int, str]:
         ) from None
 
 
-@side_figures("figures for each class")
 def class_figures(measurements: Measurements, names: dict[int, str]) -> Figures:
     """Compare the models on each class among the labels, and test each class for harm."""
     if not measurements.task.labelled or "present" not in measurements.original:
         return Figures()
     metric, by_class = _BY_TASK.get(measurements.task.name, ("accuracy", class_recall))
-    # SciPy 1.11 stacks sparse arrays into a sparse matrix, whose sums keep two axes.
-    old, new = (
-        [sparse.csr_array(side[name]) for name in CLASS_COUNTS]
-        for side in (measurements.original, measurements.candidate)
-    )
+    old = [measurements.original[name] for name in CLASS_COUNTS]
+    new = [measurements.candidate[name] for name in CLASS_COUNTS]
     present = old[2]
     classes = np.flatnonzero(present.sum(0))
     if names and (unnamed := set(classes.tolist()) - names.keys()):

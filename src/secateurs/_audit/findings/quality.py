@@ -1,23 +1,22 @@
 """Turning the measurements of two models into the report's figures of quality."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from secateurs._audit.drop import available_metrics, metric_for, metric_name
+from secateurs._audit.drop import available_metrics, metric_name
 from secateurs._audit.findings.chance import chance_warning
 from secateurs._audit.findings.examples import worst_examples
 from secateurs._audit.findings.per_class import class_figures
-from secateurs._audit.findings.side_figures import side_figures
 from secateurs._audit.findings.subgroups import Subgroups, subgroup_figures
 from secateurs._audit.metrics import calibration
 from secateurs._audit.metrics.named import Columns
 from secateurs._audit.metrics.paired import Paired, examples_needed, verdict
 from secateurs._audit.metrics.significance import harm_p_value
 from secateurs._audit.outputs.measurements import Measurements
-from secateurs._audit.outputs.output_error import describe_output
-from secateurs._audit.outputs.pairing import Pairing
+from secateurs._audit.outputs.output_error import PartError, describe_output
 from secateurs._audit.outputs.quantities import MOST_VECTORS
-from secateurs._errors import option
+from secateurs._errors import SecateursError, option, summarise
 from secateurs._report.figures import (
     CalibrationFigures,
     Figures,
@@ -63,19 +62,14 @@ def verdict_figures(name: str, paired: Paired, max_drop: float) -> Figures:
     )
 
 
-def findings(
-    measurements: Measurements, pairing: Pairing, asked: AuditOptions, original_as_labels: bool
-) -> Figures:
-    """All the figures of quality, with the verdict and its notes.
-
-    `original_as_labels` lets the original's outputs replace missing labels.
-    """
-    task, old, new = measurements.task, measurements.original, measurements.candidate
-    name = metric_name(measurements, asked.metric, original_as_labels)
+def findings(measurements: Measurements, asked: AuditOptions) -> Figures:
+    """All the figures of quality, with the verdict and its notes."""
+    task, pairing = measurements.task, measurements.pairing
+    name = metric_name(measurements, asked.metric)
     names = available_metrics(measurements)
     if task.has_classes and not task.labelled:
         names = [each for each in names if each in ("agreement", "divergence", name)]
-    compared = {each: metric_for(measurements, each).compare(old, new) for each in names}
+    compared = {each: measurements.compare(each) for each in names}
     others = {
         each: paired for each, paired in compared.items() if each not in ("agreement", "divergence")
     }
@@ -86,47 +80,49 @@ def findings(
         original=ModelFigures(metrics={each: paired.original for each, paired in others.items()}),
         candidate=ModelFigures(metrics={each: paired.candidate for each, paired in others.items()}),
         ignored_labels=measurements.ignored_labels or None,
-        destroyed_outputs=_destroyed_outputs(measurements, pairing) or None,
+        destroyed_outputs=measurements.broken_outputs or None,
         output_error=compared[name].candidate if name == "output_error" else pairing.output_error,
         divergence=compared["divergence"].candidate if "divergence" in compared else None,
         harmed_classes=(),
         worst_examples=worst_examples(measurements, asked.shown),
         class_names={str(number): text for number, text in asked.class_names.items()} or None,
-        subgroups=subgroup_figures(
-            measurements, asked.subgroups, name, metric_for(measurements, name), asked.on_a_part
-        )
-        or None,
-        notes=tuple(_notes(measurements, pairing)),
+        subgroups=subgroup_figures(measurements, asked.subgroups, name, asked.on_a_part) or None,
+        notes=tuple(_notes(measurements)),
     )
+    judged = verdict_figures(name, compared[name], asked.max_drop)
     return merged(
-        _unless_at_chance(
-            verdict_figures(name, compared[name], asked.max_drop), measurements, name
-        ),
+        no_pass_at_chance(judged, chance_warning(measurements, name)),
         general,
         _flips(measurements),
-        class_figures(measurements, asked.class_names),
-        _calibration(measurements, asked),
+        _or_note("figures for each class", lambda: class_figures(measurements, asked.class_names)),
+        _or_note("calibration figures", lambda: _calibration(measurements, asked)),
     )
 
 
-def _unless_at_chance(figures: Figures, measurements: Measurements, metric: str) -> Figures:
-    """Withhold a pass if the original does no better than guessing."""
-    if (warning := chance_warning(measurements, metric)) is None:
+def no_pass_at_chance(figures: Figures, warning: str | None) -> Figures:
+    """Withhold a pass if there is a warning that the original does no better than guessing."""
+    if warning is None:
         return figures
     return replace(
         figures,
         verdict="fail" if figures.verdict == "fail" else "undecided",
         examples_needed=None,
         original_at_chance=True,
-        notes=(warning,),
+        notes=(*figures.notes, warning),
     )
 
 
-def _destroyed_outputs(measurements: Measurements, pairing: Pairing) -> tuple[str, ...]:
-    parts = [part.description for part in measurements.destroyed]
-    if measurements.is_constant:
-        parts.append("the main output")
-    return tuple(dict.fromkeys([*map(describe_output, sorted(pairing.nan_outputs)), *parts]))
+def _or_note(subject: str, compute: Callable[[], Figures]) -> Figures:
+    """Compute figures that the verdict does not need. A failure costs only them.
+
+    Bad input still raises.
+    """
+    try:
+        return compute()
+    except SecateursError:
+        raise
+    except Exception as error:
+        return Figures(notes=(f"The report has no {subject} ({summarise(error)}).",))
 
 
 def _flips(measurements: Measurements) -> Figures:
@@ -144,7 +140,6 @@ def _flips(measurements: Measurements) -> Figures:
     )
 
 
-@side_figures("calibration figures")
 def _calibration(measurements: Measurements, asked: AuditOptions) -> Figures:
     """How well each model's confidence matches its accuracy."""
     if measurements.confidence is None or not len(measurements.confidence[0]["right"]):
@@ -172,46 +167,50 @@ def _calibration(measurements: Measurements, asked: AuditOptions) -> Figures:
     )
 
 
-def _notes(measurements: Measurements, pairing: Pairing) -> list[str]:
-    task, notes, (in_original, in_candidate) = measurements.task, [], pairing.nan_examples
+def _notes(measurements: Measurements) -> Iterator[str]:
+    task, pairing = measurements.task, measurements.pairing
+    in_original, in_candidate = pairing.nan_examples
     if task.name == "unknown":
         unused = " The labels were not used." if measurements.has_unused_labels else ""
-        notes.append(
+        yield (
             "The outputs were not read as any known task. output_error compares them with the "
             "original's: it is the largest relative error of any output or run of channels, each "
             f"on its own scale.{unused} For a figure in the task's own terms, pass "
             f"{option('task')} or {option('metric')}."
         )
     elif not task.labelled and task.name != "embeddings":
-        notes.append("The data has no numeric labels, so the original's outputs count as right.")
+        yield "The data has no numeric labels, so the original's outputs count as right."
     if in_original:
-        notes.append(
+        yield (
             f"The original returns NaN or infinity for {in_original:,} examples; that counts as 0."
         )
     if in_candidate:
-        notes.append(
+        yield (
             f"The candidate returns NaN or infinity for {in_candidate:,} examples where the "
             "original does not, so it fails whatever its metric."
         )
     if measurements.destroyed:
-        parts = [f"{each.description} (error {each.error:.1%})" for each in measurements.destroyed]
-        notes.append(
-            f"The candidate has destroyed {_listed(parts)}, so it fails whatever its metric. If "
-            "you do not use an output, leave it out with forward=."
-        )
+        yield destroyed_note(measurements.destroyed)
     if measurements.is_constant:
-        notes.append(
+        yield (
             "The candidate always predicts the same class and misses every rare case that the "
             "original finds, so it fails whatever its metric."
         )
     if pairing.unpaired:
-        notes.append(
+        yield (
             "The candidate returns nothing of the same shape as the original's "
             f"{_listed([*map(describe_output, sorted(pairing.unpaired))])}, which was not compared."
         )
     if task.name == "embeddings" and len(measurements.index) > MOST_VECTORS:
-        notes.append(f"Recall@10 was measured among the first {MOST_VECTORS:,} vectors.")
-    return notes
+        yield f"Recall@10 was measured among the first {MOST_VECTORS:,} vectors."
+
+
+def destroyed_note(parts: Iterable[PartError]) -> str:
+    described = [f"{each.description} (error {each.error:.1%})" for each in parts]
+    return (
+        f"The candidate has destroyed {_listed(described)}, so it fails whatever its metric. If "
+        "you do not use an output, leave it out with forward=."
+    )
 
 
 def _listed(names: list[str]) -> str:

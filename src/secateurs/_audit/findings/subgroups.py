@@ -57,13 +57,14 @@ def require_one_each(subgroups: Subgroups, examples: int) -> None:
 
 
 def subgroup_figures(
-    measurements: Measurements, subgroups: Subgroups, name: str, metric: Metric, on_a_part: bool
+    measurements: Measurements, subgroups: Subgroups, name: str, on_a_part: bool
 ) -> tuple[SubgroupFigures, ...]:
-    """Compare the two models by `metric`, which is called `name`, on each group of each column."""
+    """Compare the two models by the metric `name` on each group of each column."""
     seen = int(measurements.index.max()) + 1
     require_one_each(
         {x: own[:seen] for x, own in subgroups.items()} if on_a_part else subgroups, seen
     )
+    metric = measurements.metric(name)
     counted = measurements.original[metric.weight] > 0
     return tuple(
         SubgroupFigures(

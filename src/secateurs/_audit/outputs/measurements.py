@@ -10,7 +10,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from secateurs._audit.metrics.named import Columns
+from secateurs._audit.metrics.named import METRICS, POSITIVE_F1, Columns, Metric
+from secateurs._audit.metrics.paired import Paired
 from secateurs._audit.outputs.alignment import OutputPair
 from secateurs._audit.outputs.channel_runs import MOST_CHANNELS, find_runs
 from secateurs._audit.outputs.classes import (
@@ -18,7 +19,7 @@ from secateurs._audit.outputs.classes import (
     reduce_classes,
     sample_confidence,
 )
-from secateurs._audit.outputs.output_error import OutputErrors, PartError
+from secateurs._audit.outputs.output_error import OutputErrors, PartError, describe_output
 from secateurs._audit.outputs.pairing import Pairing
 from secateurs._audit.outputs.quantities import (
     MOST_VECTORS,
@@ -31,7 +32,7 @@ from secateurs._audit.outputs.scores import read_scores
 from secateurs._audit.outputs.tasks import PairedOutputs, Task, infer_task
 from secateurs._data import trees
 from secateurs._data.batches import Batch
-from secateurs._data.calls import Call, Predictor
+from secateurs._data.calls import Call
 from secateurs._errors import SecateursError, option
 
 WORST_LISTED = 12
@@ -49,6 +50,7 @@ class Measurements:
     """What was measured of both models, as columns with a row for each example."""
 
     task: Task
+    pairing: Pairing  # which ran the models, and holds the totals that need no task
     original: Columns
     candidate: Columns
     index: np.ndarray  # of each row, in the user's data
@@ -66,27 +68,42 @@ class Measurements:
         columns = self.original
         return "answer" in columns and "present" in columns and columns["present"].shape[1] == 2
 
+    @property
+    def broken_outputs(self) -> tuple[str, ...]:
+        """The outputs, in words, for which the candidate fails whatever its metric."""
+        names = [describe_output(name) for name in sorted(self.pairing.nan_outputs)]
+        names += [part.description for part in self.destroyed]
+        if self.is_constant:
+            names.append("the main output")
+        return tuple(dict.fromkeys(names))
+
+    def metric(self, name: str) -> Metric:
+        """The metric of this name. A binary classifier's F1 is that of class 1."""
+        return POSITIVE_F1 if name == "f1" and self.is_binary else METRICS[name]
+
+    def compare(self, name: str) -> Paired:
+        return self.metric(name).compare(self.original, self.candidate)
+
 
 def gather(
     pairing: Pairing,
-    original: Predictor,
     batches: Iterable[Batch],
-    task: Task | str | None,
-    metric: str | None,
+    task: Task | str | None = None,
+    metric: str | None = None,
     seed: int = 0,
 ) -> Measurements:
     """Run both models on every batch. The task is inferred from the first few, if not given."""
     remaining = map(pairing, batches)
     first = look_ahead(remaining)
     if not isinstance(task, Task):
-        task = infer_task(first, original, task, metric)
+        task = infer_task(first, pairing.predictors[0], task, metric)
     accumulator = _Accumulator(task, first, np.random.default_rng(seed))
     while first:
         accumulator.add(first.pop(0))
     for outputs in remaining:
         accumulator.add(outputs)
         del outputs  # or it would stay in memory beside the next
-    return accumulator.finish()
+    return accumulator.finish(pairing)
 
 
 def look_ahead(remaining: Iterator[PairedOutputs]) -> list[PairedOutputs]:
@@ -182,7 +199,7 @@ class _Accumulator:
             self.vectors.append((old[:room].float(), new[:room].float()))
         return reduce_vectors(old, new)
 
-    def finish(self) -> Measurements:
+    def finish(self, pairing: Pairing) -> Measurements:
         original, candidate = _stacked(self.sums)
         self._check_labels(original)
         if self.task.name == "unknown":
@@ -200,6 +217,7 @@ class _Accumulator:
         is_indexed = sum(map(len, self.places)) == self.rows
         return Measurements(
             self.task,
+            pairing,
             original,
             candidate,
             np.concatenate(self.places) if is_indexed else np.arange(self.rows),

@@ -46,7 +46,7 @@ class Pairing:
     """Runs both models on batches, and keeps the totals that need no knowledge of the task."""
 
     def __init__(self, original: Predictor, candidate: Predictor) -> None:
-        self._predictors = original, candidate
+        self.predictors = original, candidate
         self._errors: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
         # One batch may hide how the outputs are laid out, so what earlier ones showed is kept.
         self._is_list = False
@@ -65,7 +65,7 @@ class Pairing:
 
     def __call__(self, batch: Batch) -> PairedOutputs:
         self.examples += batch.size
-        before, after = (named_outputs(run(batch.call)) for run in self._predictors)
+        before, after = (named_outputs(run(batch.call)) for run in self.predictors)
         pairs = self._pair_as_list(before, after, batch.size)
         main = min(pairs, key=lambda pair: not pair.original.is_floating_point(), default=None)
         if main is None:

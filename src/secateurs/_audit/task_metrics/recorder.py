@@ -91,8 +91,7 @@ class TaskRecorder:
         """Record the batches, and return whether the candidate fails whatever its metric."""
         passing, measurements = self.passing(batches), None
         with suppress(SecateursError):
-            pairing = Pairing(*self.predictors)
-            measurements = gather(pairing, self.predictors[0], passing, None, None)
+            measurements = gather(Pairing(*self.predictors), passing)
         deque(passing, 0)
         return self.is_broken or bool(self.destroyed(measurements))
 

@@ -62,10 +62,8 @@ def measure_drop(
     if isinstance(metric, TaskScoring):
         recorder = TaskRecorder(metric, original, candidate)
         is_ruled_out, score = recorder.rules_out(batches), recorder.score()
-        drop = as_drop(
-            metric.definition.name, score.paired, is_ruled_out or bool(score.unseen_harm)
-        )
-        return replace(drop, at_chance=score.at_chance and recorder.is_labelled)
+        is_broken = is_ruled_out or bool(score.unseen_harm)
+        return as_drop(metric.definition.name, score.paired, is_broken, score.at_chance)
     measurements = gather(Pairing(original, candidate), batches, metric=metric)
     name = metric_name(measurements, metric)
     paired = measurements.compare(name)
@@ -75,18 +73,17 @@ def measure_drop(
             f"{paired.examples:,} examples, as R² is when all the labels are equal. Check the "
             "labels, pass more examples, or choose another metric."
         )
-    drop = as_drop(name, paired, bool(measurements.broken_outputs))
-    if subgroups and (worst := worst_group(subgroup_figures(measurements, subgroups, name, True))):
-        drop = replace(drop, worst_group=worst[1])
-    return replace(drop, at_chance=chance_warning(measurements, name) is not None)
+    at_chance = chance_warning(measurements, name) is not None
+    drop = as_drop(name, paired, bool(measurements.broken_outputs), at_chance)
+    worst = subgroups and worst_group(subgroup_figures(measurements, subgroups, name, True))
+    return replace(drop, worst_group=worst[1]) if worst else drop
 
 
-def as_drop(name: str, paired: Paired, is_broken: bool = False) -> Drop:
+def as_drop(name: str, paired: Paired, is_broken: bool = False, at_chance: bool = False) -> Drop:
     """A paired comparison as a `Drop`, which is infinite if it is NaN or the model is broken."""
     drop = math.inf if is_broken or math.isnan(paired.drop) else paired.drop
-    return Drop(
-        name, paired.original, paired.candidate, drop, paired.standard_error, paired.examples
-    )
+    error = paired.standard_error
+    return Drop(name, paired.original, paired.candidate, drop, error, paired.examples, at_chance)
 
 
 def available_metrics(measurements: Measurements) -> list[str]:

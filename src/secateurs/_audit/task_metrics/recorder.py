@@ -11,6 +11,7 @@ from torch import Tensor
 
 from secateurs._audit.outputs.alignment import named_outputs
 from secateurs._audit.outputs.measurements import Measurements, gather
+from secateurs._audit.outputs.output_error import PartError
 from secateurs._audit.outputs.pairing import Pairing
 from secateurs._audit.task_metrics.choice import TaskScoring
 from secateurs._audit.task_metrics.interface import BatchOutputs, Prediction, TaskScore
@@ -79,13 +80,14 @@ class TaskRecorder:
             self.scoring.require_queries_for(self.examples)
         in_order = sorted(self.predictions, key=lambda each: each.index)
         with _explained(self.scoring):
-            return self.scoring.definition.score(in_order, self.scoring.context)
+            score = self.scoring.definition.score(in_order, self.scoring.context)
+        return replace(score, at_chance=score.at_chance and self.is_labelled)
 
-    def destroyed(self, measurements: Measurements | None) -> tuple[str, ...]:
-        """Describe the destroyed outputs that the metric does not read. It judges the others."""
+    def destroyed(self, measurements: Measurements | None) -> list[PartError]:
+        """The destroyed outputs that the metric does not read. It judges the others."""
         if measurements is None or self.scoring.definition.task == "detection":
-            return ()
-        return tuple(p.description for p in measurements.destroyed if p.output != self._main)
+            return []
+        return [part for part in measurements.destroyed if part.output != self._main]
 
     def rules_out(self, batches: Iterable[Batch]) -> bool:
         """Record the batches, and return whether the candidate fails whatever its metric."""

@@ -6,7 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from secateurs._audit.comparison import compare_leniently
-from secateurs._audit.findings.quality import AuditOptions, verdict_figures
+from secateurs._audit.findings.quality import (
+    AuditOptions,
+    destroyed_note,
+    no_pass_at_chance,
+    verdict_figures,
+)
 from secateurs._audit.findings.subgroups import require_one_each
 from secateurs._audit.outputs.measurements import Measurements
 from secateurs._audit.task_metrics.choice import TaskScoring
@@ -22,7 +27,6 @@ from secateurs._report.figures import (
     ModelFigures,
     SubgroupFigures,
     TaskMetric,
-    Verdict,
     merged,
 )
 
@@ -80,14 +84,11 @@ def _without_default_metric(
     if recorder.is_broken:
         notes.append("The candidate returns NaN or infinity where the original does not.")
     if destroyed:
-        notes.append(
-            f"The candidate has destroyed {', '.join(destroyed)}, so it fails whatever its metric. "
-            "If you do not use an output, leave it out with forward=."
-        )
+        notes.append(destroyed_note(destroyed))
     return Figures(
         output_error=usual.output_error,
         harmed_classes=(),
-        destroyed_outputs=destroyed or None,
+        destroyed_outputs=tuple(part.description for part in destroyed) or None,
         notes=tuple(notes),
     )
 
@@ -98,7 +99,6 @@ def _deciding(recorder: TaskRecorder, asked: AuditOptions) -> Figures:
     verdict = verdict_figures(name, paired, asked.max_drop)
     if recorder.is_broken or score.unseen_harm:
         verdict = replace(verdict, verdict="fail", examples_needed=None)
-    verdict = _no_pass_at_chance(verdict, recorder, score)
     details = Figures(
         task=definition.task,
         labelled=recorder.is_labelled,
@@ -106,9 +106,8 @@ def _deciding(recorder: TaskRecorder, asked: AuditOptions) -> Figures:
         original=ModelFigures(metrics={name: paired.original}),
         candidate=ModelFigures(metrics={name: paired.candidate}),
         subgroups=tuple(_subgroups(recorder, asked)) or None,
-        notes=tuple(_notes(recorder, score)),
     )
-    return merged(verdict, details)
+    return _with_notes(merged(verdict, details), recorder, score)
 
 
 def _with_metric_beside(usual: Figures, recorder: TaskRecorder) -> Figures:
@@ -118,7 +117,7 @@ def _with_metric_beside(usual: Figures, recorder: TaskRecorder) -> Figures:
     except SecateursError as error:
         note = f"The task's own metric, {name}, was not measured. {error}"
         return merged(usual, Figures(notes=(note,)))
-    paired, notes = score.paired, list(_notes(recorder, score))
+    paired, notes = score.paired, []
     if paired.drop > max(usual.drop or 0, 0) + 1e-6:
         notes.append(
             f"Warning: the task's own metric, {name}, worsened by {paired.drop:.3g}, which is more "
@@ -126,38 +125,28 @@ def _with_metric_beside(usual: Figures, recorder: TaskRecorder) -> Figures:
         )
     figures = paired.original, paired.candidate, paired.drop, paired.interval
     own = Figures(task_metric=TaskMetric(name, *figures, recorder.is_labelled), notes=tuple(notes))
-    return merged(_no_pass_at_chance(usual, recorder, score), own)
+    return merged(_with_notes(usual, recorder, score), own)
 
 
-def _no_pass_at_chance(figures: Figures, recorder: TaskRecorder, score: TaskScore) -> Figures:
-    if not (score.at_chance and recorder.is_labelled):
-        return figures
-    outcome: Verdict = "fail" if figures.verdict == "fail" else "undecided"
-    return replace(figures, verdict=outcome, examples_needed=None, original_at_chance=True)
-
-
-def _notes(recorder: TaskRecorder, score: TaskScore) -> Iterator[str]:
-    definition, paired = recorder.scoring.definition, score.paired
+def _with_notes(figures: Figures, recorder: TaskRecorder, score: TaskScore) -> Figures:
+    """Add how the metric was measured, and withhold a pass if the original is at chance."""
+    name, unit = recorder.scoring.definition.name, recorder.scoring.definition.unit
     against = "the labels" if recorder.is_labelled else "the original's answers"
     if recorder.hid_labels and not recorder.scoring.decides:
         against += ", which no other figure can use"
-    yield (
-        f"{definition.name} was measured on {paired.examples:,} {definition.unit}, "
-        f"against {against}."
+    measured = f"{name} was measured on {score.paired.examples:,} {unit}, against {against}."
+    notes = tuple(filter(None, [measured, *score.notes, score.unseen_harm]))
+    warning = (
+        f"The original's {name} is {score.paired.original:.3g}, no better than chance. "
+        "The labels or the preprocessing are probably wrong, so its drop means nothing."
     )
-    yield from score.notes
-    if score.unseen_harm:
-        yield score.unseen_harm
-    if score.at_chance and recorder.is_labelled:
-        yield (
-            f"The original's {definition.name} is {paired.original:.3g}, no better than chance. "
-            "The labels or the preprocessing are probably wrong, so its drop means nothing."
-        )
+    figures = merged(figures, Figures(notes=notes))
+    return no_pass_at_chance(figures, warning if score.at_chance else None)
 
 
 def _subgroups(recorder: TaskRecorder, asked: AuditOptions) -> Iterator[SubgroupFigures]:
     definition, predictions = recorder.scoring.definition, recorder.predictions
-    require_one_each(asked.subgroups, max(each.index for each in predictions) + 1)
+    require_one_each(asked.subgroups, recorder.examples)
     for attribute, groups in asked.subgroups.items():
         members, rows = defaultdict(list), []
         for each in predictions:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateurs._audit.metrics.paired import Paired, paired_outcomes, paired_sums
+from secateurs._audit.metrics.paired import Paired, paired_means, paired_outcomes
 from secateurs._data import trees
 from secateurs._data.isolation import isolated
 from secateurs._errors import SecateursError, summarise
@@ -66,8 +66,7 @@ def _pooled(runs: list[np.ndarray]) -> Paired:
         return Paired(before[0].item(), after[0].item(), drop, 1, bounds=(drop, drop))
     if np.isin([before, after], (0, 1)).all():
         return paired_outcomes(before, after)
-    ones = np.ones(len(before))
-    return paired_sums(np.divide, [before, ones], [after, ones])
+    return paired_means(before, after)
 
 
 def _values_of_both(

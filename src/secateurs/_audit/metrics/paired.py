@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from scipy.special import ndtri, stdtrit
 
 from secateurs._report.figures import Verdict
 
-_GROUPS = 256
+_GROUPS = 256  # of examples, which the jackknife leaves out in turn
+_RECOMPUTED_GROUPS = 32  # the same, for a metric that must be computed anew each time
 _TWO_SIDED, _ONE_SIDED, _POWER = 0.975, 0.95, 0.8
 _RAREST = 4  # classes that unseen errors are tried in: no level allows for more errors than this
 # Where a metric has no bounds, the largest errors tend to be missing from the sample. So it allows
@@ -162,6 +163,32 @@ def paired_sums(
         return drop - margin(-harm), drop + margin(harm)
 
     return Paired(before, after, drop, count, error, ends(_TWO_SIDED), ends(_ONE_SIDED))
+
+
+def paired_means(original: np.ndarray, candidate: np.ndarray, trials: float = math.inf) -> Paired:
+    """Compare two models by the mean of one value for each example. Higher is better."""
+    ones = np.ones(len(original))
+    return paired_sums(np.divide, [original, ones], [candidate, ones], trials=trials)
+
+
+def paired_statistic(
+    values: Callable[[np.ndarray], tuple[float, float]], count: int, trials: float
+) -> Paired:
+    """Compare two models by a metric that is not a function of sums, with a grouped jackknife.
+
+    `values` returns both models' metric on the examples that a mask keeps; higher is better.
+    The interval allows for harm that is too rare to have been seen in `trials` answers.
+    """
+    before, after = values(np.ones(count, bool))
+    drop, groups = before - after, min(count, _RECOMPUTED_GROUPS)
+    if groups < 3:
+        return Paired(before, after, drop, count)
+    group_of = np.random.default_rng(0).permutation(count) % groups
+    left_out = np.array([values(group_of != group) for group in range(groups)]).T
+    # Tukey's pseudo-values behave like independent examples. These are centred on the metric.
+    centred = (groups - 1) * (left_out.mean(1, keepdims=True) - left_out)
+    paired = paired_means(before + centred[0], after + centred[1], trials)
+    return replace(paired, original=before, candidate=after, drop=drop, examples=count)
 
 
 def _outlier_size(influence: np.ndarray, is_bounded: bool) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,7 @@ from torch import nn
 from secateurs._audit.task_metrics import TASK_METRICS
 from secateurs._audit.task_metrics.entities import are_entity_tags
 from secateurs._audit.task_metrics.interface import MetricDefinition, TaskContext
-from secateurs._audit.task_metrics.libraries import import_library
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, summarise
 
 # Endings of Hugging Face's class names, and torchvision's detectors.
 _BY_CLASS = {
@@ -44,8 +44,14 @@ class TaskScoring:
     def require(self) -> None:
         """Raise if something that the metric needs is missing."""
         self.definition.require(self.context)
-        if self.definition.library:
-            import_library(self.definition.library)
+        try:
+            if library := self.definition.library:
+                import_module(library)
+        except ImportError as error:
+            raise SecateursError(
+                f"This metric is computed with {library}, which could not be imported "
+                f"({summarise(error)}). Install it with: pip install 'secateurs[metrics]'"
+            ) from error
 
     def require_queries_for(self, examples: int) -> None:
         if (queries := self.context.queries) is not None and len(queries) != examples:

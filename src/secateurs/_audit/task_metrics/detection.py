@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from secateurs._audit.metrics.paired import paired_statistic
 from secateurs._audit.task_metrics.detector_outputs import MOST_DETECTIONS, detection_reader
 from secateurs._audit.task_metrics.interface import (
     BatchOutputs,
@@ -17,7 +18,6 @@ from secateurs._audit.task_metrics.interface import (
     TaskContext,
     TaskScore,
 )
-from secateurs._audit.task_metrics.jackknife import paired_statistic
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from secateurs._audit.task_metrics.label_tensors import corners
-from secateurs._audit.task_metrics.libraries import import_library
 from secateurs._errors import SecateursError
+from secateurs._extras import optional
 
 MOST_DETECTIONS = 100  # in an image, as in COCO
 _LEAST_SCORE, _OVERLAP, _MOST_BEFORE_SUPPRESSION = 0.001, 0.7, 3000
@@ -77,7 +77,7 @@ def _rows(boxes: Tensor, scores: Tensor, labels: Tensor | None = None) -> Tensor
 
 def _of_anchors(outputs: dict[str, Tensor]) -> list[Tensor]:
     """YOLO's (images, 4 + classes, anchors), which still needs non-maximum suppression."""
-    batched_nms = import_library("torchvision.ops").batched_nms
+    batched_nms = optional("torchvision.ops").batched_nms
     images = []
     for anchors in next(iter(outputs.values())).float().mT:
         rows = _rows(corners(anchors[:, :4]), anchors[:, 4:])

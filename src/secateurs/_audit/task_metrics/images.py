@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from secateurs._audit.metrics.paired import paired_sums
+from secateurs._audit.metrics.paired import paired_means
 from secateurs._audit.task_metrics.interface import (
     BatchOutputs,
     MetricDefinition,
@@ -46,11 +46,10 @@ def _score(predictions: list[Prediction], context: TaskContext) -> TaskScore:
     before, after = (
         -10 * np.log10(np.maximum(error / peak**2, 10 ** (-ceiling / 10))) for error in (old, new)
     )
-    ones = np.ones(len(old))
     notes = [f"PSNR is in dB, for pixels that span {peak:g}."]
     if not is_labelled:
         notes.append(f"An image that equals the original's counts as {ceiling:g} dB.")
-    paired = paired_sums(np.divide, [before, ones], [after, ones])
+    paired = paired_means(before, after)
     return TaskScore(paired, tuple(notes), at_chance=old.mean() >= variance.mean())
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from scipy.stats import rankdata
 
-from secateurs._audit.metrics.paired import paired_sums
+from secateurs._audit.metrics.paired import paired_means
 from secateurs._audit.task_metrics.interface import (
     MetricDefinition,
     Prediction,
@@ -76,8 +76,7 @@ def _score(
             "compete the same query."
         )
     before, after, by_chance = np.array(rows).T
-    ones = np.ones(len(rows))
-    paired = paired_sums(np.divide, [before, ones], [after, ones], trials=len(rows))
+    paired = paired_means(before, after, trials=len(rows))
     left_out = len(by_query) - len(rows)
     note = f"{left_out:,} of {len(by_query):,} queries have no relevant candidate and do not count."
     return TaskScore(paired, (note,) if left_out else (), before.mean() <= by_chance.mean())

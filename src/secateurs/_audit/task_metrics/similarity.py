@@ -3,13 +3,13 @@
 import numpy as np
 from scipy.stats import spearmanr
 
+from secateurs._audit.metrics.paired import paired_statistic
 from secateurs._audit.task_metrics.interface import (
     MetricDefinition,
     Prediction,
     TaskContext,
     TaskScore,
 )
-from secateurs._audit.task_metrics.jackknife import paired_statistic
 from secateurs._audit.task_metrics.pair_scores import read_pairs, scored_pairs
 from secateurs._errors import SecateursError
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from secateurs._audit.audit_data import AuditData
-from secateurs._audit.outputs.pairing import main_output
+from secateurs._audit.outputs.pairing import main_of
 from secateurs._audit.outputs.scores import as_logits, read_scores
 from secateurs._audit.outputs.tasks import PairedOutputs, Task
 from secateurs._audit.subjects import Subject
@@ -46,8 +46,8 @@ class CheckContext:
         """The sample with each example's class: its label, or else the original's prediction."""
         task, batches = self.classifier(), []
         for batch in self.sample:
-            output, name = main_output(self.subjects[0](batch.call))
-            scores = read_scores(task, PairedOutputs(batch, output, output, name))
+            output, name = main_of(self.subjects[0](batch.call))
+            scores = read_scores(task, PairedOutputs(batch, output.cpu(), output.cpu(), name))
             truth = scores.truth[:, 0] if task.labelled else scores.logits[0][:, 0].argmax(1)
             if len(truth) != batch.size or not batch.has_one_row_each:
                 raise Inapplicable("the first axis of the inputs does not count examples")
@@ -66,7 +66,7 @@ class CheckContext:
             outputs: list[Tensor] = Outputs.of(subject.adapted(call).fresh().apply(subject.module))
         else:
             outputs = subject(call)
-        output = main_output(outputs)[0]
+        output = main_of(outputs)[0].cpu()
         if not output.is_floating_point():
             raise Inapplicable("the models return classes without scores")
         return as_logits(self.classifier(), output, self.subjects.index(subject))[:, 0]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from secateurs._audit.metrics.calibration import tempered_sums
 from secateurs._audit.metrics.named import Columns
-from secateurs._audit.metrics.predictions import CHUNK
+from secateurs._audit.outputs.pairing import CHUNK
 from secateurs._audit.outputs.scores import Scores
 from secateurs._audit.outputs.tasks import Task
 

@@ -151,8 +151,7 @@ class _Accumulator:
 
     def add(self, outputs: PairedOutputs) -> None:
         batch = outputs.batch
-        mask = batch.call.kwargs.get("attention_mask")
-        errors = self.errors.add(self._tracked(outputs), batch.size, mask)
+        errors = self.errors.add(self._tracked(outputs), batch.call)
         if self.task.name == "unknown":
             shared = {"count": np.ones(batch.size), "relative_error": np.zeros(batch.size)}
             sides = shared, shared | {"relative_error": errors}
@@ -194,7 +193,8 @@ class _Accumulator:
             if task.labelled:
                 self.ignored_labels += outputs.original.numel() - int(sides[0]["count"].sum())
             return sides
-        old, new = unit_vectors(outputs)
+        old = unit_vectors(outputs.original.double(), outputs.batch.call)
+        new = unit_vectors(outputs.candidate.double(), outputs.batch.call)
         if (room := MOST_VECTORS - self.rows) > 0:
             self.vectors.append((old[:room].float(), new[:room].float()))
         return reduce_vectors(old, new)

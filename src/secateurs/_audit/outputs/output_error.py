@@ -14,6 +14,8 @@ from torch import Tensor
 from secateurs._audit.metrics.named import Columns, largest_relative_error
 from secateurs._audit.outputs.alignment import OutputPair
 from secateurs._audit.outputs.channel_runs import UNDIVIDED, ChannelRuns, find_runs, is_number
+from secateurs._data.calls import Call
+from secateurs._fit.divergence import without_padding
 
 # A part is destroyed when its squared error is this share of what a constant's would be.
 _DESTROYED = 0.5
@@ -62,8 +64,9 @@ class OutputErrors:
         self._totals: dict[tuple[str, int | None], _Totals] = {}
         self._rows = 0
 
-    def add(self, pairs: Sequence[OutputPair], size: int, mask: object) -> np.ndarray:
-        """Add a batch with its attention mask, and return each example's own output error."""
+    def add(self, pairs: Sequence[OutputPair], call: Call) -> np.ndarray:
+        """Add the outputs of one call, and return each example's own output error."""
+        size = call.size
         sums: dict[tuple[str, int | None], Tensor] = {}
         for pair in pairs:
             if not pair.original.numel():
@@ -74,7 +77,7 @@ class OutputErrors:
                 is_continuous = pair.original.is_floating_point() and not pair.is_set
                 channels = torch.zeros(6, len(runs.run_of), dtype=torch.float64)
                 self._totals[key] = _Totals(pair.name, runs, is_continuous, channels)
-            by_row = _channel_sums(pair, runs, mask)
+            by_row = _channel_sums(pair, runs, call)
             self._totals[key].channels += by_row.sum(1)
             by_run = by_row.new_zeros(2, by_row.shape[1], runs.count)
             by_run.index_add_(2, runs.run_of, by_row[[1, 3]])
@@ -112,12 +115,10 @@ def describe_output(name: str) -> str:
     return f"output {name}" if name.isdecimal() else f"output '{name}'" if name else "the output"
 
 
-def _channel_sums(pair: OutputPair, runs: ChannelRuns, mask: object) -> Tensor:
+def _channel_sums(pair: OutputPair, runs: ChannelRuns, call: Call) -> Tensor:
     """The six sums of `_Totals.channels` for each row, as (6, rows, channels)."""
     old, new = pair.original.double(), pair.candidate.double()
-    counts = is_number(old)
-    if isinstance(mask, Tensor) and old.ndim > 2 and mask.shape == old.shape[:2]:
-        counts &= (mask.cpu() != 0).reshape(*mask.shape, *[1] * (old.ndim - 2))
+    counts = without_padding(is_number(old), call)
     old, new = old.where(counts, 0), new.where(counts & is_number(new), 0)
 
     def summed(values: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from secateurs._audit.metrics.predictions import squared_error
 from secateurs._audit.outputs.alignment import (
     Named,
     OutputPair,
@@ -20,11 +19,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
 from secateurs._errors import SecateursError, option
 
-
-def main_output(outputs: list[Tensor]) -> tuple[Tensor, str]:
-    """The main output on the CPU, and its name."""
-    output, name = main_of(outputs)
-    return output.cpu(), name
+CHUNK = 2**19  # entries at once: a language model's logits are too large to copy whole
 
 
 def main_of(outputs: list[Tensor]) -> tuple[Tensor, str]:
@@ -124,7 +119,7 @@ class Pairing:
             old, new = pair.original, pair.candidate
             if not (old.is_floating_point() and old.numel()):
                 continue
-            self._errors[pair.name] += squared_error(old, new)
+            self._errors[pair.name] += _squared_error(old, new)
             if not (old.sum() + new.sum()).isfinite():
                 # Minus infinity is how a model masks a class.
                 before, after = (~(t < torch.inf).reshape(len(t), -1).all(1) for t in (old, new))
@@ -134,6 +129,17 @@ class Pairing:
                     self.nan_outputs.add(pair.name)
         self.nan_examples[0] += len(was_bad)
         self.nan_examples[1] += len(is_bad)
+
+
+def _squared_error(original: Tensor, candidate: Tensor) -> Tensor:
+    """Sum the squares of the difference and of the original, where the original is finite."""
+    sums = torch.zeros(2, dtype=torch.float64)
+    for old, new in zip(*(t.flatten().split(CHUNK) for t in (original, candidate)), strict=True):
+        old, new = old.float(), new.float()
+        if not old.sum().isfinite():
+            old, new = old[old.isfinite()], new[old.isfinite()]
+        sums += torch.stack([(new - old).square_().sum(), old.square().sum()])
+    return sums
 
 
 def _counterparts(original: Named, candidate: Named) -> Named:

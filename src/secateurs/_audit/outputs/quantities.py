@@ -7,7 +7,9 @@ from torch import Tensor
 
 from secateurs._audit.metrics.named import Columns
 from secateurs._audit.outputs.tasks import PairedOutputs, Task
+from secateurs._data.calls import Call
 from secateurs._errors import SecateursError, option
+from secateurs._fit.divergence import without_padding
 
 MOST_VECTORS = 10_000
 _MOST_TARGETS = 64  # that each have a mean of their own in R²
@@ -42,20 +44,11 @@ def reduce_quantities(task: Task, paired: PairedOutputs) -> tuple[Columns, Colum
     return side(paired.original), side(paired.candidate)
 
 
-def unit_vectors(paired: PairedOutputs) -> tuple[Tensor, Tensor]:
-    """Each model's normalised embeddings. Token embeddings are averaged, without the padding."""
-    mask = paired.batch.call.kwargs.get("attention_mask")
-
-    def pooled(output: Tensor) -> Tensor:
-        output = output.double()
-        if output.ndim == 3:
-            is_padded = isinstance(mask, Tensor) and mask.shape == output.shape[:2]
-            output = (
-                output * mask.cpu()[..., None] if is_padded and mask is not None else output
-            ).sum(1)
-        return F.normalize(output.reshape(len(output), -1), dim=1)
-
-    return pooled(paired.original), pooled(paired.candidate)
+def unit_vectors(output: Tensor, call: Call) -> Tensor:
+    """Each example's normalised embedding. Token embeddings are averaged, without the padding."""
+    if output.ndim == 3:
+        output = without_padding(output, call).sum(1)
+    return F.normalize(output.reshape(len(output), -1), dim=1)
 
 
 def reduce_vectors(original: Tensor, candidate: Tensor) -> tuple[Columns, Columns]:

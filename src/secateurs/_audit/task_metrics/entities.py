@@ -20,6 +20,7 @@ from secateurs._audit.task_metrics.interface import (
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
+from secateurs._fit.divergence import without_padding
 
 _TAG = re.compile(r"O|[BIES](-.+)?")
 _WORD_STARTS = ("Ġ", "▁")  # the marks of byte-level BPE and of SentencePiece
@@ -81,9 +82,7 @@ def _tag_ids(output: Tensor, tags: int) -> Tensor:
 
 
 def _unpadded(call: Call, shape: torch.Size) -> Tensor:
-    mask = call.kwargs.get("attention_mask")
-    is_given = isinstance(mask, Tensor) and mask.shape == shape
-    return mask.cpu() != 0 if is_given and mask is not None else torch.ones(shape, dtype=torch.bool)
+    return without_padding(torch.ones(*shape, 1, dtype=torch.bool), call)[..., 0]
 
 
 def _first_tokens_of_words(call: Call, shape: torch.Size, tokenizer: Any) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from secateurs._audit.outputs.quantities import unit_vectors
 from secateurs._audit.task_metrics.interface import BatchOutputs, Prediction, TaskContext
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
@@ -46,11 +47,7 @@ def _scores(outputs: dict[str, Tensor], call: Call) -> Tensor:
         )
     if first.ndim == 2 and [each.shape for each in others] == [first.shape]:
         return F.cosine_similarity(first.double(), others[0].double())
-    mask = call.kwargs.get("attention_mask")
-    if first.ndim == 3:
-        is_padded = isinstance(mask, Tensor) and mask.shape == first.shape[:2]
-        first = (first * mask.cpu()[..., None] if mask is not None and is_padded else first).sum(1)
-    return F.normalize(first.float().flatten(1), dim=1)
+    return unit_vectors(first.float(), call)
 
 
 def scored_pairs(predictions: list[Prediction]) -> list[Prediction]:

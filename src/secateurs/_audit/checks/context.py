@@ -107,11 +107,8 @@ def input_std(batches: Sequence[Batch]) -> float:
 
 
 def gradient(of: Tensor, at: Tensor) -> Tensor:
-    found = (
-        torch.autograd.grad(of, at, retain_graph=True, allow_unused=True)
-        if of.requires_grad
-        else [None]
-    )
-    if found[0] is None:
-        raise Inapplicable("no gradient reaches the inputs")
-    return found[0]
+    if of.requires_grad:
+        (found,) = torch.autograd.grad(of, at, retain_graph=True, allow_unused=True)
+        if found is not None:
+            return found
+    raise Inapplicable("no gradient reaches the inputs")

@@ -35,18 +35,13 @@ def laca(context: CheckContext) -> CheckFigures:
             f"it needs two classes or more, with {_LEAST_EACH_CLASS} sampled examples each"
         )
     fits = np.random.default_rng(context.seed).permutation(len(labels)) < len(labels) // 2
+    fitted = np.flatnonzero(fits)
 
     def figures(subject: Subject) -> dict[str, Any]:
-        layers = _activations(subject, [*batches, *context.ood_sample])
-        known = [layer[: len(labels)] for layer in layers]
-        tested = [
-            np.r_[seen[~fits], layer[len(labels) :]]
-            for seen, layer in zip(known, layers, strict=True)
-        ]
-        shares = [
-            _class_shares(seen[fits], labels[fits], len(classes), new, context.seed)
-            for seen, new in zip(known, tested, strict=True)
-        ]
+        shares = []
+        for layer in _activations(subject, [*batches, *context.ood_sample]):
+            known, new = layer[fitted], np.delete(layer, fitted, 0)
+            shares.append(_class_shares(known, labels[fitted], len(classes), new, context.seed))
         return separation(*np.split(score(np.array(shares)), [(~fits).sum()]))
 
     ood_examples = sum(batch.size for batch in context.ood_sample)

@@ -63,13 +63,11 @@ def _layers(subject: Subject, call: Call) -> Layers:
     inputs = _rows(float_input(call))
 
     def array(value: Value | None, default: float = 0) -> Any:
-        if value is not None and value not in trace.weights:
+        if value is None:
+            return default
+        if value not in trace.weights:
             raise unsupported
-        return (
-            default
-            if value is None
-            else tensors[trace.weights[value]].detach().double().cpu().numpy()
-        )
+        return tensors[trace.weights[value]].detach().double().cpu().numpy()
 
     layers = [(np.eye(inputs.shape[1]), np.zeros(inputs.shape[1]))]
     latest = trace.inputs[0]

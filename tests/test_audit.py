@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import secateurs as sec
 from secateurs._audit.findings.per_class import class_figures
-from secateurs._audit.outputs.measurements import gather
+from secateurs._audit.outputs.measurements import measure_outputs
 from secateurs._audit.outputs.pairing import Pairing
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
@@ -61,7 +61,7 @@ def harmed_in_simulation(random, loss):
     )
     pairing = Pairing(lambda _: [before], lambda _: [after])
     batch = Batch(Call((before,), {}), torch.tensor(labels))
-    return class_figures(gather(pairing, [batch]), {}).harmed_classes
+    return class_figures(measure_outputs(pairing, [batch]), {}).harmed_classes
 
 
 def test_only_real_harm_is_named():

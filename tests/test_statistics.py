@@ -28,7 +28,7 @@ def outcomes(count, lost, gained):
 def test_the_score_interval_and_its_verdicts():
     close_call = outcomes(1000, 30, 15)
     assert 2 * harm_p_value(30, 15) == near(0.035698)
-    assert paired.score(30, 15, 1000, 0.01) == near(0.75542)
+    assert paired.score_statistic(30, 15, 1000, 0.01) == near(0.75542)
     assert close_call.interval == near((0.001932, 0.029088))
     assert close_call.drop + 1.959964 * close_call.standard_error == near(0.028115)
     assert paired.verdict(close_call, 0.01) == "undecided"

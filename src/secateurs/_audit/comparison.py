@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from secateurs._audit.findings.quality import AuditOptions, findings, verdict_figures
-from secateurs._audit.outputs.measurements import Measurements, gather
+from secateurs._audit.findings.quality import AuditOptions, quality_figures, verdict_figures
+from secateurs._audit.outputs.measurements import Measurements, measure_outputs
 from secateurs._audit.outputs.pairing import Pairing
 from secateurs._audit.own_metric import MetricFunction, compare_by_function, function_name
 from secateurs._data.batches import Batch
@@ -26,7 +26,9 @@ def compare_strictly(
     task: str | None = None,
 ) -> tuple[Figures, Measurements | None]:
     """Compare two models, or raise if the outputs, the labels and the metric do not fit."""
-    measurements = gather(Pairing(original, candidate), batches, task, asked.metric, asked.seed)
+    measurements = measure_outputs(
+        Pairing(original, candidate), batches, task, asked.metric, asked.seed
+    )
     lacks_labels = not measurements.task.labelled and measurements.task.name != "unknown"
     if lacks_labels and asked.metric not in _NEED_NO_LABELS:
         raise SecateursError(
@@ -38,7 +40,7 @@ def compare_strictly(
             )
             + f", or leave {option_name('metric')} out."
         )
-    return findings(measurements, asked), measurements
+    return quality_figures(measurements, asked), measurements
 
 
 def compare_leniently(
@@ -51,8 +53,8 @@ def compare_leniently(
     """Compare two models. If that fails, the verdict is "undecided" and a note says why."""
     pairing, remaining = Pairing(original, candidate), iter(batches)
     try:
-        measurements = gather(pairing, remaining, task, asked.metric, asked.seed)
-        return findings(measurements, asked), measurements
+        measurements = measure_outputs(pairing, remaining, task, asked.metric, asked.seed)
+        return quality_figures(measurements, asked), measurements
     except SecateursError as error:
         note = f"The outputs could not be judged one by one. {error}"
     for batch in remaining:

@@ -1,4 +1,4 @@
-"""The drop in the one metric that a verdict or a search rests on."""
+"""Choosing the metric that judges a candidate, and measuring how much worse it has become."""
 
 import math
 from collections.abc import Iterable
@@ -8,7 +8,11 @@ from secateurs._audit.findings.chance import chance_warning
 from secateurs._audit.findings.subgroups import Subgroups, subgroup_figures
 from secateurs._audit.metrics.named import METRICS
 from secateurs._audit.metrics.paired import Paired
-from secateurs._audit.outputs.measurements import Measurements, UndefinedMetricError, gather
+from secateurs._audit.outputs.measurements import (
+    Measurements,
+    UndefinedMetricError,
+    measure_outputs,
+)
 from secateurs._audit.outputs.pairing import Pairing
 from secateurs._audit.outputs.tasks import TASKS
 from secateurs._audit.task_metrics import TASK_METRICS
@@ -64,7 +68,7 @@ def measure_drop(
         is_ruled_out, score = recorder.rules_out(batches), recorder.score()
         is_broken = is_ruled_out or bool(score.unseen_harm)
         return as_drop(metric.definition.name, score.paired, is_broken, score.at_chance)
-    measurements = gather(Pairing(original, candidate), batches, metric=metric)
+    measurements = measure_outputs(Pairing(original, candidate), batches, metric=metric)
     name = metric_name(measurements, metric)
     paired = measurements.compare(name)
     if not math.isfinite(paired.original):

@@ -16,9 +16,9 @@ import torch
 from scipy.special import softmax
 
 from secateurs._audit.drop import Drop
+from secateurs._audit.outputs.logits import read_logits
 from secateurs._audit.outputs.measurements import look_ahead
 from secateurs._audit.outputs.pairing import Pairing
-from secateurs._audit.outputs.scores import read_scores
 from secateurs._audit.outputs.tasks import infer_task
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
@@ -40,7 +40,7 @@ def steadier_drop(
         return None
     nll, lost, counts = np.zeros(len(_TEMPERATURES)), [], []
     for outputs in chain(first, remaining):
-        scores = read_scores(task, outputs)
+        scores = read_logits(task, outputs)
         if scores.logits[0].ndim != 3:
             return None
         nll += _nll(scores.logits[0][scores.truth >= 0], scores.truth[scores.truth >= 0])

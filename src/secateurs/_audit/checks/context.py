@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from secateurs._audit.audit_data import AuditData
+from secateurs._audit.outputs.logits import as_logits, read_logits
 from secateurs._audit.outputs.pairing import main_of
-from secateurs._audit.outputs.scores import as_logits, read_scores
 from secateurs._audit.outputs.tasks import PairedOutputs, Task
 from secateurs._audit.subjects import Subject
 from secateurs._data import trees
@@ -47,7 +47,7 @@ class CheckContext:
         task, batches = self.classifier(), []
         for batch in self.sample:
             output, name = main_of(self.subjects[0](batch.call))
-            scores = read_scores(task, PairedOutputs(batch, output.cpu(), output.cpu(), name))
+            scores = read_logits(task, PairedOutputs(batch, output.cpu(), output.cpu(), name))
             truth = scores.truth[:, 0] if task.labelled else scores.logits[0][:, 0].argmax(1)
             if len(truth) != batch.size or not batch.has_one_row_each:
                 raise Inapplicable("the first axis of the inputs does not count examples")

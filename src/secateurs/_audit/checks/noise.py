@@ -12,7 +12,7 @@ from secateurs._audit.checks.context import (
     with_float_input,
 )
 from secateurs._audit.drop import metric_name
-from secateurs._audit.outputs.measurements import gather
+from secateurs._audit.outputs.measurements import measure_outputs
 from secateurs._audit.outputs.pairing import Pairing
 from secateurs._data.batches import Batch
 from secateurs._report.figures import CheckFigures
@@ -31,8 +31,10 @@ def noise(context: CheckContext, *, size: float | None = None) -> CheckFigures:
             batch, call=with_float_input(batch.call, values + deviation * torch.randn_like(values))
         )
 
-    without_noise = gather(Pairing(*context.subjects), context.sample, context.task)
-    with_noise = gather(Pairing(*context.subjects), map(noisy, context.sample), context.task)
+    without_noise = measure_outputs(Pairing(*context.subjects), context.sample, context.task)
+    with_noise = measure_outputs(
+        Pairing(*context.subjects), map(noisy, context.sample), context.task
+    )
     name = metric_name(without_noise)
     clean, disturbed = without_noise.compare(name), with_noise.compare(name)
     return CheckFigures(

@@ -1,1 +1,1 @@
-"""What those numbers say about the metric, each class, each group and each example."""
+"""The report's figures of quality: the verdict, and the harm to classes, groups and examples."""

@@ -62,7 +62,7 @@ def verdict_figures(name: str, paired: Paired, max_drop: float) -> Figures:
     )
 
 
-def findings(measurements: Measurements, asked: AuditOptions) -> Figures:
+def quality_figures(measurements: Measurements, asked: AuditOptions) -> Figures:
     """All the figures of quality, with the verdict and its notes."""
     task, pairing = measurements.task, measurements.pairing
     name = metric_name(measurements, asked.metric)

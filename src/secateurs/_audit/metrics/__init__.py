@@ -1,1 +1,1 @@
-"""Outputs and labels to numbers."""
+"""The formulas of the metrics, and the statistics that compare two models by them."""

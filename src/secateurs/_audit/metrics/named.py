@@ -50,7 +50,7 @@ def class_iou(found: Any, predicted: Any, present: Any) -> Any:
     return found / (predicted + present - found)
 
 
-def _over_classes(by_class: Callable[..., Any]) -> Metric:
+def _macro_average(by_class: Callable[..., Any]) -> Metric:
     """The macro average of a metric of each class, over the classes where it is defined."""
 
     def mean(*counts: Any) -> Any:
@@ -80,9 +80,9 @@ CLASS_COUNTS = ("found", "predicted", "present")
 METRICS = {
     "accuracy": Metric(("right", "count"), np.divide, is_share=True),
     "top5": Metric(("in_top5", "count"), np.divide, is_share=True),
-    "balanced_accuracy": _over_classes(class_recall),
-    "f1": _over_classes(class_f1),
-    "iou": _over_classes(class_iou),
+    "balanced_accuracy": _macro_average(class_recall),
+    "f1": _macro_average(class_f1),
+    "iou": _macro_average(class_iou),
     "nll": Metric(("nll", "count"), np.divide, lower_is_better=True),
     "perplexity": Metric(("nll", "count"), lambda nll, n: np.exp(nll / n), lower_is_better=True),
     "agreement": Metric(("agreed", "count"), np.divide, is_share=True),

@@ -35,7 +35,7 @@ class Paired:
     flips: tuple[int, int] | None = None  # lost and gained, if each example is right or wrong
 
 
-def score(lost: Any, gained: Any, count: Any, drop: Any) -> Any:
+def score_statistic(lost: Any, gained: Any, count: Any, drop: Any) -> Any:
     """Return Tango's score statistic, which is standard normal if `drop` is the true one."""
     deviation = np.maximum(_null_deviation(lost / count, gained / count, drop), 1e-150)
     return (lost - gained - count * drop) / (np.sqrt(count) * deviation)
@@ -54,7 +54,7 @@ def score_interval(lost: Any, gained: Any, count: Any, level: float = _TWO_SIDED
     low, high = np.full_like(wanted, -1), np.ones_like(wanted)
     for _ in range(40):
         middle = (low + high) / 2
-        above = score(lost, gained, count, middle) > wanted
+        above = score_statistic(lost, gained, count, middle) > wanted
         low, high = np.where(above, middle, low), np.where(above, high, middle)
     return (low + high) / 2
 

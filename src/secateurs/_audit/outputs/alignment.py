@@ -11,7 +11,7 @@ from torch import Tensor
 _MOST_MATCHED = 2000  # rows of one example, since matching takes cubic time
 _LEAST_RANKED = 10  # rows that must be in descending order before it is taken as a ranking
 
-Named = dict[str, Tensor]
+ByName = dict[str, Tensor]  # one model's outputs
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class OutputPair:
     is_set: bool = False  # its rows are items such as detections, which were matched and padded
 
 
-def named_outputs(outputs: list[Tensor]) -> Named:
+def named_outputs(outputs: list[Tensor]) -> ByName:
     """The outputs on the CPU, under their keys or else their positions."""
     names = getattr(outputs, "names", None) or ()
     if len(set(names)) != len(outputs):
@@ -64,9 +64,9 @@ def varying_axis(original: Tensor, candidate: Tensor) -> int | None:
     return 1 if original.ndim == 3 and original.shape[::2] == candidate.shape[::2] else None
 
 
-def pair_listed(original: Named, candidate: Named, size: int) -> list[OutputPair]:
+def pair_listed(original: ByName, candidate: ByName, size: int) -> list[OutputPair]:
     """Pair outputs that come as a list with a tensor or a dictionary for each example."""
-    entries: list[tuple[Named, Named]] = [({}, {}) for _ in range(size)]
+    entries: list[tuple[ByName, ByName]] = [({}, {}) for _ in range(size)]
     for name, either in (candidate | original).items():
         index, field = _split_index(name)
         assert index is not None
@@ -76,7 +76,7 @@ def pair_listed(original: Named, candidate: Named, size: int) -> list[OutputPair
 
 
 def pair_batched(
-    original: Named, candidate: Named, size: int, axis: int | None
+    original: ByName, candidate: ByName, size: int, axis: int | None
 ) -> list[OutputPair]:
     """Pair outputs that each cover the whole batch. `axis` is the one that counts items.
 
@@ -108,7 +108,7 @@ def _is_ranking(output: Tensor) -> bool:
     return bool((is_score.all(0) & ((output.diff(dim=1) < 0).sum(1) > 2).any(0)).any())
 
 
-def _item_fields(original: Named, candidate: Named, size: int, axis: int | None) -> list[str]:
+def _item_fields(original: ByName, candidate: ByName, size: int, axis: int | None) -> list[str]:
     """The names of the outputs that have a row for each item."""
 
     def has_items(old: Tensor, new: Tensor) -> bool:
@@ -132,7 +132,7 @@ def _spread(rows: int, examples: int) -> Tensor:
     return torch.arange(rows) * examples // max(rows, 1)
 
 
-def _pair_sets(original: Named, candidate: Named, first: int, count: int) -> Iterator[OutputPair]:
+def _pair_sets(original: ByName, candidate: ByName, first: int, count: int) -> Iterator[OutputPair]:
     """Pair the fields of the items of `count` examples. An item that one model lacks is zeros."""
     groups: dict[tuple[int, int], list[str]] = {}
     for name, old in original.items():

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from secateurs._audit.metrics.calibration import tempered_sums
 from secateurs._audit.metrics.named import Columns
+from secateurs._audit.outputs.logits import ClassLogits
 from secateurs._audit.outputs.pairing import CHUNK
-from secateurs._audit.outputs.scores import Scores
 from secateurs._audit.outputs.tasks import Task
 
 _SAMPLED_EACH = 64  # predictions of one example that the calibration error uses, on average
@@ -17,7 +17,7 @@ _LOWEST_LOGIT = -1e4  # in place of -inf, which masks classes
 _RARE, _LEAST_FOUND = 0.05, 5  # a share of the predictions, and a number of right ones
 
 
-def reduce_classes(task: Task, scores: Scores) -> tuple[Columns, Columns]:
+def reduce_classes(task: Task, scores: ClassLogits) -> tuple[Columns, Columns]:
     """Each model's sums over each example's predictions, in all and for each class."""
     examples, each = scores.truth.shape
     classes = scores.channels or scores.logits[0].shape[2:].numel()
@@ -61,7 +61,7 @@ def reduce_classes(task: Task, scores: Scores) -> tuple[Columns, Columns]:
 
 
 def _predictions(
-    task: Task, scores: Scores, places: Tensor, truth: Tensor
+    task: Task, scores: ClassLogits, places: Tensor, truth: Tensor
 ) -> list[dict[str, np.ndarray]]:
     """Each model's class, confidence and losses, for every prediction that counts."""
     if scores.logits[0].ndim == 2:
@@ -104,7 +104,7 @@ def has_lost_rare_classes(task: Task, original: Columns, candidate: Columns) -> 
     return bool(found >= _LEAST_FOUND and predicted < _RARE * original["count"].sum())
 
 
-def sample_confidence(scores: Scores, random: np.random.Generator) -> tuple[Columns, Columns]:
+def sample_confidence(scores: ClassLogits, random: np.random.Generator) -> tuple[Columns, Columns]:
     """The columns for the calibration error. Where an example has many predictions, a sample."""
     _, each, classes = scores.logits[0].shape
     share = _SAMPLED_EACH / each

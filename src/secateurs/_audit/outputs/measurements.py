@@ -19,6 +19,7 @@ from secateurs._audit.outputs.classes import (
     reduce_classes,
     sample_confidence,
 )
+from secateurs._audit.outputs.logits import read_logits
 from secateurs._audit.outputs.output_error import OutputErrors, PartError, describe_output
 from secateurs._audit.outputs.pairing import Pairing
 from secateurs._audit.outputs.quantities import (
@@ -28,7 +29,6 @@ from secateurs._audit.outputs.quantities import (
     reduce_vectors,
     unit_vectors,
 )
-from secateurs._audit.outputs.scores import read_scores
 from secateurs._audit.outputs.tasks import PairedOutputs, Task, infer_task
 from secateurs._data import trees
 from secateurs._data.batches import Batch
@@ -85,7 +85,7 @@ class Measurements:
         return self.metric(name).compare(self.original, self.candidate)
 
 
-def gather(
+def measure_outputs(
     pairing: Pairing,
     batches: Iterable[Batch],
     task: Task | str | None = None,
@@ -180,7 +180,7 @@ class _Accumulator:
         if task.labelled and task.name != "language_modelling" and labels is None:
             raise SecateursError("Some batches have labels and others have none.")
         if task.has_classes:
-            scores = read_scores(task, outputs)
+            scores = read_logits(task, outputs)
             self.ignored_labels += scores.ignored
             self.has_minus_one |= labels is not None and bool((labels.double() == -1).any())
             if scores.logits[0].ndim == 3:
@@ -257,7 +257,7 @@ class _Accumulator:
 
 
 def _level_matters(task: Task, first: Sequence[PairedOutputs]) -> bool:
-    """Whether outputs that are read as classes include scores that a threshold may be put on."""
+    """Whether the logits may really be scores that users compare with a threshold."""
     outputs = [each.original for each in first]
     if task.probabilities[0] or not outputs[0].is_floating_point():
         return False

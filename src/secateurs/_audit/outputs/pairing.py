@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from secateurs._audit.outputs.alignment import (
-    Named,
+    ByName,
     OutputPair,
     lists_examples,
     named_outputs,
@@ -33,7 +33,7 @@ def _precedence(name: str, output: Tensor) -> tuple[bool, ...]:
     return not output.ndim, name != "logits", not output.is_floating_point()
 
 
-def _main_name(outputs: Named) -> str:
+def _main_name(outputs: ByName) -> str:
     return min(outputs, key=lambda name: _precedence(name, outputs[name]))
 
 
@@ -83,7 +83,7 @@ class Pairing:
             old, new = (each.nan_to_num(0, 0, -torch.inf) for each in (old, new))
         return PairedOutputs(batch, old, new, main.name, tuple(pairs), is_ragged)
 
-    def _pair_as_list(self, before: Named, after: Named, size: int) -> list[OutputPair]:
+    def _pair_as_list(self, before: ByName, after: ByName, size: int) -> list[OutputPair]:
         """The pairs if the outputs are a list with an entry for each example, and else none."""
         if not lists_examples([*before], size):
             return []
@@ -98,7 +98,7 @@ class Pairing:
         self._is_list = True
         return pair_listed(before, after, size)
 
-    def _pair_as_batch(self, before: Named, after: Named, size: int) -> list[OutputPair]:
+    def _pair_as_batch(self, before: ByName, after: ByName, size: int) -> list[OutputPair]:
         main, counterparts = _main_name(before), _counterparts(before, after)
         # A scalar beside other outputs is a loss or a statistic of the batch, not a prediction.
         wanted = [name for name, output in before.items() if output.ndim or name == main]
@@ -142,7 +142,7 @@ def _squared_error(original: Tensor, candidate: Tensor) -> Tensor:
     return sums
 
 
-def _counterparts(original: Named, candidate: Named) -> Named:
+def _counterparts(original: ByName, candidate: ByName) -> ByName:
     """The candidate's outputs, under the names of the original's that they correspond to."""
     main, own_main = _main_name(original), _main_name(candidate)
     in_order = len(original) == len(candidate) and original.keys() != candidate.keys()

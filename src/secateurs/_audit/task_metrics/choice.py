@@ -77,7 +77,10 @@ def task_context(
 def choose_scoring(
     metric: Any, model: Any, context: TaskContext, embeds_pairs: bool
 ) -> TaskScoring | None:
-    """`embeds_pairs` says that the examples are the two halves of pairs of texts."""
+    """Set up the task metric that was named, or else the one that the model implies, if any.
+
+    `embeds_pairs` says that the examples are the two halves of pairs of texts.
+    """
     if isinstance(metric, str) and metric in TASK_METRICS:
         scoring = TaskScoring(TASK_METRICS[metric], context, True, metric == "spearman")
         scoring.require()
@@ -102,8 +105,8 @@ def _implied_metric(model: Any, context: TaskContext, embeds_pairs: bool) -> str
         for name, endings in _BY_CLASS.items():
             if any(each.endswith(endings) for each in classes):
                 return name
-        hears = getattr(module, "main_input_name", None) in _AUDIO_INPUTS
-        if hears and any(each.endswith("ForConditionalGeneration") for each in classes):
+        takes_audio = getattr(module, "main_input_name", None) in _AUDIO_INPUTS
+        if takes_audio and any(each.endswith("ForConditionalGeneration") for each in classes):
             return "wer"
         has_one_score = getattr(context.config, "num_labels", None) == 1
         if has_one_score and any(each.endswith("ForSequenceClassification") for each in classes):

@@ -73,9 +73,9 @@ def _score(predictions: list[Prediction], context: TaskContext) -> TaskScore:
     threshold = _CONFIDENT if highest >= _CONFIDENT else highest / 2
     notes: tuple[str, ...] = ()
     if predictions[0].label is None:
-        truth = [each[:, [0, 1, 2, 3, 5]] for each in _scoring(old, threshold)]
+        truth = [each[:, [0, 1, 2, 3, 5]] for each in _confident(old, threshold)]
         # Average precision sees only the order of the scores, so faint detections must not count.
-        old, new = _scoring(old, threshold / 2), _scoring(new, threshold / 2)
+        old, new = _confident(old, threshold / 2), _confident(new, threshold / 2)
         notes = (f"The original's detections with scores from {threshold:.2g} count as objects.",)
     else:
         truth = [each.label for each in predictions]
@@ -88,7 +88,9 @@ def _score(predictions: list[Prediction], context: TaskContext) -> TaskScore:
         len(predictions),
         trials=objects,
     )
-    had, has = (sum(map(len, _scoring(*each))) for each in ((old, threshold), (new, threshold / 2)))
+    had, has = (
+        sum(map(len, _confident(*each))) for each in ((old, threshold), (new, threshold / 2))
+    )
     harm = (
         f"The candidate's scores have collapsed, which mAP cannot show: the original has {had:,} "
         f"detections from {threshold:.2g}, and the candidate only {has:,} from {threshold / 2:.2g}."
@@ -96,7 +98,7 @@ def _score(predictions: list[Prediction], context: TaskContext) -> TaskScore:
     return TaskScore(paired, notes, paired.original < 0.01, harm if has < had / 2 else None)
 
 
-def _scoring(images: list[np.ndarray], least: float) -> list[np.ndarray]:
+def _confident(images: list[np.ndarray], least: float) -> list[np.ndarray]:
     return [each[each[:, 4] >= least] for each in images]
 
 

@@ -51,7 +51,7 @@ def _scores(outputs: dict[str, Tensor], call: Call) -> Tensor:
 
 
 def scored_pairs(predictions: list[Prediction]) -> list[Prediction]:
-    """Scores as they are. The embeddings of examples 2i and 2i + 1 become their cosine."""
+    """One score for each pair. The embeddings of examples 2i and 2i + 1 give their cosine."""
     if np.ndim(predictions[0].original):
         by_index = {each.index: each for each in predictions}
         predictions = [

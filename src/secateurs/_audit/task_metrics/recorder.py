@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from secateurs._audit.outputs.alignment import named_outputs
-from secateurs._audit.outputs.measurements import Measurements, gather
+from secateurs._audit.outputs.measurements import Measurements, measure_outputs
 from secateurs._audit.outputs.output_error import PartError
 from secateurs._audit.outputs.pairing import Pairing
 from secateurs._audit.task_metrics.choice import TaskScoring
@@ -93,7 +93,7 @@ class TaskRecorder:
         """Record the batches, and return whether the candidate fails whatever its metric."""
         passing, measurements = self.passing(batches), None
         with suppress(SecateursError):
-            measurements = gather(Pairing(*self.predictors), passing)
+            measurements = measure_outputs(Pairing(*self.predictors), passing)
         deque(passing, 0)
         return self.is_broken or bool(self.destroyed(measurements))
 

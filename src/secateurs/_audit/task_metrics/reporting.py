@@ -58,7 +58,7 @@ def compare_with_task_metric(
         usual = replace(usual, original_at_chance=None)
     else:
         usual = _without_default_metric(usual, recorder, measured)
-    return merged(usual, _deciding(recorder, asked)), measured
+    return merged(usual, _task_verdict(recorder, asked)), measured
 
 
 def compare_or_explain(
@@ -93,7 +93,7 @@ def _without_default_metric(
     )
 
 
-def _deciding(recorder: TaskRecorder, asked: AuditOptions) -> Figures:
+def _task_verdict(recorder: TaskRecorder, asked: AuditOptions) -> Figures:
     definition, score = recorder.scoring.definition, recorder.score()
     name, paired = definition.name, score.paired
     verdict = verdict_figures(name, paired, asked.max_drop)

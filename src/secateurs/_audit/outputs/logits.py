@@ -18,7 +18,7 @@ _LEAST_PROBABILITY = 1e-12
 
 
 @dataclass(frozen=True)
-class Scores:
+class ClassLogits:
     """Both models' logits for a batch, and the true classes."""
 
     # (examples, predictions, classes). A model that returns class ids lacks the last axis.
@@ -50,7 +50,7 @@ def as_logits(task: Task, output: Tensor, side: int, labels: Tensor | None = Non
     return output.reshape(len(output), -1, output.shape[-1])
 
 
-def read_scores(task: Task, paired: PairedOutputs) -> Scores:
+def read_logits(task: Task, paired: PairedOutputs) -> ClassLogits:
     """Read a batch's main outputs as logits, and its labels as classes."""
     labels, outputs = paired.batch.labels, (paired.original, paired.candidate)
     if task.name == "segmentation" and labels is not None:
@@ -78,7 +78,7 @@ def read_scores(task: Task, paired: PairedOutputs) -> Scores:
     if task.shifted:
         truth = F.pad(truth[:, 1:], (0, 1), value=-1).masked_fill(padding, -1)
     channels = outputs[0].shape[1:2].numel() if task.independent else 0
-    return Scores(logits, truth, channels, ignored)
+    return ClassLogits(logits, truth, channels, ignored)
 
 
 def _at_size_of(labels: Tensor, output: Tensor) -> Tensor:

@@ -5,9 +5,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from secateurs._audit.metrics.predictions import squared_error
 from secateurs._audit.outputs.alignment import (
-    Named,
+    ByName,
     OutputPair,
     lists_examples,
     named_outputs,
@@ -20,11 +19,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
 from secateurs._errors import SecateursError, option
 
-
-def main_output(outputs: list[Tensor]) -> tuple[Tensor, str]:
-    """The main output on the CPU, and its name."""
-    output, name = main_of(outputs)
-    return output.cpu(), name
+CHUNK = 2**19  # entries at once: a language model's logits are too large to copy whole
 
 
 def main_of(outputs: list[Tensor]) -> tuple[Tensor, str]:
@@ -38,7 +33,7 @@ def _precedence(name: str, output: Tensor) -> tuple[bool, ...]:
     return not output.ndim, name != "logits", not output.is_floating_point()
 
 
-def _main_name(outputs: Named) -> str:
+def _main_name(outputs: ByName) -> str:
     return min(outputs, key=lambda name: _precedence(name, outputs[name]))
 
 
@@ -46,7 +41,7 @@ class Pairing:
     """Runs both models on batches, and keeps the totals that need no knowledge of the task."""
 
     def __init__(self, original: Predictor, candidate: Predictor) -> None:
-        self._predictors = original, candidate
+        self.predictors = original, candidate
         self._errors: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
         # One batch may hide how the outputs are laid out, so what earlier ones showed is kept.
         self._is_list = False
@@ -65,7 +60,7 @@ class Pairing:
 
     def __call__(self, batch: Batch) -> PairedOutputs:
         self.examples += batch.size
-        before, after = (named_outputs(run(batch.call)) for run in self._predictors)
+        before, after = (named_outputs(run(batch.call)) for run in self.predictors)
         pairs = self._pair_as_list(before, after, batch.size)
         main = min(pairs, key=lambda pair: not pair.original.is_floating_point(), default=None)
         if main is None:
@@ -88,7 +83,7 @@ class Pairing:
             old, new = (each.nan_to_num(0, 0, -torch.inf) for each in (old, new))
         return PairedOutputs(batch, old, new, main.name, tuple(pairs), is_ragged)
 
-    def _pair_as_list(self, before: Named, after: Named, size: int) -> list[OutputPair]:
+    def _pair_as_list(self, before: ByName, after: ByName, size: int) -> list[OutputPair]:
         """The pairs if the outputs are a list with an entry for each example, and else none."""
         if not lists_examples([*before], size):
             return []
@@ -103,7 +98,7 @@ class Pairing:
         self._is_list = True
         return pair_listed(before, after, size)
 
-    def _pair_as_batch(self, before: Named, after: Named, size: int) -> list[OutputPair]:
+    def _pair_as_batch(self, before: ByName, after: ByName, size: int) -> list[OutputPair]:
         main, counterparts = _main_name(before), _counterparts(before, after)
         # A scalar beside other outputs is a loss or a statistic of the batch, not a prediction.
         wanted = [name for name, output in before.items() if output.ndim or name == main]
@@ -124,7 +119,7 @@ class Pairing:
             old, new = pair.original, pair.candidate
             if not (old.is_floating_point() and old.numel()):
                 continue
-            self._errors[pair.name] += squared_error(old, new)
+            self._errors[pair.name] += _squared_error(old, new)
             if not (old.sum() + new.sum()).isfinite():
                 # Minus infinity is how a model masks a class.
                 before, after = (~(t < torch.inf).reshape(len(t), -1).all(1) for t in (old, new))
@@ -136,7 +131,18 @@ class Pairing:
         self.nan_examples[1] += len(is_bad)
 
 
-def _counterparts(original: Named, candidate: Named) -> Named:
+def _squared_error(original: Tensor, candidate: Tensor) -> Tensor:
+    """Sum the squares of the difference and of the original, where the original is finite."""
+    sums = torch.zeros(2, dtype=torch.float64)
+    for old, new in zip(*(t.flatten().split(CHUNK) for t in (original, candidate)), strict=True):
+        old, new = old.float(), new.float()
+        if not old.sum().isfinite():
+            old, new = old[old.isfinite()], new[old.isfinite()]
+        sums += torch.stack([(new - old).square_().sum(), old.square().sum()])
+    return sums
+
+
+def _counterparts(original: ByName, candidate: ByName) -> ByName:
     """The candidate's outputs, under the names of the original's that they correspond to."""
     main, own_main = _main_name(original), _main_name(candidate)
     in_order = len(original) == len(candidate) and original.keys() != candidate.keys()

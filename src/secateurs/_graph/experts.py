@@ -100,18 +100,18 @@ class RoutedLayer:
 def routed_layers(analysis: Analysis, mixture: Mixture) -> list[RoutedLayer]:
     """List the layers after a router that own their weights, for every expert, used or not."""
     trace, layers = analysis.trace, dict[str, RoutedLayer]()
-    values = {name: value for value, name in trace.weights.items()}
     for key, (site, *_) in analysis.layers.items():
         if not mixture.follows_router(site.node) or not owns_weight(trace, analysis.layers, key):
             continue
         name, index = trace.weight_views[site.weight], stack_index(trace, site.weight)
         bias = trace.weights.get(site.bias) if site.bias else None
-        offset = site.weight.place[0] - values[name].place[0]
+        whole = trace.weights_by_name[name]
+        offset = site.weight.place[0] - whole.place[0]
         layers[key] = RoutedLayer(key, site, name, bias, mixture.member_of(name), offset)
-        if values[name] in mixture.stacked and index is not None:
+        if whole in mixture.stacked and index is not None:
             for expert in range(mixture.count):
                 twin = key.replace(stacked_key(name, index), stacked_key(name, expert))
-                shifted = offset + (expert - index) * values[name].place[1]
+                shifted = offset + (expert - index) * whole.place[1]
                 layers[twin] = RoutedLayer(twin, site, name, None, expert, shifted)
         for path, sibling in analysis.idle.items():
             if name.startswith(f"{sibling}."):

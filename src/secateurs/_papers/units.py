@@ -115,9 +115,8 @@ def _summed_axes(analysis: Analysis) -> set[tuple[Value, int]]:
             if form.groups == 1 or kernel.shape[1] > 1:  # a depthwise kernel sums no channels
                 summed.add((kernel, 0 if form.transposed else 1))
     # A layer may be handed a view of the parameter, such as its transpose.
-    by_name = {name: value for value, name in trace.weights.items()}
     for view, dim in [*summed]:
-        whole, labels = by_name.get(trace.weight_views.get(view, "")), axes[view][dim]
+        whole, labels = trace.weights_by_name.get(trace.weight_views.get(view, "")), axes[view][dim]
         if whole is not None and whole is not view and labels is not None:
             summed.update((whole, n) for n, own in enumerate(axes[whole]) if own is labels)
     return summed

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data import trees
-from secateurs._graph.trace.nodes import Node, Scope, Trace, Value
+from secateurs._graph.trace.nodes import Node, Scope, Trace, Value, downstream
 from secateurs._graph.trace.sites import Site, stack_index
 
 _CHOICES = ("topk", "argmax", "max", "sort", "argsort")
@@ -79,16 +79,13 @@ def _stacked(
         for site in filter(None, map(sites.get, nodes))
         if stack_index(trace, site.weight) is not None
     }
+    used = {trace.weight_views.get(value) for node in nodes for value in node.inputs}
+    used.discard(trace.learned[router.weight])
     stacked = [
         value
         for value, name in trace.weights.items()
-        if name.rpartition(".")[0] in owners and value.ndim > 1 and value.shape[0] == count
-    ]
-    used = {trace.weight_views.get(value) for node in nodes for value in node.inputs}
-    stacked = [
-        each
-        for each in stacked
-        if trace.weights[each] in used and trace.weights[each] != trace.learned[router.weight]
+        if name in used and name.rpartition(".")[0] in owners
+        if value.ndim > 1 and value.shape[0] == count
     ]
     return tuple(stacked) if any(each.ndim == 3 for each in stacked) else ()
 
@@ -101,10 +98,8 @@ def _members(trace: Trace, router: Site, block: Scope) -> tuple[str, ...]:
         calls = [s for s in trace.scopes if s.path in members and block in s.outwards()]
         if not calls or calls[0].start <= router.node.index:
             continue
-        reached = {value for call in calls for value in call.outputs}
-        for node in trace.nodes[calls[0].start : calls[-1].end]:
-            if not reached.isdisjoint(node.inputs):
-                reached.update(node.outputs)
+        results = [value for call in calls for value in call.outputs]
+        reached = downstream(results, trace.nodes[calls[0].start : calls[-1].end])
         if all(reached.isdisjoint(call.inputs) for call in calls):
             return members
     return ()

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -89,18 +89,22 @@ class Node:
 class Trace:
     """The recording of one forward pass."""
 
-    nodes: list[Node]
-    scopes: list[Scope]
-    inputs: list[Value]
-    outputs: list[Value]
-    weights: dict[Value, str]  # the parameters and buffers that were used, by name
-    parameters: set[Value]
-    constants: dict[Value, Tensor]  # tensors that came from anywhere else
-    escapes: list[tuple[Value, str]]  # tensors that Python code read, with the file and line
-    retained: set[Value]  # what outlived the pass: outputs, caches and other state
-    decisions: dict[Node, Any]  # indices, masks and numbers computed from floating values
+    nodes: list[Node] = field(default_factory=list)
+    scopes: list[Scope] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    weights: dict[Value, str] = field(default_factory=dict)  # the parameters and buffers in use
+    parameters: set[Value] = field(default_factory=set)
+    constants: dict[Value, Tensor] = field(default_factory=dict)  # tensors from anywhere else
+    escapes: list[tuple[Value, str]] = field(default_factory=list)  # read by Python, at file:line
+    retained: set[Value] = field(default_factory=set)  # outputs and caches that outlived the pass
+    decisions: dict[Node, Any] = field(default_factory=dict)  # indices, masks, numbers from floats
     module_lists: Sequence[tuple[str, ...]] = ()  # the members of each ModuleList or ModuleDict
-    grouped_inputs: Sequence[Value] = ()  # the inputs of grouped matrix products
+    grouped_inputs: list[Value] = field(default_factory=list)  # of grouped matrix products
+
+    @cached_property
+    def weights_by_name(self) -> dict[str, Value]:
+        return {name: value for value, name in self.weights.items()}
 
     @cached_property
     def users(self) -> dict[Value, list[Node]]:
@@ -117,11 +121,7 @@ class Trace:
     @cached_property
     def varying(self) -> set[Value]:
         """Return the values that depend on the model's inputs."""
-        varying = set(self.inputs)
-        for node in self.nodes:
-            if not varying.isdisjoint(node.inputs):
-                varying.update(node.outputs)
-        return varying
+        return downstream(self.inputs, self.nodes)
 
     @cached_property
     def needed(self) -> set[Node]:
@@ -181,6 +181,15 @@ class Trace:
         ]
         constants = [each.tolist() for each in self.constants.values()]
         return hash(repr((nodes, constants, [*map(described, self.inputs)])))
+
+
+def downstream(sources: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
+    """Return the sources, and the values that these nodes compute from them."""
+    reached = set(sources)
+    for node in nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    return reached
 
 
 def operator_name(op: OpOverload) -> str:

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,25 +37,20 @@ def record(model: nn.Module, call: Call, skip_linear: bool = False) -> Trace:
         module.register_forward_hook(recorder.leave, always_call=True)
     with recorder.running(), _EscapeWatcher(recorder):
         output = call.apply(model)
-    recorder.scope.end = len(recorder.nodes)
+    trace = recorder.trace
+    recorder.scope.end = len(trace.nodes)
     outputs = [recorder.value_of(tensor) for tensor in trees.tensors(output)]
-    return Trace(
-        nodes=recorder.nodes,
-        scopes=recorder.scopes,
+    return replace(
+        trace,
         inputs=inputs,
         outputs=outputs,
-        weights=recorder.weights,
-        parameters=recorder.parameters,
-        constants={value: tensor.clone() for value, tensor in recorder.constants.items()},
-        escapes=recorder.escapes,
+        constants={value: tensor.clone() for value, tensor in trace.constants.items()},
         retained=recorder.survivors(),
-        decisions=recorder.decisions,
         module_lists=[
             tuple(f"{path}.{name}".lstrip(".") for name in module._modules)
             for path, module in model.named_modules()
             if isinstance(module, nn.ModuleList | nn.ModuleDict)
         ],
-        grouped_inputs=recorder.grouped_inputs,
     )
 
 
@@ -66,17 +62,10 @@ class _Recorder(Interceptor):
         # The tensor is held, so that no other object can reuse its id.
         self._known: dict[int, tuple[Value, Tensor]] = {}
         self.scope = Scope("", None, 0)
-        self.scopes = [self.scope]
-        self.nodes: list[Node] = []
-        self.weights: dict[Value, str] = {}
-        self.parameters: set[Value] = set()
-        self.constants: dict[Value, Tensor] = {}
-        self.escapes: list[tuple[Value, str]] = []
-        self.decisions: dict[Node, Any] = {}
-        self.grouped_inputs: list[Value] = []
+        self.trace = Trace(scopes=[self.scope])
 
     def note_grouped_input(self, tensor: Tensor) -> None:
-        self.grouped_inputs.append(self.value_of(tensor))
+        self.trace.grouped_inputs.append(self.value_of(tensor))
 
     def bind(self, tensor: Tensor) -> Value:
         place = (
@@ -91,11 +80,11 @@ class _Recorder(Interceptor):
             return self._known[id(tensor)][0]
         value = self.bind(tensor)
         if id(tensor) in self._names:
-            self.weights[value] = self._names[id(tensor)]
+            self.trace.weights[value] = self._names[id(tensor)]
             if isinstance(tensor, nn.Parameter):
-                self.parameters.add(value)
+                self.trace.parameters.add(value)
         else:
-            self.constants[value] = tensor.detach().clone()
+            self.trace.constants[value] = tensor.detach().clone()
         return value
 
     def seen(self, tree: Any) -> list[Value]:
@@ -114,24 +103,24 @@ class _Recorder(Interceptor):
         if is_identity(op) and result is args[0]:
             return result
         outputs = replaced(result, Tensor, self.bind)
-        node = Node(
-            len(self.nodes), op, recorded_args, recorded_kwargs, outputs, self.scope, _source()
-        )
-        self.nodes.append(node)
+        nodes = self.trace.nodes
+        node = Node(len(nodes), op, recorded_args, recorded_kwargs, outputs, self.scope, _source())
+        nodes.append(node)
         if _decides(node):
-            self.decisions[node] = replaced(result, Tensor, _unless_floating)
+            self.trace.decisions[node] = replaced(result, Tensor, _unless_floating)
         return result
 
     def enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.scope = Scope(path, self.scope, len(self.nodes), inputs=self.seen((args, kwargs)))
-        self.scopes.append(self.scope)
+        inputs = self.seen((args, kwargs))
+        self.scope = Scope(path, self.scope, len(self.trace.nodes), inputs=inputs)
+        self.trace.scopes.append(self.scope)
         given = found((args, tuple(kwargs.values())), object)
         if all(id(each) in self._known or isinstance(each, _PLAIN) for each in given):
             self.scope.arguments = replaced((args, kwargs), Tensor, self.value_of)
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         assert self.scope.parent is not None
-        self.scope.end, self.scope.outputs = len(self.nodes), self.seen(output)
+        self.scope.end, self.scope.outputs = len(self.trace.nodes), self.seen(output)
         if isinstance(output, Tensor):
             self.scope.tuple_length = 0
         elif type(output) is tuple and output and isinstance(output[0], Tensor):
@@ -148,7 +137,8 @@ class _EscapeWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in _LEAVE_TORCH:
-            self._recorder.escapes += [(value, _source()) for value in self._recorder.seen(args)]
+            escaping = self._recorder.seen(args)
+            self._recorder.trace.escapes.extend([(value, _source()) for value in escaping])
         return func(*args, **(kwargs or {}))
 
 
@@ -167,8 +157,7 @@ def _is_floating(dtype: torch.dtype) -> bool:
 def _decides(node: Node) -> bool:
     if node.mutates or not any(_is_floating(value.dtype) for value in node.inputs):
         return False
-    outputs = found(node.result, Value)
-    return not outputs or not all(_is_floating(value.dtype) for value in outputs)
+    return not node.outputs or not all(_is_floating(value.dtype) for value in node.outputs)
 
 
 def _unless_floating(tensor: Tensor) -> Tensor | None:

@@ -13,7 +13,7 @@ from secateurs._data import trees
 from secateurs._data.calls import Call, rejection
 from secateurs._data.models import named_tensors
 from secateurs._graph.trace.mixtures import find_mixtures, with_live_routing
-from secateurs._graph.trace.nodes import Node, Trace, Value, execute
+from secateurs._graph.trace.nodes import Node, Trace, Value, downstream, execute
 from secateurs._graph.trace.record import LINEAR_OPERATORS, record
 from secateurs._graph.trace.sites import Site, find_layers
 from secateurs._graph.trace.tails import Tail, tail_of
@@ -173,10 +173,7 @@ def _needs_layout(node: Node) -> bool:
 
 def _depends_on(trace: Trace, sources: Iterable[Value]) -> bool:
     """Whether the values of these tensors could have changed the path that the model took."""
-    reached = set(sources)
-    for node in trace.nodes:
-        if not reached.isdisjoint(node.inputs):
-            reached.update(node.outputs)
+    reached = downstream(sources, trace.nodes)
 
     def decides_path(node: Node) -> bool:
         data_shaped = torch.Tag.dynamic_output_shape in node.op.tags or "pack" in node.name

@@ -5,7 +5,6 @@ Whatever the operator, a site has inputs (groups, rows, columns), a weight matri
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -63,11 +62,7 @@ class Site:
     def columns(self) -> int:
         if isinstance(self.form, Dense):
             return math.prod(self.weight.shape[dim] for dim in self.form.weight[2])
-        return (
-            self.input.shape[self.form.channel_axis]
-            // self.form.groups
-            * math.prod(self.form.kernel)
-        )
+        return math.prod(self.weight.shape) // self.output.shape[self.form.channel_axis]
 
     @property
     def column_dims(self) -> Dims:
@@ -142,15 +137,10 @@ def stack_index(trace: Trace, weight: Value) -> int | None:
     while weight in trace.weight_views and (node := trace.makers.get(weight)):
         weight = node.inputs[0]
         if node.name == "select" and weight.ndim == 3 and node.named["dim"] % 3 == 0:
-            stack = next(v for v in (weight, *_sources(trace, weight)) if v in trace.weights)
+            stack = trace.weights_by_name[trace.weight_views[weight]]
             is_first_axis = stack.ndim == 3 and stack.place[:2] == weight.place[:2]
             return node.named["index"] % weight.shape[0] if is_first_axis else None
     return None
-
-
-def _sources(trace: Trace, view: Value) -> Iterator[Value]:
-    while node := trace.makers.get(view):
-        yield (view := node.inputs[0])
 
 
 def stacked_key(name: str, index: int) -> str:
@@ -164,7 +154,7 @@ def owns_weight(trace: Trace, layers: dict[str, list[Site]], key: str) -> bool:
     if name is None:
         return False
     sharing = [sites for other, sites in layers.items() if other.partition("#")[0] == name]
-    whole = next(value for value in trace.weights if trace.weights[value] == name)
+    whole = trace.weights_by_name[name]
     apart = sum(math.prod(sites[0].weight.shape) for sites in sharing) <= math.prod(whole.shape)
     return apart and final_users(trace, whole) <= {site.node for each in sharing for site in each}
 

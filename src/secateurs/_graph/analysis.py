@@ -111,9 +111,8 @@ class Analysis:
         """Return the edits that leave only the labels that are true in `kept`."""
         indices = {}
         for value, name in self.trace.weights.items():
-            masks = {dim: kept[a] for dim, a in enumerate(self.flow.axes[value]) if a is not None}
-            if axes := {d: np.flatnonzero(m).tolist() for d, m in masks.items() if not m.all()}:
-                indices[name] = axes
+            if axes := self.flow.kept_indices(value, kept):
+                indices[name] = {dim: each.tolist() for dim, each in axes.items()}
         integers = edits(self.bindings, kept)
         for path, sibling in self.idle.items():
             own = [address for address in integers if address.startswith(f"{sibling}.")]

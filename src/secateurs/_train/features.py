@@ -50,9 +50,8 @@ def block_outputs(model: nn.Module, call: Call) -> dict[str, Tensor]:
 def layer_outputs(model: nn.Module, call: Call) -> dict[str, Tensor]:
     """Return the output of each linear or convolutional layer."""
     kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-    with capture_outputs(
-        model, [p for p, each in model.named_modules() if isinstance(each, kinds)]
-    ) as seen:
+    paths = [path for path, module in model.named_modules() if isinstance(module, kinds)]
+    with capture_outputs(model, paths) as seen:
         call.outputs(model)
     return seen
 
@@ -91,9 +90,3 @@ def _kept_indices(plan: Plan, path: str, narrow: int, wide: int) -> list[int]:
             if (len(kept), shape[axis]) == (narrow, wide):
                 return kept
     return []
-
-
-def select_channels(feature: Tensor, axes: dict[int, Tensor]) -> Tensor:
-    for axis, kept in axes.items():
-        feature = feature.index_select(axis, kept)
-    return feature

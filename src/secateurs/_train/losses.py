@@ -15,7 +15,8 @@ from secateurs._data.calls import Call, Outputs
 from secateurs._data.devices import has_bfloat16
 from secateurs._data.models import count_parameters
 from secateurs._errors import SecateursError, summarise
-from secateurs._train.features import capture_outputs, select_channels
+from secateurs._graph.surgery.apply import sliced
+from secateurs._train.features import capture_outputs
 from secateurs._train.objective import LABEL_SHARE, class_logits, class_loss, relative_error
 from secateurs._train.state import Recipe, StepContext, TrainState
 
@@ -87,9 +88,8 @@ def batch_loss(
     )
     for path, axes in state.matches.items():
         with suppress(KeyError):  # a block may not run for every batch
-            error = relative_error(
-                features[path], select_channels(expected[path], axes), call, is_output=False
-            )
+            wanted = sliced(expected[path], axes)
+            error = relative_error(features[path], wanted, call, is_output=False)
             loss = loss + _FEATURE_WEIGHT * error / len(state.matches)
     step = replace(step, batch=batch, features=features, done=done)
     return loss + sum(recipe.penalty(step) for recipe in recipes)

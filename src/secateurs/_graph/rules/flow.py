@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from secateurs._errors import option
@@ -26,6 +27,11 @@ class Flow:
 
     def labels_of(self, values: Iterable[Value]) -> list[Labels]:
         return [labels for value in values for labels in self.axes[value] if labels is not None]
+
+    def kept_indices(self, value: Value, kept: np.ndarray) -> dict[int, np.ndarray]:
+        """Return the indices that stay on each axis that is cut. `kept` is a mask of labels."""
+        masks = {dim: kept[axis] for dim, axis in enumerate(self.axes[value]) if axis is not None}
+        return {dim: np.flatnonzero(mask) for dim, mask in masks.items() if not mask.all()}
 
     def labels_at(self, node: Node) -> list[Labels]:
         """Return all the labels that a node's shapes and integer arguments might count."""

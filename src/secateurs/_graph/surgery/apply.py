@@ -1,5 +1,8 @@
 """Applying a cut to a module that we own."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -41,7 +44,7 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
     kept = {id(tensors[name]): axes for name, axes in cut.kept.items()}
     for name, axes in cut.kept.items():
         # The tensor stays the same object, so ties, flags and other references to it hold.
-        tensors[name].data = _sliced(tensors[name].data, axes)
+        tensors[name].data = sliced(tensors[name].data, axes)
     for module in model.modules():
         own = [*module._parameters.values(), *module._buffers.values()]
         if isinstance(module, nn.MultiheadAttention):
@@ -70,7 +73,8 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
     return by_key
 
 
-def _sliced(tensor: Tensor, axes: dict[int, list[int]]) -> Tensor:
-    for axis, indices in axes.items():
-        tensor = tensor.index_select(axis, torch.tensor(indices, device=tensor.device))
+def sliced(tensor: Tensor, kept: Mapping[int, Any]) -> Tensor:
+    """Keep the given indices of each axis, which may be lists, arrays or tensors."""
+    for axis, indices in kept.items():
+        tensor = tensor.index_select(axis, torch.as_tensor(indices, device=tensor.device))
     return tensor

@@ -24,6 +24,7 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._graph.rules.flow import Flow
+from secateurs._graph.surgery.apply import sliced
 from secateurs._graph.trace.intercept import Interceptor, is_identity
 from secateurs._graph.trace.nodes import Node, Value, execute, found, replaced
 from secateurs._graph.verify.precision import without_tf32
@@ -84,7 +85,7 @@ class _Checker(Interceptor):
         super().__init__()
         self._flow, self._trace = flow, flow.trace
         self._originals, self._thorough = originals, thorough
-        self._kept = {value: _kept_indices(axes, kept) for value, axes in flow.axes.items()}
+        self._kept = {value: flow.kept_indices(value, kept) for value in flow.axes}
         self._kept_labels = kept
         self._unseen_constants = dict(flow.trace.constants)
         self._generator = torch.Generator().manual_seed(0)
@@ -159,12 +160,13 @@ class _Checker(Interceptor):
         elif self._thorough or facts.sizes or not same_arguments:
             self._compare_values(node, args, kwargs, tensors)
         result = node.op(*args, **kwargs)
-        if node not in self._trace.decisions or self._has_cut_output(node):
+        if not self._is_decision(node):
             _require([t.shape for t in found(result, Tensor)] == [*map(self._shape, node.outputs)])
         return result
 
-    def _has_cut_output(self, node: Node) -> bool:
-        return any(self._kept[value] for value in node.outputs)
+    def _is_decision(self, node: Node) -> bool:
+        """Whether the recorded result takes the place of the node's own."""
+        return node in self._trace.decisions and not any(self._kept[each] for each in node.outputs)
 
     def _can_skip(self, node: Node) -> bool:
         """Whether the operator is costly, takes no sizes, and Python never reads its values."""
@@ -173,7 +175,7 @@ class _Checker(Interceptor):
 
     def _decided(self, node: Node, result: Any) -> Any:
         """Substitute the original's top-k, masks and branches, so that the runs stay comparable."""
-        if node not in self._trace.decisions or self._has_cut_output(node):
+        if not self._is_decision(node):
             return result
 
         def recorded(decision: Any, own: Any) -> Any:
@@ -195,7 +197,7 @@ class _Checker(Interceptor):
                 full[value], small[value] = self._originals[self._trace.weights[value]], tensor
             elif self._kept[value] or (tensor.is_floating_point() and self._is_activation(value)):
                 full[value] = self._noise(value, tensor)
-                small[value] = self._kept_part(value, full[value])
+                small[value] = sliced(full[value], self._kept[value])
             else:
                 full[value] = small[value] = tensor
             if node.mutates:
@@ -212,7 +214,7 @@ class _Checker(Interceptor):
         )
         actual = found(node.op(*args, **kwargs), Tensor)
         for value, got, wanted in zip(node.outputs, actual, expected, strict=True):
-            _require(close(got, self._kept_part(value, wanted)))
+            _require(close(got, sliced(wanted, self._kept[value])))
 
     def _is_activation(self, value: Value) -> bool:
         """Whether noise may replace the value. Weights, masks and grids must keep theirs."""
@@ -222,17 +224,6 @@ class _Checker(Interceptor):
         noise = torch.rand(value.shape, generator=self._generator).sub_(0.5).to(like.device)
         exact = not (value.dtype.is_floating_point or value.dtype.is_complex)
         return (noise > 0 if exact else noise).to(value.dtype)
-
-    def _kept_part(self, value: Value, tensor: Tensor) -> Tensor:
-        for dim, index in self._kept[value].items():
-            tensor = tensor.index_select(dim, torch.from_numpy(index).to(tensor.device))
-        return tensor
-
-
-def _kept_indices(axes: Iterable[np.ndarray | None], kept: np.ndarray) -> dict[int, np.ndarray]:
-    """Return the kept indices of each axis that is cut."""
-    masks = {dim: kept[labels] for dim, labels in enumerate(axes) if labels is not None}
-    return {dim: np.flatnonzero(mask) for dim, mask in masks.items() if not mask.all()}
 
 
 def _plain_arguments(args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -55,11 +55,14 @@ class Analysis:
     uniform: bool = False
     mixtures: tuple[Mixture, ...] = ()
     idle: dict[str, str] = field(default_factory=dict)  # experts that did not run, and one that did
-    experts: tuple[tuple[Mixture, Labels], ...] = ()  # the labels of whole experts that may go
 
     @property
     def trace(self) -> Trace:
         return self.flow.trace
+
+    @property
+    def experts(self) -> tuple[tuple[Mixture, Labels], ...]:
+        return self.flow.experts
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -105,7 +108,7 @@ class Analysis:
     def pinning(self, groups: Iterable[int], pin: Pin) -> "Analysis":
         """Return an analysis in which these groups stay whole, for the given reason."""
         labels = np.flatnonzero(np.isin(self.coupling.group_of_label, list(groups)))
-        return replace(self, pins=(*self.pins, Constraint(pins=[(labels, pin)])))
+        return replace(self, pins=(*self.pins, (labels, pin)))
 
     def cut(self, kept: np.ndarray, placeholders: Placeholders | None = None) -> Cut:
         """Return the edits that leave only the labels that are true in `kept`."""
@@ -196,17 +199,16 @@ def _verify_channels(
     """Verify a cut that removes no whole expert."""
     if kept.all():
         return analysis, True
-    result = _check(analysis, plain(analysis.unrepaired(kept)), kept, thorough=True)
+    result = _check_thoroughly(analysis, kept)
     if result.mismatches:
         analysis, mismatches = _bind(analysis, kept)
-        result = _check(analysis, plain(analysis.unrepaired(kept)), kept, thorough=True)
+        result = _check_thoroughly(analysis, kept)
         if mismatches := mismatches or result.mismatches[:1]:
             return _constrain(analysis, kept, mismatches), False
 
-    def failure(kept: np.ndarray, expected: list[Tensor] | None = None) -> str | None:
-        return smoke_test_failure(
-            analysis.model, analysis.unrepaired(kept), analysis.call, calls, expected
-        )
+    def failure(kept: np.ndarray, expected: list[Tensor] | None) -> str | None:
+        small = analysis.unrepaired(kept)
+        return smoke_test_failure(analysis.model, small, analysis.call, calls, expected)
 
     if (reason := failure(kept, result.outputs)) is None:
         return analysis, True
@@ -215,11 +217,7 @@ def _verify_channels(
 
     def fails_up_to(group: int) -> bool:
         partly = kept | (group_of > group)
-        return bool(
-            failure(
-                partly, _check(analysis, plain(analysis.unrepaired(partly)), partly, True).outputs
-            )
-        )
+        return failure(partly, _check_thoroughly(analysis, partly).outputs) is not None
 
     failing = cut_groups[bisect.bisect_left(cut_groups[:-1], True, key=fails_up_to)]
     return analysis.pinning([failing], Pin(reason)), False
@@ -236,8 +234,9 @@ def _trial(coupling: Coupling) -> np.ndarray:
     return coupling.keeping([random.permutation(width) for width in coupling.widths], widths)
 
 
-def _check(analysis: Analysis, small: nn.Module, kept: np.ndarray, thorough: bool) -> CheckResult:
-    return check(small, analysis.call, analysis.flow, kept, analysis.tensors, thorough)
+def _check_thoroughly(analysis: Analysis, kept: np.ndarray) -> CheckResult:
+    small = plain(analysis.unrepaired(kept))
+    return check(small, analysis.call, analysis.flow, kept, analysis.tensors, thorough=True)
 
 
 def _bind(analysis: Analysis, kept: np.ndarray) -> tuple[Analysis, list[Mismatch]]:
@@ -248,7 +247,7 @@ def _bind(analysis: Analysis, kept: np.ndarray) -> tuple[Analysis, list[Mismatch
     def run_check(bindings: tuple[Binding, ...]) -> CheckResult:
         small = throwaway(sliced)
         apply_cut(small, Cut(integers=edits(bindings, kept)))
-        return _check(analysis, small, kept, thorough=False)
+        return check(small, analysis.call, analysis.flow, kept, analysis.tensors, thorough=False)
 
     bindings, mismatches = find_bindings(
         analysis.plain_model, analysis.flow, kept, analysis.bindings, run_check
@@ -267,5 +266,5 @@ def _constrain(analysis: Analysis, kept: np.ndarray, mismatches: list[Mismatch])
         )
         # Pin only when no tie applies, or the pin would spread to the tied channels.
         if not options[mismatch.node] and not had_tie:
-            pins.append(narrowest_pin(mismatch, *context))
+            pins += narrowest_pin(mismatch, *context)
     return replace(analysis, ties=tuple(options.items()), pins=tuple(pins))

@@ -1,6 +1,7 @@
 """Making whole experts removable, and listing the layers whose rows a router decides."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +11,7 @@ from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.rules.experts import are_alike, label_experts
-from secateurs._graph.rules.groups import Constraint
-from secateurs._graph.rules.labels import Labels, Pin
+from secateurs._graph.rules.labels import Pin
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.surgery.placeholders import KeptModules
 from secateurs._graph.trace.mixtures import Mixture, find_mixtures
@@ -35,10 +35,8 @@ def with_experts(analysis: Analysis) -> Analysis:
     ]
     calls = block_calls(analysis.plain_model, analysis.call, mixtures) if mixtures else {}
     for mixture in mixtures:
-        if labelled := label_experts(analysis.flow, mixture):
-            flow, labels = labelled
-            experts = (*analysis.experts, (mixture, labels))
-            analysis = _bound(replace(analysis, flow=flow, experts=experts), calls[mixture])
+        if flow := label_experts(analysis.flow, mixture):
+            analysis = _bind_expert_count(replace(analysis, flow=flow), calls[mixture])
     return analysis
 
 
@@ -54,30 +52,22 @@ def _may_remove(analysis: Analysis, mixture: Mixture) -> bool:
     return mixture.top_k < mixture.count and not is_protected
 
 
-def _bound(analysis: Analysis, block_call: Call) -> Analysis:
+def _bind_expert_count(analysis: Analysis, block_call: Call) -> Analysis:
     """Find the integers that count the last mixture's experts, by removing the first expert."""
     mixture, labels = analysis.experts[-1]
     kept = np.ones(analysis.flow.links.count, bool)
     kept[labels[0]] = False
     taken = {binding.integer.address for binding in analysis.bindings}
     masks, block = [(mixture, kept[labels])], mixture.block.path
-    try:
+    with suppress(Exception):
         (expected,) = masked_outputs(analysis.plain_model, block_call, masks, block)
-    except Exception:
-        return _pinned(analysis, labels)
-    for guess in count_guesses(analysis.plain_model, mixture, labels, taken):
-        trial = replace(analysis, bindings=(*analysis.bindings, *guess))
-        try:
-            (actual,) = masked_outputs(plain(trial.unrepaired(kept)), block_call, block=block)
-        except Exception:
-            continue
-        if close(actual, expected):
-            return trial
-    return _pinned(analysis, labels)
-
-
-def _pinned(analysis: Analysis, labels: Labels) -> Analysis:
-    return replace(analysis, pins=(*analysis.pins, Constraint(pins=[(labels, _FIXED_COUNT)])))
+        for guess in count_guesses(analysis.plain_model, mixture, labels, taken):
+            trial = replace(analysis, bindings=(*analysis.bindings, *guess))
+            with suppress(Exception):  # a wrong guess may make the block fail
+                (actual,) = masked_outputs(plain(trial.unrepaired(kept)), block_call, block=block)
+                if close(actual, expected):
+                    return trial
+    return replace(analysis, pins=(*analysis.pins, (labels, _FIXED_COUNT)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from torch import nn
 
 from secateurs._data.models import named_tensors
 from secateurs._graph.rules.flow import Flow
-from secateurs._graph.rules.labels import Axis, Labels
+from secateurs._graph.rules.labels import Axis
 from secateurs._graph.surgery.integers import Integers
 from secateurs._graph.trace.mixtures import Mixture
 from secateurs._graph.trace.nodes import Trace, Value
@@ -48,7 +48,7 @@ def with_idle_weights(trace: Trace, idle: dict[str, str]) -> tuple[Trace, list[l
     return (replace(trace, weights=weights, parameters=parameters) if idle else trace), pairs
 
 
-def label_experts(flow: Flow, mixture: Mixture) -> tuple[Flow, Labels] | None:
+def label_experts(flow: Flow, mixture: Mixture) -> Flow | None:
     """Give each expert a label, on the router's output and on the expert's own tensors.
 
     Expert modules are also tied to one width, so that removing any of them saves the same.
@@ -81,10 +81,8 @@ def label_experts(flow: Flow, mixture: Mixture) -> tuple[Flow, Labels] | None:
         elif is_dense and mixture.member_of(node.scope.path) is not None:
             macs = [(n / mixture.count, [*each, labels]) for n, each in macs]
         facts[node] = replace(facts[node], macs=macs)
-    experts = (*flow.experts, (labels, mixture.top_k))
-    return replace(
-        flow, links=links, axes=axes, facts=facts, shares=shares, experts=experts
-    ), labels
+    experts = (*flow.experts, (mixture, labels))
+    return replace(flow, links=links, axes=axes, facts=facts, shares=shares, experts=experts)
 
 
 def _runs_every_expert(trace: Trace, mixture: Mixture) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from secateurs._errors import option
 from secateurs._graph.rules.labels import Labels, Links, Pin
 from secateurs._graph.rules.operators import Axes, Facts, RuleStep, rule_for
+from secateurs._graph.trace.mixtures import Mixture
 from secateurs._graph.trace.nodes import Node, Scope, Trace, Value
 
 
@@ -20,8 +21,8 @@ class Flow:
     links: Links
     axes: dict[Value, Axes]
     facts: dict[Node, Facts]
-    # For each mixture whose experts may go: one label an expert, and how many must stay.
-    experts: tuple[tuple[Labels, int], ...] = ()
+    # For each mixture whose experts may go: one label an expert.
+    experts: tuple[tuple[Mixture, Labels], ...] = ()
     # For the tensors of expert modules: those labels. They shrink in number, and not in size.
     shares: dict[Value, Labels] = field(default_factory=dict)
 

@@ -17,6 +17,9 @@ from secateurs._graph.rules.labels import FREE, Axis, Labels, Links, Pin
 from secateurs._graph.rules.products import Product, resolve
 from secateurs._graph.trace.sites import Site
 
+# What the model's Python code needs beyond its operators: labels to join, or labels to pin.
+Constraint = tuple[Labels, Labels | Pin]
+
 
 @dataclass(frozen=True)
 class Group:
@@ -29,14 +32,6 @@ class Group:
     readers: tuple[str, ...]  # the other modules whose tensors have them
     pin: Pin | None
     min_width: int = 1  # a router needs at least as many experts as it chooses
-
-
-@dataclass(frozen=True)
-class Constraint:
-    """Labels to join or to pin because of the model's Python code, beyond what operators need."""
-
-    joins: Sequence[tuple[Labels, Labels]] = ()
-    pins: Sequence[tuple[Labels, Pin]] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,11 +86,11 @@ def couple(
     links = flow.links.copy()
     if align:
         _align_grouped_inputs(flow, links)
-    for constraint in constraints:
-        for first, second in constraint.joins:
-            links.join(first, second)
-        for labels, reason in constraint.pins:
-            links.pin(labels, reason)
+    for labels, other in constraints:
+        if isinstance(other, Pin):
+            links.pin(labels, other)
+        else:
+            links.join(labels, other)
     chosen = resolve(links, [p for facts in flow.facts.values() for p in facts.products])
     roots = links.roots(np.arange(links.count))
     made = _made_channels(flow, layers)
@@ -130,7 +125,7 @@ def couple(
             pin = Pin(pin.reason, pin.source or sources[kind])
         name, channels = next(iter(makers[kind].items()))
         readers = tuple(holder for holder in holders[kind] if holder not in makers[kind])
-        least = max([k for each, k in flow.experts if roots[each[0]] in members], default=1)
+        least = max([m.top_k for m, each in flow.experts if roots[each[0]] in members], default=1)
         group = Group(name, len(members), channels, tuple(makers[kind]), readers, pin, least)
         if pin is None:
             unit_of[list(members)] = count + np.arange(group.width)
@@ -189,7 +184,7 @@ def _pin_unread(
         for value, dim in facts.sums:
             if (labels := flow.axes[value][dim]) is not None:
                 read[roots[labels]] = True
-    for labels, _ in flow.experts:
+    for _, labels in flow.experts:
         read[roots[labels]] = True
     for _, labels, source in made:
         if not read[roots[labels]].all():

@@ -31,7 +31,7 @@ def ties(
     ]
     others = [*hinted, *flow.labels_of(node.scope.inputs)]
 
-    joins: dict[bytes, tuple[Labels, Labels]] = {}
+    joins: dict[bytes, Constraint] = {}
     if (rows := flow.facts[node].in_step) is not None:
         joins[b""] = rows[:1], rows[1:]
     for other in filter(coupling.can_cut, others):
@@ -39,7 +39,7 @@ def ties(
         multiple = next((labels for labels in own if len(labels) % len(other) == 0), None)
         if multiple is not None and not np.isin(units, coupling.unit_of[multiple]).all():
             joins.setdefault(units.tobytes(), (other, multiple.reshape(-1, len(other))))
-    return [Constraint(joins=[pair]) for pair in joins.values()][:_MOST_TIES]
+    return list(joins.values())[:_MOST_TIES]
 
 
 def narrowest_pin(
@@ -48,7 +48,7 @@ def narrowest_pin(
     coupling: Coupling,
     kept: np.ndarray,
     bindings: Sequence[Binding],
-) -> Constraint:
+) -> list[Constraint]:
     """Pin the fewest channels that could have caused the mismatch."""
     node = mismatch.node
     pin = Pin(
@@ -59,7 +59,7 @@ def narrowest_pin(
     for suspects in _widening(mismatch, flow, coupling, bindings):
         if cut := [labels for labels in suspects if not kept[labels].all()]:
             break
-    return Constraint(pins=[(labels, pin) for labels in cut])
+    return [(labels, pin) for labels in cut]
 
 
 def _widening(

@@ -5,6 +5,7 @@ import inspect
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from torch import nn
 
@@ -39,10 +40,8 @@ def find_branches(
             continue
         nodes = _only_feeding(trace, tail.total, tail.end)
         shortcut = _only_feeding(trace, tail.total, tail.skip)
-        origins = {
-            tail.skip,
-            *(value for node in shortcut for value in node.inputs),
-        } & trace.varying
+        shortcut_inputs = {value for node in shortcut for value in node.inputs}
+        origins = {tail.skip, *shortcut_inputs} & trace.varying
         forks = any(not origins.isdisjoint(node.inputs) for node in nodes)
         if not forks or not layer_nodes.isdisjoint(shortcut) or not nodes.isdisjoint(found):
             continue
@@ -78,23 +77,15 @@ def _only_feeding(trace: Trace, total: Node, value: Value) -> set[Node]:
 
 def _weighted_modules(model: nn.Module, trace: Trace, nodes: set[Node]) -> list[Scope]:
     """Return the outermost modules with parameters that lie wholly inside the branch."""
-    inside: dict[Scope, bool] = {}
 
+    @cache
     def is_inside(scope: Scope) -> bool:
-        if scope not in inside:
-            own = (trace.nodes[index] for index in range(scope.start, scope.end))
-            inside[scope] = all(node in nodes or node not in trace.needed for node in own)
-        return inside[scope]
+        own = trace.nodes[scope.start : scope.end]
+        return all(node in nodes or node not in trace.needed for node in own)
 
     outermost = {[None, *filter(is_inside, node.scope.outwards())][-1] for node in nodes}
-    return sorted(
-        (
-            s
-            for s in outermost
-            if s and next(model.get_submodule(s.path).parameters(), None) is not None
-        ),
-        key=lambda scope: scope.start,
-    )
+    weighted = [s for s in outermost if s and list(model.get_submodule(s.path).parameters())]
+    return sorted(weighted, key=lambda scope: scope.start)
 
 
 def _replacements(
@@ -103,11 +94,11 @@ def _replacements(
     """Yield the ways to put placeholders in the branch's place, the cheapest to run first."""
     block = total.scope
     # The whole block can go if it only adds the branch, perhaps with a ReLU that has no effect.
-    rest = {node.name for node in trace.nodes[block.start : block.end] if node not in nodes}
+    rest = [node.name for node in trace.nodes[block.start : block.end] if node not in nodes]
     before = trace.makers.get(block.inputs[0]) if block.inputs else None
-    idle = rest == {"add"} or (rest == {"add", "relu"} and before and before.name == "relu")
-    sums = sum(n.name == "add" and n not in nodes for n in trace.nodes[block.start : block.end])
-    if idle and sums == 1 and block.path and block.tuple_length is not None:
+    harmless = {"relu"} if before and before.name == "relu" else set()
+    only_adds = [name for name in rest if name not in harmless] == ["add"]
+    if only_adds and block.path and block.tuple_length is not None:
         yield {block.path: ("input", block.tuple_length)}
     zeros = {scope.path: ("zeros", scope.tuple_length or 0) for scope in scopes}
     yield zeros | {scopes[-1].path: ("zero", scopes[-1].tuple_length or 0)}

@@ -25,23 +25,20 @@ def protected_names(protect: Protect, given: nn.Module, plain_model: nn.Module) 
     }
     tensors = all_names(plain_model)
     modules = [path for path, _ in plain_model.named_modules(remove_duplicate=False)]
+    spellings = [(name, name) for name in (*modules, *tensors)]
+    for path, module in plain_model.named_modules():  # an ONNX node also has the file's names
+        spellings += [(name, path) for name in getattr(module, "onnx_names", ())]
     chosen: list[str] = []
     for entry in entries:
         if isinstance(entry, nn.Module) and id(unwrapped(entry)) in paths:
             chosen.append(paths[id(unwrapped(entry))])
         elif isinstance(entry, str):
-            matches = [name for name in (*modules, *tensors) if fnmatchcase(name, entry)]
-            for path, module in plain_model.named_modules():  # those of an ONNX file's nodes
-                matches += [
-                    path for x in getattr(module, "onnx_names", ()) if fnmatchcase(x, entry)
-                ]
+            matches = [path for name, path in spellings if fnmatchcase(name, entry)]
             if not matches:
-                hint = "".join(
-                    f" Did you mean '{n}'?" for n in get_close_matches(entry, modules, 1)
-                )
-                raise SecateursError(
-                    f"{option('protect', entry)} matches no module or tensor.{hint}"
-                )
+                near = get_close_matches(entry, modules, 1)
+                hint = f" Did you mean '{near[0]}'?" if near else ""
+                message = f"{option('protect', entry)} matches no module or tensor.{hint}"
+                raise SecateursError(message)
             chosen += matches
         else:
             raise SecateursError(

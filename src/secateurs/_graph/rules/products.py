@@ -48,8 +48,10 @@ def _settle(
         pins = [int(links.pin_numbers(each).max()) for each in (product.whole, *product.factors)]
         free = [position for position, pin in enumerate(pins[1:]) if pin == FREE]
         if pins[0] != FREE or not free:
+            # Of the factors' pins, the latest is the one that took away the last choice.
+            reason = pins[0] if pins[0] != FREE else max(pins[1:])
             for labels in (product.whole, *product.factors):
-                links.pin(labels, pins[0] if pins[0] != FREE else _last_pin(pins[1:]))
+                links.pin(labels, reason)
             continue
         if len(free) > 1:
             if decide_from is None:
@@ -66,11 +68,6 @@ def _settle(
         links.prefer(chosen[product])
         links.join(product.whole, product.spread(free[0]))
     return undecided
-
-
-def _last_pin(pins: list[int]) -> int:
-    """Return the latest pin, which is the one that took away the last choice."""
-    return max(pins)
 
 
 def _merit(links: Links, product: Product, position: int) -> tuple[bool, int, int]:

@@ -117,9 +117,8 @@ def _proposals(
     }
     scaled = {}
     for size_field in size_fields:
-        (ratio, *others) = {ratios.get(axis, Fraction(1)) for axis in size_field.axes} or {
-            Fraction(1)
-        }
+        # A field that moves no axis is left as it is.
+        ratio, *others = {ratios.get(axis, 1) for axis in size_field.axes} or {1}
         if not others and ratio < 1 and (size_field.value * ratio).denominator == 1:
             scaled[size_field] = int(size_field.value * ratio)
     covers = [
@@ -141,12 +140,9 @@ def _proposals(
     ]
     unset = {size_field.address: size_field.value for size_field in size_fields if size_field.unset}
     for subset in covers:
+        sizes = {size_field.address: scaled[size_field] for size_field in subset}
         for heads in itertools.product(*filter(None, head_counts)):
-            yield (
-                unset
-                | {size_field.address: scaled[size_field] for size_field in subset}
-                | dict(heads)
-            )
+            yield unset | sizes | dict(heads)
 
 
 def _build(model: Any, edits: Mapping[str, int]) -> nn.Module:

@@ -147,12 +147,10 @@ class _Reducing(TorchFunctionMode):
         if self._count is not None and self._count != tokens:
             self._keys = key
             if self._reduction.by_attention:
-                scores = (query[:, :, :1] * (given.get("scale") or key.shape[3] ** -0.5) * key).sum(
-                    3
-                )
-                self._attention = (
-                    (scores if bias is None else scores + bias[:, 0]).softmax(2).mean(1)
-                )
+                scale = given.get("scale") or key.shape[3] ** -0.5
+                scores = (query[:, :, :1] * scale * key).sum(3)
+                scores = scores if bias is None else scores + bias[:, 0]
+                self._attention = scores.softmax(2).mean(1)
         if not self._rows or given.get("is_causal"):
             return attend(query, key, value, mask, **given)
         mask = None if mask is None else mask[..., : self._rows, :]

@@ -122,10 +122,7 @@ def _renumber_configs(model: nn.Module, rows: Tensor, count: int) -> None:
             is_id = name.endswith(("_token_id", "suppress_tokens")) or name == "padding_idx"
             if name == "vocab_size" and value == len(rows):
                 vars(holder)[name] = count
-            elif is_id and type(value) in (int, list) and min(_listed(value), default=-1) >= 0:
-                is_inside = max(_listed(value)) < len(rows)
-                vars(holder)[name] = rows[value].tolist() if is_inside else value
-
-
-def _listed(ids: int | list[int]) -> list[int]:
-    return ids if isinstance(ids, list) else [ids]
+            elif is_id and type(value) in (int, list):
+                ids = value if isinstance(value, list) else [value]
+                if ids and all(0 <= each < len(rows) for each in ids):
+                    vars(holder)[name] = rows[value].tolist()

@@ -5,7 +5,8 @@ import torch
 from secateurs._graph.rules.operators.step import Axes, RuleStep, rule
 
 
-def _picked(step: RuleStep) -> Axes:
+@rule("index", "_unsafe_index")
+def advanced_index(step: RuleStep) -> Axes:
     """Return the axes of `x[indices]`. Those that come from the indices are fixed."""
     indexed: list[int] = []
     shapes, dim = [], 0
@@ -25,14 +26,9 @@ def _picked(step: RuleStep) -> Axes:
     return [None if dim is None else axes[dim] for dim in order]
 
 
-@rule("index", "_unsafe_index")
-def index(step: RuleStep) -> Axes:
-    return _picked(step)
-
-
 @rule("index_put", "_index_put_impl")
 def index_put(step: RuleStep) -> Axes:
-    axes = _picked(step)
+    axes = advanced_index(step)
     written = zip(step["values"].shape[::-1], step.axes(step["values"])[::-1], strict=True)
     for (length, labels), target in zip(written, axes[::-1], strict=False):
         if length > 1:

@@ -59,15 +59,18 @@ def _bind_expert_count(analysis: Analysis, block_call: Call) -> Analysis:
     kept[labels[0]] = False
     taken = {binding.integer.address for binding in analysis.bindings}
     masks, block = [(mixture, kept[labels])], mixture.block.path
-    with suppress(Exception):
+    pinned = replace(analysis, pins=(*analysis.pins, (labels, _FIXED_COUNT)))
+    try:
         (expected,) = masked_outputs(analysis.plain_model, block_call, masks, block)
-        for guess in count_guesses(analysis.plain_model, mixture, labels, taken):
-            trial = replace(analysis, bindings=(*analysis.bindings, *guess))
-            with suppress(Exception):  # a wrong guess may make the block fail
-                (actual,) = masked_outputs(plain(trial.unrepaired(kept)), block_call, block=block)
-                if close(actual, expected):
-                    return trial
-    return replace(analysis, pins=(*analysis.pins, (labels, _FIXED_COUNT)))
+    except Exception:
+        return pinned
+    for guess in count_guesses(analysis.plain_model, mixture, labels, taken):
+        trial = replace(analysis, bindings=(*analysis.bindings, *guess))
+        with suppress(Exception):  # a wrong guess may make the block fail
+            (actual,) = masked_outputs(plain(trial.unrepaired(kept)), block_call, block=block)
+            if close(actual, expected):
+                return trial
+    return pinned
 
 
 @dataclass(frozen=True, eq=False)

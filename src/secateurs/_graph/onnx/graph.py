@@ -4,8 +4,9 @@ import inspect
 import keyword
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,20 +21,15 @@ from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.isolation import isolated
 from secateurs._errors import SecateursError, summarise
-from secateurs._graph.onnx.nodes import (
-    Node,
-    as_tensor,
-    is_sizes,
-    layer_for,
-    plain_attributes,
-)
+from secateurs._graph.onnx.nodes import NodeModule, as_tensor, is_sizes, layer_for, plain_attributes
 from secateurs._graph.onnx.opaque import inputs_of
 from secateurs._graph.onnx.operators import OPERATORS, torch_type
-from secateurs._graph.onnx.reading import Interface, read_file
-from secateurs._graph.onnx.schedule import Schedule, Step, Steps
+from secateurs._graph.onnx.order import ExecutionOrder, Step
+from secateurs._graph.onnx.reading import Declared, Interface, read_file
 
 _LARGEST_FOLDED = 4096  # values. A larger weight stays itself, so that a tied one is stored once.
 _TRIAL_LENGTH = 32
+_MAKE_ONE_SIZE = ("Unsqueeze", "Reshape", "Slice", "Shape", "Gather", "Mul")
 
 
 class _Block(nn.Module):
@@ -51,7 +47,7 @@ class OnnxGraph(nn.Module):
     ) -> None:
         super().__init__()
         self.nodes, self.onnx_interface, self.file = nodes, interface, file
-        self._steps = Schedule(steps, nodes, interface)
+        self._steps = ExecutionOrder(steps, nodes, interface)
         if self._steps.last_block:
             self.last_block = _Block()
         first = interface.inputs[0].shape
@@ -82,68 +78,60 @@ class OnnxGraph(nn.Module):
     def _ends(self, values: dict[str, Any]) -> list[Tensor]:
         return [as_tensor(values[each.name]) for each in self.onnx_interface.outputs]
 
-    def _after(self, steps: Steps, values: dict[str, Any], batches: int = 1) -> dict[str, Any]:
+    def _execute(
+        self, steps: Sequence[Step], values: dict[str, Any], batches: int = 1
+    ) -> dict[str, Any]:
         """Run the steps on these values, in place."""
-        self._each(steps.before, values, batches)
-        if steps.block and self._steps.last_block:
-            first, last = self._steps.last_block
-            values[last] = self.last_block(
-                values[first], lambda: self._each(steps.block, values, batches)[last]
-            )
-        return self._each(steps.after, values, batches)
-
-    def _each(self, steps: Sequence[Step], values: dict[str, Any], batches: int) -> dict[str, Any]:
         for step in steps:
             given = [values[name] for name in step.inputs]
-            module = self.nodes[step.module]
-            if step.takes_tensors:
-                given = [*map(as_tensor, given)]
-            options = {"batches": batches} if isinstance(module, Node) and batches > 1 else {}
-            found = module(*given, **options)
-            values.update(
-                zip(step.outputs, found if len(step.outputs) > 1 else [found], strict=True)
-            )
+            if step.inner:
+                found = self.last_block(*given, partial(self._inside, step, values, batches))
+            elif isinstance(module := self.nodes[step.module], NodeModule):
+                found = module(*given, batches=batches) if batches > 1 else module(*given)
+            else:
+                found = module(*map(as_tensor, given))
+            results = found if len(step.outputs) > 1 else [found]
+            values.update(zip(step.outputs, results, strict=True))
             for name in step.finished:
                 del values[name]
         return values
 
+    def _inside(self, block: Step, values: dict[str, Any], batches: int) -> Tensor:
+        return self._execute(block.inner, values, batches)[block.outputs[0]]
+
     def _whole(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return self._ends(self._after(self._steps.all, self._named(inputs)))
+        return self._ends(self._execute(self._steps.all, self._named(inputs)))
 
     def _stretched(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return self._ends(self._after(self._steps.all, self._named(inputs), len(inputs[0])))
+        """Run a batch at once, by letting the shapes that were fixed for one example grow."""
+        return self._ends(self._execute(self._steps.all, self._named(inputs), len(inputs[0])))
 
     def _prepared_apart(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """An attention mask is often built with the only example's index as a constant."""
+        """Run a batch at once, after making each example's masks on its own.
+
+        An attention mask is often built with the only example's index as a constant.
+        """
         examples = zip(*(x.split(1) for x in inputs), strict=True)
-        parts = [self._after(self._steps.preparation, self._named(each)) for each in examples]
+        parts = [self._execute(self._steps.preparation, self._named(each)) for each in examples]
         values = {
             name: torch.cat([each[name] for each in parts]) if name in self._steps.varying else x
             for name, x in parts[0].items()
         }
-        return self._ends(self._after(self._steps.rest, values | self._named(inputs), len(parts)))
+        values |= self._named(inputs)
+        return self._ends(self._execute(self._steps.rest, values, len(parts)))
 
     def _in_parts(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        size = len(inputs[0])
-        rows = (
-            torch.arange(start, start + self._batch) % size for start in range(0, size, self._batch)
-        )
+        size, each_part = len(inputs[0]), torch.arange(self._batch)
+        rows = ((start + each_part) % size for start in range(0, size, self._batch))
         parts = [self._whole([x[each] for x in inputs]) for each in rows]
         return [torch.cat(column)[:size] for column in zip(*parts, strict=True)]
 
     def free_the_batch(self) -> None:
-        """A file for one example often runs many at once, if its reshapes let the batch grow."""
+        """Find a way in which a file for one example runs many at once, if there is one."""
         declared = self.onnx_interface.inputs
         if self._batch != 1 or not all(each.shape for each in declared):
             return
-        shapes = [
-            [2, *(n if isinstance(n, int) else _TRIAL_LENGTH for n in (x.shape or ())[1:])]
-            for x in declared
-        ]
-        inputs = [
-            (2 * torch.rand(shape)).to(torch_type(x.dtype))
-            for shape, x in zip(shapes, declared, strict=True)
-        ]
+        inputs = [*map(_two_random_examples, declared)]
         for batching in ("_stretched", "_prepared_apart"):
             with suppress(Exception):
                 pairs = zip(getattr(self, batching)(inputs), self._in_parts(inputs), strict=True)
@@ -179,21 +167,25 @@ def as_module(model: Any) -> Any:
     return module
 
 
+def _two_random_examples(declared: Declared) -> Tensor:
+    shape = [n if isinstance(n, int) else _TRIAL_LENGTH for n in (declared.shape or ())[1:]]
+    return (2 * torch.rand(2, *shape)).to(torch_type(declared.dtype))
+
+
 def _identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name).strip("_")
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"n_{name}"
 
 
 def _class_for(interface: Interface) -> type[OnnxGraph]:
-    """Data is matched to a model by the signature of its `forward`."""
+    """Make a class whose `forward` names the file's inputs, since data is matched by name."""
 
     def forward(self: OnnxGraph, *args: Tensor, **kwargs: Tensor) -> Any:
         return self.run(*args, **kwargs)
 
     names = [_identifier(each.name) for each in interface.inputs]
-    names = (
-        names if len({*names, "self"}) > len(names) else [f"input_{n}" for n in range(len(names))]
-    )
+    if len({*names, "self"}) <= len(names):  # two names clash
+        names = [f"input_{n}" for n in range(len(names))]
     parameters = [
         inspect.Parameter(x, inspect.Parameter.POSITIONAL_OR_KEYWORD) for x in ("self", *names)
     ]
@@ -202,6 +194,8 @@ def _class_for(interface: Interface) -> type[OnnxGraph]:
 
 
 class _Builder:
+    """Folds a graph's constants, and makes a module of each node that remains."""
+
     def __init__(
         self, graph: GraphProto, weights: dict[str, np.ndarray], interface: Interface
     ) -> None:
@@ -222,11 +216,9 @@ class _Builder:
             module.onnx_names = (*names,)  # type: ignore[assignment]
             stem = _identifier(node.name or node.op_type)
             name = f"{stem}_{len(modules)}" if hasattr(modules, stem) else stem
-            modules[name], inputs = (
-                module,
-                (x for x in inputs_of(node) if x and x not in self._constants),
-            )
-            steps.append(Step(name, (*inputs,), (*outputs,), not isinstance(module, Node)))
+            inputs = tuple(x for x in inputs_of(node) if x and x not in self._constants)
+            modules[name] = module
+            steps.append(Step(name, inputs, tuple(outputs)))
         return modules, steps
 
     def _folds(self, node: NodeProto) -> bool:
@@ -238,21 +230,17 @@ class _Builder:
             dtype = torch.float32 if "float" in kind else None
             self._constants[node.output[0]] = _as_constant(torch.as_tensor(value, dtype=dtype))
             return True
-        inputs = [self._constants.get(name) for name in node.input if name]
-        if (
-            node.op_type not in (*OPERATORS, "Shape")
-            or len(node.output) > 1
-            or any(x is None for x in inputs)
-        ):
+        inputs = [*filter(None, node.input)]
+        is_known = node.op_type in (*OPERATORS, "Shape") and len(node.output) == 1
+        if not is_known or any(name not in self._constants for name in inputs):
             return False
         if node.op_type == "Identity":
             self._constants[node.output[0]] = self._constants[node.input[0]]
             return True
-        if node.op_type != "Shape" and any(
-            x is not None and x.numel() > _LARGEST_FOLDED for x in inputs
-        ):
+        is_large = any(self._constants[name].numel() > _LARGEST_FOLDED for name in inputs)
+        if is_large and node.op_type != "Shape":
             return False
-        found = Node(node, self._constants, self._opsets)()
+        found = NodeModule(node, self._constants, self._opsets)()
         self._constants[node.output[0]] = _as_constant(as_tensor(found).detach().contiguous())
         return True
 
@@ -265,51 +253,39 @@ class _Builder:
             return layer, [*added[0].output], [*names, added[0].name, added[1]]
         if layer := layer_for(node, own, None):
             return layer, outputs, names
-        module = Node(node, own, self._opsets)
+        module = NodeModule(node, own, self._opsets)
         if node.op_type in ("Reshape", "Expand") and node.input[1] not in own:
-            module.sizes = [*self._constant_entries(node.input[1])]
+            module.sizes = self._constant_entries(node.input[1])
         return module, outputs, names
 
     def _own(self, name: str) -> Tensor:
-        """Exporters merge equal vectors, such as biases of zero, which would tie their channels."""
+        """Give a node its own copy of a small constant.
+
+        Exporters merge equal vectors, such as biases of zero, which would tie their channels.
+        """
         constant = self._constants[name]
-        return (
-            _as_constant(constant.data.clone()) if constant.numel() <= _LARGEST_FOLDED else constant
-        )
+        is_large = constant.numel() > _LARGEST_FOLDED
+        return constant if is_large else _as_constant(constant.data.clone())
 
     def _bias_after(self, node: NodeProto) -> tuple[NodeProto, str] | None:
         after = self._readers.get(product := node.output[0])
-        if (
-            after is None
-            or after.op_type != "Add"
-            or self._reads[product] > 1
-            or product in self._ends
-        ):
+        is_private = self._reads[product] == 1 and product not in self._ends
+        if after is None or after.op_type != "Add" or not is_private:
             return None
         (other,) = (each for each in after.input if each != product)
         return (after, other) if other in self._constants else None
 
-    def _constant_entries(self, shape: str) -> Iterator[int]:
-        maker = self._makers.get(shape)
-        pieces = (
-            [self._entries(name) for name in maker.input]
-            if maker and maker.op_type == "Concat"
-            else [None]
-        )
-        if None not in pieces:
-            yield from (max(each, 0) for piece in pieces for each in piece or ())
-
-    def _entries(self, name: str) -> list[int] | None:
-        """Return a piece of a shape, with 0 for a computed entry, or None if it is unknown."""
-        if name in self._constants:
-            return self._constants[name].tolist() if is_sizes(self._constants[name]) else None
-        maker = self._makers.get(name)
-        return (
-            [0]
-            if maker
-            and maker.op_type in ("Unsqueeze", "Reshape", "Slice", "Shape", "Gather", "Mul")
-            else None
-        )
+    def _constant_entries(self, shape: str) -> list[int]:
+        """Return a concatenated shape with 0 for each computed entry, or [] if it is unknown."""
+        maker, entries = self._makers.get(shape), []
+        for piece in maker.input if maker and maker.op_type == "Concat" else ():
+            if piece in self._constants and is_sizes(self._constants[piece]):
+                entries += [max(each, 0) for each in self._constants[piece].tolist()]
+            elif piece in self._makers and self._makers[piece].op_type in _MAKE_ONE_SIZE:
+                entries.append(0)
+            else:
+                return []
+        return entries
 
 
 def _as_constant(tensor: Tensor) -> Tensor:

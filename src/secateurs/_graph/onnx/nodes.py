@@ -22,9 +22,7 @@ from secateurs._graph.onnx.operators import (
 from secateurs._graph.onnx.protos import attributes_of
 from secateurs._graph.onnx.sizes import MOST_SIZES, ON_SIZES, Sizes
 
-Value = Tensor | Sizes | None
-_RUNNING_STATISTICS = {"BatchNormalization": (3, 4)}
-_LEAST_TABLE_ROWS = 2
+Operand = Tensor | Sizes | None
 
 
 def plain_attributes(node: NodeProto) -> dict[str, Any]:
@@ -40,25 +38,21 @@ def is_sizes(constant: Tensor) -> bool:
     return constant.dtype == torch.long and constant.ndim < 2 and constant.numel() <= MOST_SIZES
 
 
-class Node(nn.Module):
-    """It takes the inputs that are not constant, and returns a tuple if it has several outputs."""
+class NodeModule(nn.Module):
+    """Runs one node on its inputs that are not constant. Several outputs come as a tuple."""
 
     def __init__(
         self, node: NodeProto, constants: Mapping[str, Tensor], opsets: dict[str, int]
     ) -> None:
         super().__init__()
-        self.kind = (
-            node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        )
-        self.options = (
-            plain_attributes(node) if self.kind in OPERATORS or self.kind == "Shape" else {}
-        )
+        is_standard = node.domain in ("", "ai.onnx")
+        self.kind = node.op_type if is_standard else f"{node.domain}.{node.op_type}"
+        self.options = plain_attributes(node) if self.kind in (*OPERATORS, "Shape") else {}
         self._content, self._count = packed(node, opsets), len([*filter(None, node.output)])
         if self.kind == "Split":
             self.options["num_outputs"] = self._count
-        self._sources: list[
-            str
-        ] = []  # for each input: an attribute, "" if it is left out, or "given"
+        # For each input: an attribute, "" if it is left out, or "given".
+        self._sources: list[str] = []
         self._scalars: set[str] = set()
         for place, name in enumerate(inputs_of(node)):
             self._sources.append(f"input{place}" if name in constants else name and "given")
@@ -69,14 +63,11 @@ class Node(nn.Module):
 
     def _hold(self, place: int, constant: Tensor) -> None:
         name, is_setting = f"input{place}", place in SETTINGS.get(self.kind, ())
+        is_statistic = self.kind == "BatchNormalization" and place in (3, 4)
         if is_sizes(constant):
             setattr(self, name, constant.flatten().tolist())
             self._scalars.update([name] * (constant.ndim == 0))
-        elif (
-            isinstance(constant, nn.Parameter)
-            and not is_setting
-            and place not in _RUNNING_STATISTICS.get(self.kind, ())
-        ):
+        elif isinstance(constant, nn.Parameter) and not (is_setting or is_statistic):
             self.register_parameter(name, constant)
         else:
             self.register_buffer(name, constant.data)
@@ -86,7 +77,7 @@ class Node(nn.Module):
     def extra_repr(self) -> str:
         return self.kind
 
-    def forward(self, *given: Value, batches: int = 1) -> Any:
+    def forward(self, *given: Operand, batches: int = 1) -> Any:
         """With several `batches`, a shape that was fixed for one example begins with that many."""
         remaining = iter(given)
         inputs = [
@@ -111,16 +102,14 @@ class Node(nn.Module):
             arguments = [self._argument(place, inputs) for place in range(len(inputs))]
             found = OPERATORS[self.kind](*arguments, **self.options)
             return found[0] if self.kind == "Split" and self._count == 1 else found
-        outputs = run_opaque(
-            self._content, [as_tensor(each) for each in inputs if each is not None]
-        )
+        outputs = run_opaque(self._content, [as_tensor(x) for x in inputs if x is not None])
         return tuple(outputs) if self._count > 1 else outputs[0]
 
-    def _held(self, name: str) -> Value:
+    def _held(self, name: str) -> Operand:
         value = getattr(self, name)
         return Sizes(value, name in self._scalars) if isinstance(value, list) else value
 
-    def _argument(self, place: int, inputs: Sequence[Value]) -> Any:
+    def _argument(self, place: int, inputs: Sequence[Operand]) -> Any:
         value, numbers = inputs[place], getattr(self, f"input{place}_as_numbers", None)
         if value is None:
             return None
@@ -129,15 +118,10 @@ class Node(nn.Module):
         if place in SETTINGS.get(self.kind, ()):
             require(numbers is not None)
             return numbers
-        has_partner = (
-            place in TAKE_NUMBERS.get(self.kind, ()) and self._sources[1 - place] == "given"
-        )
-        if (
-            has_partner
-            and isinstance(inputs[1 - place], Tensor)
-            and isinstance(numbers, int | float)
-        ):
-            return numbers
+        if place in TAKE_NUMBERS.get(self.kind, ()) and isinstance(numbers, int | float):
+            other = 1 - place
+            if self._sources[other] == "given" and isinstance(inputs[other], Tensor):
+                return numbers
         return as_tensor(value)
 
 
@@ -154,11 +138,9 @@ class Padded(nn.Module):
         self._kernel = layer.kernel_size, layer.stride, layer.dilation
 
     def forward(self, x: Tensor) -> Tensor:
-        pads = (
-            same_padding(x.shape[2:], *self._kernel, self._auto_pad)
-            if self._auto_pad.startswith("SAME")
-            else self._pads
-        )
+        pads = self._pads
+        if self._auto_pad.startswith("SAME"):
+            pads = same_padding(x.shape[2:], *self._kernel, self._auto_pad)
         return self.layer(F.pad(x, torch_padding(pads)))
 
 
@@ -166,37 +148,24 @@ def layer_for(
     node: NodeProto, constants: Mapping[str, Tensor], bias: Tensor | None
 ) -> nn.Module | None:
     """Return the node as one of torch's layers, which can also be factored. It takes one input."""
-    weights = [constants.get(name) for name in node.input if name]
+    first, *others = [constants.get(name) for name in node.input if name] or [None]
     if node.op_type == "Gather":
-        table = weights[0]
-        is_table = (
-            isinstance(table, nn.Parameter) and table.ndim == 2 and len(table) >= _LEAST_TABLE_ROWS
-        )
-        if (
-            table is None
-            or not is_table
-            or weights[1] is not None
-            or attributes_of(node).get("axis")
-        ):
-            return None
-        return _with(nn.Embedding(len(table), table.shape[1], device="meta"), table, None)
-    if node.op_type not in ("MatMul", "Gemm", "Conv", "ConvTranspose") or weights[0] is not None:
+        is_lookup = others[0] is None and not attributes_of(node).get("axis")
+        if is_lookup and isinstance(first, nn.Parameter) and first.ndim == 2 and len(first) > 1:
+            return _with(nn.Embedding(len(first), first.shape[1], device="meta"), first, None)
+    if node.op_type not in ("MatMul", "Gemm", "Conv", "ConvTranspose") or first is not None:
         return None
-    weight, options = weights[1], plain_attributes(node)
-    if weight is None or not weight.is_floating_point() or any(x is None for x in weights[2:]):
+    weight, options = others[0], plain_attributes(node)
+    if weight is None or not weight.is_floating_point() or any(x is None for x in others):
         return None
-    bias = weights[2] if len(weights) > 2 else bias
+    bias = others[1] if len(others) > 1 else bias
     if "Conv" in node.op_type:
         return _convolution(node.op_type, weight, bias, options)
-    matrix = (
-        weight
-        if options.get("transB")
-        else weight.data.mT.contiguous()
-        if weight.ndim == 2
-        else None
-    )
     is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
-    if matrix is None or not is_plain or (bias is not None and bias.shape != matrix.shape[:1]):
+    if weight.ndim != 2 or not is_plain:
+        return None
+    matrix = weight if options.get("transB") else weight.data.mT.contiguous()
+    if bias is not None and bias.shape != matrix.shape[:1]:
         return None
     return _with(nn.Linear(matrix.shape[1], len(matrix), bias is not None, "meta"), matrix, bias)
 
@@ -204,37 +173,24 @@ def layer_for(
 def _convolution(
     kind: str, weight: Tensor, bias: Tensor | None, options: dict[str, Any]
 ) -> nn.Module | None:
-    rank, groups, auto_pad = (
-        weight.ndim - 2,
-        options.get("group", 1),
-        options.get("auto_pad", "NOTSET"),
-    )
-    pads = options.get("pads", [0] * 2 * rank)
+    rank, groups = weight.ndim - 2, options.get("group", 1)
+    pads, auto_pad = options.get("pads", [0] * 2 * rank), options.get("auto_pad", "NOTSET")
     is_even = pads[:rank] == pads[rank:] and not auto_pad.startswith("SAME")
     settings = {
+        "kernel_size": tuple(weight.shape[2:]),
         "stride": tuple(options.get("strides", [1] * rank)),
-        "groups": groups,
-        "bias": bias is not None,
-    }
-    settings |= {
-        "dilation": tuple(options.get("dilations", [1] * rank)),
         "padding": tuple(pads[:rank]) if is_even else 0,
+        "dilation": tuple(options.get("dilations", [1] * rank)),
     }
     channels = weight.shape[1] * groups, len(weight)
     if kind == "ConvTranspose":
         if not is_even or "output_shape" in options:
             return None
-        channels, settings["output_padding"] = (
-            channels[::-1],
-            tuple(options.get("output_padding", [0] * rank)),
-        )
-    layer = _with(
-        getattr(nn, f"{kind}{rank}d")(
-            *channels, tuple(weight.shape[2:]), device="meta", **settings
-        ),
-        weight,
-        bias,
-    )
+        channels = channels[::-1]
+        settings["output_padding"] = tuple(options.get("output_padding", [0] * rank))
+    layer_class = getattr(nn, f"{kind}{rank}d")
+    empty = layer_class(*channels, groups=groups, bias=bias is not None, device="meta", **settings)
+    layer = _with(empty, weight, bias)
     return layer if is_even else Padded(layer, pads, auto_pad)
 
 

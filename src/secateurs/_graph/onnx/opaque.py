@@ -19,11 +19,8 @@ DOMAIN = "secateurs"
 
 def inputs_of(node: NodeProto) -> list[str]:
     """Return the node's inputs, and then the outer values that its subgraphs read."""
-    graphs = [
-        inner
-        for each in (node, *(x for g in subgraphs(node) for x in all_nodes(g)))
-        for inner in subgraphs(each)
-    ]
+    nested = [each for graph in subgraphs(node) for each in all_nodes(graph)]
+    graphs = [graph for each in (node, *nested) for graph in subgraphs(each)]
     own = {x.name for g in graphs for x in (*g.input, *g.initializer)}
     own |= {name for g in graphs for each in g.node for name in each.output}
     read = (name for g in graphs for each in g.node for name in each.input)
@@ -61,7 +58,7 @@ def _session(
 
 @torch.library.custom_op("secateurs::onnx_node", mutates_args=())
 def _run(inputs: Sequence[Tensor], content: str) -> list[Tensor]:
-    """As an operator of its own it is recorded, and its channels are pinned."""
+    """Run the node as one torch operator, so that it is recorded and its channels are pinned."""
     arrays = [*map(as_array, inputs)]
     session, names = _session(
         content, tuple(helper.np_dtype_to_tensor_dtype(x.dtype) for x in arrays)
@@ -74,7 +71,7 @@ def _keep_shapes(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _backward(ctx: Any, gradients: list[Tensor]) -> Any:
-    """Its derivative is not known, so every input counts alike, at the size of the gradient."""
+    """Give every input random gradients of the right size, since the derivative is unknown."""
     size = sum(each.square().sum() for each in gradients if each is not None) ** 0.5
     return [
         torch.randn_like(x) * size / x.numel() ** 0.5 if x.is_floating_point() else None
@@ -105,7 +102,7 @@ class _Traced(torch.autograd.Function):
 
 
 def run_opaque(content: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """torch's default exporter fails here, since it cannot know the shapes. The other one works."""
+    """Run a packed node. Only the TorchScript exporter can export it, without known shapes."""
     if not torch.jit.is_tracing():
         return _run(inputs, content)
     outputs = _Traced.apply(content, [], *inputs)

@@ -68,19 +68,15 @@ def _pool(
     strides, dilations, pads = strides or ones, dilations or ones, pads or [0] * 2 * rank
     if auto_pad.startswith("SAME"):
         pads = same_padding(x.shape[2:], kernel_shape, strides, dilations, auto_pad)
-    if pads[:rank] != pads[rank:] or any(
-        2 * a > b for a, b in zip(pads, kernel_shape, strict=False)
-    ):
+    is_too_wide = any(2 * pad > size for pad, size in zip(pads, kernel_shape, strict=False))
+    if pads[:rank] != pads[rank:] or is_too_wide:
         require((is_max or count_include_pad) and not ceil_mode)
         x, pads = F.pad(x, torch_padding(pads), value=-math.inf if is_max else 0), [0] * rank
+    pool = getattr(F, f"{'max' if is_max else 'avg'}_pool{rank}d")
     if is_max:
-        return getattr(F, f"max_pool{rank}d")(
-            x, kernel_shape, strides, pads[:rank], dilations, bool(ceil_mode)
-        )
+        return pool(x, kernel_shape, strides, pads[:rank], dilations, bool(ceil_mode))
     require(dilations == ones)
-    return getattr(F, f"avg_pool{rank}d")(
-        x, kernel_shape, strides, pads[:rank], bool(ceil_mode), bool(count_include_pad)
-    )
+    return pool(x, kernel_shape, strides, pads[:rank], bool(ceil_mode), bool(count_include_pad))
 
 
 def _reduce(
@@ -108,9 +104,8 @@ def _slice(
     steps: list[int] | None = None,
 ) -> Tensor:
     index = [slice(None)] * x.ndim
-    for start, end, axis, step in zip(
-        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
-    ):
+    sliced_axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    for start, end, axis, step in zip(starts, ends, sliced_axes, steps, strict=True):
         require(step > 0)
         index[axis] = slice(start, None if type(end) is int and end >= _FAR else end, step)
     return x[tuple(index)]
@@ -172,13 +167,10 @@ def _resize(
     if mode == "nearest":
         require((coordinate_transformation_mode, nearest_mode) == ("asymmetric", "floor"))
         return F.interpolate(x, **size)
-    require(
-        mode == "linear"
-        and coordinate_transformation_mode in ("half_pixel", "pytorch_half_pixel", "align_corners")
-    )
-    return F.interpolate(
-        x, mode="bilinear", align_corners=coordinate_transformation_mode == "align_corners", **size
-    )
+    corners = coordinate_transformation_mode == "align_corners"
+    require(corners or coordinate_transformation_mode in ("half_pixel", "pytorch_half_pixel"))
+    require(mode == "linear")
+    return F.interpolate(x, mode="bilinear", align_corners=corners, **size)
 
 
 def _gemm(
@@ -196,11 +188,9 @@ def _divide(a: Any, b: Any) -> Tensor:
 
 
 def _hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return (
-        F.hardsigmoid(x)
-        if abs(6 * alpha - 1) < 1e-6 and beta == 0.5
-        else (x * alpha + beta).clamp(0, 1)
-    )
+    if abs(6 * alpha - 1) < 1e-6 and beta == 0.5:
+        return F.hardsigmoid(x)
+    return (x * alpha + beta).clamp(0, 1)
 
 
 def _clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:

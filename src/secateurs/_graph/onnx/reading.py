@@ -24,6 +24,8 @@ _SMALL = 1024  # values. Larger weights are kept out of the conversion, which ta
 
 @dataclass(frozen=True)
 class Declared:
+    """An input or an output, as the file declares it."""
+
     name: str
     dtype: np.dtype
     shape: tuple[int | str | None, ...] | None  # a dynamic axis is its name, or None
@@ -31,7 +33,7 @@ class Declared:
 
 @dataclass(frozen=True)
 class Interface:
-    """What a result keeps of the file."""
+    """The file's inputs, outputs, metadata and opsets, which a result must keep."""
 
     inputs: tuple[Declared, ...]
     outputs: tuple[Declared, ...]
@@ -42,10 +44,8 @@ class Interface:
 def read_file(file: Path) -> tuple[GraphProto, dict[str, np.ndarray], Interface]:
     """Return the graph without its weights, those weights, and the interface."""
     model = _loaded(file)
-    if quantized := next(
-        (x.op_type for x in all_nodes(model.graph) if any(map(x.op_type.__contains__, _QUANTIZED))),
-        None,
-    ):
+    kinds = (node.op_type for node in all_nodes(model.graph))
+    if quantized := next((x for x in kinds if any(word in x for word in _QUANTIZED)), None):
         raise SecateursError(
             f"'{file}' is already quantized: it has a {quantized} node. Start from the float file."
         )
@@ -53,21 +53,18 @@ def read_file(file: Path) -> tuple[GraphProto, dict[str, np.ndarray], Interface]
     inputs = [each for each in model.graph.input if each.name not in weights]
     if not (inputs and model.graph.output):
         raise SecateursError(f"'{file}' is not an ONNX model with inputs and outputs.")
-    given, returned = (
-        tuple(_declared(x, file) for x in side) for side in (inputs, model.graph.output)
-    )
-    interface = Interface(given, returned, {x.key: x.value for x in model.metadata_props}, {})
+    given = tuple(_declared(each, file) for each in inputs)
+    returned = tuple(_declared(each, file) for each in model.graph.output)
+    metadata = {each.key: each.value for each in model.metadata_props}
     large = [each for each in model.graph.initializer if weights[each.name].size > _SMALL]
+    small = [each for each in model.graph.initializer if weights[each.name].size <= _SMALL]
     stand_ins = [helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in large]
     replace_all(model.graph.input, [*inputs, *stand_ins])
-    replace_all(
-        model.graph.initializer,
-        [x for x in model.graph.initializer if weights[x.name].size <= _SMALL],
-    )
+    replace_all(model.graph.initializer, small)
     model = _in_our_opset(model, file)
-    interface.opsets.update({each.domain: each.version for each in model.opset_import})
+    opsets = {each.domain: each.version for each in model.opset_import}
     weights |= {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
-    return model.graph, weights, interface
+    return model.graph, weights, Interface(given, returned, metadata, opsets)
 
 
 def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
@@ -88,9 +85,8 @@ def _loaded(file: Path) -> ModelProto:
         model = onnx.load(file, "protobuf", load_external_data=False)
     except Exception as error:
         raise SecateursError(f"'{file}' is not a whole ONNX file ({summarise(error)}).") from error
-    for location in {
-        ExternalDataInfo(x).location for x in model.graph.initializer if uses_external_data(x)
-    }:
+    external = filter(uses_external_data, model.graph.initializer)
+    for location in {ExternalDataInfo(each).location for each in external}:
         if not (file.parent / location).resolve().is_relative_to(file.parent.resolve()):
             raise SecateursError(
                 f"'{file}' names weights in '{location}', which is outside its folder."

@@ -9,23 +9,17 @@ from secateurs._graph.onnx.reading import Interface
 
 
 class Step(NamedTuple):
+    """One call of a node's module, with the names of the values that it reads and makes."""
+
     module: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    takes_tensors: bool
     finished: tuple[str, ...] = ()  # the values that nothing later reads
+    inner: tuple["Step", ...] = ()  # only in the step that stands for the last attention block
 
 
-class Steps(NamedTuple):
-    """Steps in their order, divided around the last attention block if they hold it."""
-
-    before: tuple[Step, ...]
-    block: tuple[Step, ...] = ()
-    after: tuple[Step, ...] = ()
-
-
-class Schedule:
-    """It stays out of deep copies, and out of the search for integers that follow a cut.
+class ExecutionOrder:
+    """A graph's steps in the orders in which they can run. Copies of a model share it.
 
     Attributes:
         all: The steps in the file's order.
@@ -49,11 +43,11 @@ class Schedule:
                 rest.append(step)
         ends = {each.name for each in interface.outputs}
         self.last_block, reordered = _last_block(rest, nodes), _freeing(first + rest, ends)
-        self.all = _divided(_freeing(steps, ends), self.last_block)
-        self.preparation = Steps(reordered[: len(first)])
-        self.rest = _divided(reordered[len(first) :], self.last_block)
+        self.all = _nested(_freeing(steps, ends), self.last_block)
+        self.preparation = reordered[: len(first)]
+        self.rest = _nested(reordered[len(first) :], self.last_block)
 
-    def __deepcopy__(self, memo: Any) -> "Schedule":
+    def __deepcopy__(self, memo: Any) -> "ExecutionOrder":
         return self
 
 
@@ -65,16 +59,21 @@ def _freeing(steps: Sequence[Step], ends: set[str]) -> tuple[Step, ...]:
     )
 
 
-def _divided(steps: tuple[Step, ...], block: tuple[str, str] | None) -> Steps:
+def _nested(steps: tuple[Step, ...], block: tuple[str, str] | None) -> tuple[Step, ...]:
+    """Gather the steps between the block's first and last value into one."""
     if block is None:
-        return Steps(steps)
+        return steps
     ends = {name: number + 1 for number, step in enumerate(steps) for name in step.outputs}
     start, stop = (ends[name] for name in block)
-    return Steps(steps[:start], steps[start:stop], steps[stop:])
+    whole = Step("last_block", block[:1], block[1:], inner=steps[start:stop])
+    return (*steps[:start], whole, *steps[stop:])
 
 
 def _last_block(steps: Sequence[Step], nodes: nn.ModuleDict) -> tuple[str, str] | None:
-    """It starts at the shortcut around its softmax, and ends where a Gather picks the token."""
+    """Return the values before and after the last attention block, if one token is then read.
+
+    The block starts at the shortcut around its softmax, and ends where a Gather picks the token.
+    """
     made = {name: number for number, step in enumerate(steps) for name in step.outputs}
     attention, start, found = -1, None, None
     for number, step in enumerate(steps):

@@ -1,7 +1,6 @@
 """The training loop. Every step seeds its own random numbers, so that a run resumes exactly."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._clock import Clock
-from secateurs._data.calls import Call
 from secateurs._data.isolation import isolated
 from secateurs._progress import Progress
 from secateurs._store.stage_file import read_stage, write_stage
@@ -68,13 +66,11 @@ def train(
         step += is_finite
         should_validate = step * _VALIDATIONS % config.steps < _VALIDATIONS or not is_finite
         if should_validate and keeps_best:
-            if updates_norms:
-                _reestimate(state, state.average)
-            best.update(state.average)
-            if step == config.steps or not is_finite:
+            is_last = step == config.steps or not is_finite
+            for model in (state.average, student) if is_last else (state.average,):
                 if updates_norms:
-                    _reestimate(state, student)
-                best.update(student)
+                    _reestimate(state, model)
+                best.update(model)
         if not is_finite:
             break
         if checkpoint and (should_validate or time.monotonic() > saved_at + _CHECKPOINT_SECONDS):
@@ -166,12 +162,9 @@ def _seed(seed: int, number: int) -> int:
 
 
 def _reestimate(state: TrainState, model: nn.Module) -> None:
-    def calls() -> Iterator[Call]:
-        for number in range(_NORM_BATCHES):
-            yield from (piece.call for piece in state.config.data.batch(number))
-
+    batches = map(state.config.data.batch, range(_NORM_BATCHES))
     with isolated(state.config.seed):
-        reestimate(model, calls())
+        reestimate(model, (piece.call for pieces in batches for piece in pieces))
     state.config.processes.average(norm_buffers(model))
 
 

@@ -126,9 +126,8 @@ def _identity(state: TrainState, phase: Phase) -> Iterator[Any]:
     yield [each.requires_grad for each in state.student.parameters()]
     yield from data.held_out
     with isolated(config.seed):
-        yield from map(
-            data.batch, range(min(data.length, phase.steps.stop * config.processes.size))
-        )
+        used = min(data.length, phase.steps.stop * config.processes.size)
+        yield from map(data.batch, range(used))
         # Only the outputs reveal a change to the code of the models or the augmentation.
         call = state.augmented(data.held_out[0].call)
         yield call.outputs(state.student), call.outputs(state.teacher)

@@ -23,7 +23,7 @@ def shared_statistics(
     progress: Progress,
     processes: ProcessGroup = _ALONE,
 ) -> Statistics:
-    """Only the first process gets the sum over all batches."""
+    """Collect the layers' statistics. Only the first process gets the sum over all batches."""
     numbers = range(processes.rank, len(calibration.batches), processes.size)
     batches = ((n, calibration.batches[n]) for n in progress.over(numbers, "Collecting statistics"))
     programs = Programs(analysis.plain_model, bfloat16=passes_in_bfloat16(analysis, calibration))
@@ -33,9 +33,8 @@ def shared_statistics(
         return own
     device = next(analysis.model.parameters()).device
     # Layer by layer, as the rows of all would not fit in memory.
-    for key in dict.fromkeys(
-        key for keys in processes.all_gather(list(own.layers)) for key in keys
-    ):
+    keys_by_process = processes.all_gather(list(own.layers))
+    for key in dict.fromkeys(key for keys in keys_by_process for key in keys):
         part = None
         if not processes.is_leader and key in own.layers:
             part = trees.mapped(torch.Tensor.cpu, own.state(key))

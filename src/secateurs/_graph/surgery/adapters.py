@@ -46,7 +46,7 @@ def adapter_to_json(adapter: Adapter) -> dict[str, Any]:
 
 
 def submodule(model: nn.Module, path: str) -> nn.Module:
-    """Unlike `get_submodule`, this follows no other attribute that a plan might name."""
+    """Return the module at a path. Unlike `get_submodule`, this follows no other attribute."""
     return dict(model.named_modules(remove_duplicate=False))[path]
 
 

@@ -109,7 +109,7 @@ class Resize:
 
 
 class _Hooks:
-    """They belong to one object, which `copy.deepcopy` and pickle copy with the model."""
+    """A resize's two hooks, in one object that `copy.deepcopy` and pickle copy with the model."""
 
     def __init__(self, resize: Resize) -> None:
         self._resize = resize

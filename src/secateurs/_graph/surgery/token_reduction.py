@@ -27,6 +27,8 @@ _ATTENTION_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_ca
 
 @dataclass(frozen=True)
 class TokenReduction:
+    """How many tokens each block of a chain passes on to the next."""
+
     method: ClassVar[str] = "tokens"
     fits_config: ClassVar[bool] = False
 
@@ -134,7 +136,7 @@ class _Reducing(TorchFunctionMode):
         return scores.shape[-1] == scores.shape[-2] == self._input.shape[1]
 
     def _bias(self, like: Tensor) -> Tensor | None:
-        """A merged token draws the attention of all those that it stands for."""
+        """Return a bias that gives a merged token the attention of all that it stands for."""
         return self.state.sizes.log().to(like.dtype)[:, None, None] if self.state else None
 
     def _fused(self, attend: Callable[..., Tensor], given: dict[str, Any]) -> Tensor:

@@ -16,8 +16,10 @@ _BELOW_THE_LEAST = 10.0  # A dropped token's logit is so far below every kept on
 
 @dataclass(frozen=True)
 class KeptVocabulary:
-    """Unless it is `renumbered`, the model still takes the original ids, and its logits keep
-    their width."""
+    """The tokens whose rows stay in the embedding tables and the output layers.
+
+    Unless `renumbered`, the model still takes the original ids, and its logits keep their width.
+    """
 
     method: ClassVar[str] = "vocabulary"
 

@@ -117,13 +117,11 @@ class Program:
             return ahead
         ahead = dict(live)
         for node in needed:
-            target = node.inputs[0] if node.mutates else None
-            untouched = ahead.get(target) if target else None
-            if target and untouched is not None:
-                ahead[target] = untouched.clone()
+            written = node.inputs[:1] if node.mutates else []
+            untouched = {value: ahead[value] for value in written if value in ahead}
+            ahead |= {value: tensor.clone() for value, tensor in untouched.items()}
             self.step(node, ahead)
-            if target and untouched is not None:
-                ahead[target] = untouched
+            ahead |= untouched
         return ahead
 
 

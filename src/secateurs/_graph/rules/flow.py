@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from secateurs._errors import option
 from secateurs._graph.rules.labels import Labels, Links, Pin
 from secateurs._graph.rules.operators import Axes, Facts, RuleStep, rule_for
+from secateurs._graph.trace.mixtures import Mixture
 from secateurs._graph.trace.nodes import Node, Scope, Trace, Value
 
 
@@ -19,13 +21,18 @@ class Flow:
     links: Links
     axes: dict[Value, Axes]
     facts: dict[Node, Facts]
-    # For each mixture whose experts may go: one label an expert, and how many must stay.
-    experts: tuple[tuple[Labels, int], ...] = ()
+    # For each mixture whose experts may go: one label an expert.
+    experts: tuple[tuple[Mixture, Labels], ...] = ()
     # For the tensors of expert modules: those labels. They shrink in number, and not in size.
     shares: dict[Value, Labels] = field(default_factory=dict)
 
     def labels_of(self, values: Iterable[Value]) -> list[Labels]:
         return [labels for value in values for labels in self.axes[value] if labels is not None]
+
+    def kept_indices(self, value: Value, kept: np.ndarray) -> dict[int, np.ndarray]:
+        """Return the indices that stay on each axis that is cut. `kept` is a mask of labels."""
+        masks = {dim: kept[axis] for dim, axis in enumerate(self.axes[value]) if axis is not None}
+        return {dim: np.flatnonzero(mask) for dim, mask in masks.items() if not mask.all()}
 
     def labels_at(self, node: Node) -> list[Labels]:
         """Return all the labels that a node's shapes and integer arguments might count."""

@@ -27,6 +27,8 @@ _ATTENTION_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_ca
 
 @dataclass(frozen=True)
 class TokenReduction:
+    """How many tokens each block of a chain passes on to the next."""
+
     method: ClassVar[str] = "tokens"
     fits_config: ClassVar[bool] = False
 
@@ -134,7 +136,7 @@ class _Reducing(TorchFunctionMode):
         return scores.shape[-1] == scores.shape[-2] == self._input.shape[1]
 
     def _bias(self, like: Tensor) -> Tensor | None:
-        """A merged token draws the attention of all those that it stands for."""
+        """Return a bias that gives a merged token the attention of all that it stands for."""
         return self.state.sizes.log().to(like.dtype)[:, None, None] if self.state else None
 
     def _fused(self, attend: Callable[..., Tensor], given: dict[str, Any]) -> Tensor:
@@ -147,12 +149,10 @@ class _Reducing(TorchFunctionMode):
         if self._count is not None and self._count != tokens:
             self._keys = key
             if self._reduction.by_attention:
-                scores = (query[:, :, :1] * (given.get("scale") or key.shape[3] ** -0.5) * key).sum(
-                    3
-                )
-                self._attention = (
-                    (scores if bias is None else scores + bias[:, 0]).softmax(2).mean(1)
-                )
+                scale = given.get("scale") or key.shape[3] ** -0.5
+                scores = (query[:, :, :1] * scale * key).sum(3)
+                scores = scores if bias is None else scores + bias[:, 0]
+                self._attention = scores.softmax(2).mean(1)
         if not self._rows or given.get("is_causal"):
             return attend(query, key, value, mask, **given)
         mask = None if mask is None else mask[..., : self._rows, :]

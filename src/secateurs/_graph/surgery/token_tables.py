@@ -16,8 +16,10 @@ _BELOW_THE_LEAST = 10.0  # A dropped token's logit is so far below every kept on
 
 @dataclass(frozen=True)
 class KeptVocabulary:
-    """Unless it is `renumbered`, the model still takes the original ids, and its logits keep
-    their width."""
+    """The tokens whose rows stay in the embedding tables and the output layers.
+
+    Unless `renumbered`, the model still takes the original ids, and its logits keep their width.
+    """
 
     method: ClassVar[str] = "vocabulary"
 
@@ -122,10 +124,7 @@ def _renumber_configs(model: nn.Module, rows: Tensor, count: int) -> None:
             is_id = name.endswith(("_token_id", "suppress_tokens")) or name == "padding_idx"
             if name == "vocab_size" and value == len(rows):
                 vars(holder)[name] = count
-            elif is_id and type(value) in (int, list) and min(_listed(value), default=-1) >= 0:
-                is_inside = max(_listed(value)) < len(rows)
-                vars(holder)[name] = rows[value].tolist() if is_inside else value
-
-
-def _listed(ids: int | list[int]) -> list[int]:
-    return ids if isinstance(ids, list) else [ids]
+            elif is_id and type(value) in (int, list):
+                ids = value if isinstance(value, list) else [value]
+                if ids and all(0 <= each < len(rows) for each in ids):
+                    vars(holder)[name] = rows[value].tolist()

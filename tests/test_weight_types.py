@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from secateurs._fit.tiled_rounding import compensation, with_compensation
+from secateurs._fit.rounding import compensation, with_compensation
 from secateurs._fit.weight_types import Rounded, WeightType, to_nearest
 from secateurs._runtimes.llamacpp.packing import TYPES, packed
 from secateurs._runtimes.onnxruntime.cached.weights import TYPES as ONNX_TYPES

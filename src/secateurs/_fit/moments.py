@@ -140,13 +140,13 @@ def centred_rows(rows: Tensor) -> Tensor:
 def column_scales(squares: Tensor) -> Tensor:
     """Return each column's norm from its sum of squares, with a floor for dead columns."""
     spread = squares.clamp_min(0)
-    return (spread + 1e-4 * spread.mean(1, keepdim=True)).clamp_min(1e-30).sqrt()
+    return (spread + 1e-4 * spread.mean(-1, keepdim=True)).clamp_min(1e-30).sqrt()
 
 
 def damped_cholesky(matrix: Tensor, damping: float) -> Tensor:
     """Factor `matrix + damping * I`, with more damping if rounding has made it indefinite."""
     # The diagonal is changed and put back, since a copy of a wide matrix would set the peak memory.
-    undamped = (diagonal := matrix.diagonal(dim1=1, dim2=2)).clone()
+    undamped = (diagonal := matrix.diagonal(dim1=-2, dim2=-1)).clone()
     while True:
         diagonal.add_(damping)
         factor, failed = torch.linalg.cholesky_ex(matrix)

@@ -1,107 +1,107 @@
-"""Quantizing a weight of (groups, outputs, columns) so that the layer's outputs change little."""
+"""Rounding a matrix so that its errors cancel in the layer's outputs.
+
+GPTQ (Frantar et al., 2023) rounds column by column, and lets the remaining columns make up for each
+error. It needs the Gram matrix of the layer's inputs. SQuant (Guo et al., 2022) needs no data.
+"""
 
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from secateurs._fit.moments import column_scales, damped_cholesky
+from secateurs._fit.precision import exact_products
+from secateurs._fit.weight_types import Rounded, Scales, WeightType, fit_scales, in_steps, inverse
 
-_BLOCK = 64
-_CLIPS = (1.0, 0.94, 0.88, 0.82)  # shares of a block's range, for 4 bits
+_COLUMNS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The representable values `step * (code - zero)`, for codes from 0 to `top`.
+class Compensation:
+    """The order in which a layer's inputs are rounded, and how each one's error is passed on."""
 
-    Each block of columns has a step and a zero point of its own.
-    """
-
-    step: Tensor  # (groups, outputs, blocks)
-    zero: Tensor
-    top: int
-    block: int
-
-    def spread(self, columns: int) -> tuple[Tensor, Tensor]:
-        """Return the step and the zero point of every weight."""
-        blocks = torch.arange(columns) // self.block
-        return self.step[:, :, blocks], self.zero[:, :, blocks]
-
-    def values(self, codes: Tensor) -> Tensor:
-        step, zero = self.spread(codes.shape[2])
-        return (codes - zero).mul_(step)
+    order: Tensor
+    transfer: Tensor  # [j, i] is the share of column i's error that goes to j, in that order
+    importance: Tensor  # of each input's squared error once later ones make up for it, by input
 
 
-def channel_grid(weight: Tensor, bits: int) -> Grid:
-    """Return the grid of ONNX Runtime's quantizer: symmetric, with a step for each output."""
-    half = 127 if bits == 8 else 64
-    step = (weight.abs().amax(2, keepdim=True) / half).clamp_min(1e-30)
-    return Grid(step, torch.full_like(step, half), 2 * half, weight.shape[2])
-
-
-def block_grid(weight: Tensor, bits: int, block: int, energy: Tensor) -> Grid:
-    """Return an asymmetric grid, with each block clipped so that its squared error is least.
-
-    `energy` weights the columns' errors, and has the shape (groups, columns).
-    """
-    top, padding = 2**bits - 1, (0, -weight.shape[2] % block)
-    blocks, energy = (
-        F.pad(t, padding).unflatten(2, (-1, block)) for t in (weight, energy[:, None])
-    )
-    low, high = blocks.amin(3, keepdim=True).clamp(max=0), blocks.amax(3, keepdim=True).clamp(min=0)
-    options = []
-    for clip in _CLIPS if bits == 4 else _CLIPS[:1]:
-        # Steps are stored in half precision.
-        step = ((high - low) * clip / top).half().float().clamp_min(2**-24)
-        zero = (-low * clip / step).round().clamp(0, top)
-        errors = (blocks / step).round_().clamp_(-zero, top - zero).mul_(step).sub_(blocks)
-        options.append(torch.cat([errors.square_().mul_(energy).sum(3, True), step, zero], 3))
-    stacked = torch.stack(options)
-    best = stacked.take_along_dim(stacked[..., :1].argmin(0, keepdim=True), 0)[0]
-    return Grid(best[..., 1], best[..., 2], top, block)
-
-
-def nearest(weight: Tensor, grid: Grid) -> Tensor:
-    """Round each weight to the nearest code."""
-    step, zero = grid.spread(weight.shape[2])
-    return (weight / step).round_().add_(zero).clamp_(0, grid.top)
-
-
-def compensated(weight: Tensor, grid: Grid, gram: Tensor, damping: float) -> Tensor:
-    """Round column by column, and let the remaining columns make up for the error (GPTQ).
-
-    The columns with the largest inputs are rounded first.
-    """
-    scales = column_scales(gram.diagonal(dim1=1, dim2=2))
-    order = scales.mean(0).argsort()
-    scales = scales[:, order]
-    correlation = gram[:, order][:, :, order] / scales[:, None] / scales[:, :, None]
+@exact_products()
+def compensation(gram: Tensor, tile: int, damping: float) -> Compensation:
+    """Prepare GPTQ for a layer. Tiles stay together, and the largest inputs are rounded first."""
+    scales = column_scales(gram.diagonal(dim1=-2, dim2=-1))
+    tiles = torch.atleast_2d(scales).mean(0).split(tile)
+    # This is the reverse order. A tile that is too short is rounded last.
+    ranked = sorted(range(len(tiles)), key=lambda n: (len(tiles[n]), tiles[n].norm().item()))
+    order = torch.cat([n * tile + tiles[n].argsort(stable=True) for n in ranked])
+    scales = scales[..., order, None]
+    correlation = gram[..., order[:, None], order].div_(scales).div_(scales.mT)
     # With H = U U^T for an upper triangular U, column j takes U[i, j] / U[j, j] of i's error.
-    upper = (scales[:, :, None] * damped_cholesky(correlation, damping)).flip(1, 2)
-    transfer = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
-    order = order.flip(0)
-    exact, step, zero = (t.mT[:, order].contiguous() for t in (weight, *grid.spread(len(order))))
-    errors, codes = torch.zeros_like(exact), torch.empty_like(exact)
-    for start in range(0, len(order), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        wanted = torch.baddbmm(exact[:, block], transfer[:, block, :start], errors[:, :start])
-        for j in range(start, min(start + _BLOCK, len(order))):
-            correction = (transfer[:, j : j + 1, start:j] @ errors[:, start:j])[:, 0]
-            code = correction.add_(wanted[:, j - start]).div_(step[:, j]).round_().add_(zero[:, j])
-            codes[:, j] = code.clamp_(0, grid.top)
-            errors[:, j] = exact[:, j] - code.sub_(zero[:, j]).mul_(step[:, j])
-    return codes[:, order.argsort()].mT.contiguous()
+    lower = damped_cholesky(correlation, damping).mul_(scales).mT.flip(-2, -1)
+    pivots, order = lower.diagonal(dim1=-2, dim2=-1).clone(), order.flip(0)
+    transfer = lower.div_(pivots[..., None])
+    # Solve for the change of a whole tile that best makes up for the errors of earlier ones.
+    for start in range(tile, len(order), tile):
+        rows = slice(start, start + tile)
+        own, earlier = transfer[..., rows, rows], transfer[..., rows, :start]
+        earlier.copy_(torch.linalg.solve_triangular(own, earlier, upper=False))
+    return Compensation(order, transfer, pivots.square()[..., order.argsort()])
 
 
-def balanced(weight: Tensor, grid: Grid, taps: int) -> Tensor:
-    """Round without data, so that the errors cancel within each kernel and each output (SQuant).
+@exact_products()
+def with_compensation(matrix: Tensor, kind: WeightType, how: Compensation) -> Rounded:
+    """Round by GPTQ. `how` must have been made for the type's tile.
+
+    A tile's scales are fitted only when its turn comes, to weights that already make up for the
+    errors of the tiles before it.
+    """
+    work = matrix.mT[..., how.order, :].contiguous()  # A finished row holds its error.
+    levels, scales = torch.empty_like(work), {}
+    for start in range(0, len(how.order), kind.tile):
+        tile = slice(start, start + kind.tile)
+        correction = how.transfer[..., tile, :start] @ work[..., :start, :]
+        weights = work[..., tile, :].add_(correction)
+        columns, places = how.order[tile].sort()
+        unsorted = weights[..., places, :].mT.contiguous()
+        fitted = fit_scales(unsorted, kind, how.importance[..., columns])
+        scales[int(columns[0])], blocks = fitted, how.order[tile] % kind.tile // kind.block
+        step, offset = (each.mT[..., blocks, :] for each in fitted.by_block())
+        transfer = how.transfer[..., tile, tile]
+        _round_tile(weights.sub_(offset), levels[..., tile, :], transfer, step, kind)
+        weights -= correction  # Later tiles need the errors against the original weights.
+    codes = kind.codes_of(levels)[..., how.order.argsort(), :].mT.contiguous()
+    parts = zip(*(scales[first] for first in sorted(scales)), strict=True)
+    return Rounded(kind, codes, Scales(*(torch.cat(each, -1) for each in parts)))
+
+
+def _round_tile(
+    work: Tensor, levels: Tensor, transfer: Tensor, step: Tensor, kind: WeightType
+) -> None:
+    """Fill in the levels of the weights in `work`, and leave their errors there."""
+    reciprocal = inverse(step)
+    for start in range(0, work.shape[-2], _COLUMNS_AT_ONCE):
+        batch = slice(start, start + _COLUMNS_AT_ONCE)
+        wanted = (transfer[..., batch, :start] @ work[..., :start, :]).add_(work[..., batch, :])
+        for n, target in enumerate(wanted.unbind(-2), start):
+            target += (transfer[..., n, None, start:n] @ work[..., start:n, :]).squeeze(-2)
+            levels[..., n, :] = level = kind.nearest_levels(target.mul_(reciprocal[..., n, :]))
+            work[..., n, :].addcmul_(level, step[..., n, :], value=-1)
+
+
+def with_balanced_errors(
+    matrix: Tensor, kind: WeightType, importance: Tensor, taps: int
+) -> Rounded:
+    """Round by SQuant, to a type whose levels are evenly spaced."""
+    scales = fit_scales(matrix, kind, importance)
+    exact = in_steps(matrix, kind, scales).clamp_(kind.levels[0], kind.levels[-1])
+    return Rounded(kind, kind.codes_of(balanced(exact, taps)), scales)
+
+
+def balanced(numbers: Tensor, taps: int) -> Tensor:
+    """Round (groups, outputs, columns) so that errors cancel within each kernel and each output.
 
     The columns go through all the channels for one of a kernel's `taps`, then for the next.
     """
-    step, zero = grid.spread(weight.shape[2])
-    exact = (weight / step + zero).clamp(0, grid.top).unflatten(2, (taps, -1)).mT
+    exact = numbers.unflatten(2, (taps, -1)).mT
     codes = exact.round()
     if taps > 1:
         codes -= _flips(codes - exact, (codes - exact).sum(3, keepdim=True))

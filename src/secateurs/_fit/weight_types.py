@@ -2,6 +2,9 @@
 
 A weight is `step * level + offset`. A symmetric type has no offset, and its step may be negative,
 so that a block's largest weight always falls on the longer side of the levels.
+
+A matrix is (outputs, inputs). That of a grouped convolution has a first axis for the groups, and so
+has everything that belongs to it.
 """
 
 from collections.abc import Iterator
@@ -10,6 +13,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _STRETCHES = (0.9, 0.94, 0.97, 1.0, 1.03, 1.07, 1.12, 1.2)  # of a block, over the levels' range
@@ -26,11 +30,18 @@ class WeightType:
     # In a K-quant, the blocks' scales are integers in this range, with a scale of their own.
     superblock: int = 0
     scale_range: tuple[int, int] = (0, 0)
+    is_fitted: bool = True  # If not, the largest weight sets the step, which stays in float32.
 
     @property
     def tile(self) -> int:
-        """The columns whose scales are fitted together. It must divide the matrix's width."""
+        """The columns whose scales are fitted together."""
         return self.superblock or self.block
+
+    def in_blocks(self, matrix: Tensor) -> Tensor:
+        """Split the last axis into blocks, and fill up the last of them with zeros."""
+        if missing := -matrix.shape[-1] % self.block:
+            matrix = F.pad(matrix, (0, missing))
+        return matrix.unflatten(-1, (-1, self.block))
 
     def nearest_levels(self, scaled: Tensor) -> Tensor:
         """Round, overwriting `scaled`."""
@@ -57,7 +68,7 @@ class WeightType:
 
 
 class Scales(NamedTuple):
-    """The scales as they are stored. The first axis is the matrix's rows."""
+    """The scales as they are stored, for each row of the matrix."""
 
     step: Tensor  # for each block. In a K-quant, in units of `step_unit`.
     offset: Tensor
@@ -65,26 +76,26 @@ class Scales(NamedTuple):
     offset_unit: Tensor
 
     def by_block(self) -> tuple[Tensor, Tensor]:
-        each = self.step.shape[1] // self.step_unit.shape[1]
+        each = self.step.shape[-1] // self.step_unit.shape[-1]
         return (
-            self.step * self.step_unit.repeat_interleave(each, 1),
-            self.offset * self.offset_unit.repeat_interleave(each, 1),
+            self.step * self.step_unit.repeat_interleave(each, -1),
+            self.offset * self.offset_unit.repeat_interleave(each, -1),
         )
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """A matrix of (outputs, inputs) in a type."""
+    """A matrix that is rounded to a type."""
 
     type: WeightType
     codes: Tensor  # each weight's index in the type's levels, as bytes
     scales: Scales
 
     def values(self) -> Tensor:
-        table = torch.tensor(self.type.levels).float()
-        levels = table.index_select(0, self.codes.flatten().int())
+        table, codes = torch.tensor(self.type.levels).float(), self.type.in_blocks(self.codes)
+        levels = table.index_select(0, codes.flatten().int()).view(codes.shape)
         step, offset = (each[..., None] for each in self.scales.by_block())
-        return levels.view(*step.shape[:2], -1).mul_(step).add_(offset).flatten(1)
+        return levels.mul_(step).add_(offset).flatten(-2)[..., : self.codes.shape[-1]]
 
     def rows(self, index: Tensor | slice) -> "Rounded":
         return Rounded(self.type, self.codes[index], Scales(*(x[index] for x in self.scales)))
@@ -104,9 +115,14 @@ class Rounded:
 def to_nearest(matrix: Tensor, kind: WeightType, importance: Tensor) -> Rounded:
     """Round each weight on its own. `importance` weights the columns' squared errors."""
     scales = fit_scales(matrix, kind, importance)
+    return Rounded(kind, kind.codes_of(kind.nearest_levels(in_steps(matrix, kind, scales))), scales)
+
+
+def in_steps(matrix: Tensor, kind: WeightType, scales: Scales) -> Tensor:
+    """Return each weight's level before it is rounded."""
     step, offset = (each[..., None] for each in scales.by_block())
-    levels = kind.nearest_levels((matrix.unflatten(1, (-1, kind.block)) - offset) * inverse(step))
-    return Rounded(kind, kind.codes_of(levels).flatten(1), scales)
+    levels = (kind.in_blocks(matrix) - offset).mul_(inverse(step))
+    return levels.flatten(-2)[..., : matrix.shape[-1]]
 
 
 def inverse(step: Tensor) -> Tensor:
@@ -116,8 +132,11 @@ def inverse(step: Tensor) -> Tensor:
 
 def fit_scales(matrix: Tensor, kind: WeightType, importance: Tensor) -> Scales:
     """Try several ranges for each block, refit each by least squares, and keep the best."""
-    blocks, weights = matrix.unflatten(1, (-1, kind.block)), importance.view(-1, kind.block)
-    weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30)
+    blocks, weights = kind.in_blocks(matrix), kind.in_blocks(importance).unsqueeze(-3)
+    if not kind.is_fitted:
+        step = blocks.abs().amax(-1) / kind.levels[-1]
+        return Scales(step, torch.zeros_like(step), torch.ones_like(step), torch.ones_like(step))
+    weights = weights / weights.sum(-1, keepdim=True).clamp_min(1e-30)
     fits = (_with_offset if kind.offset != "none" else _symmetric)(blocks, weights, kind)
     options = torch.stack([torch.stack(each) for each in fits])
     _, step, offset = options.take_along_dim(options[:, :1].min(0, keepdim=True).indices, 0)[0]
@@ -140,27 +159,27 @@ def _stretches(kind: WeightType) -> tuple[float, ...]:
 
 
 def _symmetric(blocks: Tensor, weights: Tensor, kind: WeightType) -> Iterator[_Fit]:
-    low, high = blocks.amin(2), blocks.amax(2)
+    low, high = blocks.amin(-1), blocks.amax(-1)
     peak, weighted = torch.where(high > -low, high, low), blocks * weights
     unit = blocks * inverse(peak)[..., None]
     for stretch in _stretches(kind):
         levels = kind.nearest_levels(unit * (kind.levels[0] * stretch))
-        cross = (levels * weighted).sum(2)
-        step = cross * inverse(levels.square_().mul_(weights).sum(2))
+        cross = (levels * weighted).sum(-1)
+        step = cross * inverse(levels.square_().mul_(weights).sum(-1))
         yield -cross * step, step, torch.zeros_like(step)
 
 
 def _with_offset(blocks: Tensor, weights: Tensor, kind: WeightType) -> Iterator[_Fit]:
-    low, high, top = blocks.amin(2).clamp(max=0), blocks.amax(2).clamp(min=0), kind.levels[-1]
+    low, high, top = blocks.amin(-1).clamp(max=0), blocks.amax(-1).clamp(min=0), kind.levels[-1]
     weighted = blocks * weights
-    mean = weighted.sum(2)
+    mean = weighted.sum(-1)
     for stretch in _stretches(kind):
         step = (high - low) / (top * stretch)
         zero = top / 2 - (high + low) / 2 * inverse(step)
         zero = zero.round().clamp(0, top) if kind.offset == "zero point" else zero
         levels = kind.nearest_levels((blocks * inverse(step)[..., None]).add_(zero[..., None]))
-        cross, first = (levels * weighted).sum(2), (levels * weights).sum(2)
-        second = levels.square_().mul_(weights).sum(2)
+        cross, first = (levels * weighted).sum(-1), (levels * weights).sum(-1)
+        second = levels.square_().mul_(weights).sum(-1)
         if kind.offset == "zero point":
             step = (cross - zero * mean) * inverse(second - 2 * zero * first + zero.square())
             offset = -zero * step
@@ -174,10 +193,10 @@ def _with_offset(blocks: Tensor, weights: Tensor, kind: WeightType) -> Iterator[
 
 def _as_integers(values: Tensor, kind: WeightType) -> tuple[Tensor, Tensor]:
     """Return the blocks' values as integers, and each superblock's unit."""
-    grouped, (low, high) = values.unflatten(1, (-1, kind.tile // kind.block)), kind.scale_range
-    peak = grouped.take_along_dim(grouped.abs().argmax(2, keepdim=True), 2)
+    grouped, (low, high) = values.unflatten(-1, (-1, kind.tile // kind.block)), kind.scale_range
+    peak = grouped.take_along_dim(grouped.abs().argmax(-1, keepdim=True), -1)
     unit = _half(peak / (low or high))
-    return (grouped * inverse(unit)).round().clamp(low, high).flatten(1), unit[..., 0]
+    return (grouped * inverse(unit)).round().clamp(low, high).flatten(-2), unit[..., 0]
 
 
 def _half(values: Tensor) -> Tensor:

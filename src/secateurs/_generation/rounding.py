@@ -19,7 +19,7 @@ from secateurs._fit.moments import Gram
 from secateurs._fit.precision import rounded_products
 from secateurs._fit.repair.refit import is_for_validation
 from secateurs._fit.repair.ridge import Fold, best_fit
-from secateurs._fit.tiled_rounding import Compensation, compensation, with_compensation
+from secateurs._fit.rounding import Compensation, compensation, with_compensation
 from secateurs._fit.weight_types import Rounded, Scales, WeightType, to_nearest
 from secateurs._generation.choices import Choice
 from secateurs._generation.sensitivity import Sensitivity, damping_for

@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,7 @@ class Weight:
 
 
 class ConstantWriter:
-    """Adds nodes that compute tensors from constants. Calling it adds one, and names its output."""
+    """Adds nodes and their constants to a graph. Calling it adds a node, and names its output."""
 
     def __init__(self, graph: GraphProto, prefix: str) -> None:
         self._graph, self._nodes = graph, list[NodeProto]()
@@ -80,13 +80,23 @@ class ConstantWriter:
         nodes, self._nodes = self._nodes, []
         return nodes
 
+    def rewriting(self) -> Iterator[NodeProto]:
+        """Yield each node of the graph, and put what is written meanwhile before it.
+
+        If the last node written has the same output, it takes that node's place.
+        """
+        nodes: list[NodeProto] = []
+        for node in self._graph.node:
+            yield node
+            written = self.take_nodes()
+            nodes += written if written and written[-1].output == node.output else [*written, node]
+        replace_all(self._graph.node, nodes)
+
     def finish(self) -> None:
         """Put the nodes before all others, and drop the initializers that they replace."""
         computed = {node.output[0] for node in self._nodes}
-        for number in reversed(range(len(self._graph.initializer))):
-            if self._graph.initializer[number].name in computed:
-                del self._graph.initializer[number]
-        replace_all(self._graph.node, [*self._nodes, *self._graph.node])
+        _drop_initializers(self._graph, computed)
+        replace_all(self._graph.node, [*self.take_nodes(), *self._graph.node])
 
 
 def folded(file: Path) -> ModelProto:
@@ -182,19 +192,20 @@ def add_constant(graph: GraphProto, name: str, values: np.ndarray) -> str:
 
 def drop_unused(graph: GraphProto) -> None:
     """Delete the initializers that nothing reads, and the declared shapes of inner tensors."""
-    used = _names_read(graph)
-    for number in reversed(range(len(graph.initializer))):
-        if graph.initializer[number].name not in used:
-            del graph.initializer[number]
+    _drop_initializers(graph, {each.name for each in graph.initializer} - _names_read(graph))
     del graph.value_info[:]
 
 
 def without(model: ModelProto, initializers: set[str]) -> ModelProto:
     """Delete these, and return a copy, since protobuf frees nothing until a whole message goes."""
-    for number in reversed(range(len(model.graph.initializer))):
-        if model.graph.initializer[number].name in initializers:
-            del model.graph.initializer[number]
+    _drop_initializers(model.graph, initializers)
     return copy.deepcopy(model)
+
+
+def _drop_initializers(graph: GraphProto, names: set[str]) -> None:
+    for number in reversed(range(len(graph.initializer))):
+        if graph.initializer[number].name in names:
+            del graph.initializer[number]
 
 
 def drop_unread_nodes(graph: GraphProto) -> None:

@@ -11,7 +11,7 @@ from onnxruntime.quantization.calibrate import TensorsData
 from torch import Tensor
 
 from secateurs._data.scratch import Scratch
-from secateurs._fit.rounding import channel_grid, nearest
+from secateurs._fit.weight_types import WeightType
 from secateurs._runtimes.onnxruntime.on_device import overflows
 from secateurs._runtimes.onnxruntime.quantize.gates import remove_gates, restore_gates
 from secateurs._runtimes.onnxruntime.quantize.graph import shift_outputs
@@ -57,15 +57,20 @@ def overflow_probe() -> bytes:
     return model.SerializeToString()
 
 
+def _top_level(bits: int) -> int:
+    """Return the level that the quantizer gives each output's largest weight."""
+    return 127 if bits == 8 else 64
+
+
 def rounded_weights(layer: FileLayer, bits: int, is_tied: bool) -> Tensor:
     """Round a weight to the quantizer's own grid, so that the quantizer keeps our rounding."""
-    matrix = layer.weight.matrix
-    grid = channel_grid(matrix, bits)
+    matrix, levels = layer.weight.matrix, range(-_top_level(bits), _top_level(bits) + 1)
+    kind = WeightType(f"int{bits}", 8, tuple(levels), matrix.shape[2], is_fitted=False)
     # Errors that cancel in a product would not cancel in a row that is looked up.
-    codes = nearest(matrix, grid) if is_tied else layer.rounded(grid)
+    rounded = layer.nearest(kind) if is_tied else layer.rounded(kind)
     # The quantizer finds the step from each output's largest weight, so that one must not move.
     largest = matrix.abs().argmax(2, keepdim=True)
-    return grid.values(codes).scatter_(2, largest, matrix.gather(2, largest))
+    return rounded.values().scatter_(2, largest, matrix.gather(2, largest))
 
 
 def set_weights(graph: GraphProto, layer: FileLayer, rounded: Tensor | None) -> None:
@@ -195,7 +200,8 @@ def rounding_loss(layer: FileLayer, ranges: Ranges, bits: int) -> float:
         return ((high - low) / 255) ** 2 / 12
 
     matrix, node, energy = layer.weight.matrix, layer.weight.nodes[0], layer.input_energy
-    by_output = channel_grid(matrix, bits).step.square() / 12 * energy.sum(1).view(-1, 1, 1)
+    steps = matrix.abs().amax(2, keepdim=True) / _top_level(bits)
+    by_output = steps.square() / 12 * energy.sum(1).view(-1, 1, 1)
     # A channel that is smaller than the step is lost, but no more than that.
     by_output += matrix.square() @ torch.clamp(energy, max=noise(node.input[0]))[:, :, None]
     by_output += noise(node.output[0]) if layer.weight.is_convolution else 0

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data.calls import Call
-from secateurs._fit.rounding import Grid, balanced, compensated, nearest
+from secateurs._fit.moments import column_scales
+from secateurs._fit.rounding import compensation, with_balanced_errors, with_compensation
 from secateurs._fit.statistics import LayerStatistics
+from secateurs._fit.weight_types import Rounded, WeightType, to_nearest
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.surgery.factored import Factored
 from secateurs._graph.trace.replay import Programs
@@ -62,17 +64,27 @@ class FileLayer:
         by_output = change.square() @ self.input_energy[:, :, None]
         return (by_output[:, :, 0] * self.output_importance).sum().item()
 
-    def rounded(self, grid: Grid) -> Tensor:
-        """Return the weight's integer codes, by the best rounding that the statistics allow."""
-        matrix = self.weight.matrix
+    @property
+    def _input_importance(self) -> Tensor:
+        """An input that is zero on the examples may not be on others, so it counts a little."""
+        return column_scales(self.input_energy).square()
+
+    def nearest(self, kind: WeightType) -> Rounded:
+        return to_nearest(self.weight.matrix, kind, self._input_importance)
+
+    def rounded(self, kind: WeightType) -> Rounded:
+        """Round the weight in the best way that the statistics allow."""
         if self.statistics is None:
-            return nearest(matrix, grid)
+            return self.nearest(kind)
+        matrix = self.weight.matrix
         columns_each_row = matrix.shape[2] / self.statistics.count
         if columns_each_row > 2 or self.statistics.inputs.rows() is not None:
-            return balanced(matrix, grid, self.weight.kernel_size)
+            taps = self.weight.kernel_size
+            return with_balanced_errors(matrix, kind, self._input_importance, taps)
         gram = self.statistics.inputs.total()[:, :-1, :-1].cpu()
         gram = gram.div_(self._scales[..., None, :]).div_(self._scales[..., None])
-        return compensated(matrix, grid, gram, 0.01 + 0.1 * columns_each_row)
+        how = compensation(gram, kind.tile, 0.01 + 0.1 * columns_each_row)
+        return with_compensation(matrix, kind, how)
 
     def mean_effect(self, change: Tensor) -> Tensor:
         """Return the mean change of each output that a change of the weights causes."""

@@ -16,16 +16,12 @@ from secateurs._data.spool import Spool
 from secateurs._errors import summarise
 from secateurs._fit.divergence import divergence
 from secateurs._fit.statistics import LayerStatistics
+from secateurs._fit.weight_types import WeightType
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention
 from secateurs._runtimes.onnxruntime.quantize.equalization import equalize, find_groups
-from secateurs._runtimes.onnxruntime.quantize.formats import (
-    Format,
-    choose_formats,
-    in_int8,
-    size_in,
-)
+from secateurs._runtimes.onnxruntime.quantize.formats import choose_types, in_int8, size_in
 from secateurs._runtimes.onnxruntime.quantize.graph import (
     add_constant,
     drop_unread_nodes,
@@ -38,8 +34,7 @@ from secateurs._runtimes.onnxruntime.quantize.graph import (
 from secateurs._runtimes.onnxruntime.quantize.half import overflowing_values, to_float16
 from secateurs._runtimes.onnxruntime.quantize.large_files import byte_size, save_model
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer, match_layers
-from secateurs._runtimes.onnxruntime.quantize.lookups import pack_lookups
-from secateurs._runtimes.onnxruntime.quantize.packing import pack
+from secateurs._runtimes.onnxruntime.quantize.packing import pack, pack_lookups
 from secateurs._runtimes.onnxruntime.quantize.projections import fuse_projections
 from secateurs._runtimes.onnxruntime.quantize.ranges import (
     clipped,
@@ -181,7 +176,7 @@ class OnnxQuantizer:
         ]
 
     def layer_losses(self, quantization: Quantization) -> list[LayerLoss]:
-        if quantization.precision in (INT4, FLOAT16):  # Each weight's format is already chosen.
+        if quantization.precision in (INT4, FLOAT16):  # Each weight's type is already chosen.
             return []
         known = self._smoothed(bits := quantization.weight_bits).losses
         layers = [each for each in self.int8_layers(quantization) if each.statistics]
@@ -214,10 +209,10 @@ class OnnxQuantizer:
         self._add_lookups(model, {each: in_int8(each) for each in self._lookups})
         return model
 
-    def _add_lookups(self, model: ModelProto, formats: Mapping[FileLayer, Format]) -> None:
+    def _add_lookups(self, model: ModelProto, types: Mapping[FileLayer, WeightType]) -> None:
         for table in self._lookups:
-            if table in formats:
-                pack_lookups(model.graph, table, formats[table])
+            if table in types:
+                pack_lookups(model.graph, table, types[table])
             else:
                 add_constant(model.graph, table.weight.name, table.weight.values.numpy())
 
@@ -316,11 +311,11 @@ class OnnxQuantizer:
             tied = [table for tables in self._ties.values() for table in tables]
             whole = byte_size(model) + sum(size_in(each, None) for each in self._lookups)
             room -= whole - sum(size_in(layer, None) for layer in (*stored, *tied))
-        chosen = zip(stored, choose_formats(stored, room), strict=True)
-        formats = {layer: form for layer, form in chosen if form}
-        self._add_lookups(model, formats)
-        formats = {layer: form for layer, form in formats.items() if layer not in self._lookups}
-        pack(model.graph, formats, self._ties, quantization.is_timed)
+        chosen = zip(stored, choose_types(stored, room), strict=True)
+        types = {layer: kind for layer, kind in chosen if kind}
+        self._add_lookups(model, types)
+        types = {layer: kind for layer, kind in types.items() if layer not in self._lookups}
+        pack(model.graph, types, self._ties, quantization.is_timed)
         store_once(model.graph, self._ties)
         return model
 

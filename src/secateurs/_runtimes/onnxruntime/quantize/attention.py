@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, numpy_helper
 
-from secateurs._graph.onnx.protos import attributes_of, replace_all
-from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, drop_unread_nodes
+from secateurs._graph.onnx.protos import attributes_of
+from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter, drop_unread_nodes
 from secateurs._runtimes.onnxruntime.quantize.patterns import Patterns
 
 Shapes = dict[str, list[int | str]]
@@ -46,11 +46,10 @@ def declared_shapes(file: Path) -> Shapes:
 
 def fuse_attention(graph: GraphProto, shapes: Shapes) -> None:
     """Replace each attention by the kernel, where that gives the same outputs on all inputs."""
-    matcher, nodes = _AttentionMatcher(graph, shapes), list[NodeProto]()
-    for node in graph.node:
-        found = matcher.ending_in(node)
-        nodes += _fused(graph, found, node.output[0]) if found else [node]
-    replace_all(graph.node, nodes)
+    matcher, write = _AttentionMatcher(graph, shapes), ConstantWriter(graph, "fused_attention")
+    for node in write.rewriting():
+        if found := matcher.ending_in(node):
+            _write_kernel(write, found, node.output[0])
     drop_unread_nodes(graph)
 
 
@@ -138,31 +137,19 @@ class _AttentionMatcher(Patterns):
         return key if is_swapped else ""
 
 
-def _fused(graph: GraphProto, attention: _Attention, output: str) -> list[NodeProto]:
-    """Return the kernel, with the transposes that it needs. The runtime cancels those in pairs."""
-    nodes: list[NodeProto] = []
-
-    def add(op_type: str, inputs: list[str], **attributes: Any) -> str:
-        name = f"{output}_fused{len(nodes)}"
-        nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
-        return name
-
-    joined = add_constant(graph, f"{output}_joined", np.array([0, 0, -1], np.int64))
-    split = add_constant(graph, f"{output}_split", np.array([0, 0, attention.heads, -1], np.int64))
-    orders = (
-        _SWAP_HEADS,
-        _POSITIONS_FIRST if attention.is_key_transposed else _SWAP_HEADS,
-        _SWAP_HEADS,
-    )
+def _write_kernel(write: ConstantWriter, attention: _Attention, output: str) -> None:
+    """Write the kernel, with the transposes that it needs. The runtime cancels those in pairs."""
+    key_order = _POSITIONS_FIRST if attention.is_key_transposed else _SWAP_HEADS
+    orders = _SWAP_HEADS, key_order, _SWAP_HEADS
     inputs = [
-        unsplit or add("Reshape", [add("Transpose", [name], perm=order), joined])
+        unsplit or write("Reshape", write("Transpose", name, perm=order), [0, 0, -1])
         for name, unsplit, order in zip(attention.inputs, attention.unsplit, orders, strict=True)
     ]
     if (mask := attention.mask) and attention.spreads_mask:
-        one = add_constant(graph, f"{output}_one", np.array([1], np.int64))
-        queries = add("Shape", [inputs[0]], start=1, end=2)
-        mask = add("Expand", [mask, add("Concat", [queries, one], axis=0)])
+        queries = write("Shape", inputs[0], start=1, end=2)
+        mask = write("Expand", mask, write("Concat", queries, [1], axis=0))
     inputs += ["", "", mask] if mask else []
-    attributes = {"domain": "com.microsoft", "num_heads": attention.heads, "scale": attention.scale}
-    result = add("Reshape", [add("MultiHeadAttention", inputs, **attributes), split])
-    return [*nodes, helper.make_node("Transpose", [result], [output], perm=_SWAP_HEADS)]
+    options: dict[str, Any] = {"num_heads": attention.heads, "scale": attention.scale}
+    joined = write("MultiHeadAttention", *inputs, domain="com.microsoft", **options)
+    split = write("Reshape", joined, [0, 0, attention.heads, -1])
+    write("Transpose", split, output=output, perm=_SWAP_HEADS)

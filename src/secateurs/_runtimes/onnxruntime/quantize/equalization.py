@@ -6,7 +6,7 @@ the convolutions that make it, and multiplied by it in those that read it (Nagel
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,35 +17,27 @@ from secateurs._graph.onnx.protos import replace_all
 from secateurs._runtimes.onnxruntime.quantize.gates import gate_range, scaled_for_gate
 from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, users_of
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
+from secateurs._runtimes.onnxruntime.quantize.patterns import ChannelGroup, channel_groups
 
 _KEEP_SCALES = {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool"}
 _INTO_DENSE_LAYERS = 0.4  # the power of the scales, since such a layer's weights share one step
 _LEAST_SCALE = 8  # 255ths. A channel that was quiet on the examples may not be on others.
 
 
-@dataclass
-class ChannelGroup:
-    """Tensors whose channels must all be scaled alike."""
-
-    tensors: list[str]
-    makers: list[FileLayer] = field(default_factory=list)
-    readers: list[FileLayer] = field(default_factory=list)
-    gates: list[NodeProto] = field(default_factory=list)  # hard sigmoids, which need true values
-
-
 def _is_depthwise(layer: FileLayer) -> bool:
     return layer.weight.is_convolution and layer.weight.values.shape[1] == 1 < layer.weight.rows[0]
 
 
+def _convolutions(layers: list[FileLayer]) -> dict[str, FileLayer]:
+    """Return those that do not share their weight, by the name of their node."""
+    own = (each for each in layers if each.weight.is_convolution and len(each.weight.nodes) == 1)
+    return {each.weight.nodes[0].name: each for each in own}
+
+
 def find_groups(graph: GraphProto, layers: list[FileLayer]) -> list[ChannelGroup]:
-    convolutions = {
-        each.weight.nodes[0].name: each
-        for each in layers
-        if each.weight.is_convolution and len(each.weight.nodes) == 1
-    }
-    makers, users = {name: node for node in graph.node for name in node.output}, users_of(graph)
+    """Return the groups whose scales convolutions can both apply and undo."""
+    convolutions, stored = _convolutions(layers), {each.name for each in graph.initializer}
     gates = {node.output[0] for node in graph.node if node.op_type == "HardSigmoid"}
-    stored, outputs = {x.name: x for x in graph.initializer}, {x.name for x in graph.output}
 
     def carried(node: NodeProto) -> list[str]:
         """Return the inputs whose scales the node's output has too."""
@@ -53,36 +45,17 @@ def find_groups(graph: GraphProto, layers: list[FileLayer]) -> list[ChannelGroup
             return others
         return [*node.input] if node.op_type in (*_KEEP_SCALES, "Add") else []
 
-    def grown(first: str) -> tuple[ChannelGroup, bool]:
-        group, is_closed = ChannelGroup([first]), True
-        for name in group.tensors:
-            maker, linked = makers.get(name), list[str]()
-            if maker and maker.name in convolutions and stored.keys() >= {*maker.input[1:]}:
-                group.makers.append(convolutions[maker.name])
-            elif maker and carried(maker):
-                linked += carried(maker)
-            else:
-                is_closed = False
-            for node in users[name]:
-                if node.name in convolutions:
-                    group.readers.append(convolutions[node.name])
-                elif node.op_type == "HardSigmoid":
-                    group.gates.append(node)
-                elif name in carried(node):
-                    linked.append(node.output[0])
-                elif node.op_type != "Shape":
-                    is_closed = False
-            group.tensors += [each for each in dict.fromkeys(linked) if each not in group.tensors]
-        widths = {len(each.weight.values) for each in group.makers}
-        return group, is_closed and len(widths) == 1 and outputs.isdisjoint(group.tensors)
+    def can_be_scaled(group: ChannelGroup) -> bool:
+        others = {node.op_type for node in group.readers if node.name not in convolutions}
+        return (
+            all(x.name in convolutions and stored >= {*x.input[1:]} for x in group.makers)
+            and len({len(convolutions[node.name].weight.values) for node in group.makers}) == 1
+            and any(node.name in convolutions for node in group.readers)
+            and others <= {"HardSigmoid", "Shape"}
+        )
 
-    groups, seen = [], set[str]()
-    for layer in convolutions.values():
-        if (name := layer.weight.nodes[0].output[0]) not in seen:
-            group, is_closed = grown(name)
-            seen.update(group.tensors)
-            groups += [group] * (is_closed and bool(group.readers))
-    return groups
+    outputs = [layer.weight.nodes[0].output[0] for layer in convolutions.values()]
+    return [*filter(can_be_scaled, channel_groups(graph, outputs, carried))]
 
 
 def equalize(
@@ -97,21 +70,24 @@ def equalize(
     """
     scaled, floors = {each: each for each in layers}, {}
     before: dict[str, NodeProto] = {}  # by the name of a gate, the Mul that precedes it
-    users = users_of(graph)
+    users, convolutions = users_of(graph), _convolutions(layers)
     for group in groups:
+        makers = [convolutions[node.name] for node in group.makers]
+        readers = [convolutions[node.name] for node in group.readers if node.op_type == "Conv"]
         ends = {name: _ends(extremes[name], users[name]) for name in group.tensors}
         sizes = torch.stack([each.abs().amax(0) for each in ends.values()])
         scales = (sizes / sizes.amax(1, keepdim=True).clamp_min(1e-30)).amax(0)
-        scales **= 1 if all(map(_is_depthwise, group.readers)) else _INTO_DENSE_LAYERS
+        scales **= 1 if all(map(_is_depthwise, readers)) else _INTO_DENSE_LAYERS
         # A gate's Mul holds these in 8 bits, so they must be exact there.
         scales = (scales * 255).ceil().clamp(_LEAST_SCALE, 255) / 255
-        for layer in group.makers:
+        for layer in makers:
             scaled[layer] = _with_outputs_divided(graph, scaled[layer], scales)
-        for layer in group.readers:
+        for layer in readers:
             scaled[layer] = _with_inputs_divided(scaled[layer], scales)
-        for gate in group.gates:
+        # A hard sigmoid needs the true values.
+        for gate in (node for node in group.readers if node.op_type == "HardSigmoid"):
             floors[gate.input[0]] = (ends[gate.input[0]][0] / scales).min().item()
-            axes = group.makers[0].weight.values.ndim - 2
+            axes = makers[0].weight.values.ndim - 2
             before[gate.name] = scaled_for_gate(graph, gate, scales.numpy(), axes)
     stored = {each.name: each for each in graph.initializer}
     for weight in (new.weight for old, new in scaled.items() if new is not old):

@@ -237,12 +237,12 @@ def pool_means(graph: GraphProto, images: set[str]) -> None:
 
 def _split_gemms(graph: GraphProto) -> None:
     """Rewrite each Gemm as MatMul and Add, since the 4-bit and dynamic kernels take no Gemm."""
-    constants, nodes = {each.name: each for each in graph.initializer}, []
-    for node in graph.node:
+    constants = {each.name: each for each in graph.initializer}
+    write = ConstantWriter(graph, "gemm_product")
+    for node in write.rewriting():
         attributes = {"alpha": 1, "beta": 1, "transA": 0} | attributes_of(node)
         is_plain = (attributes["alpha"], attributes["beta"], attributes["transA"]) == (1, 1, 0)
         if node.op_type != "Gemm" or not is_plain or node.input[1] not in constants:
-            nodes.append(node)
             continue
         x, weight, *bias = filter(None, node.input)
         if attributes.get("transB"):
@@ -250,8 +250,8 @@ def _split_gemms(graph: GraphProto) -> None:
                 add_constant(graph, f"{weight}_T", numpy_helper.to_array(constants[weight]).T)
                 constants[f"{weight}_T"] = graph.initializer[-1]
             weight += "_T"
-        product = f"{node.output[0]}_product" if bias else node.output[0]
-        nodes.append(helper.make_node("MatMul", [x, weight], [product]))
-        nodes += [helper.make_node("Add", [product, each], node.output) for each in bias]
-    replace_all(graph.node, nodes)
+        if bias:
+            write("Add", write("MatMul", x, weight), *bias, output=node.output[0])
+        else:
+            write("MatMul", x, weight, output=node.output[0])
     drop_unused(graph)

@@ -7,9 +7,9 @@ transposes and two calls.
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto
 
-from secateurs._graph.onnx.protos import attributes_of, replace_all
+from secateurs._graph.onnx.protos import attributes_of
 from secateurs._runtimes.onnxruntime.quantize.attention import Shapes
 from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter, drop_unread_nodes
 from secateurs._runtimes.onnxruntime.quantize.patterns import Patterns
@@ -29,22 +29,22 @@ class _Projection(NamedTuple):
 
 def fuse_projections(graph: GraphProto, shapes: Shapes) -> None:
     """Replace each `MultiHeadAttention` that alone reads three equally wide layers on one input."""
-    fuser, nodes = _Fuser(graph, shapes), list[NodeProto]()
-    for node in graph.node:
-        nodes += (node.op_type == "MultiHeadAttention" and fuser.replacement(node)) or [node]
-    replace_all(graph.node, nodes)
+    write = ConstantWriter(graph, "projections_")
+    fuser = _Fuser(graph, shapes, write)
+    for node in write.rewriting():
+        if node.op_type == "MultiHeadAttention":
+            fuser.fuse(node)
     drop_unread_nodes(graph)
 
 
 class _Fuser:
-    def __init__(self, graph: GraphProto, shapes: Shapes) -> None:
-        self._graph, self._shapes = Patterns(graph), shapes
-        self._write = ConstantWriter(graph, "projections_")
+    def __init__(self, graph: GraphProto, shapes: Shapes, write: ConstantWriter) -> None:
+        self._graph, self._shapes, self._write = Patterns(graph), shapes, write
         # Layers may share their weights, and they mostly share a mask.
         self._joined: dict[tuple[str, ...], list[str]] = {}
         self._masks: dict[str, str] = {}
 
-    def replacement(self, attention: NodeProto) -> list[NodeProto]:
+    def fuse(self, attention: NodeProto) -> None:
         bias, readers = "".join(attention.input[3:]), [1, 1, 1]
         if spread := self._graph.inputs(bias, "Expand"):
             # `fuse_attention` has spread one row over the queries, for which it reads their shape.
@@ -52,19 +52,16 @@ class _Fuser:
         layers = [*filter(None, map(self._projection, attention.input, readers))]
         forms = {(x.source, self._graph.array(x.weight).shape) for x in layers}
         if len(layers) < 3 or len(forms) > 1:
-            return []
+            return
         (quantized, step, zero), options, mask = layers[0].source, attributes_of(attention), ""
         if bias:
             if (hidden := self._hidden_value(bias)) is None:
-                return []
+                return
             mask, options["mask_filter_value"] = self._mask(bias, quantized), hidden
         weight, scale, zero_point, offset = self._side_by_side(layers)
         inputs = quantized, weight, offset, step, scale, mask, zero, zero_point
-        kernel = helper.make_node(
-            "QAttention", inputs, attention.output, attention.name, domain="com.microsoft"
-        )
-        kernel.attribute.extend(helper.make_attribute(*each) for each in options.items())
-        return [*self._write.take_nodes(), kernel]
+        options["domain"] = "com.microsoft"
+        self._write("QAttention", *inputs, output=attention.output[0], **options)
 
     def _projection(self, name: str, readers: int) -> _Projection | None:
         """Match what ONNX Runtime's dynamic quantizer writes."""

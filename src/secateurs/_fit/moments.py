@@ -143,6 +143,11 @@ def column_scales(squares: Tensor) -> Tensor:
     return (spread + 1e-4 * spread.mean(-1, keepdim=True)).clamp_min(1e-30).sqrt()
 
 
+def damping_for(columns: int, rows: float) -> float:
+    """Return the damping of a correlation matrix. Few rows overestimate the correlations."""
+    return 0.01 + 0.1 * columns / max(rows, 1)
+
+
 def damped_cholesky(matrix: Tensor, damping: float) -> Tensor:
     """Factor `matrix + damping * I`, with more damping if rounding has made it indefinite."""
     # The diagonal is changed and put back, since a copy of a wide matrix would set the peak memory.

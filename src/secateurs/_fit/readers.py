@@ -10,14 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateurs._fit.moments import centred, centred_rows, column_scales, damped_cholesky
+from secateurs._fit.moments import (
+    centred,
+    centred_rows,
+    column_scales,
+    damped_cholesky,
+    damping_for,
+)
 from secateurs._fit.statistics import LayerStatistics
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.replay import Program
 from secateurs._graph.trace.sites import Site
 from secateurs._graph.trace.tails import offset_of
 
-_DAMPING = 0.01
 _WIDEST_BLOCK = 2048
 
 
@@ -97,8 +102,7 @@ def _blocks(columns: Tensor, units: int, widest: int) -> Tensor:
 def _matrices(gram: Tensor, weight: Tensor, stats: LayerStatistics, refitted: bool) -> ObsMatrices:
     scales = column_scales(gram.diagonal(dim1=1, dim2=2))
     if refitted:
-        # With few rows for each column, correlations are overestimated, so damp more.
-        damping = _DAMPING + 0.1 * gram.shape[1] / max(stats.count, 1)
+        damping = damping_for(gram.shape[1], stats.count)
         correlation = gram.div_(scales[:, None]).div_(scales[:, :, None])
         inverse = torch.cholesky_inverse(damped_cholesky(correlation, damping))
     else:

@@ -9,13 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateurs._fit.moments import Gram, column_scales, damped_cholesky
+from secateurs._fit.moments import Gram, column_scales, damped_cholesky, damping_for
 from secateurs._fit.readers import weighted_matrix
 from secateurs._fit.statistics import LayerStatistics
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.factored import break_even
-
-_DAMPING = 0.01
 
 
 def rank_losses(analysis: Analysis, key: str, stats: LayerStatistics) -> np.ndarray:
@@ -34,7 +32,7 @@ def input_root(inputs: Gram, count: float) -> Tensor:
     if count < len(scales) or inputs.rows() is not None:
         return scales
     gram = inputs.total()[:, :-1, :-1]
-    damping = _DAMPING + 0.1 * len(scales) / count
+    damping = damping_for(len(scales), count)
     return scales[:, None] * damped_cholesky(gram / scales / scales[:, None], damping)[0]
 
 

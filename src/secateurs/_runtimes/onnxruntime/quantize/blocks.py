@@ -72,7 +72,7 @@ class StoredMatrix:
         write = self.write
         codes, steps, zeros = (self._as_float(write("Gather", each, ids)) for each in self.names)
         if code_bits(self.type) == 8 and self.type.block == self.columns:
-            # Without a Reshape, the runtime still knows the shapes by which it fuses later nodes.
+            # A row is one block, so nothing is reshaped and the runtime can still infer the shapes.
             write("Mul", write("Sub", write("Squeeze", codes, [-2]), zeros), steps, output=output)
         else:
             shape = write("Concat", write("Shape", ids), [self.columns], axis=0)

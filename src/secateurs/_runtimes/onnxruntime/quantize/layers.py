@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data.calls import Call
-from secateurs._fit.moments import column_scales
+from secateurs._fit.moments import column_scales, damping_for
 from secateurs._fit.rounding import compensation, with_balanced_errors, with_compensation
 from secateurs._fit.statistics import LayerStatistics
 from secateurs._fit.weight_types import Rounded, WeightType, to_nearest
@@ -76,14 +76,13 @@ class FileLayer:
         """Round the weight in the best way that the statistics allow."""
         if self.statistics is None:
             return self.nearest(kind)
-        matrix = self.weight.matrix
-        columns_each_row = matrix.shape[2] / self.statistics.count
-        if columns_each_row > 2 or self.statistics.inputs.rows() is not None:
+        matrix, count = self.weight.matrix, self.statistics.count
+        if matrix.shape[2] > 2 * count or self.statistics.inputs.rows() is not None:
             taps = self.weight.kernel_size
             return with_balanced_errors(matrix, kind, self._input_importance, taps)
         gram = self.statistics.inputs.total()[:, :-1, :-1].cpu()
         gram = gram.div_(self._scales[..., None, :]).div_(self._scales[..., None])
-        how = compensation(gram, kind.tile, 0.01 + 0.1 * columns_each_row)
+        how = compensation(gram, kind.tile, damping_for(matrix.shape[2], count))
         return with_compensation(matrix, kind, how)
 
     def mean_effect(self, change: Tensor) -> Tensor:

@@ -54,14 +54,13 @@ def choose_smoothing(
         losses = [[_loss(layer, ends, scales, bits) for layer in own] for scales in options]
         number = int(np.nan_to_num(np.sum(losses, 1), nan=np.inf).argmin())
         plain[name], best[name] = losses[0], (options[number], losses[number])
-    whole, chosen = sum(map(sum, plain.values())), {}
-    for name, (scales, losses_after) in best.items():
+    whole, chosen, predicted = sum(map(sum, plain.values())), {}, dict[FileLayer, float]()
+    for name, (scales, after) in best.items():
         is_free = _norm_before(graph, name, users[name], _nodes_of(readers[name])) is not None
-        if sum(plain[name]) - sum(losses_after) > (0 if is_free else _WORTH_A_NODE * whole):
+        if sum(plain[name]) - sum(after) > (0 if is_free else _WORTH_A_NODE * whole):
             chosen[name] = scales
-    final = {name: best[name][1] if name in chosen else plain[name] for name in readers}
-    pairs = (zip(readers[name], final[name], strict=True) for name in readers)
-    return Smoothing(chosen, {layer: loss for each in pairs for layer, loss in each})
+        predicted.update(zip(readers[name], after if name in chosen else plain[name], strict=True))
+    return Smoothing(chosen, predicted)
 
 
 def divide_inputs(graph: GraphProto, smoothing: Smoothing, layers: Sequence[FileLayer]) -> None:

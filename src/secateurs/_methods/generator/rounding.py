@@ -21,7 +21,7 @@ from secateurs._fit.moments import Gram
 from secateurs._fit.precision import rounded_products
 from secateurs._fit.repair.refit import is_for_validation
 from secateurs._fit.repair.ridge import Fold, best_fit
-from secateurs._fit.tiled_rounding import Compensation, compensation, with_compensation
+from secateurs._fit.rounding import Compensation, compensation, with_compensation
 from secateurs._fit.weight_types import Rounded, Scales, WeightType, to_nearest
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._methods.generator.decisions import DecoderEdit

@@ -62,7 +62,9 @@ def check_onnx(result, inputs, folder):
 @contextmanager
 def without_onnx():
     """The export takes nearly all the time of a save."""
-    refusal = mock.patch("secateurs._store.result.export", side_effect=ExportError("Left out."))
+    refusal = mock.patch(
+        "secateurs._runtimes.onnxruntime.artifact.export", side_effect=ExportError("Left out.")
+    )
     with refusal, pytest.warns(UserWarning, match="no model.onnx"):
         yield
 

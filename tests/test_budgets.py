@@ -114,12 +114,12 @@ def test_an_unreachable_budget_carries_the_closest_result(machine, budget):
 
 @pytest.mark.parametrize("error", [0.35, 2.5])
 @pytest.mark.parametrize("number", [0, 1])
-def test_one_stray_timing_does_not_change_the_cut(machine, number, error):
-    steady = shrink(*WIDE, speedup=2)
-    machine.errors = {len(machine.timed) + number: error}
-    disturbed = shrink(*WIDE, speedup=2)
-    assert disturbed.plan.kept == steady.plan.kept
-    assert disturbed.report.to_dict()["speedup"] == steady.report.to_dict()["speedup"]
+def test_one_stray_timing_leaves_the_result_just_as_close_to_the_budget(machine, number, error):
+    machine.errors = {number: error}
+    result = shrink(*WIDE, speedup=2)
+    true_speedup = machine.true_speedup(size(result.model) / size(WIDE[0]))
+    assert 2 <= true_speedup == pytest.approx(result.report.to_dict()["speedup"])
+    assert true_speedup <= 2.2
 
 
 def test_a_budget_beyond_the_layers_share_of_the_time_is_foreseen(machine, capsys):

@@ -71,7 +71,9 @@ def test_augment_changes_what_training_sees():
     for folder, flag in {"plain": "", "varied": "--augment auto"}.items():
         images = np.random.default_rng(0).normal(size=(48, 3, 16, 16)).astype(np.float32)
         np.savez("data.npz", images=images)
-        assert run(f"{SHRINK} --macs 0.5 --steps 30 {flag} -o {folder}").exit_code == 0
+        assert (
+            run(f"{SHRINK} --macs 0.5 --methods prune --steps 30 {flag} -o {folder}").exit_code == 0
+        )
     assert not same_weights(*(sec.load(each, ResidualNet()) for each in ("plain", "varied")))
 
 
@@ -95,7 +97,7 @@ def test_shrink_saves_once_and_again_only_by_force():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("-o small", "no budget"),
+        ("-o small", "Give a budget"),
         ("--macs 2 -o small", "--macs must be"),
         ("--macs 0.5 -o small --protect heed", "--protect heed matches no module"),
         ("--macs 0.5 -o small --uniform", "--uniform makes a cut"),
@@ -128,15 +130,6 @@ def test_messages_name_options_as_the_caller_spells_them():
         assert (can_pass("methods"), can_pass("runtime")) == (True, False)
     assert spellings() == ["eval_data=", "methods=('a', 'b')", "runtime='torch'"]
     assert can_pass("runtime")
-
-
-@pytest.mark.parametrize(("flag", "passed"), [("", None), ("--methods prune", ("prune",))])
-def test_shrink_passes_on_methods_only_if_they_were_typed(monkeypatch, flag, passed):
-    def shrink(*_, **options):
-        raise sec.SecateursError(f"methods: {options.get('methods')}")
-
-    monkeypatch.setattr("secateurs._cli.commands.shrink.shrink", shrink)
-    assert f"methods: {passed}" in run(f"{SHRINK} --macs 0.5 -o small {flag}").stderr
 
 
 def test_a_saved_result_knows_the_order_of_its_columns():

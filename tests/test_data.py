@@ -152,7 +152,9 @@ def test_examples_of_different_lengths():
     model = Net(lambda self, x: self.net(x).mean(1), net=mlp(8, 32, 3))
     data = [torch.randn(5, length, 8) for length in [3, 4, 9, 4, 4, 20] * 4]
     report = shrink(model, data, macs=0.5).report.to_dict()
-    assert report["target"]["inputs"] == "(float32[1, 4, 8])"
+    assert (
+        report["target"]["inputs"] == "of 8 calls, from (float32[1, 3, 8]) to (float32[1, 20, 8])"
+    )
     assert report["candidate"]["macs"] <= report["original"]["macs"] / 2
 
 

@@ -36,7 +36,7 @@ def no_long_work(monkeypatch):
         ([X], {"unpack": "image"}, "two keys"),
         ((X, torch.zeros(39)), {}, r"\[40, 39\] rows"),
         (X.index_fill(0, torch.tensor([7]), torch.nan), {}, "NaN"),
-        (X, {"macs": None}, "no budget"),
+        (X, {"macs": None}, "needs a budget"),
         (X, {"speedup": 0.5}, "speedup must be above 1"),
         (X, {"speedup": "2"}, "speedup must be"),
         (X, {"macs": 2}, "macs must be the share to keep"),

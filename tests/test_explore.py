@@ -73,7 +73,7 @@ def test_results_lie_on_disk_until_their_model_is_read(machine):
 
 
 def test_pick_takes_the_least_drop_or_under_max_drop_alone_the_fastest(frontier):
-    second, third = frontier.results[1:3]
+    second, third = frontier.results[-3:-1]
     picked = frontier.pick(speedup=merits(second)[0])
     assert picked == second
     assert picked.report.to_dict()["budget_met"]

@@ -19,6 +19,7 @@ from secateurs._data.decoders import Passage
 from secateurs._inputs.passages import PassageReader
 from secateurs._methods.generator import rounding
 from secateurs._progress import Progress
+from secateurs._runtimes.generation import Vocabulary
 from secateurs._runtimes.llamacpp.session import open_gguf
 from secateurs._runtimes.llamacpp.vocabulary import pieces_of
 from secateurs._runtimes.onnxruntime.cached.session import open_decoder
@@ -68,7 +69,7 @@ def deployed_bytes(folder):
 def test_a_size_budget_is_used_up_and_the_folder_runs(target, tmp_path):
     model = lm.decoder(width=128).bfloat16()
     before = copy.deepcopy(model.state_dict())
-    result = shrink(model, target, size_mb=0.29)
+    result = shrink(model, target, size_mb=0.29, show_examples=True)
     result.save(tmp_path)
     report = result.report.to_dict()
     assert 0.28e6 < deployed_bytes(tmp_path) == pytest.approx(report["candidate"]["size_mb"] * 1e6)
@@ -236,7 +237,7 @@ def test_a_model_that_starts_to_loop_does_not_pass(script, verdict, monkeypatch)
         [Passage(torch.arange(9), 3)] * 6,
         Progress(False),
     )
-    answers = [*audit.answer_prompts(sides, passages, None, (), 100, shown)]
+    answers = [*audit.answer_prompts(sides, passages, Vocabulary(None, 99, None, []), 100, shown)]
     figures = audit.quality_figures(
         audit.score_tokens(*sides, passages, shown), answers, "divergence", 0.01
     )

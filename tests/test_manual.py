@@ -47,7 +47,7 @@ def test_the_page_on_training(capsys):
 
 
 def test_the_page_on_explore(monkeypatch):
-    monkeypatch.setattr("secateurs._search.along_frontier._MOST_RESULTS", 1)
+    monkeypatch.setattr("secateurs._api.exploring._MOST_RESULTS", 1)
     Machine(monkeypatch)
     photos(Path("photos"), each=8)
     (printed,) = follow("explore.md", {r"timm:\S+": timm_model(Path("resnet"))})

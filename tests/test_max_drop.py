@@ -92,7 +92,7 @@ def test_label_noise_does_not_cost_a_precision_that_loses_nothing():
     model = noisy_classifier()
     (x, labels), options = labelled(model, 2000, 0), {"methods": ["int8"], "progress": False}
     quantized = sec.shrink(model, x[:200], eval_data=x[:2], speedup=2, **options)
-    file = OnnxModule(quantized._exported.file, sec.Target())
+    file = OnnxModule(quantized._artifact.exported.file, sec.Target())
     changed = torch.cat([*map(file, x.split(1))]).argmax(1) != model(x).argmax(1)
     # Each half of the held-out examples gets two changed predictions, both from right to wrong.
     labels[changed] = model(x[changed]).argmax(1)
@@ -134,7 +134,7 @@ def test_a_drop_that_is_not_a_number_misses_the_budget():
 def test_dynamic_int8_is_judged_at_the_timed_batch_size_and_worse_batches_are_named():
     model, (data, held) = mlp(16, 128, 4), (1.5 * torch.randn(2, 600, 16)).exp()
     result = sec.shrink(model, data, eval_data=held, speedup=2, methods=["int8"], progress=False)
-    file = OnnxModule(result._exported.file, sec.Target())
+    file = OnnxModule(result._artifact.exported.file, sec.Target())
     alone, together, expected = torch.cat([*map(file, held.split(1))]), file(held), model(held)
     errors = [((each - expected).norm() / expected.norm()).item() for each in (alone, together)]
     assert errors[1] > 2 * errors[0]

@@ -44,11 +44,11 @@ def weight_bytes(artifact, folder):
 
 
 @pytest.fixture(scope="module", params=TARGETS)
-def parts(request, trained):
-    """The allocator and the evaluator with which `shrink` would search."""
+def space(request, trained):
+    """The space that `shrink` would search."""
 
-    def stop(*arguments):
-        raise SearchReachedError(*arguments[:2])
+    def stop(trials, _):
+        raise SearchReachedError(trials.space)
 
     # On a CPU, "auto" leaves float16 out.
     methods = ["auto", "float16"] if request.param == "onnxruntime" else "auto"
@@ -56,15 +56,15 @@ def parts(request, trained):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SearchReachedError) as caught:
         patch.setattr("secateurs._api.shrink.search", stop)
         sec.shrink(trained[0], trained[1][:120], size_mb=0.02, **options)
-    return caught.value.args
+    return caught.value.args[0]
 
 
 def relative_error(found, expected):
     return ((found[0] - expected[0]).norm() / expected[0].norm()).item()
 
 
-def test_a_runtime_runs_sizes_and_times_the_original(parts, trained, tmp_path):
-    baseline = parts[1].baseline
+def test_a_runtime_runs_sizes_and_times_the_original(space, trained, tmp_path):
+    baseline = space.baseline
     runtime, artifact, call = baseline.runtime, baseline.artifact, Call((trained[1][:5],), {})
     expected = call.outputs(trained[0])
     assert relative_error(artifact.predictor(True)(call), expected) < 1e-4
@@ -81,48 +81,45 @@ def test_a_runtime_runs_sizes_and_times_the_original(parts, trained, tmp_path):
 @pytest.mark.parametrize(
     "kind", [each for each in METHODS if not each.adapts], ids=lambda kind: kind.__name__
 )
-def test_a_method_on_a_runtime(parts, kind, trained, tmp_path):
-    allocator, evaluator = parts
-    method = next((each for each in allocator.methods if type(each) is kind), None)
-    if conflict := kind.conflict(evaluator.baseline.runtime, False, None):
+def test_a_method_on_a_runtime(space, kind, trained, tmp_path):
+    method = next((each for each in space.methods if type(each) is kind), None)
+    if conflict := kind.conflict(space.baseline.runtime, False, None):
         assert method is None
         assert kind.name in conflict
         return
-    decisions = allocator.decisions_of(method)
+    decisions = space.decisions_of(method)
     assert len({each.key for each in decisions}) == len(decisions) > 0
     for decision in decisions:
         assert (np.diff(decision.options) > 0).all()
         assert (np.diff(decision.losses) <= 1e-9).all()
         assert decision.losses[-1] == 0
-    assert not allocator.uncut({each.key: each.options[-1] for each in decisions}).edit.methods
+    assert not space.edit({each.key: each.options[-1] for each in decisions}).methods
 
     # The largest decision, at an option in the middle.
     decision = max(decisions, key=lambda each: len(each.options))
     config = {decision.key: int(decision.options[(len(decision.options) - 1) // 2])}
-    proposal = allocator.uncut(config)
-    candidate = evaluator.evaluate(proposal)
-    assert candidate.edit.methods == [kind.name]
-    assert candidate.edit.is_cut == kind.cuts
+    edit, candidate = space.edit(config), space.finish(config)
+    assert candidate.figures.compression.methods == (kind.name,)
+    assert edit.is_cut == kind.cuts
     (files := tmp_path / "files").mkdir()
-    after, before = (weight_bytes(x.artifact, files) for x in (candidate, evaluator.baseline))
+    after, before = (weight_bytes(x.artifact, files) for x in (candidate, space.baseline))
     assert after < 0.97 * before
-    assert same_weights(evaluator.baseline.analysis.model, trained[0])
+    assert same_weights(space.baseline.analysis.model, trained[0])
 
     call = Call((trained[1][300:],), {})
     outputs = candidate.artifact.predictor(True)(call)
     error = relative_error(outputs, call.outputs(trained[0]))
-    assert error == pytest.approx(candidate.divergence**0.5, rel=0.5)
-    unrepaired = relative_error(call.outputs(proposal.edit.unrepaired()), call.outputs(trained[0]))
+    assert error == pytest.approx(space.loss(candidate) ** 0.5, rel=0.5)
+    unrepaired = relative_error(call.outputs(edit.unrepaired()), call.outputs(trained[0]))
     assert 0 < error < (0.8 * unrepaired if kind.cuts else 0.1)
     if kind.cuts:
-        repaired, problem = candidate.repaired, allocator.problem(None)
+        repaired, problem = space.repaired(config), space.problem(space.baseline.artifact, 1, True)
         assert relative_error(outputs, call.outputs(repaired.model)) < 1e-4
-        options = [config.get(each.key, each.options[-1]) for each in problem.decisions]
+        options = [config.get(each.key, each.curve.widths[-1]) for each in problem.variables]
         predicted = problem.costs[PARAMS](np.array(options))
         assert predicted == pytest.approx(size(repaired.model), rel=0.01)
         report = sec.Report({"original": {}, "candidate": {}, "notes": []})
-        if candidate.artifact.exported:
-            sec.Result(
-                repaired.model, repaired.plan, report, call, candidate.artifact.exported
-            ).save(tmp_path / "small")
-            assert same_weights(sec.load(tmp_path / "small", trained[0]), repaired.model)
+        sec.Result(repaired.model, repaired.plan, report, candidate.artifact).save(
+            tmp_path / "small"
+        )
+        assert same_weights(sec.load(tmp_path / "small", trained[0]), repaired.model)

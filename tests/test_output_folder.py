@@ -101,22 +101,14 @@ def test_a_users_file_of_the_same_name_stays_and_ours_is_not_lost(tmp_path, name
     assert not (tmp_path / "from-secateurs").exists()
 
 
-def test_a_folder_from_a_release_without_the_list(tmp_path):
+def test_a_folder_without_the_list_loses_nothing_but_its_plan_and_weights(tmp_path):
     shutil.copytree(RELEASED / "format-1", tmp_path, dirs_exist_ok=True)
     (tmp_path / "example.json").unlink()
-    preprocessing = json.loads((RELEASED / "0.1.0/preprocessing.json").read_text())
-    write(tmp_path, [*EXTRAS, "report.html", "processor/tokenizer_config.json"], "old")
-    write(tmp_path, users := ["notes", "processor/notes"], "user")
-    (tmp_path / "preprocessing.json").write_text(json.dumps(preprocessing | {"processor": True}))
-    assert save(tmp_path, "new") == []
-    assert origins(tmp_path) == dict.fromkeys(CORE, "new") | dict.fromkeys(users, "user")
-
-
-def test_a_users_preprocessing_in_a_folder_without_the_list_stays(tmp_path):
-    write(tmp_path, CORE, "old")
-    write(tmp_path, users := EXTRAS[2:], "user")
-    assert len(save(tmp_path, "new")) == 2
-    assert origins(tmp_path) == dict.fromkeys(CORE, "new") | dict.fromkeys(users, "user")
+    write(tmp_path, unknown := ["report.json", "model.onnx", "notes"], "old")
+    assert len(save(tmp_path, "new", ["report.json"])) == 2
+    found = origins(tmp_path)
+    assert [found[name] for name in unknown] == ["old"] * 3
+    assert found["plan.json"] == found["from-secateurs/report.json"] == "new"
 
 
 def test_a_save_that_a_release_left_between_its_two_renames(tmp_path):
@@ -190,23 +182,23 @@ def run(tmp_path, monkeypatch, quick_timing):
     monkeypatch.chdir(tmp_path)
     np.save("data.npy", torch.randn(60, 4).numpy())
     # An export takes seconds, and these tests do not look at it.
-    monkeypatch.setattr("secateurs._store.result._onnx_file", no_export)
+    monkeypatch.setattr("secateurs._runtimes.onnxruntime.artifact.export", no_export)
     return lambda line: CliRunner().invoke(app, line.split())
 
 
-def no_export(*_):
+def no_export(*_, **__):
     raise ExportError("Skipped.")
 
 
 def during_the_work(monkeypatch, action):
-    work = command.shrink
+    work = command.run_shrink
 
     def interrupted(*args, **kwargs):
-        monkeypatch.setattr(command, "shrink", work)
+        monkeypatch.setattr(command, "run_shrink", work)
         action()
         return work(*args, **kwargs)
 
-    monkeypatch.setattr(command, "shrink", interrupted)
+    monkeypatch.setattr(command, "run_shrink", interrupted)
 
 
 def test_a_second_run_is_refused_before_its_work(run, monkeypatch):

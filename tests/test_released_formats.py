@@ -61,7 +61,7 @@ def original_of(folder):
 def test_a_released_frontier_opens():
     frontier = open_frontier(Path(__file__).with_name("released") / "frontier-1")
     assert [each.drop > 0 for each in frontier.points.values()] == [True, True]
-    assert len(frontier.trials) == 2
+    assert len(frontier.visits) == 2
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

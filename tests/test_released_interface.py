@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered and wrote. Later releases may add to it, and change none of it."""
+"""What releases have offered and written. Later ones add to it, and change only what they list."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,16 @@ from secateurs._inputs.models.preprocessing import saved_preprocessing
 pytestmark = pytest.mark.usefixtures("quick_timing")
 
 RELEASE = Path(__file__).with_name("released") / "0.1.0"
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+INTERFACE = json.loads((RELEASE.with_name("0.2.0") / "interface.json").read_text())
+# The defaults whose upgrade steps CHANGELOG.md gives.
+for name, option, default in [
+    ("shrink", "methods", "'auto'"),
+    ("Target.__init__", "portable", "True"),
+]:
+    next(x for x in INTERFACE["signatures"][name] if x["name"] == option)["default"] = default
+for command in ("shrink", "explore"):
+    INTERFACE["commands"][command]["--methods"]["default"] = "auto"
+    INTERFACE["commands"][command]["--portable"]["default"] = "True"
 REPORTS = sorted(RELEASE.glob("**/report*.json"))
 
 

@@ -51,7 +51,7 @@ def test_max_drop_is_in_mrr_on_whole_queries():
 
 
 def test_what_the_metric_cannot_read_is_refused_before_the_work(monkeypatch):
-    monkeypatch.delattr("secateurs._api.traced_job.analyse")
+    monkeypatch.delattr("secateurs._api.traced_inputs.analyse")
     model, pairs, labels, queries = ranking_job()
     for options, message in [
         ({"metric": "mrr"}, "queries="),

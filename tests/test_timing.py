@@ -37,7 +37,7 @@ def taking(monkeypatch):
 
             def run():
                 nonlocal now
-                now += own * (1 + now)
+                now += own * (1 + now / 10)
 
             return [run]
 
@@ -105,10 +105,10 @@ def test_a_brief_timing_opens_each_model_once_and_keeps_to_its_time(monkeypatch)
     def opener(seconds):
         return lambda: opened.append(seconds) or [lambda: calls.append(seconds)]
 
-    _, timing = time_briefly([opener(0.02), opener(0.005)], seconds=1)
-    assert (timing.speedup, timing.latency_ms) == pytest.approx((4, 5))
-    assert opened == [0.02, 0.005]
-    assert 1 <= sum(calls) < 1.25  # three whole rounds
+    _, timing = time_briefly([opener(0.002), opener(0.0005)], seconds=1)
+    assert (timing.speedup, timing.latency_ms) == pytest.approx((4, 0.5))
+    assert opened == [0.002, 0.0005]
+    assert 1 <= sum(calls) < 1.3  # Each of three blocks ends its round of 0.1 s.
 
 
 def form(groups=1, transposed=False, rank=2):
@@ -220,7 +220,7 @@ def test_measure_takes_modules_and_files_in_lists_and_mappings(tmp_path, quick_t
         ([], "at least one"),
         (mlp(4, 2), "list or a mapping"),
         (["absent.onnx"], "no ONNX file"),
-        ([__file__], "does not run"),
+        ([__file__], "does not open"),
     ],
 )
 def test_measure_names_the_cause(models, cause):

@@ -124,7 +124,7 @@ class TracedJob:
 
         stages = self._extensions.stages(baseline, workdir)
         self._space = TracedSpace(
-            [each(baseline, budget) for each in usable], baseline, budget, stages, self._pace
+            [each(baseline, budget) for each in usable], baseline, budget, stages
         )
         trials = Trials(self._space, runtime, budget, self._pace, workdir, progress)
         if TIME in budget.limited and {each.name for each in usable} == {"prune"}:

@@ -195,7 +195,7 @@ def require_faithful(artifact: GeneratorArtifact, reference: Scorer, passage: Pa
     divergence = (expected.exp() * (expected - torch.stack(found).log_softmax(1))).sum(1).mean()
     if not divergence <= _FAITHFUL:
         raise SecateursError(
-            f"{artifact.runtime.file_names[0]} cannot express this model: in float, its "
+            f"{artifact.file_name} cannot express this model: in float, its "
             f"predictions diverge from PyTorch's by {divergence:.3g} nats. The model has a step "
             "that the format lacks. Use ONNX Runtime without new_tokens, which exports any "
             "forward pass."

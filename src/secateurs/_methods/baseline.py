@@ -117,7 +117,8 @@ def build_original(
     if target.inputs is not None:
         call = as_call(target.inputs, model, analysis.call.forward).fresh()
         workload = replace(workload, calls=[call])
-    checked_outputs(workload.calls[0], throwaway(model))
+    for call in workload.calls:
+        checked_outputs(call, throwaway(model))
     try:
         return runtime, runtime.build(model, workload), []
     except ExportError as error:

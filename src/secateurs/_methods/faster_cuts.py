@@ -25,14 +25,14 @@ def preferring_fast_cuts(problem: Problem, nominal: Problem, limits: Shares) -> 
     def time_of(config: Config) -> float:
         return nominal.costs[TIME](options(config)) / nominal.costs[TIME](nominal.whole)
 
-    plain = allocate(problem, limits, {})
-    if not (plain.fits and plain.loss({}) > 0):
+    plain = allocate(problem, limits)
+    if not (plain.fits and plain.loss > 0):
         return problem
     best, time = problem, time_of(plain.config)
-    least = plain.loss({}) * time**_TIME_EXPONENT
+    least = plain.loss * time**_TIME_EXPONENT
     while True:
         time *= _STEP
-        first = allocate(nominal, {TIME: time}, {})
+        first = allocate(nominal, {TIME: time})
         # A cut below the budget's MACs would be faster only because it is deeper.
         if not first.fits or first.shares[MACS] < limits[MACS]:
             return best
@@ -40,8 +40,8 @@ def preferring_fast_cuts(problem: Problem, nominal: Problem, limits: Shares) -> 
         bounded = replace(
             problem, variables=[replace(x, curve=x.curve.up_to(n)) for x, n in bounds]
         )
-        found = allocate(bounded, limits, {})
-        if not (found.fits and found.loss({}) <= _MOST_LOSS * plain.loss({})):
+        found = allocate(bounded, limits)
+        if not (found.fits and found.loss <= _MOST_LOSS * plain.loss):
             return best
-        if (score := found.loss({}) * time_of(found.config) ** _TIME_EXPONENT) < least:
+        if (score := found.loss * time_of(found.config) ** _TIME_EXPONENT) < least:
             best, least = bounded, score

@@ -21,7 +21,6 @@ from secateurs._report.figures import Figures, merged
 from secateurs._runtimes.protocol import Artifact, ModuleArtifact, QuantizationError
 from secateurs._search.allocator import Config, Problem, Variable
 from secateurs._search.budget import MACS, PARAMS, SIZE, TIME, Budget
-from secateurs._search.pace import Pace
 from secateurs._search.solver import LossCurve
 from secateurs._search.space import Candidate
 
@@ -47,13 +46,11 @@ class TracedSpace:
         baseline: Baseline,
         budget: Budget,
         stages: Stages,
-        pace: Pace,
     ) -> None:
         self.methods, self.baseline, self.budget = methods, baseline, budget
-        self.stages, self.pace, self.analysis = stages, pace, baseline.analysis
+        self.stages, self.analysis = stages, baseline.analysis
         self.can_repair = any(each.repairs for each in methods)
-        is_wanted = stages.wants_repair or pace.clock.is_limited
-        self.prefers_no_repair = is_large(baseline.analysis) and not is_wanted
+        self.wants_repair, self.is_large = stages.wants_repair, is_large(baseline.analysis)
         self._say = baseline.progress.say
         self._decisions: dict[Method, list[Decision]] = {}
         self._locked: set[str] = set()

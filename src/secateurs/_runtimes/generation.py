@@ -126,8 +126,12 @@ class GeneratorArtifact(Artifact):
     def size(self) -> int:
         return sum(each.stat().st_size for each in self.folder.path.iterdir())
 
+    @property
+    def file_name(self) -> str:
+        return self.runtime.file_names[0]
+
     def generator(self) -> Generator:
-        return self.runtime.generator(self.folder.path / self.runtime.file_names[0], self.tokens)
+        return self.runtime.generator(self.folder.path / self.file_name, self.tokens)
 
     def runs(self, workload: Workload, at_its_best: bool = False) -> list[Run]:
         return decoding(self.generator, self.target, self.call.kwargs)

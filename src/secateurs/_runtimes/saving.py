@@ -42,8 +42,14 @@ class SaveOptions:
         if not isinstance(self.metadata, Mapping):
             raise SecateursError(f"metadata must be a mapping, but got {self.metadata!r}.")
 
+    @property
+    def changes_nothing(self) -> bool:
+        return not (
+            self.input_names or self.output_names or self.opset or self.metadata or self.call
+        )
+
     def require_none(self) -> None:
-        if self.input_names or self.output_names or self.opset or self.metadata or self.call:
+        if not self.changes_nothing:
             raise SecateursError(
                 "These files are finished for their runtime, so save them without options."
             )

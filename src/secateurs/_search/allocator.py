@@ -1,7 +1,7 @@
 """From limits on the predicted costs to the config that should lose least within them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -48,46 +48,35 @@ class Allocation:
     fits: bool = True  # If the limits are out of reach, it is the cut that comes closest.
 
     @property
-    def repaired_methods(self) -> set[str]:
-        return self.losses.keys() - self.reductions
+    def methods(self) -> frozenset[str]:
+        return frozenset(self.losses)
 
-    def loss(self, weights: Mapping[str, float]) -> float:
-        """Add up the methods' losses, each multiplied by its weight."""
-        losses = {name: weights.get(name, 1) * max(x, 0) for name, x in self.losses.items()}
+    @property
+    def needs_repair(self) -> bool:
+        return bool(self.methods - self.reductions)
+
+    @property
+    def loss(self) -> float:
         # Fewer pixels and fewer tokens use up the same redundancy, so their errors add up in full.
-        reduced = sum(losses[name] ** 0.5 for name in losses.keys() & self.reductions) ** 2
-        return reduced + sum(losses[name] for name in self.repaired_methods)
+        reduced = sum(self.losses[name] ** 0.5 for name in self.methods & self.reductions) ** 2
+        return reduced + sum(self.losses[name] for name in self.methods - self.reductions)
 
 
-def allocate(problem: Problem, shares: Shares, weights: Mapping[str, float]) -> Allocation:
-    """Return the cut that keeps at most these shares of the costs, and should lose least."""
-    fits = all(share >= 1 for share in shares.values())
-    if fits or not problem.variables:
-        return Allocation(fits=fits)
-    found = [mix := _solved(problem, shares, weights, set())]
-    # The solver adds losses up, which flatters a mix of reductions. So each is also tried alone.
-    if len(mixed := {name for name in problem.reductions if mix.losses.get(name)}) > 1:
-        found += [_solved(problem, shares, weights, mixed - {name}) for name in sorted(mixed)]
-    return min((x for x in found if x.fits), key=lambda each: each.loss(weights), default=mix)
-
-
-def _solved(
-    problem: Problem, shares: Shares, weights: Mapping[str, float], left_out: set[str]
+def allocate(
+    problem: Problem, shares: Shares, left_out: frozenset[str] = frozenset()
 ) -> Allocation:
-    variables, limits = problem.variables, problem.limits(shares)
-    curves = [
-        each.curve.fixed_at(-1)
-        if each.method in left_out
-        else replace(each.curve, losses=each.curve.losses * weights.get(each.method, 1))
-        for each in variables
-    ]
+    """Return the cut that keeps at most these shares of the costs, and should lose least."""
+    variables, limits = problem.variables, problem.limits(shares) if problem.variables else []
+    if not limits:
+        return Allocation(fits=all(share >= 1 for share in shares.values()))
+    curves = [x.curve.fixed_at(-1) if x.method in left_out else x.curve for x in variables]
     steps = {n: each.step for n, each in enumerate(variables) if each.step > 1}
     options = choose_in_steps(curves, limits, steps)
     config, losses = {}, dict[str, float]()
     lost = losses_at([each.curve for each in variables], options)
     for number in np.flatnonzero(options != problem.whole).tolist():
         config[variables[number].key], method = int(options[number]), variables[number].method
-        losses[method] = losses.get(method, 0) + float(lost[number])
+        losses[method] = losses.get(method, 0) + max(float(lost[number]), 0)
     kept = {
         name: cost(options) / max(cost(problem.whole), 1e-30)
         for name, cost in problem.costs.items()

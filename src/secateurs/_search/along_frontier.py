@@ -57,7 +57,7 @@ def _rung_at(
 ) -> Rung | None:
     """Return None if there is no time for it. A large model's first cut decides on repairs."""
     ladder, has_result = trials.ladder, any(each.divergence for each in visits)
-    if not (ladder.space.prefers_no_repair and any(x.curve != _UNCUT for x in visits)):
+    if not (ladder.prefers_no_repair and any(x.curve != _UNCUT for x in visits)):
         ladder.consider_repairs(ladder.rung(uncut, {cost: max(share, FIRST_SHARE)}), has_result)
     rung = ladder.rung(uncut, {cost: share})
     return rung if trials.pace.allows(rung.work) or not has_result else None

@@ -18,7 +18,7 @@ _DRIFT = 0.3
 # What a single rung adds of its own: kernels are faster at some widths, and a file has headers.
 _ROUGHNESS = {TIME: 0.03, "size": 0.0003}
 _NOISES = NOISE * 2.0 ** np.arange(-1, 4)  # that a machine may have. The timings tell which.
-_SHARES = np.geomspace(1, 1e-3, 2000)
+_LOG_SHARES = np.linspace(0, -20, 4001)  # at which the curve is drawn
 
 
 @dataclass(frozen=True)
@@ -51,19 +51,19 @@ class CostCurve:
         variance = _DRIFT**2 + NOISE**2 + self._roughness**2 - across @ self._inverse @ across
         return Estimate(mean, max(variance, 0) ** 0.5)
 
+    def surprises(self) -> list[float]:
+        """Return the standard errors by which each measured rung contradicts the others."""
+        return np.abs(self._weights / np.sqrt(self._inverse.diagonal())).tolist()
+
     def share_at(self, uncut: Rung, level: float) -> float:
         """Return the largest predicted share at which the curve has fallen to this level."""
-        logs = np.log(_SHARES)
-        fitted = self._smooth(uncut, logs) @ self._weights + logs + self._medians[uncut.key]
-        return float(
-            np.exp(
-                np.interp(
-                    self._roughness * (self._cost != TIME) - level,
-                    -np.minimum.accumulate(fitted),
-                    logs,
-                )
-            )
+        fitted = (
+            self._medians[uncut.key]
+            + _LOG_SHARES
+            + self._smooth(uncut, _LOG_SHARES) @ self._weights
         )
+        level -= 0 if self._cost == TIME else self._roughness  # A size has no other margin.
+        return float(np.exp(np.interp(-level, -np.minimum.accumulate(fitted), _LOG_SHARES)))
 
     def _predicted(self, rung: Rung) -> float:
         return self._medians[rung.uncut.key] + np.log(max(rung.share(self._cost), 1e-30))

@@ -7,8 +7,6 @@ predicted. There are too many to list, so each is worked out when it is asked fo
 import math
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from secateurs._errors import option, option_name
 from secateurs._runtimes.protocol import Artifact
 from secateurs._search.allocator import Allocation, Config, Problem, Shares, allocate
@@ -24,7 +22,7 @@ WORTH_MORE_WORK = 0.25  # the log of a ratio of losses. A smaller gain is within
 # Below this loss, an error of 32%, `auto` does not prune a large model. Up to there, pruned
 # ResNets and ViTs have lost more than resized ones.
 _SEVERE = 0.1
-# All predictions are off by about the same factor, up to this one. The rest is the method's own.
+# Up to this factor, all predictions from the statistics are off alike. The rest is a mix's own.
 _COMMON_ERROR = 2.5
 
 
@@ -53,7 +51,7 @@ class Rung:
     @property
     def work(self) -> Work:
         """What it takes to finish it."""
-        if self.cut.repaired_methods:
+        if self.cut.needs_repair:
             return Work.REPAIRED
         return Work.REDUCED if self.cut.config else Work.QUANTIZED
 
@@ -67,7 +65,8 @@ class Ladder:
         self.space, self._pace = space, pace
         self.repairs = False  # whether it includes the methods that cut weights
         self.has_repaired = False
-        self.weights: dict[str, float] = {}  # a factor on each method's predicted losses
+        self._errors: dict[frozenset[str], float] = {}  # by mix of methods: measured over predicted
+        self._common_error = 1.0  # of the other mixes that cut weights
         self._why_no_repair: str | None = None
         self._problems: dict[bool, Problem] = {}
         self._cuts: dict[tuple, Allocation] = {}
@@ -77,6 +76,10 @@ class Ladder:
     def notes(self) -> list[str]:
         is_untried = self._why_no_repair and not self.has_repaired
         return [f"Cutting weights was not tried{self._why_no_repair}"] if is_untried else []
+
+    @property
+    def prefers_no_repair(self) -> bool:
+        return self.space.is_large and not (self.space.wants_repair or self._pace.clock.is_limited)
 
     @property
     def problem(self) -> Problem:
@@ -93,9 +96,22 @@ class Ladder:
         """Return the rung that keeps at most these shares of the uncut one's costs."""
         if all(share >= 1 for share in shares.values()):
             return uncut
-        if (key := (self.repairs, *shares.items())) not in self._cuts:
-            self._cuts[key] = allocate(self.problem, shares, self.weights)
-        return Rung(uncut.precision, self._cuts[key])
+        found, waiting = dict[frozenset[str], Allocation](), [frozenset[str]()]
+        while waiting:
+            if (
+                key := (self.repairs, left_out := waiting.pop(), *shares.items())
+            ) not in self._cuts:
+                self._cuts[key] = allocate(self.problem, shares, left_out)
+            found[left_out] = cut = self._cuts[key]
+            waiting += {left_out | {name} for name in self._suspects(cut)} - found.keys()
+        fitting = (each for each in found.values() if each.fits)
+        return Rung(uncut.precision, min(fitting, key=self.loss, default=found[frozenset()]))
+
+    def loss(self, cut: Allocation) -> float:
+        """Predict what the cut adds to the uncut model's loss."""
+        return cut.loss * self._errors.get(
+            cut.methods, self._common_error if cut.needs_repair else 1
+        )
 
     def accepts(self, rung: Rung) -> bool:
         """Check that the model can be cut so. If not, the ladder has other rungs from now on."""
@@ -108,13 +124,13 @@ class Ladder:
 
         Return whether the ladder has changed. Without a result, it is added whatever the time.
         """
-        loss = rung.cut.loss(self.weights) if rung.cut.fits else math.inf
+        loss = self.loss(rung.cut) if rung.cut.fits else math.inf
         if self.repairs or not self.space.can_repair or loss <= HARD_TO_BEAT:
             return False
         if not self._pace.allows(Work.STATISTICS, Work.DRAFT, Work.REPAIRED):
             self._why_no_repair = f", because {option_name('minutes')} left no time for it."
             self.repairs = not (has_result or rung.cut.fits)
-        elif self.space.prefers_no_repair and loss <= _SEVERE:
+        elif self.prefers_no_repair and loss <= _SEVERE:
             self._why_no_repair = (
                 ": on a model of this size it takes several times as long, and seldom loses less. "
                 f"To weigh it too, pass {option('methods', ('auto', 'prune'))}."
@@ -125,20 +141,21 @@ class Ladder:
 
     def reweight(self, cut: Allocation, measured: float) -> None:
         """Correct the predictions by the loss that a finished cut has really added."""
-        wrong = cut.repaired_methods or cut.losses.keys()
-        known = cut.loss(self.weights | dict.fromkeys(wrong, 0))
-        predicted = cut.loss(self.weights) - known
-        self.has_repaired |= bool(cut.repaired_methods)
-        if predicted <= 0 or not known < measured < math.inf:
-            return
-        error = (measured - known) / predicted
-        factors = dict.fromkeys(wrong, error)
-        if cut.repaired_methods:
-            common = float(np.clip(error, 1 / _COMMON_ERROR, _COMMON_ERROR))
-            others = {each.method for each in self.problem.variables} - cut.reductions
-            factors = dict.fromkeys(others, common) | factors
-        self.weights |= {name: self.weights.get(name, 1) * x for name, x in factors.items()}
-        self._cuts.clear()
+        self.has_repaired |= cut.needs_repair
+        if cut.loss > 0 and measured > 0:
+            self._errors[cut.methods] = error = measured / cut.loss
+            # Where a repair is quick, an untried mix gets the benefit of the doubt.
+            if cut.needs_repair:
+                self._common_error = min(error, _COMMON_ERROR if self.space.is_large else 1)
+
+    def _suspects(self, cut: Allocation) -> frozenset[str]:
+        """Return the methods without which the cut may lose less, whatever the solver says."""
+        if not cut.fits:
+            return frozenset()
+        if self.loss(cut) > cut.loss * self._common_error:
+            return cut.methods
+        mixed = frozenset(name for name in cut.methods & cut.reductions if cut.losses[name])
+        return mixed if len(mixed) > 1 else frozenset()  # The solver only adds their losses up.
 
     def start_over(self) -> None:
         self._problems.clear()

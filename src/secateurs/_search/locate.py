@@ -50,6 +50,17 @@ class Outlook:
         """Return the rung with the least regret, or the closest if none meets the budget."""
         return min(rungs, key=lambda each: (self.regret(each, errors), self.load(each)))
 
+    def outlier(self) -> Rung | None:
+        """Return a rung whose time contradicts the others, unless three timings agree on that."""
+        surprises = self._curves[TIME].surprises() if TIME in self._curves else []
+        cuts = zip(surprises, self._trials, strict=False)
+        odd = [
+            (z, x.rung)
+            for z, x in cuts
+            if z > 2 * _CONFIDENCE and x.rung.config and len(x.timings) < 3
+        ]
+        return max(odd, key=lambda pair: pair[0])[1] if odd else None
+
     def rungs(self) -> list[Rung]:
         """List the measured rungs, and new ones on both sides of the budget."""
         known = [each.rung for each in self._trials if each.rung.uncut in self._uncut]
@@ -82,7 +93,7 @@ def locate(trials: Trials, uncut: Sequence[Rung]) -> Rung:
         outlook = Outlook(trials, uncut)
         best = outlook.best(rungs := outlook.rungs())
         if trials.count < _MOST_MEASUREMENTS and trials.pace.allows(Work.DRAFT, best.work):
-            doubtful = _doubtful(trials, outlook, best, rungs)
+            doubtful = outlook.outlier() or _doubtful(trials, outlook, best, rungs)
         else:  # There is no further check, so a rung must be likely to pass.
             doubtful, best = (
                 None,

@@ -22,7 +22,8 @@ class SearchSpace(Protocol):
     """All the ways to shrink one model. A config names one of them."""
 
     can_repair: bool  # whether any of its methods cuts weights
-    prefers_no_repair: bool  # because that would take several times as long as all the rest
+    wants_repair: bool  # whether the user has asked for those
+    is_large: bool  # whether the model is, so that a repair takes several times as long as the rest
 
     @property
     def notes(self) -> list[str]:

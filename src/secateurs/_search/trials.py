@@ -76,7 +76,7 @@ class Trials:
         """Return the rung's loss: as measured if it is finished, and otherwise as predicted."""
         if (trial := self.of(rung)) and trial.candidate:
             return trial.loss
-        return self._trials[rung.uncut.key].loss + rung.cut.loss(self.ladder.weights)
+        return self._trials[rung.uncut.key].loss + self.ladder.loss(rung.cut)
 
     def loads(self, trial: Trial, cost: str) -> list[float]:
         """Divide each measurement of a cost by its limit. At 1 or less, the limit holds."""

@@ -165,7 +165,7 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
             artifact = artifact.with_model(own_copy(result.model)) if is_changed else artifact
             saved = artifact.save(staging, replace(save_options, pooling=result._pooling))
     except ExportError as error:
-        problems.append(f"{error} The folder has no file for a runtime.")
+        problems.append(f"{error} There is no {result._artifact.file_name}.")
     figures = figures_of(report)
     if saved.size and figures.candidate.size_mb:
         report = _with_size(figures, saved.size / 1e6, problems)

@@ -14,7 +14,7 @@ from torch import Tensor
 from secateurs._data.decoders import Passage, in_float32, matrix_of
 from secateurs._data.spool import Spool
 from secateurs._fit.decoder.stack import Context, Stack, linear_layers, watching
-from secateurs._fit.moments import Gram, column_scales, damped_cholesky
+from secateurs._fit.moments import Gram, column_scales, damped_cholesky, damping_for
 from secateurs._fit.precision import exact_products
 from secateurs._fit.weight_types import WeightType, to_nearest
 from secateurs._progress import Progress
@@ -52,10 +52,6 @@ class _Moments:
     def gram(self, tokens: int) -> Tensor:
         """Return H for which an error e in a typical row adds the divergence e H e."""
         return self._inputs.total()[0] / (2 * tokens)
-
-
-def damping_for(columns: int, rows: int) -> float:
-    return 0.01 + 0.1 * columns / max(rows, 1)
 
 
 def measure_sensitivity(

@@ -93,6 +93,9 @@ class Decisions:
         removed = frozenset(n for n in range(len(self._stack.blocks)) if f"block/{n}" in config)
         narrowed = {n: key for n, key in self._width_keys.items() if n not in removed}
         widths = {n: config[key] for n, key in narrowed.items() if key in config}
+        # An encoder costs no time for a token, so it would stay in float. It goes with the rest.
+        if any(key in config for key in self._shapes):
+            config = {**dict.fromkeys(self._shapes.keys() - self._found.losses.keys(), 1), **config}
         types = {}
         for key in (
             x for x in self._shapes if x in config and self._block_of.get(x) not in removed

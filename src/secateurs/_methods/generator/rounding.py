@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from secateurs._data.decoders import Passage, in_float32, matrix_of
 from secateurs._data.models import count_parameters, throwaway
 from secateurs._data.spool import Spool
-from secateurs._fit.decoder.sensitivity import Sensitivity, damping_for
+from secateurs._fit.decoder.sensitivity import Sensitivity
 from secateurs._fit.decoder.stack import Context, Stack, linear_layers, narrowing, watching
-from secateurs._fit.moments import Gram
+from secateurs._fit.moments import Gram, damping_for
 from secateurs._fit.precision import rounded_products
 from secateurs._fit.repair.refit import is_for_validation
 from secateurs._fit.repair.ridge import Fold, best_fit

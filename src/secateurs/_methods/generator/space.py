@@ -45,7 +45,8 @@ class GeneratorSpace:
     notes: list[str] = field(default_factory=list)
     plans: dict[Candidate, Plan] = field(default_factory=dict)
     can_repair: bool = True
-    prefers_no_repair: bool = False
+    wants_repair: bool = True
+    is_large: bool = True
 
     @cached_property
     def _predicted(self) -> tuple[Sensitivity, Allowed]:

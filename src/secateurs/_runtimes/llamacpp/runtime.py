@@ -25,6 +25,7 @@ from secateurs._runtimes.llamacpp.packing import F16, TYPES, packed
 from secateurs._runtimes.llamacpp.session import GgufModel, open_gguf
 from secateurs._runtimes.llamacpp.vocabulary import add_vocabulary, find_splitting, pieces_of
 from secateurs._runtimes.saving import Usage
+from secateurs._runtimes.target import Target
 
 FILE_NAME = "model.gguf"
 
@@ -37,6 +38,10 @@ outputs = Llama("model.gguf", verbose=False)(prompt, max_tokens=32)"""
 class LlamaCppRuntime(GeneratorRuntime):
     file_names, float_type, types = (FILE_NAME,), F16, TYPES
     renumbers_tokens = needs_tokenizer = True
+
+    def __init__(self, target: Target) -> None:
+        optional("llama_cpp")
+        super().__init__(target)
 
     def writer(self, model: Any, tokenizer: Any, source: Source) -> Writer:
         return _GgufWriter(model, tokenizer)
@@ -78,7 +83,6 @@ def _pieces(tokens: Vocabulary | None) -> list[str]:
 class _GgufWriter:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         """Without a tokenizer, the files can only be timed."""
-        optional("llama_cpp")
         if hasattr(model.get_output_embeddings(), "column_of_token"):
             raise SecateursError(
                 "GGUF cannot hold a model that maps the original ids onto a cut vocabulary. Start "

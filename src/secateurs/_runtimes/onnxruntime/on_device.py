@@ -114,6 +114,7 @@ def _timings(files: list[Path], arrays: list[np.ndarray], threads: int | None) -
     for _ in range(_INSTANCES):
         runs = [runner(open_session(file, threads), arrays) for file in files]
         end = time.perf_counter() + _SECONDS_EACH_INSTANCE
+        rounds.append([*map(steady_ms, runs)])
         while time.perf_counter() < end:
             rounds.append([*map(steady_ms, runs)])
     times = np.array(rounds).T

@@ -56,8 +56,20 @@ class OpenVinoArtifact(OnnxArtifact):
     finished: Scratch | None = None  # OpenVINO's files of a saved result, which has no ONNX file
 
     @cached_property
+    def _files(self) -> Scratch:
+        """They are written once, since their nodes get other names each time."""
+        if self.finished:
+            return self.finished
+        write_ir(self.exported.file, (folder := Scratch()).path)
+        return folder
+
+    @property
+    def file_name(self) -> str:
+        return FILE_NAME
+
+    @property
     def size(self) -> int:
-        return write_ir(self.exported.file, (_ := Scratch()).path)
+        return sum(each.stat().st_size for each in self._files.path.iterdir())
 
     def with_model(self, model: nn.Module) -> Self:
         return replace(super().with_model(model), finished=None)
@@ -65,7 +77,8 @@ class OpenVinoArtifact(OnnxArtifact):
     def save(self, folder: Path, options: SaveOptions) -> Saved:
         if self.finished:
             options.require_none()
-            return Saved(copy_files(self.finished.path.iterdir(), folder), _USAGE)
+        if options.changes_nothing:
+            return Saved(copy_files(self._files.path.iterdir(), folder), _USAGE, self.notes)
         exported, notes = self.export_for(options)
         exported = with_save_options(exported, options)
         return Saved(write_ir(exported.file, folder), _USAGE, [*notes, *exported.notes])

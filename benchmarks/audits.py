@@ -23,7 +23,9 @@ _ON_TORCH = {"target": sec.Target(runtime="torch"), "progress": False}
 def _resnet():
     cifar = tasks.case("cifar_resnet")
     model, (images, labels) = cifar.pretrained(56), cifar.images("test")
-    small = sec.shrink(model, cifar.images("train")[0], macs=0.6, max_examples=256, **_ON_TORCH)
+    small = sec.shrink(
+        model, cifar.images("train")[0], methods="prune", macs=0.6, max_examples=256, **_ON_TORCH
+    )
     pixels = np.load(tasks.shared_folder() / "data/ood-32px.npz")["images"] / np.float32(255)
     ood_batches = ((pixels - cifar.MEAN) / cifar.STD).transpose(0, 3, 1, 2).astype(np.float32)
     extras = {
@@ -50,7 +52,7 @@ def _adult():
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x[rows]), y[rows].long()).backward()
         optimizer.step()
-    small = sec.shrink(model.eval(), x[~test], params=0.1, **_ON_TORCH)
+    small = sec.shrink(model.eval(), x[~test], methods="prune", params=0.1, **_ON_TORCH)
     batches = list(zip(x[test].split(512), y[test].split(512), strict=True))
     extras = {"subgroups": people[test.numpy()][["sex", "race"]], "checks": ["lipschitz"]}
     return model, small.model, batches, extras

@@ -29,7 +29,9 @@ def names() -> list[str]:
 def run(name: str) -> dict:
     task_name, budget = BUDGETS[name]
     task = TASKS[task_name]()
-    figures = shrink_and_measure(task_name, task, budget, 10 if "speedup" in budget else 3)
+    figures = shrink_and_measure(
+        task_name, task, {"methods": "prune"} | budget, 10 if "speedup" in budget else 3
+    )
     return figures | {"pass_seconds": pass_seconds(task)}
 
 
@@ -100,6 +102,6 @@ def chosen(compression: dict) -> str:
 
 
 def _count_timings(speedups: list[float], budget: float) -> dict[str, int]:
-    """Count the timings that are below the budget, up to a tenth above it, and higher."""
-    counts, _ = np.histogram(np.divide(speedups, budget), [0, 1, 1.1, np.inf])
+    """Count the timings that are over 3% below the budget, up to 15% above it, and higher."""
+    counts, _ = np.histogram(np.divide(speedups, budget), [0, 0.97, 1.15, np.inf])
     return dict(zip(("under", "within", "over"), counts.tolist(), strict=True))

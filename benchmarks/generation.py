@@ -17,9 +17,11 @@ from benchmarks.machine import peak_gb, watching_memory
 from benchmarks.rows import GENERATION
 from benchmarks.store import cache_file, load_rows
 from benchmarks.tasks import has_data
-from secateurs._generation.files import Files, open_format
+from secateurs._data.calls import Call
 from secateurs._runtimes.llamacpp.session import open_gguf
 from secateurs._runtimes.onnxruntime.cached.session import open_decoder
+from secateurs._runtimes.registry import open_generating_runtime
+from secateurs._runtimes.workload import Workload
 
 TARGETS = {"llama.cpp": sec.Target(runtime="llama.cpp"), "onnxruntime": sec.Target(new_tokens=64)}
 
@@ -46,7 +48,7 @@ def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Pat
         cache_file("generation", f"{model_name} {runtime}"),
     )
     if not original.exists():
-        files = Files.of(open_format(model, tokenizer, {}, target), model, tokenizer)
+        files = _in_float(model, tokenizer, {}, target)
         shutil.copytree(files.folder.path, original)
     start = time.perf_counter()
     if isinstance(tool, dict):
@@ -77,6 +79,10 @@ def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Pat
             )
         figures |= speeds | quality.of_generator(model_name, model, tokenizer, generator)
     return figures | {"size_mb": size / 1e6}
+
+
+def _in_float(model, tokenizer, source: dict, target: sec.Target):
+    return open_generating_runtime(target).build(model, Workload([Call((), source)]), tokenizer)
 
 
 def _best(shrink) -> sec.Result:
@@ -112,7 +118,7 @@ def _whisper(options: dict, folder: Path) -> dict:
     figures = {"seconds": time.perf_counter() - start, "peak_gb": peak_gb()}
     result.save(folder)
     with torch.no_grad():
-        original = Files.of(open_format(model, None, data[0], target), model, None)
+        original = _in_float(model, None, data[0], target)
     files = original.folder.path / "model.onnx", folder / "model.onnx"
     _, after = sec.measure(files, data[0], target=target)
     errors = [quality.word_errors(open_decoder(each, None), processor) for each in files]

@@ -18,5 +18,5 @@ def run(name: str) -> dict:
     options = {"eval_data": images[:8], "target": sec.Target(runtime="torch"), "progress": False}
     start = time.perf_counter()
     with watching_memory() as memory:  # Reading the images takes more memory than `shrink` does.
-        sec.shrink(model, images, macs=0.5, max_examples=int(name), **options)
+        sec.shrink(model, images, methods="prune", macs=0.5, max_examples=int(name), **options)
     return {"seconds": time.perf_counter() - start, "peak_gb": memory["peak_gb"]}

@@ -29,7 +29,9 @@ def run(name: str) -> dict:
         variant, cut, ratio = peers.best_variant(peer_cuts.torch_pruning(task), task, 0.5)
         return {"variant": variant} | _figures(_fine_tuned(cut(ratio), **training), task)
     options = {"target": sec.Target(runtime="torch"), "eval_data": [task.timed], "progress": False}
-    result = sec.shrink(task.model, macs=0.5, steps=_STEPS, **training, **options, **ROWS[name])
+    result = sec.shrink(
+        task.model, methods="prune", macs=0.5, steps=_STEPS, **training, **options, **ROWS[name]
+    )
     return _figures(result.model, task)
 
 

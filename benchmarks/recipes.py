@@ -25,7 +25,7 @@ def run(name: str) -> dict:
     teacher, (images, labels) = cifar.pretrained(20), cifar.images("test")
     if not (folder := cache_file("recipes", f"student {machine.commit()}")).exists():
         options = {"macs": 0.5, "target": sec.Target(runtime="torch"), "progress": False}
-        sec.shrink(teacher, training["data"], **options).save(folder)
+        sec.shrink(teacher, training["data"], methods="prune", **options).save(folder)
     noise = _NOISE * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
     original, runs = _logits(teacher, images).argmax(1), []
     for seed in range(_SEEDS):

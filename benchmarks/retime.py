@@ -1,4 +1,4 @@
-"""Print the speed-up of one file over another, from a plain loop in a process of its own."""
+"""Print the speed-up of one file over another, in their steady state, in a process of its own."""
 
 import sys
 import time
@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+
+_CALLS, _SECONDS = 20, 2
 
 
 class OpenVinoSession:
@@ -38,13 +40,16 @@ def speedup(original_file, small_file, feed: dict) -> float:
     original, small = session(original_file, small_file), session(small_file)
 
     def seconds(model) -> float:
-        model.run(None, feed)
-        start = time.perf_counter()
-        model.run(None, feed)
-        return time.perf_counter() - start
+        """Return the median call of a plain loop, after as many calls that do not count."""
+        times = []
+        for _ in range(2 * _CALLS):
+            start = time.perf_counter()
+            model.run(None, feed)
+            times.append(time.perf_counter() - start)
+        return float(np.median(times[_CALLS:]))
 
-    ratios, end = [], time.perf_counter() + 1
-    while len(ratios) < 3 or time.perf_counter() < end:
+    ratios, end = [], time.perf_counter() + _SECONDS
+    while not ratios or time.perf_counter() < end:
         ratios.append(seconds(original) / seconds(small))
     return float(np.median(ratios))
 

@@ -171,7 +171,7 @@ def main(quick: bool) -> dict:
             )
 
     data = partial(visited, episodes=4 if quick else 20)
-    result = sec.shrink(model, data, params=SHARE, steps=distill_steps)
+    result = sec.shrink(model, data, methods="prune", params=SHARE, steps=distill_steps)
     print(result.report)
 
     models = {"original": model, "secateurs": result.model}

@@ -169,7 +169,13 @@ def main(quick: bool) -> dict:
 
     data, distill_steps = partial(visited, episodes=10 if quick else 200), 30 if quick else 600
     result = sec.shrink(
-        policy, data, params=SHARE, steps=distill_steps, metric=episode_return, eval_data=CHECK
+        policy,
+        data,
+        methods="prune",
+        params=SHARE,
+        steps=distill_steps,
+        metric=episode_return,
+        eval_data=CHECK,
     )
 
     models = {"original": policy, "secateurs": result.model}

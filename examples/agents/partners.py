@@ -167,7 +167,9 @@ def main(quick: bool) -> dict:
     # The smallest of these that keeps the reward on the validation games.
     share, small, target = 1, model, sec.Target(runtime="torch")
     for tried in (SHARE,) if quick else (SHARE, 0.1, 0.05, 0.03):
-        cut = sec.shrink(model, data, params=tried, steps=steps, target=target).model
+        cut = sec.shrink(
+            model, data, methods="prune", params=tried, steps=steps, target=target
+        ).model
         drop = (reward(model, validation) - reward(cut, validation)).mean()
         print(f"At {tried:.0%}, {cut.predictor.lstm.hidden_size} LSTM units lose {drop:.4f}")
         if tried == SHARE or drop <= TOLERANCE:

@@ -150,6 +150,7 @@ def main(quick: bool) -> dict:
     result = sec.shrink(
         actor,
         data,
+        methods="prune",
         params=SHARE,
         steps=distill_steps,
         metric=episode_return,

@@ -159,7 +159,7 @@ def main(quick: bool) -> dict:
             print("  steps:", paired(steps_taken(model), steps_taken(other)))
 
     data = partial(visited, episodes=20 if quick else 200)
-    result = sec.shrink(model, data, params=SHARE, steps=distill_steps)
+    result = sec.shrink(model, data, methods="prune", params=SHARE, steps=distill_steps)
     print(result.report)
 
     models = {"original": model, "secateurs": result.model}

@@ -40,7 +40,11 @@ def main(quick: bool) -> dict:
     # The critic only serves training, so it is left out of the count.
     actor, before = nn.Sequential(policy.mlp_extractor.policy_net, policy.action_net), mean_return()
     result = sec.shrink(
-        actor, visited, params=SHARE, forward=lambda actor, x: Categorical(logits=actor(x))
+        actor,
+        visited,
+        methods="prune",
+        params=SHARE,
+        forward=lambda actor, x: Categorical(logits=actor(x)),
     )
     policy.mlp_extractor.policy_net, policy.action_net = result.model
 

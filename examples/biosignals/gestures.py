@@ -153,7 +153,7 @@ def main(quick: bool, data: Path | None = None) -> dict:
     models = {
         "original": [model for model, _ in originals],
         "secateurs": [
-            sec.shrink(model, stacked(own), params=SHARE, target=target).model
+            sec.shrink(model, stacked(own), methods="prune", params=SHARE, target=target).model
             for model, own in originals
         ],
     }

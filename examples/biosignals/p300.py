@@ -106,7 +106,9 @@ def figures(scores: np.ndarray, data: Fold) -> tuple[float, float]:
 
 def smaller(model: Detector, data: Fold, share: float, steps: int, quick: bool) -> dict:
     windows, target = data.windows[~data.is_test], sec.Target(runtime="torch")
-    result = sec.shrink(model, windows, params=share, forward=logits_only, target=target)
+    result = sec.shrink(
+        model, windows, methods="prune", params=share, forward=logits_only, target=target
+    )
     state = torch.zeros(2, 1, 1, result.model.lstm.hidden_size)
     with tempfile.TemporaryDirectory() as folder:
         # The file to deploy reads one sample, and passes its narrower state on.

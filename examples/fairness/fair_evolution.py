@@ -131,6 +131,7 @@ def main(quick: bool, data: Path | None = None) -> dict:
     result = sec.shrink(
         model,
         training[0],
+        methods="prune",
         max_drop=MAX_DROP,
         eval_data=validation[:2],
         subgroups=validation[2],

@@ -184,7 +184,9 @@ def main(quick: bool, data: Path | None = None) -> dict:
 
     model, masked = systems[0].classifier, masks_of(systems[0], test)
     batches = [(*inputs_of(batch), keep) for batch, keep in masks_of(systems[0], training)]
-    result = sec.shrink(model, batches, params=SHARE, target=sec.Target(runtime="torch"))
+    result = sec.shrink(
+        model, batches, methods="prune", params=SHARE, target=sec.Target(runtime="torch")
+    )
     print(result.report)
 
     models = {"original": model, "secateurs": result.model}

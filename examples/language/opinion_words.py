@@ -289,7 +289,12 @@ def main(quick: bool, data: Path | None = None) -> dict:
         return [walker_inputs(batch, greedy_paths(walker, batch)) for batch in batches]
 
     result = sec.shrink(
-        model, visited, params=SHARE, steps=steps, target=sec.Target(runtime="torch")
+        model,
+        visited,
+        methods="prune",
+        params=SHARE,
+        steps=steps,
+        target=sec.Target(runtime="torch"),
     )
     print(result.report)
 

@@ -80,6 +80,7 @@ def main(quick: bool) -> dict:
     result = sec.shrink(
         model,
         data,
+        methods="prune",
         params=SHARE,
         steps=distill_steps,
         forward=unrolled,

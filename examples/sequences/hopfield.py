@@ -107,7 +107,7 @@ def main(quick: bool, clip: Path | None = None, photographs: Path | None = None)
     factored = sec.shrink(model, frames, methods=("lowrank",), **options)
     models = {"original": model, "secateurs": factored.model}
     if not quick:
-        models["pruned"] = sec.shrink(model, frames, **options).model
+        models["pruned"] = sec.shrink(model, frames, methods="prune", **options).model
         options["params"] = 0.9 * share
         models["a lower rank"] = sec.shrink(model, frames, methods=("lowrank",), **options).model
         models["magnitude"] = by_magnitude(model, frames[:2], share=share)

@@ -118,7 +118,9 @@ def main(quick: bool) -> dict:
             print(f"Here, against backpropagation with {name}:", paired(*scores))
 
     data = sequences(1000 if quick else 50_000, length)
-    shrink = partial(sec.shrink, model, data, params=SHARE, target=sec.Target(runtime="torch"))
+    shrink = partial(
+        sec.shrink, model, data, methods="prune", params=SHARE, target=sec.Target(runtime="torch")
+    )
     models = {"original": model, "secateurs": shrink(steps=distill_steps).model}
     if not quick:
         models["repair alone"] = shrink().model

@@ -121,6 +121,7 @@ def main(quick: bool) -> dict:
     result = sec.shrink(
         cell,
         data,
+        methods="prune",
         params=SHARE,
         max_examples=256,
         metric=lambda model, held_out: -rollout_error(model, held_out, codes),

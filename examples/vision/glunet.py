@@ -117,7 +117,7 @@ def main(quick: bool, data: Path | None = None) -> dict:
 
     images = crops(training, 256 if quick else 4000, side)[:, :1].contiguous()
     options = {"steps": distill_steps, "forward": vessels_only}
-    result = sec.shrink(model, images, params=SHARE, max_examples=256, **options)
+    result = sec.shrink(model, images, methods="prune", params=SHARE, max_examples=256, **options)
     print(result.report)
 
     models = {"original": model, "secateurs": result.model}

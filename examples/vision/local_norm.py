@@ -147,7 +147,7 @@ def main(quick: bool, train: Path | None = None, test=None, weights=None) -> dic
     models = {"original": model}
     for name, noise in [("secateurs", 0), ("calibrated in noise", 0.2)][: 1 if quick else 2]:
         data = grouped(training[0][: 80 * GROUP], noise)
-        models[name] = sec.shrink(model, data, params=SHARE).model
+        models[name] = sec.shrink(model, data, methods="prune", params=SHARE).model
     if not quick:
         models["magnitude"] = by_magnitude(model, data[:2], share=SHARE)
         small = converted(widest(lambda half: ResNet(2 * half), model, SHARE), GROUPS)

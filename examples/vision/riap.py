@@ -83,7 +83,9 @@ def main(quick: bool, data: Path | None = None) -> dict:
                 print(f"Here, against {other}, {part}:", paired(*means))
 
     images = crops(training, 256 if quick else 8000, TILE)[:, :1].contiguous()
-    result = sec.shrink(model, images, macs=SHARE, steps=distill_steps, max_examples=512)
+    result = sec.shrink(
+        model, images, methods="prune", macs=SHARE, steps=distill_steps, max_examples=512
+    )
     kept = operations(result.model) / operations(model)
     print(f"By torch's own count, {kept:.1%} of the operations are kept")
 

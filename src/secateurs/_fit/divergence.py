@@ -74,6 +74,14 @@ def aligned(old: Tensor, new: Tensor) -> Tensor:
     return mean + gain.clamp(1 / _MOST_GAIN, _MOST_GAIN) * spread
 
 
+def spread_share(output: Tensor) -> float:
+    """Some models' logits all lie near -7, which makes every relative error look small."""
+    if not (output.ndim == 2 and output.shape[1] >= _LEAST_CLASSES and output.is_floating_point()):
+        return 1.0
+    values = output.float().nan_to_num(0, 0, 0)
+    return float(values.var(1).mean() / values.square().mean().clamp_min(1e-24))
+
+
 def mean_squares(output: Tensor) -> Tensor:
     """Return the scale by which an output's squared errors are divided.
 

@@ -13,7 +13,7 @@ from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, worded
 from secateurs._fit.calibration import Calibration
-from secateurs._fit.divergence import aligned, divergence
+from secateurs._fit.divergence import aligned, divergence, spread_share
 from secateurs._fit.precision import fast_products, passes_in_bfloat16
 from secateurs._fit.statistics import LayerStatistics, Statistics, collect
 from secateurs._graph.analysis import Analysis
@@ -60,6 +60,11 @@ class Baseline:
             if (count := count + batch.size) >= enough:
                 break
         return total / count
+
+    def spread(self) -> float:
+        """Return the share of the outputs' mean square that is not an offset of all the logits."""
+        call = self.calibration.batches[0].call
+        return min(map(spread_share, self.original_outputs(call)))
 
     def divergence_of(self, model: nn.Module) -> float:
         duplicate = throwaway(model)

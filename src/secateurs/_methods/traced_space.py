@@ -148,6 +148,9 @@ class TracedSpace:
             candidate if refined is repaired else self._built(candidate.config, refined, None, True)
         )
 
+    def spread(self) -> float:
+        return self.baseline.spread()
+
     def loss(self, candidate: Candidate) -> float:
         predictor = candidate.artifact.predictor(self.baseline.calibration.divisible)
         return self.baseline.divergence(predictor) + self.edit(candidate.config).unseen_loss

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 from secateurs._search.budget import SIZE, TIME
-from secateurs._search.ladder import SLIGHT, Rung
+from secateurs._search.ladder import Rung
 from secateurs._search.pace import Work
 from secateurs._search.trials import Trial, Trials
 from secateurs._search.within_drop import FIRST_SHARE
@@ -31,8 +31,8 @@ def along_frontier(
     for cost, wanted in ((TIME, most - most // 4), (SIZE, most), (TIME, most)):
         if visits and not (has_room(wanted) and trials.pace.allows(Work.QUANTIZED)):
             continue
-        for trial in trials.precisions(cost, lambda trial: trial.loss <= SLIGHT):
-            uncut += [trial] * (trial.loss <= SLIGHT)
+        for trial in trials.precisions(cost, trials.hardly_moves):
+            uncut += [trial] * (trials.hardly_moves(trial))
             if all(each.key != trial.rung.name for each in visits):
                 keep(trial)
                 yield Visit(trial.rung.name, _UNCUT, 1, trial.loss)

@@ -22,6 +22,7 @@ from secateurs._search.trials import NOISE, Trials
 _PRICE_OF_A_MISS = 1.5  # An even chance of missing the budget is as bad as twice the loss.
 _WORTH_A_DRAFT = 0.02  # by which a new rung must beat a measured one, or the search never settles
 _CONFIDENCE = 1.3  # standard errors, so that a rung is misjudged one time in ten
+_MOST_OWN_TIMINGS = 5  # Their median is right unless most of them are wrong.
 _MOST_MEASUREMENTS = 16  # On a machine with a noise of 10%, more hardly change the choice.
 
 
@@ -91,14 +92,17 @@ def locate(trials: Trials, uncut: Sequence[Rung]) -> Rung:
     """Return the best rung that starts from one of these uncut ones."""
     while True:
         outlook = Outlook(trials, uncut)
-        best = outlook.best(rungs := outlook.rungs())
-        if trials.count < _MOST_MEASUREMENTS and trials.pace.allows(Work.DRAFT, best.work):
+        rungs = outlook.rungs()
+        rungs = [each for each in rungs if _may_pass(trials, each)] or rungs
+        best = outlook.best(rungs)
+        if not trials.pace.allows(Work.DRAFT, best.work):  # So the rung must pass unmeasured.
+            doubtful, best = None, outlook.best(rungs, _CONFIDENCE)
+        elif _needs_confirming(trials, outlook, best):
+            doubtful = best
+        elif trials.count < _MOST_MEASUREMENTS:
             doubtful = outlook.outlier() or _doubtful(trials, outlook, best, rungs)
-        else:  # There is no further check, so a rung must be likely to pass.
-            doubtful, best = (
-                None,
-                outlook.best([x for x in rungs if not trials.has_missed(x)] or rungs, 0.5),
-            )
+        else:
+            doubtful = None
         if not trials.ladder.accepts(doubtful or best):
             continue
         if doubtful is None:
@@ -106,10 +110,27 @@ def locate(trials: Trials, uncut: Sequence[Rung]) -> Rung:
         trials.measure(doubtful)
 
 
+def _can_time_again(trials: Trials, rung: Rung) -> bool:
+    """Whether the rung is finished, and its own timings could still change."""
+    count = len(trial.own_timings) if (trial := trials.of(rung)) else 0
+    is_timed = TIME in trials.budget.limited
+    return is_timed and 0 < count < _MOST_OWN_TIMINGS and trials.pace.allows(Work.DRAFT)
+
+
+def _may_pass(trials: Trials, rung: Rung) -> bool:
+    return not trials.has_missed(rung) or _can_time_again(trials, rung)
+
+
+def _needs_confirming(trials: Trials, outlook: Outlook, rung: Rung) -> bool:
+    """The report rests on the finished candidate's own timings, whatever its drafts' were."""
+    is_unsure = trials.has_missed(rung) or outlook.load(rung, _CONFIDENCE) > 0
+    return is_unsure and outlook.load(rung) <= 0 and _can_time_again(trials, rung)
+
+
 def _doubtful(trials: Trials, outlook: Outlook, best: Rung, rungs: list[Rung]) -> Rung | None:
     """Return the rung to measure next, if a measurement could still change the choice much."""
     regret = outlook.regret(best)
-    if not trials.of(best) or (trials.has_missed(best) and regret < math.inf):
+    if not trials.of(best):
         return best
     rival = outlook.best([each for each in rungs if each.key != best.key] or [best], -_CONFIDENCE)
     if math.isinf(regret):  # The budget seems out of reach.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from secateurs._audit.drop import Drop
 from secateurs._search.budget import MACS, SIZE, TIME
-from secateurs._search.ladder import HARD_TO_BEAT, SLIGHT, WORTH_MORE_WORK, Rung
+from secateurs._search.ladder import HARD_TO_BEAT, WORTH_MORE_WORK, Rung
 from secateurs._search.locate import Outlook, locate
 from secateurs._search.pace import Work
 from secateurs._search.space import Candidate
@@ -38,8 +38,8 @@ def search(trials: Trials, measure_drop: Callable[[Candidate], Drop]) -> Found:
 
 def nearly_lossless(trials: Trials) -> Trial:
     """Return the fastest uncut model whose outputs hardly move."""
-    tried = [*trials.precisions(TIME, lambda trial: trial.loss <= SLIGHT)]
-    close = [each for each in (trials.original, *tried) if each.loss <= SLIGHT]
+    tried = [*trials.precisions(TIME, trials.hardly_moves)]
+    close = [each for each in (trials.original, *tried) if trials.hardly_moves(each)]
     return trials.start_from(max(close, key=lambda each: each.timing.speedup))
 
 
@@ -49,7 +49,7 @@ def _with_exact_savings(trials: Trials, uncut: Trial) -> Trial:
     if not (rung.cut.config and trials.pace.allows(rung.work) and trials.ladder.accepts(rung)):
         return uncut
     cut = trials.finish(rung)
-    return cut if cut.timing.speedup > uncut.timing.speedup and cut.loss <= SLIGHT else uncut
+    return cut if cut.timing.speedup > uncut.timing.speedup and trials.hardly_moves(cut) else uncut
 
 
 def uncut_rungs(trials: Trials) -> list[Rung]:
@@ -96,7 +96,7 @@ def _least_lossy(trials: Trials, uncut: list[Rung]) -> Trial:
 
 def _before_cliff(trials: Trials, uncut: list[Rung], best: Trial) -> Trial | None:
     """Finish a rung that only just misses the budget, if it should lose much less than the best."""
-    if best.loss <= SLIGHT:
+    if trials.hardly_moves(best):
         return None
     outlook, near = Outlook(trials, uncut), 2 * NOISE
     rungs = [*(each.rung for each in trials), outlook.rung_at(best.rung.uncut, near)]

@@ -52,5 +52,8 @@ class SearchSpace(Protocol):
     def refine(self, candidate: Candidate) -> Candidate:
         """Improve the weights by training, or in spare minutes. No shape changes."""
 
+    def spread(self) -> float:
+        """Return the share of the outputs' size that decides the answers. It is usually 1."""
+
     def loss(self, candidate: Candidate) -> float:
         """Measure the squared output error, on examples that the report does not use."""

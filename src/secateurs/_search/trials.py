@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from secateurs._progress import Progress
@@ -17,6 +17,10 @@ from secateurs._store.stages import cached_timing
 from secateurs._store.workdir import Workdir
 
 NOISE = 0.025  # the usual standard deviation of a timing, between one process and the next
+
+_SLIGHT = (
+    0.03  # a loss, relative to the spread of the outputs. Classifiers then lose under a point.
+)
 
 
 @dataclass(eq=False)
@@ -33,8 +37,12 @@ class Trial:
 
     @property
     def timing(self) -> TimingPair:
-        """The candidate's median timing."""
-        return sorted(self.own_timings, key=lambda x: x.speedup)[(len(self.own_timings) - 1) // 2]
+        """The candidate's median timing, with an interval that covers the others."""
+        ordered = sorted(self.own_timings, key=lambda each: each.speedup)
+        median = ordered[(len(ordered) - 1) // 2]
+        low, high = median.candidate.speedup_interval
+        interval = min(low, ordered[0].speedup), max(high, ordered[-1].speedup)
+        return replace(median, candidate=replace(median.candidate, speedup_interval=interval))
 
     @property
     def reached(self) -> dict[str, float]:
@@ -126,6 +134,9 @@ class Trials:
                 has_time = self.pace.allows(Work.QUANTIZED, Work.REDUCED)
                 if trial.loss <= HARMLESS or not has_time or is_enough(trial):
                     break
+
+    def hardly_moves(self, trial: Trial) -> bool:
+        return trial.loss <= _SLIGHT * self.space.spread()
 
     def saves_anything(self, trial: Trial) -> bool:
         is_smaller = trial.costs["size_mb"] < self.original.costs["size_mb"]

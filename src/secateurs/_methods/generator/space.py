@@ -97,6 +97,9 @@ class GeneratorSpace:
     def refine(self, candidate: Candidate) -> Candidate:
         return candidate
 
+    def spread(self) -> float:
+        return 1.0
+
     def loss(self, candidate: Candidate) -> float:
         generator = candidate.artifact.generator()
         return 2 * score_tokens(self.stack, generator, self.validation, self.progress).divergence

@@ -5,6 +5,7 @@ import tempfile
 import time
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -43,7 +44,7 @@ def shrink_and_measure(task_name: str, task: Task, options: dict, processes: int
     given = judge.flexible_export(task_name, task) if task.is_file else task.model
     start = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
-        result = sec.shrink(given, task.calibration, **options)
+        result = closest(partial(sec.shrink, given, task.calibration, **options))
     seconds = time.perf_counter() - start
     peak = peak_gb()
     report = result.report.to_dict()
@@ -77,6 +78,14 @@ def shrink_and_measure(task_name: str, task: Task, options: dict, processes: int
     if "speedup" in options:
         figures["timings"] = _count_timings(speedups, options["speedup"])
     return figures
+
+
+def closest(shrink) -> sec.Result:
+    """A missed budget is a result too, which its row shows."""
+    try:
+        return shrink()
+    except sec.BudgetError as error:
+        return error.best
 
 
 def pass_seconds(task: Task) -> float:

@@ -13,6 +13,7 @@ import transformers
 import secateurs as sec
 from benchmarks import generation_peers as peers
 from benchmarks import generation_quality as quality
+from benchmarks.budgets import closest
 from benchmarks.machine import peak_gb, watching_memory
 from benchmarks.rows import GENERATION
 from benchmarks.store import cache_file, load_rows
@@ -54,7 +55,7 @@ def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Pat
     if isinstance(tool, dict):
         held_out = {"eval_data": data[:1], "tokenizer": tokenizer, "target": target}
         with watching_memory() as figures:
-            result = _best(
+            result = closest(
                 partial(sec.shrink, model, data, methods="auto", **_budget(tool), **held_out)
             )
         figures["chose"] = _chosen(result.report.to_dict())
@@ -83,13 +84,6 @@ def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Pat
 
 def _in_float(model, tokenizer, source: dict, target: sec.Target):
     return open_generating_runtime(target).build(model, Workload([Call((), source)]), tokenizer)
-
-
-def _best(shrink) -> sec.Result:
-    try:
-        return shrink()
-    except sec.BudgetError as error:
-        return error.best
 
 
 def _budget(options: dict) -> dict:

@@ -40,7 +40,7 @@ def flexible_export(name: str, task: Task) -> Path:
     if all(tensor.is_floating_point() for tensor in task.timed.values()):
         return original(name, task)[0]
     if not (file := cache_file("originals", f"{name} flexible", ".onnx")).exists():
-        shapes = {key: {1: torch.export.Dim.AUTO} for key in task.timed}
+        shapes = {key: dict.fromkeys((0, 1), torch.export.Dim.AUTO) for key in task.timed}
         options = {"verbose": False, "external_data": False, "dynamic_shapes": shapes}
         torch.onnx.export(task.model, (), file, kwargs=task.timed, **options)
     return file

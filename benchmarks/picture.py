@@ -40,7 +40,7 @@ def _draw_frontier(row: dict) -> None:
     places = [(1, 100 * row["original"]), *((x["speedup"], 100 * x["result"]) for x in points)]
     axes.plot(*np.transpose(places), "o-", color=_STYLES["secateurs"][0], label="secateurs explore")
     axes.annotate("original", places[0], (0, -15), textcoords="offset points", ha="center")
-    others = {**load_rows("quantization"), **load_rows("auto")}
+    others = load_rows("quantization")
     peers = {"ONNX Runtime, configured": "s", "ONNX Runtime, defaults": "^", "NNCF": "v"}
     for peer, marker in peers.items():
         if other := others.get(f"ResNet-50 {peer}"):

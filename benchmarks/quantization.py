@@ -1,4 +1,4 @@
-"""All the methods together, beside other quantizers."""
+"""Budgets in size and in accuracy, beside other quantizers."""
 
 import os
 import tempfile
@@ -81,6 +81,10 @@ _PEERS = {
 }
 
 
+def stock_for(task: Task) -> str:
+    return "NNCF" if task.runtime == "openvino" else "ONNX Runtime, configured"
+
+
 def names() -> list[str]:
     return list(QUANTIZATION) if has_data("quantization") else []
 
@@ -93,7 +97,7 @@ def measure(task_name: str, options: dict | str, processes: int) -> dict:
     """Measure `shrink` with these options, or the peer of this name."""
     task_name, task = load_task(task_name)
     if isinstance(options, str):
-        return _by_peer(task_name, task, options)
+        return by_peer(task_name, task, options)
     if "max_drop" in options:
         task, options = _with_labels(task, options)
     if "vocabulary" in options["methods"]:
@@ -119,7 +123,7 @@ def _with_labels(task: Task, options: dict) -> tuple[Task, dict]:
     return replace(task, calibration=task.calibration[::8]), options
 
 
-def _by_peer(task_name: str, task: Task, peer: str) -> dict:
+def by_peer(task_name: str, task: Task, peer: str) -> dict:
     original_file, before = judge.original(task_name, task)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         source = judge.flexible_export(task_name, task)

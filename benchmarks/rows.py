@@ -82,62 +82,49 @@ def _other_quantizers(model: str) -> dict[str, tuple[str, str]]:
 # Each row is a model, and either the options of `shrink` or the name of another quantizer.
 QUANTIZATION = {
     **_named(
-        ("ResNet-50", {"speedup": 2.5, "methods": "auto"}),
         ("ResNet-50", {"max_drop": 0.005, "methods": ("int8",)}),
-        ("ResNet-50", {"size_mb": 27, "methods": ("int8",)}),
     ),
     **_other_quantizers("ResNet-50"),
     **_named(("DistilBERT", {"size_mb": 25} | _ALL_METHODS)),
     **_other_quantizers("DistilBERT"),
     **_named(("GPT-2", {"size_mb": 100} | _ALL_METHODS)),
     **_other_quantizers("GPT-2"),
-}
-
-_IN_FLOAT = {"methods": ("resolution", "tokens")}
-_CONFIGURED = "ONNX Runtime, configured"
-
-
-def _beside_peers(model: str, *rows: dict, peers: tuple[str, ...] = (_CONFIGURED,)) -> dict:
-    ours = _named(
-        *((model, {**options, "methods": options.get("methods", "auto")}) for options in rows)
-    )
-    return ours | {f"{model} {peer}": (model, peer) for peer in peers}
-
-
-# The rows have the same form as those of QUANTIZATION.
-AUTO = {
-    **_beside_peers(
-        "ResNet-50", {"speedup": 2, "methods": ("resolution",)}, {"speedup": 6}, {"speedup": 9}
+    **_named(("Multilingual MiniLM", {"size_mb": 30, "methods": ("auto", "vocabulary")})),
+    "Multilingual MiniLM ONNX Runtime, configured": (
+        "Multilingual MiniLM",
+        "ONNX Runtime, configured",
     ),
-    **_beside_peers("ViT-B", {"speedup": 1.8} | _IN_FLOAT, {"speedup": 5}),
-    **_beside_peers("MobileNetV3", {"max_drop": 0.01}, peers=(_CONFIGURED, "NNCF")),
-    **_beside_peers("DistilBERT", {"speedup": 10}),
-    **_beside_peers("MiniLM", {"speedup": 3}),
-    **_beside_peers("Multilingual MiniLM", {"size_mb": 30, "methods": ("auto", "vocabulary")}),
 }
 
-SERVING = {
-    **_beside_peers("Reranker", {"speedup": 3}),
-    **_beside_peers("BERT NER", {"speedup": 5}),
-    **_beside_peers("DETR", {"speedup": 3}),
-    **_beside_peers("ResNet-50, on OpenVINO", {"max_drop": 0.01}, peers=("NNCF",)),
-    **_beside_peers("DistilBERT, on OpenVINO", {"max_drop": 0.01}, peers=("NNCF",)),
-    **_beside_peers("ResNet-50, as an ONNX file", {"speedup": 6}, peers=()),
-    **_beside_peers("DistilBERT, as an ONNX file", {"speedup": 10}, peers=()),
+_FIRST_COMMAND = "timm:resnet18.a1_in1k"
+
+# Each row is a model, how many times the speed of stock int8 to ask for, and further options.
+STOCK = {
+    "ResNet-18 no budget": ("ResNet-18", None, {"command": _FIRST_COMMAND}),
+    "ResNet-18 --speedup 2": ("ResNet-18", None, {"command": f"{_FIRST_COMMAND} --speedup 2"}),
+    **{
+        f"{model} {times}": (model, times, {})
+        for model, times in [
+            ("DistilBERT", 3),
+            ("BERT NER", 2),
+            ("Reranker, in batches", 2.5),
+            ("MiniLM", 2),
+            ("ViT-B", 2),
+            ("ResNet-50", 1.5),
+            ("MobileNetV3", 1.5),
+            ("ResNet-50, on OpenVINO", 1.3),
+            ("DistilBERT, on OpenVINO", 2.5),
+            ("DistilBERT, as an ONNX file", 3),
+        ]
+    },
 }
 
-# Rows of those two tables that are also measured on CPUs where int8 saves much less time.
-WITHOUT_VNNI = {
-    name: (AUTO | SERVING)[name]
-    for model, tools in {
-        "ResNet-50": ["speedup=6 auto", _CONFIGURED],
-        "ViT-B": ["speedup=5 auto", _CONFIGURED],
-        "MobileNetV3": ["max_drop=0.01 auto", _CONFIGURED, "NNCF"],
-        "DistilBERT": ["speedup=10 auto", _CONFIGURED],
-        "MiniLM": ["speedup=3 auto", _CONFIGURED],
-        "ResNet-50, on OpenVINO": ["max_drop=0.01 auto", "NNCF"],
-    }.items()
-    for name in (f"{model} {tool}" for tool in tools)
+# The same call, several times over, to see how far its result depends on luck.
+REPEATS = {"ResNet-50": (2.5, 5)}  # times the speed of stock int8, and the number of runs
+
+# Each row is a job of tests/search_trials.py, and the noise of its made-up machine.
+SIMULATION = {
+    f"{job} {noise}": (job, noise) for job in ("resizing", "pruning") for noise in (0.02, 0.1)
 }
 
 # Each row is a model, a runtime, and the budget of `shrink` or the name of another quantizer. A

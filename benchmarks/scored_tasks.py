@@ -3,6 +3,7 @@
 import io
 import json
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,7 @@ from torchvision.ops import box_convert
 
 from benchmarks.tasks import EXAMPLES, Run, Task, shared_folder
 
+_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _DETECTOR_SIZE = {"height": 600, "width": 800}
 _CALIBRATION_PHOTOGRAPHS = 56  # of 206. The others are the test set.
 
@@ -28,7 +30,7 @@ def _in_batches(encode, texts: list) -> list[dict[str, Tensor]]:
 
 
 def reranker() -> Task:
-    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    name = _RERANKER
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     encode = partial(tokenizer, padding=True, return_tensors="pt")
 
@@ -53,6 +55,18 @@ def reranker() -> Task:
         "",
         score=mean_reciprocal_rank,
     )
+
+
+def batched_reranker() -> Task:
+    """Time all the candidates of one query in a batch, taking the query with the median work."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_RERANKER)
+    table = pd.read_csv(shared_folder() / "data/wikiqa-dev.tsv", sep="\t", quoting=3)
+    batches = [
+        dict(tokenizer([*each.question], [*each.sentence], padding=True, return_tensors="pt"))
+        for _, each in table.groupby("question_id")
+    ]
+    batches.sort(key=lambda batch: batch["input_ids"].numel())
+    return replace(reranker(), timed=batches[len(batches) // 2])
 
 
 def tagger() -> Task:

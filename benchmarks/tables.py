@@ -1,7 +1,6 @@
 """The tables of the docs, built from the rows' JSON files."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
 from benchmarks import rows as defined
@@ -90,24 +89,56 @@ def _quantization(rows: Rows) -> Table:
             yield [model, tool, row.get("chose", ""), *costs, *quality]
 
 
-def _auto(rows: Rows, settings: dict = defined.AUTO) -> Table:
-    header = ["Model", "Tool", "Chose", "Speed-up", "Size", "Original", "Result"]
-    yield [*header, "Under, within, over", "Time", "One pass", "Peak memory", "CPU"]
-    for name, row in _in_order(rows, settings):
-        model, tool = settings[name]
-        own = [""] * 4
-        if isinstance(options := tool, dict):
-            tool = f"**secateurs**, `{defined.budget_of(options)}`"
-            tool += "" if options["methods"] == "auto" else f", {' and '.join(options['methods'])}"
-            own = [", ".join(map(str, row.get("timings", {}).values())), f"{row['seconds']:.0f} s"]
-            own += f"{row['pass_seconds']:.0f} s", f"{row['peak_gb']:.1f} GB"
-        if "failure" in row:
-            yield [model, f"{tool}: {row['failure']}", *[""] * 10]
-            continue
-        costs = f"{row['speedup']:.2f}x", f"{row['size_mb']:.1f} MB"
-        cosine = f", cosine {row['cosine']:.3f}" if "cosine" in row else ""
-        quality = _quality(row["original"]), _quality(row["result"]) + cosine
-        yield [model, tool, row.get("chose", ""), *costs, *quality, *own, row["cpu"]]
+def _stock(rows: Rows) -> Table:
+    header = ["Model", "Asked", "Original", "Stock int8", "secateurs", "Chose"]
+    yield [*header, "Under, within, over", "Time", "Peak memory"]
+    for name, row in _in_order(rows, defined.STOCK):
+        model, times, _ = defined.STOCK[name]
+        asked = f"{times} times stock's speed" if times else name.removeprefix(f"{model} ")
+        stock, ours = (
+            f"{_quality(x['result'])} at {x['speedup']:.2f}x" for x in (row["stock"], row)
+        )
+        yield [
+            model,
+            f"`{asked}`" if asked.startswith("--") else asked,
+            _quality(row["original"]),
+            stock,
+            f"**{ours}**" + (f", cosine {row['cosine']:.3f}" if "cosine" in row else ""),
+            row["chose"],
+            ", ".join(map(str, row.get("timings", {}).values())),
+            f"{row['seconds']:.0f} s",
+            f"{row['peak_gb']:.1f} GB" if "peak_gb" in row else "",
+        ]
+
+
+def _repeats(rows: Rows) -> Table:
+    yield ["Model", "Asked", "Chose", "Speed-up, reported", "Timed again", "Result"]
+    for name, row in _in_order(rows, defined.REPEATS):
+        for run in row["runs"]:
+            speeds = f"{run['reported_speedup']:.2f}x", f"{run['speedup']:.2f}x"
+            yield [name, f"{row['asked']:.2f}x", run["chose"], *speeds, _quality(run["result"])]
+
+
+def _simulation(rows: Rows) -> Table:
+    header = [
+        "Job",
+        "Noise",
+        "Two rungs or more too deep",
+        "Over twice the loss",
+        "Mean excess loss",
+    ]
+    yield [*header, "Over 3% too slow", "Timings"]
+    for name, row in _in_order(rows, defined.SIMULATION):
+        job, noise = defined.SIMULATION[name]
+        yield [
+            job.capitalize(),
+            f"{noise:.0%}",
+            f"{row['two rungs too deep']:.1%}" * (job == "resizing"),
+            f"{row['twice the loss']:.1%}",
+            f"{row['mean excess loss']:.2f}x",
+            f"{row['over 3% too slow']:.1%}",
+            f"{row['timings']:.1f}",
+        ]
 
 
 def _generation(rows: Rows) -> Table:
@@ -248,9 +279,9 @@ def _families(rows: Rows) -> Table:
 
 # Each suite is a module of this package, with the functions `names` and `run`.
 TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
-    "auto": ("benchmarks.md", _auto),
-    "serving": ("benchmarks.md", partial(_auto, settings=defined.SERVING)),
-    "without_vnni": ("benchmarks.md", partial(_auto, settings=defined.WITHOUT_VNNI)),
+    "stock": ("benchmarks.md", _stock),
+    "repeats": ("benchmarks.md", _repeats),
+    "simulation": ("benchmarks.md", _simulation),
     "generation": ("benchmarks.md", _generation),
     "frontier": ("benchmarks.md", _frontier),
     "budgets": ("benchmarks.md", _budgets),

@@ -200,6 +200,7 @@ TASKS: dict[str, Callable[[], Task]] = {
     ),
     "GPT-2": gpt2,
     "Reranker": partial(_scored, "reranker"),
+    "Reranker, in batches": partial(_scored, "batched_reranker"),
     "BERT NER": partial(_scored, "tagger"),
     "DETR": partial(_scored, "detector"),
 }
@@ -208,5 +209,5 @@ _VARIANTS = {"": {}, "on OpenVINO": {"runtime": "openvino"}, "as an ONNX file": 
 
 def load_task(name: str) -> tuple[str, Task]:
     """Load a model whose name may be followed by a comma and a variant. Return the plain name."""
-    model, _, variant = name.partition(", ")
+    model, _, variant = (name, "", "") if name in TASKS else name.partition(", ")
     return model, replace(TASKS[model](), **_VARIANTS[variant])

@@ -1,9 +1,5 @@
-"""Jobs whose best answer is known, on made-up machines with noise and plateaus.
+"""Jobs whose best answer is known, on made-up machines with noise and plateaus."""
 
-`python tests/search_trials.py 200` prints how well the search does over so many seeds.
-"""
-
-import sys
 import warnings
 from dataclasses import dataclass
 
@@ -53,14 +49,11 @@ def _shrunk(*arguments, **options):
 def resizing(patch, seed, noise):
     """Rungs are 8 pixels apart, and their times are ResNet-50's."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
-    model[0].weight.data -= model[0].weight.data.mean((2, 3), keepdim=True)  # It sees edges.
-    model[0].bias.data.zero_()
+    edges, last = nn.Conv2d(1, 2, 3, padding=1, bias=False), nn.Linear(2, 1)
+    edges.weight.data -= edges.weight.data.mean((2, 3), keepdim=True)  # A resize steepens them.
+    last.weight.data.fill_(1), last.bias.data.fill_(0.2)
+    model = nn.Sequential(edges, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), last)
     images = F.interpolate(torch.randn(8, 1, 8, 8), size=224, mode="bicubic")
-    model = nn.Sequential(*model, nn.Flatten(), nn.Linear(2, 1, bias=False))
-    nn.init.ones_(model[-1].weight)
-    model = nn.Sequential(*model, nn.Linear(1, 1))
-    model[-1].weight.data.fill_(1), model[-1].bias.data.fill_(0.2)
 
     machine, sides = Machine(patch, noise=noise, seed=seed), np.arange(72, 225, 8)
     machine.by_macs = True
@@ -107,10 +100,3 @@ def summary(found):
         "over 3% too slow": np.mean([each.shortfall > 0.03 for each in found]),
         "timings": np.mean([each.timings for each in found]),
     }
-
-
-if __name__ == "__main__":
-    for job in (resizing, pruning):
-        for noise in (0.02, 0.1):
-            figures = summary(outcomes(job, int(sys.argv[1]), noise))
-            print(job.__name__, noise, *(f"{name}: {x:.3g};" for name, x in figures.items()))

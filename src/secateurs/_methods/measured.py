@@ -29,7 +29,7 @@ _WHOLE = 1000  # Options are thousandths of the work.
 # Each option is measured on as many examples as take so many MACs, but no fewer than these.
 _MACS_EACH_OPTION, _LEAST_EXAMPLES = 1.3e11, 24
 _TIME_EXPONENT = 0.8  # Time falls more slowly than work, since all the weights are still read.
-_CLEARLY_LESS, _JUST_LESS = 0.85, 0.98  # ratios of two losses
+_CLEARLY_LESS = 0.85  # a ratio of two losses
 _UNHURRIED = 480  # seconds. A job with less time measures on fewer.
 
 
@@ -110,19 +110,20 @@ def with_choices(edit: Edit, chosen: list[Choice]) -> Edit:
 def decision_between(key: str, choices: Iterable[Choice], nodes: Iterable[Node]) -> list[Decision]:
     """Keep the choices that no cheaper one clearly beats. Their shares are of these nodes.
 
-    A large divergence levels off while predictions still get worse, so a near tie goes to the
-    choice that keeps more.
+    A large squared error levels off while the answers still get worse. So from one choice to the
+    next, the loss is taken to grow at least as the work shrinks.
     """
-    useful: dict[int, Choice] = {}
+    by_option: dict[int, Choice] = {}
     least = math.inf
     for choice in sorted(choices, key=lambda each: (each.share, each.loss)):
-        if (
-            _CLEARLY_LESS * choice.loss < least
-            and (option := math.ceil(choice.share * _WHOLE)) < _WHOLE
-        ):
-            least = min(choice.loss, least * _JUST_LESS)
-            if max(option, 1) not in useful or choice.loss == least:
-                useful[max(option, 1)] = replace(choice, loss=least)
+        option = max(math.ceil(choice.share * _WHOLE), 1)
+        if _CLEARLY_LESS * choice.loss < least and option < _WHOLE:
+            least = min(choice.loss, least)
+            by_option[option] = min(by_option.get(option, choice), choice, key=lambda x: x.loss)
+    useful, floor = dict[int, Choice](), 0.0
+    for option, choice in sorted(by_option.items(), reverse=True):
+        floor = max(floor, choice.loss * option)
+        useful = {option: replace(choice, loss=floor / option), **useful}
     if not useful:
         return []
     options, losses = [*useful, _WHOLE], [*(each.loss for each in useful.values()), 0]

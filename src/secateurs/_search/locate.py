@@ -19,7 +19,7 @@ from secateurs._search.pace import Work
 from secateurs._search.trials import NOISE, Trials
 
 # Regrets are logarithms of losses.
-_PRICE_OF_A_MISS = 1.5  # An even chance of missing the budget is as bad as twice the loss.
+_PRICE_OF_A_MISS = 1.0  # That buys a margin of 4% where the loss is smooth, and none at a cliff.
 _WORTH_A_DRAFT = 0.02  # by which a new rung must beat a measured one, or the search never settles
 _CONFIDENCE = 1.3  # standard errors, so that a rung is misjudged one time in ten
 _MOST_OWN_TIMINGS = 5  # Their median is right unless most of them are wrong.
@@ -74,7 +74,7 @@ class Outlook:
         if TIME not in self._curves:
             return [*known, best]
         doubt = _CONFIDENCE * self._curves[TIME].estimate(best).error
-        levels = -2 * NOISE, 0, doubt / 2 - NOISE, doubt - NOISE
+        levels = -2 * NOISE, 0, doubt / 2, doubt
         return [*known, best, *(self.rung_at(best.uncut, each) for each in levels)]
 
     def rung_at(self, uncut: Rung, time: float) -> Rung:

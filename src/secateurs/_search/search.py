@@ -98,11 +98,11 @@ def _before_cliff(trials: Trials, uncut: list[Rung], best: Trial) -> Trial | Non
     """Finish a rung that only just misses the budget, if it should lose much less than the best."""
     if trials.hardly_moves(best):
         return None
-    outlook, near = Outlook(trials, uncut), 2 * NOISE
+    outlook, near = Outlook(trials, uncut), 3 * NOISE
     rungs = [*(each.rung for each in trials), outlook.rung_at(best.rung.uncut, near)]
     rung = min((x for x in rungs if outlook.load(x) <= near), key=trials.loss, default=best.rung)
     # A repair is worth its time only for a far higher cliff than a resize is.
-    height = WORTH_MORE_WORK * (3 if rung.work is Work.REPAIRED else 1)
+    height = WORTH_MORE_WORK * (4 if rung.work is Work.REPAIRED else 2)
     if not trials.loss(rung) * math.exp(height) < best.loss or outlook.load(rung) < -near:
         return None
     if (trial := trials.of(rung)) and trial.candidate:

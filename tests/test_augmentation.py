@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from adapted import smooth_images
 from nets import ResidualNet, enlivened
+from reduced import smooth_images
 
 import secateurs as sec
 from secateurs._data.augmentation import varied

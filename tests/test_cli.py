@@ -175,13 +175,17 @@ def test_audit_and_measure_take_files_of_any_tool(trained):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-@pytest.mark.slow
 def test_a_run_that_is_killed_resumes_and_gives_the_same_result():
     def stopped(at, by):
         # A test run in the background would pass on that Ctrl-C is ignored.
         code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
         code += "from secateurs._cli import app; app()"
-        command = [sys.executable, "-c", code, *f"{SHRINK} --macs 0.5 -o small".split()]
+        command = [
+            sys.executable,
+            "-c",
+            code,
+            *f"{SHRINK} --macs 0.5 --methods prune -o small".split(),
+        ]
         paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
         environment = os.environ | {"PYTHONPATH": paths, "TMPDIR": str(Path.cwd())}
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as child:
@@ -193,9 +197,9 @@ def test_a_run_that_is_killed_resumes_and_gives_the_same_result():
 
     assert stopped("Refitting", signal.SIGKILL) == -signal.SIGKILL
     assert stopped("Measuring the result", signal.SIGINT) == 130
-    resumed = run(f"{SHRINK} --macs 0.5 -o small")
+    resumed = run(f"{SHRINK} --macs 0.5 --methods prune -o small")
     assert "Resuming" in resumed.stderr
     assert "Refitting" not in resumed.stderr
     assert not Path("small.work").exists()
-    run(f"{SHRINK} --macs 0.5 -o whole")
+    run(f"{SHRINK} --macs 0.5 --methods prune -o whole")
     assert same_weights(sec.load("small", ResidualNet()), sec.load("whole", ResidualNet()))

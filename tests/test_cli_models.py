@@ -227,7 +227,7 @@ def test_a_head_without_weights_is_refused(tmp_path):
     ("spec", "message"),
     [
         ("resnet18", "not a model. Write timm:NAME"),
-        ("timm:resnet18", "pip install 'secateurs[timm]'"),
+        ("timm:resnet18", "pip install '.[timm]'"),
         ("torchvision:nothing", "no image classifier 'nothing'"),
         ("absent.py:build", "no file 'absent.py'"),
         ("faulty.py:absent", "no function or class 'absent'"),

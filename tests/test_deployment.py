@@ -16,7 +16,7 @@ from torch import nn
 from users import run
 
 import secateurs as sec
-from secateurs._fit.divergence import mean_squares
+from secateurs._fit.output_loss import mean_squares
 from secateurs._runtimes.onnxruntime import on_device
 
 pytestmark = pytest.mark.usefixtures("quick_timing")

@@ -19,7 +19,7 @@ from secateurs._data.decoders import Passage
 from secateurs._inputs.passages import PassageReader
 from secateurs._methods.generator import rounding
 from secateurs._progress import Progress
-from secateurs._runtimes.generation import Vocabulary
+from secateurs._runtimes.generation import TokenSettings
 from secateurs._runtimes.llamacpp.session import open_gguf
 from secateurs._runtimes.llamacpp.vocabulary import pieces_of
 from secateurs._runtimes.onnxruntime.cached.session import open_decoder
@@ -237,7 +237,9 @@ def test_a_model_that_starts_to_loop_does_not_pass(script, verdict, monkeypatch)
         [Passage(torch.arange(9), 3)] * 6,
         Progress(False),
     )
-    answers = [*audit.answer_prompts(sides, passages, Vocabulary(None, 99, None, []), 100, shown)]
+    answers = [
+        *audit.answer_prompts(sides, passages, TokenSettings(None, 99, None, []), 100, shown)
+    ]
     figures = audit.quality_figures(
         audit.score_tokens(*sides, passages, shown), answers, "divergence", 0.01
     )
@@ -371,3 +373,26 @@ def test_an_ordinary_file_beside_an_encoder_is_not_taken_for_a_decoder(tmp_path)
     assert (
         sec.audit(tmp_path / "encoder.onnx", file, x, progress=False).to_dict()["output_error"] == 0
     )
+
+
+def test_without_a_budget_the_file_is_about_as_small_as_q4_k_m_and_holds_no_text(tmp_path):
+    model = lm.decoder(width=256)
+    result = shrink(model)
+    result.save(tmp_path)
+    report = result.report.to_dict()
+    bits = 8e6 * report["candidate"]["size_mb"] / report["original"]["params"]
+    assert 4.5 < bits < 5.5
+    assert not report["generation"]["answers"]
+    words = lm.chats(1)[0][0]["content"].split()
+    assert " ".join(words[:2]) not in (tmp_path / "report.html").read_text()
+
+
+def test_explore_makes_files_that_generate(timed_by_size, monkeypatch, tmp_path):
+    monkeypatch.setattr("secateurs._api.exploring._MOST_RESULTS", 3)
+    options = {"tokenizer": lm.byte_level_tokenizer(), "target": GGUF, "progress": False}
+    frontier = sec.explore(lm.decoder(width=128), lm.chats(40), **options)
+    reports = [each.report.to_dict() for each in frontier.results]
+    assert len(reports) >= 2
+    assert reports[0]["divergence"] < reports[-1]["divergence"]
+    frontier.pick(speedup=1.5).save(tmp_path)
+    assert sec.measure([tmp_path / "model.gguf"], None, target=GGUF)[0].latency_ms > 0

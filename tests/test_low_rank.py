@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from machines import time_layers_by
+from machines import Machine, time_layers_by
 from nets import Net, mlp, same_weights, shrink, size
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -109,6 +109,7 @@ def test_layers_that_are_protected_tied_or_applied_by_hand_stay_whole():
 
 @pytest.mark.parametrize(("fixed_ms", "pays"), [(0.01, True), (100, False)])
 def test_a_layer_is_factored_for_time_only_if_two_are_faster(monkeypatch, fixed_ms, pays):
+    Machine(monkeypatch)
     time_layers_by(monkeypatch, lambda each: fixed_ms + 1e-4 * each.inputs * each.outputs)
     with pytest.raises(sec.BudgetError) as caught:
         shrink(mlp(128, 128, 2), torch.randn(50, 128), speedup=1000, **LOW_RANK)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nets import same_weights, size
+import torch
+from nets import mlp, same_weights, size
 
 import secateurs as sec
 from secateurs._data.calls import Call
@@ -79,7 +80,7 @@ def test_a_runtime_runs_sizes_and_times_the_original(space, trained, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", [each for each in METHODS if not each.adapts], ids=lambda kind: kind.__name__
+    "kind", [each for each in METHODS if not each.reduces_input], ids=lambda kind: kind.__name__
 )
 def test_a_method_on_a_runtime(space, kind, trained, tmp_path):
     method = next((each for each in space.methods if type(each) is kind), None)
@@ -123,3 +124,19 @@ def test_a_method_on_a_runtime(space, kind, trained, tmp_path):
             tmp_path / "small"
         )
         assert same_weights(sec.load(tmp_path / "small", trained[0]), repaired.model)
+
+
+def test_a_new_runtime_needs_only_its_own_file_and_one_line(monkeypatch, tmp_path, quick_timing):
+    monkeypatch.setitem(RUNTIMES, "numpy", "own_runtime:ChainRuntime")
+    model, x, target = mlp(16, 256, 256, 4), torch.randn(300, 16), sec.Target(runtime="numpy")
+    result = sec.shrink(model, x, size_mb=0.1, methods="prune", target=target, progress=False)
+    result.save(tmp_path)
+    assert 0.09e6 < (tmp_path / "model.chain").stat().st_size <= 0.1e6
+    assert "numpy.load" in (tmp_path / "README.md").read_text()
+    audited = sec.audit(model, tmp_path / "model.chain", x, progress=False).to_dict()
+    error = (result.model(x) - model(x)).norm() / model(x).norm()
+    assert audited["output_error"] == pytest.approx(error.item(), rel=0.05)
+    assert audited["target"]["runtime"] == "numpy"
+    assert len(sec.measure([model, tmp_path / "model.chain"], x[:1], target=target)) == 2
+    frontier = sec.explore(model, x, methods="prune", target=target, progress=False)
+    assert frontier.pick(size_mb=0.2).report.to_dict()["target"]["runtime"] == "numpy"

@@ -2,13 +2,11 @@ import socket
 import subprocess
 import sys
 
-import pytest
 import torch
 import two_processes
 from torch.testing import assert_close
 
 
-@pytest.mark.slow
 def test_two_processes_share_the_work_and_agree(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 import torch
 from machines import Machine
-from nets import Net, mlp, same_weights, size
+from nets import Net, mlp, same_weights, shrink, size
 from torch import nn
 
 import secateurs as sec
@@ -154,9 +154,7 @@ def test_a_size_below_four_bits_is_reached_by_pruning_too(tmp_path):
 def test_max_drop_takes_the_fastest_that_passes_and_reports_on_other_examples(trained):
     model, images, labels = trained
     options = {"eval_data": (images[200:], labels[200:]), "target": sec.Target(runtime="torch")}
-    report = sec.shrink(
-        model, images[:200], max_drop=0.03, progress=False, **options
-    ).report.to_dict()
+    report = shrink(model, images[:200], max_drop=0.03, **options).report.to_dict()
     (chosen,) = (point for point in report["frontier"] if point["chosen"])
     assert chosen["speedup"] == report["speedup"] > 2
     assert max(chosen["drop"], report["drop"]) <= 0.03

@@ -10,7 +10,7 @@ from secateurs._papers.recipes.class_smoothing import smoothed_labels
 from secateurs._papers.recipes.class_weights import trust
 from secateurs._papers.recipes.jacobian import squared_norm
 from secateurs._papers.recipes.superclass_heads import squared_distances
-from secateurs._train.objective import ClassLogits
+from secateurs._train.objective import TrainingLogits
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_the_jacobian_of_a_linear_model_is_its_weight():
 
 def test_the_low_churn_target_flips_above_three_eighths():
     logits = torch.tensor([[0.8, 0.2]] * 2).log()
-    scores = ClassLogits(logits, logits, torch.tensor([1, -1]))
+    scores = TrainingLogits(logits, logits, torch.tensor([1, -1]))
     assert [scores.mixed_targets(share).argmax(1).tolist() for share in (0.37, 0.38)] == [
         [0, 0],
         [1, 0],

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from adapted import smooth_images
 from nets import Block, Net, conv, mlp, same_weights, shrink
+from reduced import smooth_images
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
@@ -105,7 +105,7 @@ def test_spare_minutes_lower_the_error_on_new_examples_and_keep_the_cut(job):
     assert same_weights(model, original)
 
 
-def test_protected_layers_and_adapters_stay_as_they_were():
+def test_protected_layers_and_input_reductions_stay_as_they_were():
     model, x = deep(), smooth_images(128, 32)
     options = {"macs": 0.02, "methods": ("prune", "resolution"), "protect": ["stem"]}
     quick, patient = (shrink(model, x, minutes=each, **options) for each in (None, 10))

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from adapted import check_is_ordinary, figures, outputs, smooth_images, vision_transformer
 from machines import Machine
 from nets import Net, ResidualNet, conv, enlivened, mlp, shrink
+from reduced import check_is_ordinary, figures, outputs, smooth_images, vision_transformer
 from torch import nn
 
 import secateurs as sec

@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 from machines import Machine
-from nets import mlp, same_weights, shrink
+from nets import ResidualNet, enlivened, mlp, same_weights, shrink
+from reduced import smooth_images
+from search_trials import outcomes, pruning, resizing, summary
 
 import secateurs as sec
 from secateurs._methods.lowrank import LowRank
@@ -63,3 +65,38 @@ def test_a_stray_timing_of_the_uncut_int8_model_does_not_cause_a_cut(machine):
     model, x = mlp(32, 128, 128, 4), torch.randn(200, 32)
     result = sec.shrink(model, x, speedup=2.2, methods=("prune", "int8"), progress=False)
     assert methods_of(result) == ["int8"]
+
+
+@pytest.mark.parametrize(("job", "most_excess"), [(resizing, 1.3), (pruning, 1.55)])
+def test_on_a_noisy_machine_with_plateaus_it_comes_near_the_best_config(job, most_excess):
+    """`python -m benchmarks simulation` runs many more seeds."""
+    found = summary(outcomes(job, seeds=16, noise=0.1))
+    assert found["mean excess loss"] < most_excess
+    assert found["over 3% too slow"] <= 2 / 16
+
+
+def test_a_budget_just_past_a_cliff_is_reported_with_what_lies_before_it():
+    model, x = mlp(128, 128, 128), torch.randn(1000, 128)
+    # Half of the units do nothing, and each of the others matters.
+    model[0].weight.data, model[2].weight.data = torch.eye(128), torch.eye(128)
+    model[0].bias.data.fill_(5), model[2].bias.data.fill_(-5)
+    model[2].weight.data[:, 64:], model[2].bias.data[64:] = 0, 0
+
+    def notes(speedup):
+        return " ".join(shrink(model, x, speedup=speedup).report.to_dict()["notes"])
+
+    assert "just past a cliff" in notes(2.08)
+    assert "cliff" not in notes(1.8)
+
+
+def test_a_large_model_is_pruned_only_on_request_and_its_report_says_which(monkeypatch, machine):
+    monkeypatch.setattr("secateurs._fit.calibration.LARGE_MACS", 0)
+    model, machine.by_macs = enlivened(ResidualNet(12)), True
+    images = smooth_images(200)
+    model.head.bias.data -= model(images).mean(0).detach()  # or a resize would lose nothing
+    plain = shrink(model, images, speedup=1.5, methods="auto").report.to_dict()
+    assert plain["compression"]["methods"] == ["resolution"]
+    assert "Cutting weights was not tried" in " ".join(plain["notes"])
+    pruned = shrink(model, images, speedup=1.5).report.to_dict()
+    assert pruned["compression"]["methods"] == ["prune"] and pruned["budget_met"]
+    assert "not tried" not in " ".join(pruned["notes"])

@@ -60,8 +60,10 @@ def test_openvino_gets_static_int8_in_its_own_files(tmp_path, monkeypatch):
     )
     assert audited.to_dict()["output_error"] == pytest.approx(error.item(), rel=0.2)
     assert 0 < error < 0.1
+    by_default = sec.audit(model, tmp_path / "openvino_model.xml", images, progress=False)
+    assert by_default.to_dict()["target"]["runtime"] == "openvino"
     with pytest.raises(sec.SecateursError, match="runtime='openvino'"):
-        sec.audit(model, tmp_path / "openvino_model.xml", images)
+        sec.audit(model, tmp_path / "openvino_model.xml", images, target=sec.Target())
 
 
 def test_openvino_times_layers_in_float_and_in_int8():

@@ -2,13 +2,14 @@
 
 import math
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from machines import time_layers_by
-from nets import ON_TORCH, ResidualNet, mlp
+from nets import ON_TORCH, Net, ResidualNet, mlp, shrink
 from torch import nn
 
 import secateurs as sec
@@ -248,3 +249,16 @@ def test_a_large_model_is_timed_in_new_processes(monkeypatch, quick_timing):
         sec.SecateursError, match=r"process that times the model failed.*model.onnx"
     ):
         runtime.time(original, small)
+
+
+def test_the_workload_has_all_the_sizes_whatever_their_order():
+    model = Net(lambda m, x: m.layers(x).mean(1), layers=mlp(4, 32, 3))
+    batches = [torch.randn(4, length, 4) for length in range(2, 82, 2)]
+
+    def timed(data):
+        options = {"macs": 0.8, "eval_data": batches[:3]}
+        return shrink(model, data, **options).report.to_dict()["target"]["inputs"]
+
+    assert timed(batches) == timed(batches[::-1])
+    shortest, longest = map(int, re.findall(r"\[1, (\d+), 4\]", timed(batches)))
+    assert shortest <= 12 and longest >= 70

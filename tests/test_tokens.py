@@ -7,11 +7,11 @@ import onnx
 import pytest
 import torch
 import transformers
-from adapted import OwnViT, check_is_ordinary, figures, outputs, smooth_images, vision_transformer
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import Machine
 from nets import ResidualNet, shrink
+from reduced import OwnViT, check_is_ordinary, figures, outputs, smooth_images, vision_transformer
 
 import secateurs as sec
 from secateurs._graph.surgery.merging import Merged, merge, unmerge

@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 import transformers
-from adapted import check_is_ordinary, figures, outputs
 from nets import mlp, shrink
+from reduced import check_is_ordinary, figures, outputs
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import secateurs as sec

@@ -23,5 +23,9 @@ def optional(module: str) -> Any:
         package = module.partition(".")[0]
         raise SecateursError(
             f"This needs {package}, which could not be imported ({summarise(error)}). "
-            f"Install it with: pip install 'secateurs[{_EXTRAS.get(package, 'files')}]'"
+            + how_to_install(_EXTRAS.get(package, "files"))
         ) from error
+
+
+def how_to_install(extra: str) -> str:
+    return f"To install secateurs[{extra}], run `pip install '.[{extra}]'` in its source folder."

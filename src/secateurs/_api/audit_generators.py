@@ -25,7 +25,7 @@ from secateurs._runtimes.generation import (
     GeneratorFile,
     GeneratorRuntime,
     Source,
-    Vocabulary,
+    TokenSettings,
     decoding,
     vocabulary_of,
 )
@@ -92,7 +92,7 @@ def _module(model: Any) -> Any:
     return model
 
 
-def _vocabulary(models: Sequence[Any], tokenizer: Any, runtime: GeneratorRuntime) -> Vocabulary:
+def _vocabulary(models: Sequence[Any], tokenizer: Any, runtime: GeneratorRuntime) -> TokenSettings:
     """Return the original's. A module without a tokenizer borrows the one in the other's file."""
     original, candidate = models
     if _is_path(original):
@@ -105,7 +105,7 @@ def _vocabulary(models: Sequence[Any], tokenizer: Any, runtime: GeneratorRuntime
 
 
 def _opened(
-    model: Any, tokens: Vocabulary | None, source: Source, runtime: GeneratorRuntime
+    model: Any, tokens: TokenSettings | None, source: Source, runtime: GeneratorRuntime
 ) -> GeneratorFile:
     """A module is written in float for the runtime."""
     if _is_path(model):

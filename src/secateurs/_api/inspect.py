@@ -39,8 +39,8 @@ class Structure:
             parts.append(f"Residual branches that shrink may try to remove whole:\n{names}")
         if coupling.pinned:
             parts.append(pinned_table(coupling.pinned))
-        adapting = (each for each in METHODS if each.adapts)
-        lines = (f"  {m.name}: {_suitability(m.obstacle(analysis))}" for m in adapting)
+        reducing = (each for each in METHODS if each.reduces_input)
+        lines = (f"  {m.name}: {_suitability(m.obstacle(analysis))}" for m in reducing)
         parts.append("\n".join(["Methods that work on less data:", *lines]))
         self._text = "\n\n".join(parts)
 

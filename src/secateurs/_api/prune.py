@@ -17,7 +17,7 @@ from secateurs._data.isolation import isolated
 from secateurs._errors import SecateursError, require_number
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.protection import Protect
-from secateurs._graph.verify.uniform import linked_groups, verify_linked, with_knobs
+from secateurs._graph.verify.uniform import linked_groups, verify_linked, with_size_fields
 from secateurs._methods.channels.magnitude import magnitude_orders
 from secateurs._methods.channels.method import Channels
 from secateurs._methods.edit import STALE_CONFIG, Edit
@@ -78,7 +78,7 @@ def prune(
             result = masked(analysis, remove, name, options)
             to_users_device(result.model, model)
             return result
-        analysis = with_knobs(analysis, uniform)
+        analysis = with_size_fields(analysis, uniform)
         named = MethodRequest(names, Budget(params=1), uniform).select(open_runtime(Target()))
         usable = applicable([each for each in named if each in (Channels, LowRank)], analysis)
         edit = (

@@ -70,14 +70,14 @@ def best_result(job: Job, trials: Trials, found: Found) -> Result:
     return result
 
 
-def _cliff_notes(gentler: Figures, chosen: Figures, budget: Budget) -> list[str]:
+def _cliff_notes(looser: Figures, chosen: Figures, budget: Budget) -> list[str]:
     """Say what a budget that is just a little looser would lose, if that is clearly less."""
-    if gentler.drop is None or not chosen.drop_bounds or gentler.drop >= chosen.drop_bounds[0]:
+    if looser.drop is None or not chosen.drop_bounds or looser.drop >= chosen.drop_bounds[0]:
         return []
     metric = verdict_format(chosen)
     return [
-        f"This budget lies just past a cliff: {gentler.speedup:.2f}x at "
-        f"{gentler.candidate.size_mb:.3g} MB would lose {metric.with_unit(gentler.drop)}, not "
+        f"This budget lies just past a cliff: {looser.speedup:.2f}x at "
+        f"{looser.candidate.size_mb:.3g} MB would lose {metric.with_unit(looser.drop)}, not "
         f"{metric.amount(chosen.drop or 0)}."
     ]
 

@@ -138,9 +138,8 @@ def run_shrink(model: nn.Module, data: Any, options: Options) -> Result:
 
     with options.progress.never_silent():
         job = read_job(model, data, options)  # 1. Read the model, and divide the data.
-        with isolated(
-            options.seed
-        ):  # Seeded anew, since a loader draws random numbers as it likes.
+        # Seeded anew, since a loader draws random numbers as it likes.
+        with isolated(options.seed):
             try:
                 result = job.start().run(work)
             except BudgetError as error:

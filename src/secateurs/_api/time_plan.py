@@ -74,7 +74,7 @@ class TimePlan:
         if self.quantizes:
             start += known.quantization(self.examples) + each[Work.QUANTIZED]
             routes["if quantizing is enough"] = start
-        if any(each.adapts for each in self.methods):
+        if any(each.reduces_input for each in self.methods):
             start += 4 * min(self.validated, 48) * known.example
             routes["on fewer pixels or tokens"] = start + 2 * each[Work.DRAFT] + each[Work.REDUCED]
         if any(each.repairs for each in self.methods):
@@ -86,7 +86,7 @@ class TimePlan:
         routes = {how: in_words(clock.elapsed + each) for how, each in self.routes().items()}
         if self.explores:
             first, each = clock.elapsed + min(self.routes().values()), self.seconds()
-            is_quick = any(x.adapts for x in self.methods) or not any(
+            is_quick = any(x.reduces_input for x in self.methods) or not any(
                 x.repairs for x in self.methods
             )
             later = each[Work.REPORT] + each[Work.REDUCED if is_quick else Work.REPAIRED]

@@ -130,5 +130,5 @@ class TracedAudit:
         """Say so if the artifact, which was judged at the timed batch size, is worse in batches."""
         if not (artifact.int8_layers and self._divisible):
             return []
-        losses = (self._baseline.divergence(artifact.predictor(x)) for x in (True, False))
+        losses = (self._baseline.loss(artifact.predictor(x)) for x in (True, False))
         return batch_size_notes(artifact.call.size, *losses)

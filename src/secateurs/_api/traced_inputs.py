@@ -22,7 +22,7 @@ from secateurs._fit.calibration import Calibration
 from secateurs._graph.analysis import Analysis, analyse
 from secateurs._graph.experts import with_experts
 from secateurs._graph.onnx.graph import OnnxGraph
-from secateurs._graph.verify.uniform import linked_groups, with_knobs
+from secateurs._graph.verify.uniform import linked_groups, with_size_fields
 from secateurs._inputs.for_task import hold_out_for_task, prepare_for_task
 from secateurs._inputs.held_out_groups import halve_by_group
 from secateurs._inputs.user_data import UserData, split_for_metric
@@ -57,7 +57,7 @@ def read_inputs(
         analysis = analyse(read.model, source.example.call.fresh(), options.protect, model)
     if not (options.training.criterion or options.training.has_gates):  # which rank no experts
         analysis = with_experts(analysis)
-    analysis, _ = linked_groups(with_knobs(analysis, options.uniform))
+    analysis, _ = linked_groups(with_size_fields(analysis, options.uniform))
     peak = require_memory(analysis, batch_size := batch_size_for(analysis))
     progress.tell(f"Estimated memory: about {peak / 1e9:.1f} GB at the peak.")
 

@@ -44,7 +44,9 @@ class TracedJob:
         """Check the options before any work, and then read the model and the data."""
         self.options = options
         names, training = options.method_names, options.training
-        self._request = MethodRequest(names, options.budget, options.uniform, training.has_gates)
+        self._request = MethodRequest(
+            names, options.budget, options.uniform, training.has_gates, bool(training.criterion)
+        )
         require_compatible(training, names, options.budget)
         self._runtime = open_runtime(as_target(options.target))
         selected = self._request.select(self._runtime)

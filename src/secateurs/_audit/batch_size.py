@@ -5,14 +5,14 @@ from itertools import chain
 
 from secateurs._audit.subjects import Subject
 from secateurs._data.batches import Batch
-from secateurs._fit.divergence import divergence
+from secateurs._fit.output_loss import output_loss
 from secateurs._runtimes.protocol import FileModule
 
 _WORSE_IN_BATCHES = 1.5  # the ratio of output errors that is worth a note
 
 
 def batch_size_notes(size: int, as_timed: float, in_batches: float) -> list[str]:
-    """Return a note if the divergence is much higher in larger batches than at this size."""
+    """Return a note if the loss is much higher in larger batches than at this size."""
     if not in_batches**0.5 > _WORSE_IN_BATCHES * as_timed**0.5:
         return []
     return [
@@ -32,7 +32,9 @@ def fix_batch_size(
         return batches, []
 
     def error() -> float:
-        return divergence(subjects[0](first.call), subjects[1](first.call), first.call) / first.size
+        return (
+            output_loss(subjects[0](first.call), subjects[1](first.call), first.call) / first.size
+        )
 
     in_batches = error()
     for file in files:

@@ -25,7 +25,7 @@ from secateurs._runtimes.generation import (
     Generator,
     GeneratorArtifact,
     Scorer,
-    Vocabulary,
+    TokenSettings,
     greedy,
     time_first_token,
 )
@@ -152,7 +152,7 @@ class Comparison:
     """What two generators are compared on."""
 
     passages: Sequence[Passage]
-    tokens: Vocabulary
+    tokens: TokenSettings
     window: int
     metric: str
     max_drop: float
@@ -205,7 +205,7 @@ def require_faithful(artifact: GeneratorArtifact, reference: Scorer, passage: Pa
 def answer_prompts(
     generators: tuple[Generator, Generator],
     passages: Sequence[Passage],
-    tokens: Vocabulary,
+    tokens: TokenSettings,
     window: int,
     progress: Progress,
 ) -> Iterator[Answers]:

@@ -17,7 +17,7 @@ from secateurs._data.models import own_copy, throwaway, unwrapped
 from secateurs._data.references import rebound_copy
 from secateurs._errors import SecateursError
 from secateurs._runtimes.protocol import FileModule
-from secateurs._runtimes.registry import open_file
+from secateurs._runtimes.registry import default_target, open_file
 from secateurs._runtimes.target import Target
 
 _MOST_BYTES_COPIED = 200e6  # a larger model in eval mode shares its weights with the caller's
@@ -70,7 +70,8 @@ def open_subjects(
     original: Any, candidate: Any, forward: Forward | None, target: Target | None
 ) -> list[Subject]:
     given = {"original": original, "candidate": candidate}
-    modules = {side: _module(side, model, target or Target()) for side, model in given.items()}
+    target = target or default_target([original, candidate])
+    modules = {side: _module(side, model, target) for side, model in given.items()}
     # Beside a module, a file is assumed to be the export of what `forward` does.
     all_files = all(isinstance(module, FileModule) for module in modules.values())
     return [

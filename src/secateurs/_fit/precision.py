@@ -15,12 +15,12 @@ from secateurs._data.devices import has_bfloat16
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._fit.calibration import LARGE_MACS, Calibration, is_large
-from secateurs._fit.divergence import divergence
+from secateurs._fit.output_loss import output_loss
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.nodes import Trace
 from secateurs._graph.trace.replay import Programs
 
-_NEGLIGIBLE, _TOLERABLE = 3e-4, 1.5e-3  # divergences
+_NEGLIGIBLE, _TOLERABLE = 3e-4, 1.5e-3  # losses
 _TOKENS_EACH_EXAMPLE = 16
 _suits_bfloat16: WeakKeyDictionary[Trace, bool] = WeakKeyDictionary()
 
@@ -48,7 +48,7 @@ def _moved(analysis: Analysis, calibration: Calibration) -> float:
             except RuntimeError:  # An operator refuses the type, or a mix of two.
                 return float("inf")
         outputs.append([program.tensor(each, live) for each in program.trace.outputs])
-    return divergence(outputs[0], outputs[1], call) / call.size
+    return output_loss(outputs[0], outputs[1], call) / call.size
 
 
 def quick_outputs(call: Call, model: nn.Module, bfloat16: bool) -> list[Tensor]:
@@ -72,7 +72,7 @@ def fast_products(analysis: Analysis, calibration: Calibration) -> AbstractConte
     with seeded(0):
         exact = call.outputs(throwaway(analysis.model))
     with seeded(0), _products_in("bf16"):
-        moved = divergence(exact, call.outputs(throwaway(analysis.model)), call) / call.size
+        moved = output_loss(exact, call.outputs(throwaway(analysis.model)), call) / call.size
     return _products_in("bf16") if moved <= _NEGLIGIBLE else nullcontext()
 
 

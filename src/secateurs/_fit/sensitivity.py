@@ -1,7 +1,7 @@
 """How strongly the model's outputs respond to each layer's output, row by row.
 
 One backward pass starts from a random direction of the outputs. The squared gradient at a layer is
-then an unbiased estimate of the divergence that a small error there would cause.
+then an unbiased estimate of the loss that a small error there would cause.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
-from secateurs._fit.divergence import random_direction
+from secateurs._fit.output_loss import random_direction
 from secateurs._graph.trace.nodes import Value
 from secateurs._graph.trace.replay import Program
 from secateurs._graph.trace.sites import Site

@@ -51,7 +51,7 @@ class Analysis:
     bindings: tuple[Binding, ...] = ()
     pins: tuple[Constraint, ...] = ()
     ties: tuple[tuple[Node, list[Constraint]], ...] = ()  # the first of each list applies
-    knobs: tuple[SizeField, ...] = ()  # the fields of a Hugging Face config that set sizes
+    size_fields: tuple[SizeField, ...] = ()  # the fields of a Hugging Face config that set sizes
     uniform: bool = False
     mixtures: tuple[Mixture, ...] = ()
     idle: dict[str, str] = field(default_factory=dict)  # experts that did not run, and one that did

@@ -21,7 +21,7 @@ from secateurs._inputs.passages import (
     token_count,
     warning_if_short,
 )
-from secateurs._runtimes.generation import Vocabulary
+from secateurs._runtimes.generation import TokenSettings
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import time_in_sequence
 from secateurs._search.budget import Budget
@@ -54,7 +54,7 @@ def _window(context: int | None, target: Target) -> int:
     return min(max(WINDOW, wanted), context or wanted + WINDOW)
 
 
-def reader_for(tokens: Vocabulary, model: Any, target: Target) -> PassageReader:
+def reader_for(tokens: TokenSettings, model: Any, target: Target) -> PassageReader:
     """`model` is None for a file."""
     encoder_decoder = model if model is not None and has_encoder(model) else None
     return PassageReader(

@@ -13,7 +13,7 @@ from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, worded
 from secateurs._fit.calibration import Calibration
-from secateurs._fit.divergence import aligned, divergence, spread_share
+from secateurs._fit.output_loss import aligned, output_loss, spread_share
 from secateurs._fit.precision import fast_products, passes_in_bfloat16
 from secateurs._fit.statistics import LayerStatistics, Statistics, collect
 from secateurs._graph.analysis import Analysis
@@ -49,12 +49,12 @@ class Baseline:
     def bfloat16(self) -> bool:
         return passes_in_bfloat16(self.analysis, self.calibration)
 
-    def divergence(self, predict: Predictor, enough: float = math.inf) -> float:
+    def loss(self, predict: Predictor, enough: float = math.inf) -> float:
         """Return the mean over the validation examples, or over `enough` of them."""
         total, count = 0.0, 0
         for batch in self.calibration.validation or self.calibration.batches:
             expected = self.original_outputs(batch.call)
-            total += divergence(
+            total += output_loss(
                 expected, [*map(aligned, expected, predict(batch.call))], batch.call
             )
             if (count := count + batch.size) >= enough:
@@ -66,9 +66,9 @@ class Baseline:
         call = self.calibration.batches[0].call
         return min(map(spread_share, self.original_outputs(call)))
 
-    def divergence_of(self, model: nn.Module) -> float:
+    def loss_of(self, model: nn.Module) -> float:
         duplicate = throwaway(model)
-        return self.divergence(lambda call: call.outputs(duplicate))
+        return self.loss(lambda call: call.outputs(duplicate))
 
     @cached_property
     def statistics(self) -> Statistics:

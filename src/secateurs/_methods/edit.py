@@ -10,11 +10,11 @@ from torch import nn
 from secateurs._data.models import own_copy
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.branches import Branch
-from secateurs._graph.surgery.adapters import Adapter
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.configs import has_config, saves_config
 from secateurs._graph.surgery.factored import Ranks, swap_in_factors
 from secateurs._graph.surgery.plan import Cut, Placeholders, Plan, extended
+from secateurs._graph.surgery.reductions import InputReduction
 from secateurs._graph.verify.uniform import config_edits
 from secateurs._report.figures import Compression
 from secateurs._runtimes.protocol import INT4, Quantization
@@ -35,10 +35,10 @@ class Edit:
     removed: Sequence[Branch] = ()
     placeholders: Placeholders = field(default_factory=dict)  # for the removed branches
     ranks: Ranks = field(default_factory=dict)
-    adapters: tuple[Adapter, ...] = ()  # applied after the repair, in this order
-    changes: tuple[str, ...] = ()  # what the adapters do, as sentences for the report
+    reductions: tuple[InputReduction, ...] = ()  # applied after the repair, in this order
+    changes: tuple[str, ...] = ()  # what the reductions do, as sentences for the report
     quantization: Quantization | None = None
-    unseen_loss: float = 0.0  # a divergence on new examples that the validation ones cannot show
+    unseen_loss: float = 0.0  # a loss on new examples that the validation ones cannot show
 
     @staticmethod
     def nothing(analysis: Analysis) -> "Edit":
@@ -55,19 +55,19 @@ class Edit:
     @property
     def is_cut(self) -> bool:
         """Whether the module changes. Quantization changes only the artifact."""
-        return self.needs_repair or bool(self.adapters)
+        return self.needs_repair or bool(self.reductions)
 
     @property
     def methods(self) -> list[str]:
         used = {"prune": self.is_pruned, "lowrank": bool(self.ranks)}
-        used |= {adapter.method: True for adapter in self.adapters}
+        used |= {reduction.method: True for reduction in self.reductions}
         quantized = [self.quantization.precision.split()[-1]] if self.quantization else []
         return [name for name in used if used[name]] + quantized
 
     @property
     def key(self) -> str:
         """A digest that is the same in every process, for the cache of stages."""
-        parts = self.kept, self.placeholders, self.ranks, self.adapters, self.quantization
+        parts = self.kept, self.placeholders, self.ranks, self.reductions, self.quantization
         return fingerprint(parts)[:12]
 
     @property
@@ -92,7 +92,7 @@ class Edit:
         """Return the edited model, which shares its uncut tensors with the original."""
         small = self.analysis.unrepaired(self.kept, self.placeholders)
         swap_in_factors(small, self.ranks, keep_values=True)
-        apply_cut(small, Cut(adapters=self.adapters))
+        apply_cut(small, Cut(reductions=self.reductions))
         return small
 
     def pruned(self, source: nn.Module | None = None) -> tuple[nn.Module, Plan]:
@@ -103,11 +103,11 @@ class Edit:
         return small, extended(attached(original), original, small, cut, by_key)
 
     def finished(self, small: nn.Module, plan: Plan) -> tuple[nn.Module, Plan]:
-        """Factor the layers of what `pruned` returned and apply the adapters, in place."""
+        """Factor the layers of what `pruned` returned and apply the reductions, in place."""
         if self.ranks:
             swap_in_factors(small, self.ranks, keep_values=True)
             plan = extended(plan, small, small, Cut(ranks=self.ranks), {})
-        for cut in (Cut(adapters=(each,)) for each in self.adapters):
+        for cut in (Cut(reductions=(each,)) for each in self.reductions):
             plan = extended(plan, small, small, cut, apply_cut(small, cut))
         return small, plan
 
@@ -119,6 +119,6 @@ class Edit:
     def _config_edits(self) -> dict[str, int] | None:
         if self.placeholders or self.ranks or not has_config(self.analysis.model):
             return None
-        if not all(adapter.fits_config for adapter in self.adapters):
+        if not all(reduction.fits_config for reduction in self.reductions):
             return None
         return config_edits(self.analysis, self.kept)

@@ -1,4 +1,4 @@
-"""What the methods that make an `Adapter` share. Their losses are measured, and not predicted."""
+"""What the methods that reduce the input share. Their losses are measured, and not predicted."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from secateurs._data.models import throwaway
 from secateurs._errors import option
 from secateurs._fit.precision import quick_outputs
 from secateurs._graph.analysis import Analysis
-from secateurs._graph.surgery.adapters import Adapter
+from secateurs._graph.surgery.reductions import InputReduction
 from secateurs._graph.trace.nodes import Node
 from secateurs._methods.costs.latency import LatencyModel
 from secateurs._methods.costs.terms import Effect
@@ -34,17 +34,17 @@ _UNHURRIED = 480  # seconds. A job with less time measures on fewer.
 
 
 @dataclass(frozen=True)
-class Choice:
-    """An adapter, with the share of the work that it leaves and its loss over all the examples."""
+class MeasuredReduction:
+    """A reduction, with the share of the work that it leaves and its loss over all the examples."""
 
-    adapter: Adapter
+    reduction: InputReduction
     share: float
     loss: float
     sentence: str  # for the report
 
 
-class AdapterMethod(Method):
-    adapts, repairs = True, False
+class ReductionMethod(Method):
+    reduces_input, repairs = True, False
     saves = frozenset({TIME, MACS})
 
     @classmethod
@@ -62,7 +62,7 @@ class AdapterMethod(Method):
 
     def edit(self, edit: Edit, decisions: list[Decision], config: Config) -> Edit:
         chosen = [x.detail[config[x.key]] for x in decisions if x.is_changed(config)]
-        return with_choices(edit, chosen)
+        return with_reductions(edit, chosen)
 
     @cached_property
     def original_macs(self) -> int:
@@ -74,9 +74,9 @@ class AdapterMethod(Method):
         enough = max(_LEAST_EXAMPLES, _MACS_EACH_OPTION / self.original_macs)
         return max(enough * min(self.baseline.progress.clock.limit / _UNHURRIED, 1), 4)
 
-    def measured_loss(self, analysis: Analysis, adapter: Adapter) -> float:
-        """Return infinity if the adapted model fails, or changes an output's shape."""
-        model, baseline = adapted(analysis, adapter), self.baseline
+    def measured_loss(self, analysis: Analysis, reduction: InputReduction) -> float:
+        """Return infinity if the reduced model fails, or changes an output's shape."""
+        model, baseline = reduced(analysis, reduction), self.baseline
 
         def predict(call: Call) -> list[Tensor]:
             outputs = quick_outputs(call, model, baseline.bfloat16)
@@ -87,7 +87,7 @@ class AdapterMethod(Method):
 
         try:
             with quiet():
-                loss = baseline.divergence(predict, self._examples) * baseline.calibration.count
+                loss = baseline.loss(predict, self._examples) * baseline.calibration.count
         except MemoryError:
             raise
         except Exception:  # The user's code may refuse an example in any way.
@@ -95,32 +95,34 @@ class AdapterMethod(Method):
         return math.inf if math.isnan(loss) else loss
 
 
-def adapted(analysis: Analysis, adapter: Adapter) -> nn.Module:
-    """Return a cheap copy of the original with the adapter."""
-    adapter.apply(model := throwaway(analysis.model))
+def reduced(analysis: Analysis, reduction: InputReduction) -> nn.Module:
+    """Return a cheap copy of the original with the reduction."""
+    reduction.apply(model := throwaway(analysis.model))
     return model
 
 
-def with_choices(edit: Edit, chosen: list[Choice]) -> Edit:
-    adapters = (*edit.adapters, *(each.adapter for each in chosen))
+def with_reductions(edit: Edit, chosen: list[MeasuredReduction]) -> Edit:
+    reductions = (*edit.reductions, *(each.reduction for each in chosen))
     changes = (*edit.changes, *(each.sentence for each in chosen))
-    return replace(edit, adapters=adapters, changes=changes)
+    return replace(edit, reductions=reductions, changes=changes)
 
 
-def decision_between(key: str, choices: Iterable[Choice], nodes: Iterable[Node]) -> list[Decision]:
+def decision_between(
+    key: str, choices: Iterable[MeasuredReduction], nodes: Iterable[Node]
+) -> list[Decision]:
     """Keep the choices that no cheaper one clearly beats. Their shares are of these nodes.
 
     A large squared error levels off while the answers still get worse. So from one choice to the
     next, the loss is taken to grow at least as the work shrinks.
     """
-    by_option: dict[int, Choice] = {}
+    by_option: dict[int, MeasuredReduction] = {}
     least = math.inf
     for choice in sorted(choices, key=lambda each: (each.share, each.loss)):
         option = max(math.ceil(choice.share * _WHOLE), 1)
         if _CLEARLY_LESS * choice.loss < least and option < _WHOLE:
             least = min(choice.loss, least)
             by_option[option] = min(by_option.get(option, choice), choice, key=lambda x: x.loss)
-    useful, floor = dict[int, Choice](), 0.0
+    useful, floor = dict[int, MeasuredReduction](), 0.0
     for option, choice in sorted(by_option.items(), reverse=True):
         floor = max(floor, choice.loss * option)
         useful = {option: replace(choice, loss=floor / option), **useful}

@@ -26,7 +26,7 @@ class Decision:
 
     key: str
     options: np.ndarray  # ascending whole numbers
-    losses: np.ndarray  # the predicted divergence at each option, summed over the examples
+    losses: np.ndarray  # the predicted loss at each option, summed over the examples
     effect: Effect | None
     detail: Any = None  # whatever its method needs in order to make the edit
     charged: np.ndarray | None = None  # by option: what it counts as in time, if not as itself
@@ -52,9 +52,9 @@ class Method:
     saves: ClassVar[frozenset[str]] = frozenset({TIME, SIZE, MACS, PARAMS})
     cuts: ClassVar[bool] = True  # whether it changes the module
     repairs: ClassVar[bool] = True  # whether it cuts weights, and so needs statistics and a repair
-    # Whether it makes an `Adapter`. Its losses are then measured rather than predicted from the
-    # statistics, and naming it for a model that it does not suit is an error.
-    adapts: ClassVar[bool] = False
+    # Whether it makes an `InputReduction`. Its losses are then measured, and not predicted from
+    # the statistics. Naming it for a model that it does not suit is an error.
+    reduces_input: ClassVar[bool] = False
     has_exact_savings: ClassVar[bool] = False  # which change no output, and need no budget
     is_automatic: ClassVar[bool] = True  # whether "auto" may select it
 

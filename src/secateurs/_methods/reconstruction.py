@@ -43,22 +43,22 @@ _SHARE_OF_TIME = 0.9
 def reconstructed(
     baseline: Baseline, repaired: Repaired, more: Iterable[Batch] = (), seconds_after: float = 0
 ) -> Repaired:
-    """Return `repaired` itself if there is no time, or if its divergence would not fall.
+    """Return `repaired` itself if there is no time, or if its loss would not fall.
 
     `more` are examples besides the calibration's, and `seconds_after` are left free for training.
     """
     edit, calibration, clock = repaired.edit, baseline.calibration, baseline.progress.clock
     if not edit.needs_repair or edit.analysis.mixtures or not calibration.validation:
         return repaired
-    start, before = clock.elapsed, baseline.divergence_of(repaired.model)
+    start, before = clock.elapsed, baseline.loss_of(repaired.model)
     validated = sum(batch.size for batch in calibration.validation)
     a_pass = max(clock.elapsed - start, 1e-9) * calibration.count / validated
     seconds = _SHARE_OF_TIME * (clock.left - clock.reserved - seconds_after)
     if seconds < _LEAST_PASSES * a_pass:
         return repaired
 
-    # As in least squares, the model is fitted without its adapters.
-    bare = plain(replace(edit, adapters=()).applied()[0] if edit.adapters else repaired.model)
+    # As in least squares, the model is fitted without its reductions.
+    bare = plain(replace(edit, reductions=()).applied()[0] if edit.reductions else repaired.model)
     bare, model = own_copy(bare), own_copy(repaired.model)
     ours, theirs = named_tensors(bare), named_tensors(plain(model))
     shared = {name for name in ours if name in theirs and ours[name].shape == theirs[name].shape}
@@ -71,7 +71,7 @@ def reconstructed(
         for name in _fit_blocks(bare, free, baseline, repaired, more, copies, seconds):
             assign(model, name, ours[name].data)
 
-    if not (after := baseline.divergence_of(model)) < before:
+    if not (after := baseline.loss_of(model)) < before:
         return repaired
     note = (
         f"The time that {option_name('minutes')} left went into fitting whole blocks to the "

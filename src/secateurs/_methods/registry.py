@@ -51,6 +51,7 @@ class MethodRequest:
     budget: Budget
     uniform: bool
     only_channels: bool = False  # of the methods that cut, as a schedule with gates needs
+    has_criterion: bool = False  # which would count for nothing if "auto" cut in another way
 
     def select(
         self, runtime: ModuleRuntime, original: Artifact | None = None
@@ -72,6 +73,7 @@ class MethodRequest:
             is_offered &= not (
                 self.budget.is_empty and method.cuts and not method.has_exact_savings
             )
+            is_offered &= not (self.has_criterion and method.cuts and method.name != Channels.name)
             is_wanted = is_named or (is_offered and method.saves & costs)
             if is_wanted and (method is Channels or not (method.cuts and self.only_channels)):
                 selected.append(method)
@@ -112,7 +114,7 @@ def applicable(
     """Keep the methods that have something to work on. It is an error if none has."""
     obstacles = {each: each.obstacle(analysis) for each in methods}
     for method, obstacle in obstacles.items():
-        if obstacle and method.adapts and method.name in named:
+        if obstacle and method.reduces_input and method.name in named:
             raise SecateursError(f"The method '{method.name}' does not suit this model: {obstacle}")
     if all(obstacles.values()):
         raise SecateursError(f"The model has nothing to cut: {obstacles[methods[0]]}")

@@ -12,7 +12,7 @@ from secateurs._data.isolation import freeing_copies
 from secateurs._data.models import named_tensors, throwaway
 from secateurs._data.spool import Spool
 from secateurs._fit.calibration import Calibration
-from secateurs._fit.divergence import divergence
+from secateurs._fit.output_loss import output_loss
 from secateurs._fit.precision import fast_products, passes_in_bfloat16
 from secateurs._fit.repair.refit import is_for_validation, refit
 from secateurs._fit.statistics import Statistics
@@ -86,7 +86,7 @@ def repair(
 
     # The model may have been trained since the workdir's own key was made.
     weights = workdir.folder and fingerprint([analysis.model])[:12]
-    key = replace(edit, quantization=None, adapters=()).key
+    key = replace(edit, quantization=None, reductions=()).key
     # A repair that may be cut short must not stand in for a whole one.
     cached_repair(
         workdir, f"{key}-{weights}{'-timed' * progress.clock.is_limited}", small, refit_in_place
@@ -100,10 +100,10 @@ def repair(
 
 
 def _is_closer(repaired: nn.Module, edit: Edit, calibration: Calibration) -> bool:
-    """Whether the repair lowers the divergence. Fewer examples must show a clearer gain."""
+    """Whether the repair lowers the loss. Fewer examples must show a clearer gain."""
     original, *others = map(throwaway, (edit.analysis.model, repaired, edit.unrepaired()))
     totals, count = np.zeros(2), 0
     for call in (batch.call for batch in islice(calibration.validation, _CHECKED_BATCHES)):
         expected, count = call.outputs(original), count + call.size
-        totals += [divergence(expected, call.outputs(each), call) for each in others]
+        totals += [output_loss(expected, call.outputs(each), call) for each in others]
     return totals[0] * (count + 1) <= totals[1] * count

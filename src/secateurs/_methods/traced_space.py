@@ -153,7 +153,7 @@ class TracedSpace:
 
     def loss(self, candidate: Candidate) -> float:
         predictor = candidate.artifact.predictor(self.baseline.calibration.divisible)
-        return self.baseline.divergence(predictor) + self.edit(candidate.config).unseen_loss
+        return self.baseline.loss(predictor) + self.edit(candidate.config).unseen_loss
 
     def decisions_of(self, method: Method) -> list[Decision]:
         """List them on first use, since ranking units is slow and only a cut needs it."""

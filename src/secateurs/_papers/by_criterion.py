@@ -8,7 +8,7 @@ import numpy as np
 
 from secateurs._data.calls import Call
 from secateurs._fit.calibration import Calibration
-from secateurs._fit.divergence import divergence
+from secateurs._fit.output_loss import output_loss
 from secateurs._graph.analysis import Analysis, verify
 from secateurs._methods.edit import Edit
 from secateurs._methods.repair import Repaired
@@ -65,7 +65,7 @@ def by_criterion(
 
         def loss_of(scores: np.ndarray) -> float:
             reestimate(small := by(scores).unrepaired(), calls[:_JUDGING_BATCHES])
-            return sum(divergence(wanted, call.outputs(small), call) for call, wanted in judged)
+            return sum(output_loss(wanted, call.outputs(small), call) for call, wanted in judged)
 
         scores[name] = blend(groups, loss_of, **options.criterion_options)
     picked = by(scores[name])

@@ -89,7 +89,7 @@ class ScheduledPruning:
         if self._trained is None:
             return repaired
         trained = Repaired(edit, *edit.pruned(self._trained), self._figures)
-        return min(trained, repaired, key=lambda each: self._baseline.divergence_of(each.model))
+        return min(trained, repaired, key=lambda each: self._baseline.loss_of(each.model))
 
 
 class _ScoredChannels(Channels):

@@ -54,7 +54,7 @@ class Writer(Protocol):
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class TokenSettings:
     """What a file says about the texts that it reads."""
 
     tokenizer: Any
@@ -83,14 +83,14 @@ class GeneratorRuntime(Runtime):
     def writer(self, model: Any, tokenizer: Any, source: Source) -> Writer:
         raise NotImplementedError
 
-    def generator(self, file: Path, tokens: Vocabulary | None) -> Generator:
+    def generator(self, file: Path, tokens: TokenSettings | None) -> Generator:
         """It takes the ids of `tokens`, and gives logits over those."""
         raise NotImplementedError
 
-    def open(self, file: Path, tokens: Vocabulary | None = None) -> GeneratorFile:
+    def open(self, file: Path, tokens: TokenSettings | None = None) -> GeneratorFile:
         raise NotImplementedError
 
-    def vocabulary(self, file: Path) -> Vocabulary:
+    def vocabulary(self, file: Path) -> TokenSettings:
         raise NotImplementedError
 
     def has_encoder(self, file: Path) -> bool:
@@ -120,7 +120,7 @@ class GeneratorArtifact(Artifact):
     runtime: GeneratorRuntime
     writer: Writer
     folder: Scratch
-    tokens: Vocabulary  # the original's
+    tokens: TokenSettings  # the original's
 
     @property
     def size(self) -> int:
@@ -156,10 +156,10 @@ class GeneratorArtifact(Artifact):
         return replace(self, model=model, folder=own)
 
 
-def vocabulary_of(model: Any, tokenizer: Any) -> Vocabulary:
+def vocabulary_of(model: Any, tokenizer: Any) -> TokenSettings:
     head = model.get_output_embeddings()
     size = len(getattr(head, "column_of_token", head.weight))
-    return Vocabulary(tokenizer, size, context_length(model), end_tokens(model, tokenizer))
+    return TokenSettings(tokenizer, size, context_length(model), end_tokens(model, tokenizer))
 
 
 def greedy(

@@ -50,7 +50,7 @@ class Quantization:
 
 @dataclass(frozen=True)
 class LayerLoss:
-    """The divergence that quantizing one layer is predicted to add, and the layer's work."""
+    """The loss that quantizing one layer is predicted to add, and the layer's work."""
 
     key: str
     loss: float

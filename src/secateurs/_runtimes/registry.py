@@ -37,17 +37,26 @@ def deployed_file(folder: Path) -> Path | None:
     return next(filter(Path.is_file, (folder / names[0] for names in file_names())), None)
 
 
+def default_target(models: Iterable[Any]) -> Target:
+    """Return a runtime that opens all the files among these models, or their modules."""
+    files = [x.file if isinstance(x, FileModule) else x for x in models]
+    owners = {_owner(Path(x), RUNTIMES) for x in files if isinstance(x, str | PathLike)}
+    return Target(runtime=min(filter(None, owners - {Target.runtime}), default=Target.runtime))
+
+
 def open_file(file: Path, target: Target | None = None) -> FileModule:
     """Open a file on the target, or by default on its own runtime."""
-    own = _owner(file, RUNTIMES) or Target().runtime
-    target = target or Target(runtime=own)
+    own = default_target([file])
+    target = target or own
     if not resolve_name(RUNTIMES[target.runtime]).opens(file):
-        raise SecateursError(f"'{file}' is a file, which only {option('runtime', own)} can time.")
+        raise SecateursError(
+            f"'{file}' is a file, which only {option('runtime', own.runtime)} can time."
+        )
     return open_runtime(target).open(file)
 
 
 def declared_inputs(file: Path) -> dict[str, DeclaredInput]:
-    return resolve_name(RUNTIMES[_owner(file, RUNTIMES) or Target().runtime]).declared_inputs(file)
+    return resolve_name(RUNTIMES[default_target([file]).runtime]).declared_inputs(file)
 
 
 def generating_target(models: Iterable[Any], target: Target | None) -> Target | None:

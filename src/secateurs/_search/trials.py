@@ -17,10 +17,8 @@ from secateurs._store.stages import cached_timing
 from secateurs._store.workdir import Workdir
 
 NOISE = 0.025  # the usual standard deviation of a timing, between one process and the next
-
-_SLIGHT = (
-    0.03  # a loss, relative to the spread of the outputs. Classifiers then lose under a point.
-)
+# A loss, relative to the spread of the outputs, below which classifiers have lost under a point.
+_SLIGHT = 0.03
 
 
 @dataclass(eq=False)

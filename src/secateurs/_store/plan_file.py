@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from secateurs._errors import SecateursError, summarise
-from secateurs._graph.surgery.adapters import adapter_from_json, adapter_to_json
 from secateurs._graph.surgery.plan import Cut, Kept, Plan, fits_result
+from secateurs._graph.surgery.reductions import reduction_from_json, reduction_to_json
 
 FORMAT = 3
 _KIND = "secateurs plan"
@@ -30,12 +30,12 @@ def to_json(plan: Plan) -> str:
 
 
 def _format_of(cut: Cut) -> int:
-    return 3 if cut.adapters else 2 if cut.ranks else 1
+    return 3 if cut.reductions else 2 if cut.ranks else 1
 
 
 def _cut_content(cut: Cut) -> dict[str, Any]:
     content = {"kept": cut.kept, "integers": cut.integers, "stand_ins": cut.placeholders}
-    optional = {"ranks": cut.ranks, "adapters": [*map(adapter_to_json, cut.adapters)]}
+    optional = {"ranks": cut.ranks, "adapters": [*map(reduction_to_json, cut.reductions)]}
     return content | {name: value for name, value in optional.items() if value}
 
 
@@ -71,8 +71,8 @@ def _cut(content: Any) -> Cut:
         path: (kind, _non_negative_integers([n])[0])
         for path, (kind, n) in content["stand_ins"].items()
     }
-    adapters = tuple(map(adapter_from_json, content.get("adapters", ())))
-    return Cut(_kept(content["kept"]), integers, placeholders, ranks, adapters)
+    reductions = tuple(map(reduction_from_json, content.get("adapters", ())))
+    return Cut(_kept(content["kept"]), integers, placeholders, ranks, reductions)
 
 
 def _kept(content: Any) -> Kept:

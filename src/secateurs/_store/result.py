@@ -182,12 +182,12 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
 
 
 def _fits_config(result: Result) -> bool:
-    """Whether the model's config builds a model that has just these tensors, and no adapter."""
+    """Whether the model's config builds a model that has just these tensors, and no reduction."""
     model: Any = result.model
     if pretrained_part(model) is not model or any(
         cut.placeholders
         or cut.ranks
-        or not all(getattr(x, "renumbered", False) for x in cut.adapters)
+        or not all(getattr(x, "renumbered", False) for x in cut.reductions)
         for cut in result.plan._cuts
     ):
         return False

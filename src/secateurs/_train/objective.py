@@ -10,14 +10,14 @@ from secateurs._audit.outputs.pairing import main_of
 from secateurs._audit.outputs.tasks import Task, class_axis
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
-from secateurs._fit.divergence import mean_squares, without_padding
+from secateurs._fit.output_loss import mean_squares, without_padding
 
 LABEL_SHARE = 0.1
 _TEMPERATURE = 4
 
 
 @dataclass(frozen=True)
-class ClassLogits:
+class TrainingLogits:
     """Both models' logits, with a row for each example or position. A label of -1 is unknown."""
 
     student: Tensor
@@ -56,7 +56,7 @@ def relative_error(student: Tensor, teacher: Tensor, call: Call, is_output: bool
 
 def class_logits(
     task: Task, outputs: list[Tensor], wanted: list[Tensor], batch: Batch
-) -> ClassLogits | None:
+) -> TrainingLogits | None:
     """Return the logits, or None for a task without classes. A binary output has two classes."""
     (student, _), (teacher, _) = main_of(outputs), main_of(wanted)
     if not task.has_classes or not teacher.is_floating_point():
@@ -77,7 +77,7 @@ def class_logits(
     labels = labels.where((labels >= 0) & (labels < theirs.shape[-1]), -1)
     used = without_padding(theirs.new_ones(*shape, 1), batch.call).flatten() > 0
     rows = own.flatten(0, -2), theirs.flatten(0, -2), labels.flatten()
-    return ClassLogits(*(rows if used.all() else (each[used] for each in rows)))
+    return TrainingLogits(*(rows if used.all() else (each[used] for each in rows)))
 
 
 def _logits(task: Task, output: Tensor, is_probability: bool, labels: Tensor | None) -> Tensor:
@@ -87,7 +87,7 @@ def _logits(task: Task, output: Tensor, is_probability: bool, labels: Tensor | N
     return output.movedim(class_axis(task.name, output, labels), -1)
 
 
-def class_loss(task: Task, logits: ClassLogits) -> Tensor:
+def class_loss(task: Task, logits: TrainingLogits) -> Tensor:
     """Return the KL divergence from the teacher, plus the cross-entropy on any labels."""
     temperature = 1 if task.name == "language_modelling" else _TEMPERATURE
     own, theirs = ((each / temperature).log_softmax(1) for each in (logits.student, logits.teacher))

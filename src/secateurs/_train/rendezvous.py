@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
+from secateurs._extras import how_to_install
 from secateurs._process_group import ProcessGroup
 from secateurs._store.fingerprint import fingerprint
 
@@ -34,7 +35,7 @@ def join_processes(model: nn.Module, job: Iterable[Any]) -> ProcessGroup:
     if process_count() == 1:
         return ProcessGroup()
     if not find_spec("accelerate"):
-        return _work_alone("Sharing it needs: pip install 'secateurs[scale]'")
+        return _work_alone(f"Sharing it needs accelerate. {how_to_install('scale')}")
     if not _all_arrive(fingerprint(job)):
         return _work_alone("The others did not make the same call, with the same model and data.")
     from accelerate import PartialState

@@ -7,7 +7,7 @@ from torch import nn
 
 from secateurs._graph.analysis import analyse, verify
 from secateurs._graph.experts import with_experts
-from secateurs._graph.verify.uniform import with_knobs
+from secateurs._graph.verify.uniform import with_size_fields
 from secateurs._methods.edit import Edit
 
 
@@ -25,7 +25,9 @@ def second_round(middle: nn.Module, first: Edit, whole: Edit) -> Edit | None:
     """Return the edit from the model that `first` made to the units that `whole` keeps."""
     before = whole.analysis
     analysis = analyse(middle, before.example)
-    analysis = with_knobs(with_experts(analysis) if before.experts else analysis, before.uniform)
+    analysis = with_size_fields(
+        with_experts(analysis) if before.experts else analysis, before.uniform
+    )
     axes = {name: before.flow.axes[value] for value, name in before.trace.weights.items()}
     unit_of, going, staying = analysis.coupling.unit_of, set(), {-1}
     for value, name in analysis.trace.weights.items():

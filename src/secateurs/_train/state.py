@@ -21,7 +21,7 @@ from secateurs._graph.surgery.plan import Plan
 from secateurs._process_group import ProcessGroup
 from secateurs._train.data import TrainData
 from secateurs._train.features import FeatureMatches, find_matches
-from secateurs._train.objective import ClassLogits
+from secateurs._train.objective import TrainingLogits
 
 Augment = Callable[..., object] | Literal["auto"]
 
@@ -86,7 +86,7 @@ class StepContext:
     batch: Batch  # before it was augmented
     call: Call
     outputs: list[Tensor]  # the student's
-    logits: ClassLogits | None
+    logits: TrainingLogits | None
     features: dict[str, Tensor]  # the student's
     done: float  # the share of the steps that has been taken
 
@@ -107,7 +107,7 @@ class Recipe(nn.Module):
         """Return tensors to use in place of the student's parameters during this step."""
         return {}
 
-    def targets(self, logits: ClassLogits) -> Tensor | None:
+    def targets(self, logits: TrainingLogits) -> Tensor | None:
         """Return probabilities to learn by cross-entropy, in place of the usual output loss."""
         return None
 

@@ -16,7 +16,7 @@ from secateurs._data.models import count_parameters
 from secateurs._graph.surgery.apply import plain
 from secateurs._report.figures import Figures, ModelFigures, TargetFigures, merged
 from secateurs._runtimes.protocol import ExportError, FileModule, Runtime
-from secateurs._runtimes.registry import open_runtime
+from secateurs._runtimes.registry import default_target, open_runtime
 from secateurs._runtimes.target import Target, torch_threads
 from secateurs._runtimes.timing import Opener, Run, TimingPair, time_briefly, time_side_by_side
 from secateurs._runtimes.workload import Workload
@@ -91,7 +91,7 @@ def audit_costs(
             openers = [partial(_in_place, each.module, each.adapted(call)) for each in subjects]
             timing = TimingPair(*time_briefly(openers, seconds))
             return merged(figures, timing_figures(timing, runtime, Workload([call])))
-        runtime = open_runtime(target or Target())
+        runtime = open_runtime(target or default_target(each.module for each in subjects))
         try:
             (first, before), (second, after) = (_opener(each, call, runtime) for each in subjects)
         except ExportError as error:

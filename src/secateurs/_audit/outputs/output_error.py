@@ -15,7 +15,7 @@ from secateurs._audit.metrics.named import Columns, largest_relative_error
 from secateurs._audit.outputs.alignment import OutputPair
 from secateurs._audit.outputs.channel_runs import UNDIVIDED, ChannelRuns, find_runs, is_number
 from secateurs._data.calls import Call
-from secateurs._fit.divergence import without_padding
+from secateurs._fit.output_loss import without_padding
 
 # A part is destroyed when its squared error is this share of what a constant's would be.
 _DESTROYED = 0.5

@@ -9,7 +9,7 @@ from secateurs._audit.metrics.named import Columns
 from secateurs._audit.outputs.tasks import PairedOutputs, Task
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError, option
-from secateurs._fit.divergence import without_padding
+from secateurs._fit.output_loss import without_padding
 
 MOST_VECTORS = 10_000
 _MOST_TARGETS = 64  # that each have a mean of their own in R²

@@ -12,6 +12,7 @@ from secateurs._audit.task_metrics import TASK_METRICS
 from secateurs._audit.task_metrics.entities import are_entity_tags
 from secateurs._audit.task_metrics.interface import MetricDefinition, TaskContext
 from secateurs._errors import SecateursError, summarise
+from secateurs._extras import how_to_install
 
 # Endings of Hugging Face's class names, and torchvision's detectors.
 _BY_CLASS = {
@@ -50,7 +51,7 @@ class TaskScoring:
         except ImportError as error:
             raise SecateursError(
                 f"This metric is computed with {library}, which could not be imported "
-                f"({summarise(error)}). Install it with: pip install 'secateurs[metrics]'"
+                f"({summarise(error)}). {how_to_install('metrics')}"
             ) from error
 
     def require_queries_for(self, examples: int) -> None:

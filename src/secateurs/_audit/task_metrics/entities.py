@@ -20,7 +20,7 @@ from secateurs._audit.task_metrics.interface import (
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
-from secateurs._fit.divergence import without_padding
+from secateurs._fit.output_loss import without_padding
 
 _TAG = re.compile(r"O|[BIES](-.+)?")
 _WORD_STARTS = ("Ġ", "▁")  # the marks of byte-level BPE and of SentencePiece

@@ -27,7 +27,9 @@ def run(given: InspectArguments) -> CommandOutput:
             "groups": [*map(_described, analysis.coupling.groups)],
             "pinned": [*map(_described, analysis.coupling.pinned)],
             "branches": [list(branch.modules) for branch in analysis.branches],
-            "obstacles": {each.name: each.obstacle(analysis) for each in METHODS if each.adapts},
+            "obstacles": {
+                each.name: each.obstacle(analysis) for each in METHODS if each.reduces_input
+            },
         }
         return CommandOutput(f"Inputs: {figures['inputs']}\n{Structure(analysis)}", figures)
 

@@ -20,7 +20,7 @@ from secateurs._fit.blocks.boundaries import (
     boundaries,
     own_parameters,
 )
-from secateurs._fit.divergence import mean_squares, without_padding
+from secateurs._fit.output_loss import mean_squares, without_padding
 from secateurs._fit.repair.cursor import Cursor
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.trace.replay import Program, Programs

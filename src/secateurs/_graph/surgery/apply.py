@@ -67,8 +67,8 @@ def apply_cut(model: nn.Module, cut: Cut) -> Kept:
     for path, placeholder in cut.placeholders.items():
         swap_in(model, path, *placeholder)
     swap_in_factors(model, cut.ranks, keep_values=False)
-    for adapter in cut.adapters:
-        by_key |= adapter.apply(model)
+    for reduction in cut.reductions:
+        by_key |= reduction.apply(model)
     attention.keep_off_fused_path(model)
     return by_key
 

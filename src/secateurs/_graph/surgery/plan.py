@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from secateurs._graph.surgery.adapters import Adapter, Kept
+from secateurs._graph.surgery.reductions import InputReduction, Kept
 
 Shapes = dict[str, list[int]]
 # By module: a kind of placeholder, and the length of the tuple that it returns, or 0.
@@ -19,7 +19,7 @@ class Cut:
     integers: dict[str, int] = field(default_factory=dict)  # new values, by address
     placeholders: Placeholders = field(default_factory=dict)
     ranks: dict[str, int] = field(default_factory=dict)  # of the modules that are factored
-    adapters: tuple[Adapter, ...] = ()
+    reductions: tuple[InputReduction, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)

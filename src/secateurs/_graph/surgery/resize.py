@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.models import all_names
-from secateurs._graph.surgery.adapters import Kept, submodule, whole_number, whole_numbers
 from secateurs._graph.surgery.integers import set_integer
+from secateurs._graph.surgery.reductions import Kept, submodule, whole_number, whole_numbers
 
 Size = tuple[int, ...]
 

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from secateurs._data import trees
 from secateurs._graph.surgery import attention
-from secateurs._graph.surgery.adapters import Kept, submodule, whole_number, whole_numbers
 from secateurs._graph.surgery.merging import Merged, merge, unmerge
+from secateurs._graph.surgery.reductions import Kept, submodule, whole_number, whole_numbers
 
 # A block's output carries its `Merged` to the next block, so the model itself keeps no state.
 _STATE = "_secateurs_merged"

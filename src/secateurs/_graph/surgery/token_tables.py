@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data.models import all_names
-from secateurs._graph.surgery.adapters import Kept, submodule, whole_numbers
+from secateurs._graph.surgery.reductions import Kept, submodule, whole_numbers
 
 _BELOW_THE_LEAST = 10.0  # A dropped token's logit is so far below every kept one's.
 

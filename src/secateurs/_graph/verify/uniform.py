@@ -27,7 +27,7 @@ def _undescribed() -> Pin:
     return Pin(f"{option('uniform', True)}, and the config cannot describe another size for them")
 
 
-def with_knobs(analysis: Analysis, uniform: bool) -> Analysis:
+def with_size_fields(analysis: Analysis, uniform: bool) -> Analysis:
     """Add to the analysis the fields of the model's config that set its sizes."""
     if not has_config(analysis.model):
         if uniform:
@@ -41,7 +41,7 @@ def with_knobs(analysis: Analysis, uniform: bool) -> Analysis:
         len(a) for a in analysis.flow.labels_of(analysis.trace.weights) if coupling.can_cut(a)
     }
     return replace(
-        analysis, knobs=tuple(find_size_fields(analysis.model, lengths)), uniform=uniform
+        analysis, size_fields=tuple(find_size_fields(analysis.model, lengths)), uniform=uniform
     )
 
 
@@ -51,7 +51,7 @@ def linked_groups(analysis: Analysis) -> tuple[Analysis, list[list[int]]]:
         groups_on = _groups_by_axis(analysis)
         usable = [
             size_field
-            for size_field in analysis.knobs
+            for size_field in analysis.size_fields
             if all(-1 not in groups_on.get(a, {-1}) for a in size_field.axes)
         ]
         covered = set().union(*(size_field.axes for size_field in usable))
@@ -72,7 +72,11 @@ def config_edits(analysis: Analysis, kept: np.ndarray) -> Edits | None:
         analysis.coupling.widths.tolist(), analysis.coupling.widths_kept(kept).tolist(), strict=True
     )
     return describing_edits(
-        analysis.model, analysis.unrepaired(kept), list(analysis.knobs), set(counts), analysis.call
+        analysis.model,
+        analysis.unrepaired(kept),
+        list(analysis.size_fields),
+        set(counts),
+        analysis.call,
     )
 
 

@@ -2,7 +2,7 @@
 
 Take a layer with weights W, the Gram matrix H of its inputs and the Gram matrix G of its output's
 gradients. Removing the columns S and refitting the others costs tr(G W_S ((H^-1)_SS)^-1 W_S^T),
-as a divergence of the model's output. Units are removed greedily by that cost, summed over the
+as a loss of the model's output. Units are removed greedily by that cost, summed over the
 layers that read them.
 """
 

@@ -45,7 +45,7 @@ def cut_model(
         if key in refitted:
             matrix_of(layer).copy_(refitted[key])  # Slicing has given it memory of its own.
     if edit.tokens:
-        cut = Cut(adapters=(edit.tokens,))
+        cut = Cut(reductions=(edit.tokens,))
         plan = extended(plan, small, small, cut, apply_cut(small, cut))
     return small, plan
 
@@ -75,10 +75,10 @@ def vocabularies(
     )[:-1]:
         kept = np.zeros(rows, bool)
         kept[ranking.order[:count]] = True
-        adapter = KeptVocabulary(
+        reduction = KeptVocabulary(
             (paths[stack.table],),
             (paths[stack.head],),
             tuple(np.flatnonzero(kept).tolist()),
             substitutes=torch.from_numpy(pieces.substitutes(kept)),
         )
-        yield adapter, _NATS_EACH_DROPPED * float(expected[~kept].sum())
+        yield reduction, _NATS_EACH_DROPPED * float(expected[~kept].sum())

@@ -11,7 +11,12 @@ from secateurs._audit.costs.timed import count_macs
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.resize import Resize, Size
 from secateurs._graph.trace.nodes import Trace
-from secateurs._methods.measured import AdapterMethod, Choice, adapted, decision_between
+from secateurs._methods.measured import (
+    MeasuredReduction,
+    ReductionMethod,
+    decision_between,
+    reduced,
+)
 from secateurs._methods.protocol import Decision
 from secateurs._methods.resolution.places import (
     Image,
@@ -23,12 +28,12 @@ from secateurs._methods.resolution.places import (
 from secateurs._methods.resolution.trials import UnsuitableSizeError, smaller_sizes, working_resize
 
 _CLEARLY_BETTER = 0.85  # the share of the front's loss that a later place must get below
-_HOPELESS = 0.5  # a divergence after which no smaller size is measured
+_HOPELESS = 0.5  # a loss after which no smaller size is measured
 # By recording: the number of the front place that works, or why none does.
 _fronts: WeakKeyDictionary[Trace, int | str] = WeakKeyDictionary()
 
 
-class Resolution(AdapterMethod):
+class Resolution(ReductionMethod):
     name, subject = "resolution", "lowering the resolution"
 
     @classmethod
@@ -53,7 +58,9 @@ class Resolution(AdapterMethod):
         ]
         return decision_between("resolution", choices, nodes)
 
-    def _at_all_sizes(self, analysis: Analysis, image: Image, place: Place) -> list[Choice]:
+    def _at_all_sizes(
+        self, analysis: Analysis, image: Image, place: Place
+    ) -> list[MeasuredReduction]:
         choices, patch = [], image.patch if place.size == image.size else 1
         for choice in self._measured(analysis, image, place, smaller_sizes(place.size, patch)):
             choices.append(choice)
@@ -63,28 +70,30 @@ class Resolution(AdapterMethod):
 
     def _measured(
         self, analysis: Analysis, image: Image, place: Place, sizes: list[Size]
-    ) -> Iterator[Choice]:
+    ) -> Iterator[MeasuredReduction]:
         for size in sizes:
             with suppress(UnsuitableSizeError):
                 resize = working_resize(analysis, image, place, size)
                 yield self._choice(analysis, resize, image, self.measured_loss(analysis, resize))
 
     def _between(
-        self, analysis: Analysis, image: Image, place: Place, measured: list[Choice]
-    ) -> Iterator[Choice]:
+        self, analysis: Analysis, image: Image, place: Place, measured: list[MeasuredReduction]
+    ) -> Iterator[MeasuredReduction]:
         """Whole patches make coarse steps. Halve them, by lowering one side before the other."""
         for larger, smaller in (
             pairwise(measured) if len(place.size) == 2 and image.patch > 1 else ()
         ):
-            assert isinstance(larger.adapter, Resize) and isinstance(smaller.adapter, Resize)
-            size = smaller.adapter.after[0], larger.adapter.after[1]
+            assert isinstance(larger.reduction, Resize) and isinstance(smaller.reduction, Resize)
+            size = smaller.reduction.after[0], larger.reduction.after[1]
             with suppress(UnsuitableSizeError):
                 resize = working_resize(analysis, image, place, size)
                 yield self._choice(analysis, resize, image, (larger.loss + smaller.loss) / 2)
 
-    def _choice(self, analysis: Analysis, resize: Resize, image: Image, loss: float) -> Choice:
-        macs = count_macs(adapted(analysis, resize), analysis.call)
-        return Choice(resize, macs / self.original_macs, loss, _in_words(resize, image))
+    def _choice(
+        self, analysis: Analysis, resize: Resize, image: Image, loss: float
+    ) -> MeasuredReduction:
+        macs = count_macs(reduced(analysis, resize), analysis.call)
+        return MeasuredReduction(resize, macs / self.original_macs, loss, _in_words(resize, image))
 
 
 def _working_front(analysis: Analysis) -> int | str:
@@ -109,7 +118,7 @@ def _working_front(analysis: Analysis) -> int | str:
     return min(changes, key=changes.__getitem__) if changes else reason
 
 
-def _beats(choice: Choice, others: list[Choice]) -> bool:
+def _beats(choice: MeasuredReduction, others: list[MeasuredReduction]) -> bool:
     shares, losses = zip(*sorted((x.share, x.loss) for x in others), (1, 0), strict=True)
     return choice.loss < _CLEARLY_BETTER * float(np.interp(choice.share, shares, losses))
 

@@ -14,7 +14,7 @@ from secateurs._errors import summarise
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.integers import Integer, Integers
 from secateurs._graph.surgery.resize import Resize, Size
-from secateurs._methods.measured import adapted
+from secateurs._methods.measured import reduced
 from secateurs._methods.resolution.places import SHORTEST_SIDE, Image, Place, position_tables
 
 _USUAL_UNIT, _FEWEST_SIZES, _MOST_SIZES = 8, 16, 32  # the pixels between sizes, and their number
@@ -66,7 +66,7 @@ def working_resize(analysis: Analysis, image: Image, place: Place, size: Size) -
 def _with_integers(analysis: Analysis, resize: Resize, image: Image) -> Resize:
     """Change the integers that state the old size, in the modules where the call fails."""
     for _ in range(_MOST_ROUNDS):
-        model = adapted(analysis, resize)
+        model = reduced(analysis, resize)
         try:
             _outputs(analysis, model)
         except Exception as error:
@@ -116,7 +116,7 @@ def _following(integer: Integer, resize: Resize, image: Image) -> int | None:
 def _with_outputs(analysis: Analysis, resize: Resize, shapes: list[Size]) -> Resize:
     """Resize the dense outputs back. `shapes` are those of the outermost module's outputs."""
     expected, axes = [value.shape for value in analysis.trace.outputs], len(resize.before)
-    model, inner = adapted(analysis, resize), list[Tensor]()
+    model, inner = reduced(analysis, resize), list[Tensor]()
     model.get_submodule(resize.outer).register_forward_hook(
         lambda _, __, output: inner.extend(trees.tensors(output))
     )
@@ -131,7 +131,7 @@ def _with_outputs(analysis: Analysis, resize: Resize, shapes: list[Size]) -> Res
         == [False] * (len(old) - axes) + resized
     }
     resize = replace(resize, outputs=dense)
-    if not dense or _outputs(analysis, adapted(analysis, resize)) != expected:
+    if not dense or _outputs(analysis, reduced(analysis, resize)) != expected:
         raise UnsuitableSizeError(
             "on a smaller input its outputs change their shapes, and are not maps that could be "
             "resized back."

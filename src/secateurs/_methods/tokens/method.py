@@ -16,11 +16,11 @@ from secateurs._graph.trace.nodes import Trace
 from secateurs._methods.costs.terms import Effect
 from secateurs._methods.edit import Edit
 from secateurs._methods.measured import (
-    AdapterMethod,
-    Choice,
-    adapted,
+    MeasuredReduction,
+    ReductionMethod,
     decision_between,
-    with_choices,
+    reduced,
+    with_reductions,
 )
 from secateurs._methods.protocol import Decision
 from secateurs._methods.tokens.chain import Chain, find_chain, is_attention
@@ -36,7 +36,7 @@ _LEAST_TO_MERGE = 9  # tokens
 _abilities: WeakKeyDictionary[Trace, tuple[bool, bool] | str] = WeakKeyDictionary()
 
 
-class Tokens(AdapterMethod):
+class Tokens(ReductionMethod):
     name, subject = "tokens", "merging tokens"
     has_exact_savings = True
 
@@ -66,11 +66,11 @@ class Tokens(AdapterMethod):
         """Merging includes skipping the last block's unread rows, which costs nothing."""
         last = [each for each in decisions if each.is_changed(config)][-1]
         if last.key == _MERGES:
-            return with_choices(edit, [last.detail[config[_MERGES]]])
+            return with_reductions(edit, [last.detail[config[_MERGES]]])
         sentence = "The last block computes only the tokens that the outputs read."
-        return with_choices(edit, [Choice(_skipping(last.detail), 1, 0, sentence)])
+        return with_reductions(edit, [MeasuredReduction(_skipping(last.detail), 1, 0, sentence)])
 
-    def _choices(self, analysis: Analysis, plain: TokenReduction) -> list[Choice]:
+    def _choices(self, analysis: Analysis, plain: TokenReduction) -> list[MeasuredReduction]:
         """Measure a few amounts of merging, each at its best delay, and interpolate between."""
 
         def at(share: float, delay: float) -> TokenReduction:
@@ -103,7 +103,9 @@ class Tokens(AdapterMethod):
             share = work_share(reduction.counts)
             # The loss grows about as the square of what is taken away.
             root = np.interp(share, [*shares, 1], [*np.sqrt(losses), 0])
-            choices.append(Choice(reduction, share, float(root**2), _in_words(reduction)))
+            choices.append(
+                MeasuredReduction(reduction, share, float(root**2), _in_words(reduction))
+            )
         return choices
 
 
@@ -125,7 +127,7 @@ def _try_out(analysis: Analysis) -> tuple[bool, bool] | str:
         nonlocal reason
         try:
             with quiet(), seeded(0):
-                found = analysis.call.outputs(adapted(analysis, reduction))
+                found = analysis.call.outputs(reduced(analysis, reduction))
         except Exception as error:
             reason = f"its blocks need all their tokens in their places ({summarise(error)})."
             return False

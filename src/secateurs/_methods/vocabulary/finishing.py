@@ -42,7 +42,7 @@ class Finished:
 def with_vocabulary(
     made: Finished, baseline: Baseline, edit: Edit, held_out: Iterable[Batch]
 ) -> Finished:
-    kept = next((each for each in edit.adapters if isinstance(each, KeptVocabulary)), None)
+    kept = next((each for each in edit.reductions if isinstance(each, KeptVocabulary)), None)
     if kept is None:
         return made
     tables, uniform = find_tables(baseline.analysis), baseline.analysis.uniform
@@ -85,8 +85,10 @@ def _renumbered(
         )
         again = replace(baseline, calibration=replace(baseline.calibration, batches=batches))
         built = again.quantizer_for(built)(artifact.quantization)
-    adapters = (replace(kept, renumbered=True),)
-    cuts = tuple(replace(x, adapters=adapters) if kept in x.adapters else x for x in plan._cuts)
+    reductions = (replace(kept, renumbered=True),)
+    cuts = tuple(
+        replace(x, reductions=reductions) if kept in x.reductions else x for x in plan._cuts
+    )
     return replace(made, model=model, plan=replace(plan, _cuts=cuts), artifact=built)
 
 

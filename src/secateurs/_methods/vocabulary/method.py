@@ -10,7 +10,7 @@ from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.token_tables import KeptVocabulary
 from secateurs._methods.costs.terms import Effect
 from secateurs._methods.edit import Edit
-from secateurs._methods.measured import AdapterMethod, Choice, with_choices
+from secateurs._methods.measured import MeasuredReduction, ReductionMethod, with_reductions
 from secateurs._methods.protocol import Decision
 from secateurs._methods.vocabulary.pieces import Pieces, read_pieces
 from secateurs._methods.vocabulary.ranking import Ranking, dropped_scripts, rank_tokens
@@ -36,13 +36,13 @@ class _Ranked:
         kept[self.ranking.order[:count]] = True
         return kept
 
-    def adapter(self, kept: np.ndarray, uniform: bool = False) -> KeptVocabulary:
+    def reduction(self, kept: np.ndarray, uniform: bool = False) -> KeptVocabulary:
         ids, substitutes = tuple(np.flatnonzero(kept).tolist()), self.pieces.substitutes(kept)
         paths = self.tables.paths, self.tables.output_layers
         return KeptVocabulary(*paths, ids, False, torch.from_numpy(substitutes), uniform)
 
 
-class Vocabulary(AdapterMethod):
+class Vocabulary(ReductionMethod):
     name, subject = "vocabulary", "cutting the vocabulary"
     saves, is_automatic = frozenset({TIME, SIZE, MACS, PARAMS}), False
 
@@ -71,8 +71,8 @@ class Vocabulary(AdapterMethod):
             more = len(scripts) - _MOST_NAMED
             names = ", ".join(scripts[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
             sentence += f" These scripts were dropped: {names}."
-        adapter = ranked.adapter(kept, edit.analysis.uniform)
-        edit = with_choices(edit, [Choice(adapter, count / len(kept), 0, sentence)])
+        reduction = ranked.reduction(kept, edit.analysis.uniform)
+        edit = with_reductions(edit, [MeasuredReduction(reduction, count / len(kept), 0, sentence)])
         # The validation examples helped to choose the tokens, so they have none of the unseen ones.
         unseen = ranked.ranking.shares[~kept & (ranked.counts == 0)].sum()
         return replace(edit, unseen_loss=unseen * self._loss_rate / self.baseline.calibration.count)
@@ -97,7 +97,7 @@ class Vocabulary(AdapterMethod):
         ]
         kept = ranked.counts > 0
         kept[ranked.ranking.order[: ranked.ranking.least]], kept[dropped] = True, False
-        loss = self.measured_loss(self.baseline.analysis, ranked.adapter(kept))
+        loss = self.measured_loss(self.baseline.analysis, ranked.reduction(kept))
         if not (len(dropped) and np.isfinite(loss)):
             return float(calibration.count)
         return loss * counts.sum() / counts[dropped].sum()

@@ -8,7 +8,7 @@ import torch
 from secateurs._data.calls import Call, Outputs
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, summarise
-from secateurs._fit.divergence import random_direction
+from secateurs._fit.output_loss import random_direction
 from secateurs._graph.analysis import Analysis
 from secateurs._papers.criteria.weights import BY_WEIGHTS
 from secateurs._papers.units import Units

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from secateurs._papers.recipes.classes import class_means, held_out_logits
-from secateurs._train.objective import ClassLogits
+from secateurs._train.objective import TrainingLogits
 from secateurs._train.state import Recipe, TrainState
 
 
@@ -25,5 +25,5 @@ class ClassSmoothing(Recipe):
         distances = class_means(by_class.T, labels, count)
         self._table = smoothed_labels(distances, min(share, 1), sharpness)
 
-    def targets(self, logits: ClassLogits) -> Tensor:
+    def targets(self, logits: TrainingLogits) -> Tensor:
         return logits.mixed_targets(0.5) @ self._table

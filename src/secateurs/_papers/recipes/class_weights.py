@@ -4,7 +4,7 @@ from torch import Tensor
 
 from secateurs._errors import SecateursError
 from secateurs._papers.recipes.classes import class_means, held_out_logits
-from secateurs._train.objective import ClassLogits
+from secateurs._train.objective import TrainingLogits
 from secateurs._train.state import Recipe, TrainState
 
 
@@ -23,5 +23,5 @@ class ClassWeights(Recipe):
             raise SecateursError("it needs labels")
         self._trust = trust(logits.softmax(1), labels)
 
-    def targets(self, logits: ClassLogits) -> Tensor:
+    def targets(self, logits: TrainingLogits) -> Tensor:
         return logits.mixed_targets(1 - self._trust[logits.labels_or_teacher])

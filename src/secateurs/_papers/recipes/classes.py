@@ -5,14 +5,14 @@ from torch import Tensor
 
 from secateurs._data.batches import Batch
 from secateurs._errors import SecateursError
-from secateurs._train.objective import ClassLogits, class_logits
+from secateurs._train.objective import TrainingLogits, class_logits
 from secateurs._train.state import TrainState
 
 _MOST_CLASSES = 5000
 _MOST_ROWS = 4096
 
 
-def teacher_logits(state: TrainState, batch: Batch) -> ClassLogits:
+def teacher_logits(state: TrainState, batch: Batch) -> TrainingLogits:
     """Return the teacher's logits on a batch, or raise an error if the task has no classes."""
     outputs = batch.call.outputs(state.teacher)
     if (logits := class_logits(state.task, outputs, outputs, batch)) is None:

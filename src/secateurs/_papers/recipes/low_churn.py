@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from secateurs._papers.recipes.classes import teacher_logits
-from secateurs._train.objective import ClassLogits
+from secateurs._train.objective import TrainingLogits
 from secateurs._train.state import Recipe, TrainState
 
 
@@ -13,5 +13,5 @@ class LowChurn(Recipe):
         teacher_logits(state, state.config.data.held_out[0])
         self._share = min(label_share, 1)
 
-    def targets(self, logits: ClassLogits) -> Tensor:
+    def targets(self, logits: TrainingLogits) -> Tensor:
         return logits.mixed_targets(self._share)

@@ -15,7 +15,7 @@ from secateurs._runtimes.generation import (
     GeneratorFile,
     GeneratorRuntime,
     Source,
-    Vocabulary,
+    TokenSettings,
     Weights,
     Writer,
 )
@@ -46,10 +46,10 @@ class LlamaCppRuntime(GeneratorRuntime):
     def writer(self, model: Any, tokenizer: Any, source: Source) -> Writer:
         return _GgufWriter(model, tokenizer)
 
-    def generator(self, file: Path, tokens: Vocabulary | None) -> Generator:
+    def generator(self, file: Path, tokens: TokenSettings | None) -> Generator:
         return open_gguf(file, self.target.threads, _pieces(tokens))
 
-    def open(self, file: Path, tokens: Vocabulary | None = None) -> GeneratorFile:
+    def open(self, file: Path, tokens: TokenSettings | None = None) -> GeneratorFile:
         loaded, pieces = GgufModel(file), _pieces(tokens)
         own = loaded.pieces if pieces else []
         # A file may lack some of the original's tokens. Its spare rows have names of its own.
@@ -65,15 +65,15 @@ class LlamaCppRuntime(GeneratorRuntime):
         opener = partial(self.generator, file, tokens)
         return GeneratorFile(opener, file.stat().st_size, loaded.parameters)
 
-    def vocabulary(self, file: Path) -> Vocabulary:
+    def vocabulary(self, file: Path) -> TokenSettings:
         loaded = GgufModel(file)
-        return Vocabulary(loaded, loaded.size, loaded.context_length, loaded.end_tokens)
+        return TokenSettings(loaded, loaded.size, loaded.context_length, loaded.end_tokens)
 
     def usage(self, folder: Path) -> Usage:
         return "Run `llama-cli -m model.gguf`, or with a text as `prompt`:", _RUN
 
 
-def _pieces(tokens: Vocabulary | None) -> list[str]:
+def _pieces(tokens: TokenSettings | None) -> list[str]:
     if tokens is None or tokens.tokenizer is None:
         return []
     is_file = isinstance(tokens.tokenizer, GgufModel)

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import ModelProto
@@ -49,19 +50,22 @@ _RUN = """import openvino
 compiled = openvino.Core().compile_model("openvino_model.xml", "CPU")
 outputs = compiled(inputs).to_tuple()"""
 _USAGE = [("With NumPy arrays by name as `inputs`:", _RUN)]
+# Each export is converted once, since its nodes get other names, and so another size, each time.
+_CONVERTED = WeakKeyDictionary[Scratch, Scratch]()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OpenVinoArtifact(OnnxArtifact):
     finished: Scratch | None = None  # OpenVINO's files of a saved result, which has no ONNX file
 
-    @cached_property
+    @property
     def _files(self) -> Scratch:
-        """They are written once, since their nodes get other names each time."""
         if self.finished:
             return self.finished
-        write_ir(self.exported.file, (folder := Scratch()).path)
-        return folder
+        if (source := self.exported.folder) not in _CONVERTED:
+            write_ir(self.exported.file, (folder := Scratch()).path)
+            _CONVERTED[source] = folder
+        return _CONVERTED[source]
 
     @property
     def file_name(self) -> str:

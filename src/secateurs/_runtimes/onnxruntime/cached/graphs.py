@@ -146,7 +146,7 @@ def _with_encoder(model: Any, source: Source, logits: Shapes) -> Graphs:
     return Graphs(files, [])
 
 
-class _Traced(nn.Module):
+class _FunctionOfModel(nn.Module):
     def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()
         self.model, self.forward = model, lambda *inputs: tuple(function(*inputs))
@@ -164,7 +164,7 @@ def _export(
         for name, shape in inputs.items()
     }
     torch.onnx.export(
-        _Traced(model, function).eval(),
+        _FunctionOfModel(model, function).eval(),
         tuple(example),
         content := io.BytesIO(),  # type: ignore[arg-type]
         input_names=[*inputs],

@@ -17,7 +17,7 @@ from secateurs._runtimes.generation import (
     GeneratorFile,
     GeneratorRuntime,
     Source,
-    Vocabulary,
+    TokenSettings,
     Weights,
     Writer,
 )
@@ -68,10 +68,10 @@ class CachedOnnxRuntime(GeneratorRuntime):
     def writer(self, model: Any, tokenizer: Any, source: Source) -> Writer:
         return _DecoderWriter(model, source, self.target)
 
-    def generator(self, file: Path, tokens: Vocabulary | None) -> Generator:
+    def generator(self, file: Path, tokens: TokenSettings | None) -> Generator:
         return open_decoder(file, self.target.threads)
 
-    def open(self, file: Path, tokens: Vocabulary | None = None) -> GeneratorFile:
+    def open(self, file: Path, tokens: TokenSettings | None = None) -> GeneratorFile:
         if not self.claims(file):
             raise SecateursError(
                 f"'{file}' is neither a .gguf file, nor a cached decoder with {GENAI_CONFIG} or "
@@ -81,7 +81,7 @@ class CachedOnnxRuntime(GeneratorRuntime):
         size = sum(each.stat().st_size for name in names for each in file.parent.glob(name))
         return GeneratorFile(partial(self.generator, file, tokens), size)
 
-    def vocabulary(self, file: Path) -> Vocabulary:
+    def vocabulary(self, file: Path) -> TokenSettings:
         if not (settings := file.with_name(GENAI_CONFIG)).is_file():
             raise SecateursError(
                 f"The original must be a module, a .gguf file, or a decoder with {GENAI_CONFIG} "
@@ -93,7 +93,7 @@ class CachedOnnxRuntime(GeneratorRuntime):
         try:
             config = json.loads(settings.read_bytes())["model"]
             ends = np.atleast_1d(config["eos_token_id"]).tolist()
-            return Vocabulary(tokenizer, config["vocab_size"], config["context_length"], ends)
+            return TokenSettings(tokenizer, config["vocab_size"], config["context_length"], ends)
         except (LookupError, TypeError, ValueError) as error:
             raise SecateursError(f"'{settings}' is damaged ({summarise(error)}).") from error
 

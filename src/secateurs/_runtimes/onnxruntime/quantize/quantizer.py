@@ -14,7 +14,7 @@ from secateurs._data.isolation import quiet
 from secateurs._data.scratch import Scratch
 from secateurs._data.spool import Spool
 from secateurs._errors import summarise
-from secateurs._fit.divergence import divergence
+from secateurs._fit.output_loss import output_loss
 from secateurs._fit.statistics import LayerStatistics
 from secateurs._fit.weight_types import WeightType
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
@@ -116,7 +116,7 @@ class OnnxQuantizer:
 
         def error(quantization: Quantization) -> float:
             outputs = map(self(quantization).session().outputs, self._calls)
-            return sum(map(divergence, expected, outputs, self._calls))
+            return sum(map(output_loss, expected, outputs, self._calls))
 
         least = error(best)
         for clip in _CLIPS:

@@ -1,4 +1,4 @@
-"""The divergence of a model's outputs from the original's, which is the unit of all losses.
+"""The loss: how far a model's outputs are from the original's. The search minimizes it.
 
 It is the squared error, relative to each output's mean square. For a language model it is twice the
 KL divergence, since its logits are dominated by an offset and by rare tokens that softmax ignores.
@@ -20,7 +20,7 @@ def random_direction(output: Tensor, call: Call) -> Tensor:
     """Draw a vector to backpropagate from the output, for estimating sensitivities.
 
     The square of its dot product with a small change of the output is, in expectation, that
-    change's divergence, summed over the examples.
+    change's loss, summed over the examples.
     """
     finite = output.isfinite()
     if _predicts_tokens(output, call):
@@ -38,8 +38,8 @@ def random_direction(output: Tensor, call: Call) -> Tensor:
     return without_padding(direction, call).div_(scale).to(output.dtype)
 
 
-def divergence(before: list[Tensor], after: list[Tensor], call: Call) -> float:
-    """Return the divergence summed over the examples, skipping outputs whose shape has changed."""
+def output_loss(before: list[Tensor], after: list[Tensor], call: Call) -> float:
+    """Return the loss summed over the examples, skipping outputs whose shape has changed."""
     total = 0.0
     for old, new in zip(before, after, strict=False):
         if not old.is_floating_point() or old.shape != new.shape or not old.numel():

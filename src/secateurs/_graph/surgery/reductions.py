@@ -15,7 +15,7 @@ _KINDS = {
 }
 
 
-class Adapter(Protocol):
+class InputReduction(Protocol):
     """A frozen dataclass that describes the change completely, so that a plan can hold it."""
 
     method: ClassVar[str]  # as in `methods=`
@@ -37,12 +37,12 @@ class Adapter(Protocol):
         """Raise `ValueError`, `TypeError` or `LookupError` if the content is damaged."""
 
 
-def adapter_from_json(content: Mapping[str, Any]) -> Adapter:
+def reduction_from_json(content: Mapping[str, Any]) -> InputReduction:
     return pkgutil.resolve_name(_KINDS[content["method"]]).from_json(content)
 
 
-def adapter_to_json(adapter: Adapter) -> dict[str, Any]:
-    return {"method": adapter.method, **adapter.to_json()}
+def reduction_to_json(reduction: InputReduction) -> dict[str, Any]:
+    return {"method": reduction.method, **reduction.to_json()}
 
 
 def submodule(model: nn.Module, path: str) -> nn.Module:

@@ -1,0 +1,84 @@
+"""What a call with no options does, and what its summary says."""
+
+import json
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from machines import Machine
+from nets import mlp, same_weights, shrink
+from users import run
+
+import secateurs as sec
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    return Machine(monkeypatch)
+
+
+def network():
+    """All its classes are about equally common."""
+    torch.manual_seed(0)
+    model = mlp(32, 128, 128, 8)
+    model[-1].bias.data -= model(torch.randn(1000, 32)).mean(0).detach()
+    return model
+
+
+def test_without_a_budget_it_quantizes_to_portable_weights_and_cuts_nothing(tmp_path):
+    model = network()
+    result = sec.shrink(model, torch.randn(300, 32), progress=False)
+    report = result.report.to_dict()
+    assert report["compression"]["methods"] == ["int8"] and report["output_error"] < 0.05
+    assert same_weights(result.model, model)
+    result.save(tmp_path)
+    arrays = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
+    assert max(np.abs(each).max() for each in arrays if each.dtype == np.int8) in (63, 64)
+
+
+def test_without_a_budget_a_precision_that_is_slower_leaves_the_model_as_it_is(machine):
+    machine.quantized_share = 1.2
+    result = sec.shrink(network(), torch.randn(300, 32), progress=False)
+    assert str(result.report).startswith("The model is unchanged.")
+
+
+def test_a_method_that_loses_quality_needs_a_budget():
+    with pytest.raises(sec.SecateursError, match="needs a budget"):
+        sec.shrink(network(), torch.randn(300, 32), methods="prune")
+
+
+def test_only_a_limit_that_was_given_is_judged(trained):
+    model, images, labels = trained
+    plain, limited = (shrink(model, (images, labels), macs=0.7, **x) for x in ({}, {"max_drop": 1}))
+    assert "as fast, in" in str(plain.report).splitlines()[0]
+    assert not {"PASS:", "FAIL:", "UNDECIDED:"} & {*str(plain.report).split()}
+    assert plain.report.to_dict()["verdict"] in ("pass", "undecided")
+    assert str(limited.report).startswith("PASS")
+    assert len(str(plain.report).splitlines()) <= 24
+
+
+def test_without_labels_changed_answers_are_not_called_lost_accuracy(trained):
+    summary = str(shrink(trained[0], trained[1], macs=0.7).report)
+    assert "not lost accuracy" in summary and "(examples, labels)" in summary
+
+
+def test_a_ruined_result_warns_unless_max_drop_allows_it():
+    model, x = network(), torch.randn(1000, 32)
+    data = x, model(x).argmax(1)
+    with pytest.warns(UserWarning, match="lost too much"):
+        assert shrink(model, data, params=0.01).report.to_dict()["ruinous"]
+    with warnings.catch_warnings(action="error"):
+        shrink(model, data, params=0.01, max_drop=0.9)
+        assert not shrink(model, data, params=0.98).report.to_dict()["ruinous"]
+
+
+def test_the_command_saves_a_ruined_result_and_exits_with_3(tmp_path):
+    x = torch.randn(1000, 32)
+    np.savez(data := tmp_path / "data.npz", x=x, y=network()(x).argmax(1))
+    command = f"shrink test_defaults:network --data {data} --runtime torch --params 0.01"
+    ruined = run(f"{command} -o {tmp_path}/a")
+    assert ruined.exit_code == 3 and "lost too much" in ruined.stderr
+    assert json.loads((tmp_path / "a/report.json").read_text())["ruinous"]
+    assert run(f"{command} --max-drop 0.9 -o {tmp_path}/b").exit_code == 0

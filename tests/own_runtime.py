@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from secateurs._runtimes.protocol import FileModule, ModuleArtifact, ModuleRuntime
-from secateurs._runtimes.saving import Saved
+from secateurs._runtimes.saving import Saved, Usage
 from secateurs._runtimes.timing import time_in_sequence
 
 FILE = "model.chain"
@@ -74,7 +74,7 @@ class ChainArtifact(ModuleArtifact):
 
     def save(self, folder, options):
         size = (folder / FILE).write_bytes(self.content)
-        return Saved(size, [("In NumPy:", f"weights = numpy.load('{FILE}')")])
+        return Saved(size, [Usage("In NumPy:", f"weights = numpy.load(folder + '/{FILE}')")])
 
     def saved_in(self, folder, model, is_quantized):
         return self.with_model(model)

@@ -60,19 +60,17 @@ class InspectArguments(Arguments):
 class ShrinkArguments(Arguments):
     """Shrink a model to a budget, and save it with a report.
 
-    Start with --methods auto, which weighs quantization, fewer pixels or tokens, and low rank
-    against pruning. Give one budget or several. If the run is stopped, the same command resumes it.
+    It weighs quantization, fewer pixels or tokens, pruning and low rank. Without a budget, it takes
+    the speed that costs next to nothing. If the run is stopped, the same command resumes it.
 
     \b
     Examples:
-      secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 \\
-          --methods auto -o small/
-      secateurs shrink hf:my-classifier/ --data reviews.csv --max-drop 0.01 \\
-          --methods auto -o small/
+      secateurs shrink timm:resnet18.a1_in1k --data photos/ --speedup 2 -o small/
+      secateurs shrink hf:my-classifier/ --data reviews.csv --max-drop 0.01 -o small/
       secateurs shrink nets.py:build --weights best.safetensors --data train.npz \\
           --eval-data test.npz --size-mb 1 --methods prune,int8 -o small/
       secateurs shrink hf:my-chat-model/ --data chats.jsonl --size-mb 230 \\
-          --methods auto --runtime llama.cpp -o small/
+          --runtime llama.cpp -o small/
     """
 
     model: o.Model

@@ -9,7 +9,16 @@ from typing import Any
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError, require_integer
 
-Usage = tuple[str, str]  # a sentence for the folder's README, and the lines of Python after it
+
+@dataclass(frozen=True)
+class Usage:
+    """A section of the folder's README. `save` runs its code, if the packages are installed."""
+
+    words: str
+    code: str = ""  # It finds the files under the variable `folder`, which is a str.
+    packages: tuple[str, ...] = ()  # to install, by their names on PyPI
+    examples: Sequence[Mapping[str, Any]] = ()  # the code's other variables, for each trial run
+    language: str = "python"
 
 
 @dataclass(frozen=True)

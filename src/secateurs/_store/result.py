@@ -22,7 +22,7 @@ from secateurs._report.figures import Figures
 from secateurs._report.report import Report, figures_of, with_note, without_measurements
 from secateurs._runtimes.protocol import Artifact, ExportError
 from secateurs._runtimes.registry import open_runtime
-from secateurs._runtimes.saving import Saved, SaveOptions
+from secateurs._runtimes.saving import Saved, SaveOptions, Usage
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.workload import Workload
 from secateurs._store import folder, plan_file
@@ -38,6 +38,10 @@ from secateurs._store.replace import replacing
 _NO_LONGER_QUANTIZED = (
     "The weights changed after the cut, so model.onnx holds them as floats and is no longer "
     "quantized. To quantize them, shrink the trained model again."
+)
+_IN_TORCH = Usage(
+    "For PyTorch, in float, with the model that was shrunk as `original`:",
+    "import secateurs\n\nmodel = secateurs.load(folder, original)",
 )
 
 
@@ -170,7 +174,7 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
     if saved.size and figures.candidate.size_mb:
         report = _with_size(figures, saved.size / 1e6, problems)
     report = reduce(with_note, [x for x in saved.notes if x not in figures.notes], report)
-    write_readme(staging, saved.usage)
+    problems += write_readme(staging, ["# A model shrunk by secateurs"], [*saved.usage, _IN_TORCH])
     report = reduce(with_note, problems, report)
     for name in (folder.REPORT, folder.PAGE):
         try:

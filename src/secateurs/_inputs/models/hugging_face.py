@@ -25,6 +25,7 @@ _MAX_TEXT_LENGTH, _WINDOW_LENGTH = 512, 256  # in tokens
 _HEADS = {
     "SequenceClassification": ("SEQUENCE_CLASSIFICATION", "text"),
     "TokenClassification": ("TOKEN_CLASSIFICATION", "tokens"),
+    "QuestionAnswering": ("QUESTION_ANSWERING", "question_answering"),
     "CausalLM": ("CAUSAL_LM", "language_model"),
     "MaskedLM": ("MASKED_LM", "text_without_labels"),
     "ImageClassification": ("IMAGE_CLASSIFICATION", "image"),

@@ -14,7 +14,7 @@ from secateurs._store.folder import PREPROCESSING, PROCESSOR
 
 _FORMAT = 1
 _MAX_IMAGE_SIDE = 16384
-_TEXT_KINDS = ("text", "tokens", "language_model", "text_without_labels")
+_TEXT_KINDS = ("text", "tokens", "language_model", "text_without_labels", "question_answering")
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 
 

@@ -32,7 +32,7 @@ FILE_NAME = "model.gguf"
 
 _RUN = """from llama_cpp import Llama
 
-outputs = Llama("model.gguf", verbose=False)(prompt, max_tokens=32)"""
+outputs = Llama(f"{folder}/model.gguf", verbose=False)(prompt, max_tokens=32)"""
 
 
 class LlamaCppRuntime(GeneratorRuntime):
@@ -70,7 +70,7 @@ class LlamaCppRuntime(GeneratorRuntime):
         return TokenSettings(loaded, loaded.size, loaded.context_length, loaded.end_tokens)
 
     def usage(self, folder: Path) -> Usage:
-        return "Run `llama-cli -m model.gguf`, or with a text as `prompt`:", _RUN
+        return Usage("With a text as `prompt`:", _RUN, ("llama-cpp-python",))
 
 
 def _pieces(tokens: TokenSettings | None) -> list[str]:

@@ -15,11 +15,11 @@ from secateurs._data.devices import device_of, to_working_device
 from secateurs._data.models import own_copy, throwaway
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError
+from secateurs._runtimes.onnxruntime.deployed import deploy
 from secateurs._runtimes.onnxruntime.export import FILE_NAME, Export, export, traced_cnn
 from secateurs._runtimes.onnxruntime.exporters import opset_of
-from secateurs._runtimes.onnxruntime.module import OnnxModule, inputs_in_words
-from secateurs._runtimes.onnxruntime.pooling import add_embedder_outputs
-from secateurs._runtimes.onnxruntime.save_options import converted, with_save_options
+from secateurs._runtimes.onnxruntime.module import OnnxModule
+from secateurs._runtimes.onnxruntime.save_options import converted
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.protocol import ModuleArtifact, Quantization
 from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
@@ -29,18 +29,7 @@ from secateurs._runtimes.workload import Workload
 _RAN_IN_TORCH = "model.onnx does not take every shape in these examples; those ran in PyTorch."
 
 
-_RUN = """import onnxruntime
-
-session = onnxruntime.InferenceSession("model.onnx")
-outputs = session.run(None, inputs)"""
-_ENCODE = """from sentence_transformers import SentenceTransformer
-
-vectors = SentenceTransformer(".", backend="onnx").encode(texts)"""
 _OTHER_CALL = "model.onnx holds another call of the model than the one whose figures these are."
-_NO_CACHE = (
-    "model.onnx is one forward pass, and takes no cache of earlier tokens. To generate with a "
-    "cache, load the weights in PyTorch, or shrink for a target with new_tokens."
-)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -98,7 +87,7 @@ class OnnxArtifact(ModuleArtifact):
         return self.session().input_shapes
 
     def save(self, folder: Path, options: SaveOptions) -> Saved:
-        return _saved(self.model, *self.export_for(options), folder, options)
+        return deploy(self.model, *self.export_for(options), folder, options)
 
     def export_for(self, options: SaveOptions) -> tuple[Export, list[str]]:
         """Return the measured file if it still fits the options, or else another."""
@@ -137,7 +126,7 @@ class OnnxArtifact(ModuleArtifact):
 def save_export(model: nn.Module, call: Call, folder: Path, options: SaveOptions) -> Saved:
     """Export a model that has no measured file."""
     notes = [_OTHER_CALL] if options.call else []
-    return _saved(model, _new_export(model, call, options), notes, folder, options)
+    return deploy(model, _new_export(model, call, options), notes, folder, options)
 
 
 def _new_export(model: nn.Module, call: Call, options: SaveOptions) -> Export:
@@ -146,22 +135,6 @@ def _new_export(model: nn.Module, call: Call, options: SaveOptions) -> Export:
         call = trees.mapped(lambda tensor: tensor.to(device_of(model)), options.call)
         checked_outputs(call, model)
     return export(model, call, opset=options.opset, keep_float16=True)
-
-
-def _saved(
-    model: nn.Module, exported: Export, notes: list[str], folder: Path, options: SaveOptions
-) -> Saved:
-    files = (exported := with_save_options(exported, options)).files
-    copy_files(files, folder)
-    inputs = inputs_in_words(folder / FILE_NAME)
-    usage = [(f"With NumPy arrays by name as `inputs`, which are {inputs}:", _RUN)]
-    if options.pooling:
-        add_embedder_outputs(folder / FILE_NAME, options.pooling)
-        usage.append(("With a list of `texts`:", _ENCODE))
-    if getattr(model, "can_generate", bool)() and not options.call:
-        notes = [*notes, _NO_CACHE]
-    size = sum((folder / each.name).stat().st_size for each in files)
-    return Saved(size, usage, [*notes, *exported.notes])
 
 
 class _FilePredictor:

@@ -40,16 +40,16 @@ from secateurs._runtimes.protocol import (
     ModuleRuntime,
     Quantization,
 )
-from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
+from secateurs._runtimes.saving import Saved, SaveOptions, Usage, copy_files
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import time_in_sequence
 from secateurs._runtimes.workload import Workload
 
 _RUN = """import openvino
 
-compiled = openvino.Core().compile_model("openvino_model.xml", "CPU")
+compiled = openvino.Core().compile_model(f"{folder}/openvino_model.xml", "CPU")
 outputs = compiled(inputs).to_tuple()"""
-_USAGE = [("With NumPy arrays by name as `inputs`:", _RUN)]
+_USAGE = [Usage("With NumPy arrays by name as `inputs`:", _RUN)]
 # Each export is converted once, since its nodes get other names, and so another size, each time.
 _CONVERTED = WeakKeyDictionary[Scratch, Scratch]()
 

@@ -44,7 +44,7 @@ _LONGEST_CONTEXT = 8192  # unless the target's is longer. The rotary tables grow
 
 _RUN = """import onnxruntime_genai as genai
 
-model = genai.Model(".")
+model = genai.Model(folder)
 options = genai.GeneratorParams(model)
 options.set_search_options(max_length=len(prompt_ids) + 32)
 generator = genai.Generator(model, options)
@@ -102,8 +102,8 @@ class CachedOnnxRuntime(GeneratorRuntime):
 
     def usage(self, folder: Path) -> Usage:
         if (folder / ENCODER).is_file():
-            return _WITH_ENCODER, ""
-        return "With a list of token ids as `prompt_ids`:", _RUN
+            return Usage(_WITH_ENCODER)
+        return Usage("With a list of token ids as `prompt_ids`:", _RUN, ("onnxruntime-genai",))
 
 
 class _DecoderWriter:

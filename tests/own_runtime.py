@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from secateurs._data.calls import Call
 from secateurs._runtimes.protocol import FileModule, ModuleArtifact, ModuleRuntime
 from secateurs._runtimes.saving import Saved, Usage
 from secateurs._runtimes.timing import time_in_sequence
@@ -38,15 +39,6 @@ class ChainModule(FileModule):
         return self
 
 
-@dataclass(frozen=True)
-class ChainPredictor:
-    module: ChainModule
-    notes: tuple = ()
-
-    def __call__(self, call):
-        return [self.module(*call.args)]
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ChainArtifact(ModuleArtifact):
     file_name = FILE
@@ -67,7 +59,7 @@ class ChainArtifact(ModuleArtifact):
         return [partial(self.as_module(), *call.args) for call in workload.calls]
 
     def predictor(self, divisible):
-        return ChainPredictor(self.as_module())
+        return partial(Call.outputs, model=self.as_module())
 
     def with_model(self, model):
         return replace(self, model=model)

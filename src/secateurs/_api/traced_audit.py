@@ -92,7 +92,7 @@ class TracedAudit:
         quality = compare_or_explain(held_out.scoring, self._expected, outputs, batches, asked)
         with torch_threads(artifact.target.threads):
             layers = layer_figures(self._original.model, artifact.model, self._original.call)
-        notes = (*held_out.notes, *overlap.notes(), *predictor.notes, *self._batch_notes(artifact))
+        notes = (*held_out.notes, *overlap.notes(), *self._batch_notes(artifact))
         facts = Figures(
             evaluated_on=held_out.origin,
             calibration_examples=calibration.count,

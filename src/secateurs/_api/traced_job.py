@@ -1,7 +1,9 @@
 """The job of a model that is called: it is traced whole, and its methods cut that graph."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from torch import nn
@@ -13,6 +15,7 @@ from secateurs._api.time_plan import TimePlan, thinned
 from secateurs._api.traced_audit import TracedAudit
 from secateurs._api.traced_inputs import read_inputs
 from secateurs._audit.drop import Drop, check_metric
+from secateurs._data.batches import Batch
 from secateurs._methods.baseline import Baseline, build_original
 from secateurs._methods.costs.latency_floor import warn_of_latency_floor
 from secateurs._methods.quantize import Int4
@@ -35,6 +38,8 @@ from secateurs._store.result import Result
 from secateurs._store.stages import cached_statistics
 from secateurs._store.workdir import job_key, open_workdir
 from secateurs._train.coordinator import Coordinator
+
+_BATCHES_READ_AHEAD = 8
 
 
 class TracedJob:
@@ -99,8 +104,9 @@ class TracedJob:
         budget, progress = options.budget, options.progress
         progress.say(f"Preparing the original for {self._runtime.target.runtime}")
         may_use_torch = options.target is None and self._request.works_in_torch
+        held_out, has_texts = self._some_held_out(), options.tokenizer is not None
         runtime, original, notes = build_original(
-            self._runtime, analysis, calibration, may_use_torch, options.tokenizer is not None
+            self._runtime, analysis, calibration, held_out, may_use_torch, has_texts
         )
         usable = applicable(self._request.select(runtime, original), analysis)
         timed = {
@@ -135,6 +141,14 @@ class TracedJob:
         self._extensions.before_the_search(self._space, trials)
         trials.notes += notes
         return trials
+
+    def _some_held_out(self) -> Iterable[Batch]:
+        """Return the held-out batches, or the first few if they can be read only once."""
+        if not isinstance(batches := self._held_out.batches, Iterator):
+            return batches
+        first = [*islice(batches, _BATCHES_READ_AHEAD)]
+        self._held_out = replace(self._held_out, batches=chain(first, batches))
+        return first
 
     def drop(self, candidate: Candidate) -> Drop:
         return self._audit.drop(candidate.artifact)

@@ -1,8 +1,8 @@
 """The arguments and the outputs of one call of the user's model."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,9 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     forward: Forward | None = None
+    is_list: bool = (
+        False  # whether the examples are the items of a list, as a detector's images are
+    )
 
     def fresh(self) -> "Call":
         """Return a copy whose tensors the model may change in place."""
@@ -51,16 +54,28 @@ class Call:
             return Outputs.of(self.fresh().apply(model))
 
     @property
+    def listed(self) -> Sequence[Any]:
+        """The list of examples, if they come as one. It holds all the call's tensors."""
+        arguments = (*self.args, *self.kwargs.values()) if self.is_list else ()
+        holders = [each for each in arguments if trees.tensors(each)]
+        return holders[0] if len(holders) == 1 and type(holders[0]) in (list, tuple) else ()
+
+    @property
     def size(self) -> int:
-        """The number of examples: the length of the first tensor's first axis."""
+        """The number of examples: the length of their list, or of the first tensor's first axis."""
         first = next((tensor for tensor in trees.tensors(self) if tensor.ndim), None)
-        return 1 if first is None else len(first)
+        return len(self.listed) or (1 if first is None else len(first))
 
     def resized(self, size: int) -> "Call":
         """Return the call with `size` examples, by dropping or repeating its own."""
         return self.rows([row % self.size for row in range(size)])
 
     def rows(self, index: list[int]) -> "Call":
+        if items := self.listed:
+            chosen = (list if isinstance(items, list) else tuple)(items[n] for n in index)
+            args = tuple(chosen if each is items else each for each in self.args)
+            kwargs = {name: chosen if x is items else x for name, x in self.kwargs.items()}
+            return replace(self, args=args, kwargs=kwargs)
         return trees.mapped(lambda t: t[index] if t.shape[:1] == (self.size,) else t, self)
 
     def outline(self, first_axis: int = 0) -> str:

@@ -19,6 +19,8 @@ from secateurs._data.calls import checked_outputs
 from secateurs._data.closeness import close
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
+from secateurs._data.padding import without_padding
+from secateurs._data.parts import is_list_of_examples
 from secateurs._errors import SecateursError, summarise
 
 _ROWS_AT_ONCE = 64
@@ -151,6 +153,10 @@ def _streamed(raw: Iterable[Any], read: Reader, name: str, may_be_endless: bool)
     if first is None:
         raise _empty_error(name)
     divisible = _examples_are_rows(first, read)
+    if not divisible and is_list_of_examples(read.model, first.call):
+        batches = itertools.chain([first], batches)
+        batches = _numbered(replace(x, call=replace(x.call, is_list=True)) for x in batches)
+        first = next(batches)
     example = first.rows(range(min(first.size, 2))) if divisible else first
     stream = itertools.chain([first], batches)
     return Source(example, divisible, stream, may_be_endless=may_be_endless)
@@ -172,10 +178,10 @@ def _examples_are_rows(batch: Batch, read: Reader) -> bool:
 
     def last_row(rows: list[int]) -> list[Tensor]:
         with seeded(0):
-            outputs = batch.rows(rows).call.outputs(model)
+            outputs = (call := batch.rows(rows).call).outputs(model)
         if not outputs or any(len(each) != len(rows) for each in outputs):
             raise ValueError("the outputs do not have a row for each example")
-        flat = [each[-1].flatten() for each in outputs]
+        flat = [without_padding(each, call)[-1].flatten() for each in outputs]
         return [each[:: 1 + len(each) // _MAX_VALUES_COMPARED].clone() for each in flat]
 
     with suppress(Exception):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
+from secateurs._data.padding import without_padding
 
 _LEAST_VOCABULARY = 4097  # above the widths of hidden states
 _LEAST_VALUES = 16  # that a channel needs for its scale to be estimated
@@ -107,16 +108,4 @@ def _predicts_tokens(output: Tensor, call: Call) -> bool:
         output.ndim == 3
         and output.shape[2] >= _LEAST_VOCABULARY
         and any(not each.is_floating_point() and each.max() < output.shape[2] for each in ids)
-    )
-
-
-def without_padding(values: Tensor, call: Call) -> Tensor:
-    """Return the values with zeros at the positions that the call's attention mask hides."""
-    mask = call.kwargs.get("attention_mask")
-    if not isinstance(mask, Tensor) or values.ndim <= mask.ndim:
-        return values
-    if values.shape[: mask.ndim] != mask.shape:
-        return values
-    return values * (mask != 0).to(values.device).view(
-        *mask.shape, *[1] * (values.ndim - mask.ndim)
     )

@@ -1,13 +1,14 @@
 """The original model with all that has been measured of it, which every method starts from."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
 
+from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
@@ -112,16 +113,20 @@ def build_original(
     runtime: ModuleRuntime,
     analysis: Analysis,
     calibration: Calibration,
+    held_out: Iterable[Batch],
     may_use_torch: bool,
     has_texts: bool,
 ) -> tuple[ModuleRuntime, ModuleArtifact, list[str]]:
     """Build the original for a sample of the calls. Return the runtime that did, and any notes."""
     model, target = analysis.model, runtime.target
-    batch_size = target.batch_size if calibration.divisible else None
-    workload = sample_workload(calibration.batches, batch_size, has_texts)
+    given, is_list = None, analysis.call.is_list
+    size = target.batch_size if calibration.divisible or is_list else None
     if target.inputs is not None:
-        call = as_call(target.inputs, model, analysis.call.forward).fresh()
-        workload = replace(workload, calls=[call])
+        given = as_call(target.inputs, model, analysis.call.forward).fresh()
+        given = replace(given, is_list=is_list)
+        size = len(given.listed) or size
+    workload = sample_workload(calibration.batches, held_out, size, has_texts)
+    workload = replace(workload, calls=[given]) if given else workload
     for call in workload.calls:
         checked_outputs(call, throwaway(model))
     try:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from secateurs._data.calls import Call
+from secateurs._data.calls import Call, Predictor
 from secateurs._errors import SecateursError, option
 from secateurs._fit.statistics import LayerStatistics
 from secateurs._progress import Progress
@@ -149,16 +149,6 @@ class Runtime:
         return time_side_by_side(openers, is_rough)
 
 
-class ArtifactPredictor(Protocol):
-    """Runs an artifact on calls."""
-
-    @property
-    def notes(self) -> list[str]:
-        """What the report must say about the calls that it has run."""
-
-    def __call__(self, call: Call) -> list[Tensor]: ...
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModuleArtifact(Artifact):
     """An artifact that is called as its module is."""
@@ -174,7 +164,7 @@ class ModuleArtifact(Artifact):
         """Build a model only to be timed, if there is a quicker way that gives the same time."""
         return None
 
-    def predictor(self, divisible: bool) -> ArtifactPredictor:
+    def predictor(self, divisible: bool) -> Predictor:
         """If calls are `divisible` into examples, they run at the batch size that is timed."""
         raise NotImplementedError
 

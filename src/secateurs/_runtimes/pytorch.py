@@ -1,7 +1,7 @@
 """PyTorch's eager mode as a runtime."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data import trees
-from secateurs._data.calls import Call
+from secateurs._data.calls import Call, Predictor
 from secateurs._data.models import own_copy, throwaway, weights_file
 from secateurs._errors import SecateursError, option, summarise
 from secateurs._runtimes.kernels import Kernel
@@ -21,15 +21,6 @@ from secateurs._runtimes.saving import Saved, SaveOptions
 from secateurs._runtimes.target import torch_threads
 from secateurs._runtimes.timing import Run, time_in_sequence
 from secateurs._runtimes.workload import Workload
-
-
-@dataclass(frozen=True)
-class _ModulePredictor:
-    model: nn.Module
-    notes: list[str] = field(default_factory=list)
-
-    def __call__(self, call: Call) -> list[Tensor]:
-        return call.outputs(self.model)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,13 +47,13 @@ class TorchArtifact(ModuleArtifact):
 
     def save(self, folder: Path, options: SaveOptions) -> Saved:
         """The weights are the deployed file. The folder gets an ONNX file too, unmeasured."""
-        return replace(save_export(self.model, self.call, folder, options), size=None)
+        return replace(save_export(self.model, self.workload, folder, options), size=None)
 
     def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
         return self.with_model(model)
 
-    def predictor(self, divisible: bool) -> _ModulePredictor:
-        return _ModulePredictor(throwaway(self.model))
+    def predictor(self, divisible: bool) -> Predictor:
+        return partial(Call.outputs, model=throwaway(self.model))
 
     def as_module(self) -> nn.Module:
         return own_copy(self.model)

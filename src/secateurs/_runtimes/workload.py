@@ -1,7 +1,8 @@
-"""The calls that are timed: a small sample of the user's own, of all their sizes."""
+"""The calls that are timed, and those that show which sizes an artifact must take."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
+from secateurs._data.padding import attention_mask
+from secateurs._data.parts import in_parts
 from secateurs._data.spool import Spool
 
 _CALLS = 8  # One from each eighth of the sizes gives their mean to within a few percent.
@@ -17,10 +20,8 @@ _CALLS = 8  # One from each eighth of the sizes gives their mean to within a few
 @dataclass(frozen=True)
 class Workload:
     calls: Sequence[Call]  # The first is the typical one.
-    others: Sequence[Call] = ()  # of other shapes, which an artifact should accept too
-
-    def accepted(self, takes: Callable[[Call], bool]) -> "Workload":
-        return replace(self, calls=[self.calls[0], *filter(takes, self.calls[1:])])
+    others: Sequence[Call] = ()  # with each axis at its shortest and its longest in the data
+    divisible: bool = False  # whether a call can be divided into calls of fewer examples
 
     def describe(self) -> str:
         if len(self.calls) == 1:
@@ -29,7 +30,9 @@ class Workload:
         return f"of {len(self.calls)} calls, from {first} to {last}"
 
 
-def sample_workload(batches: Spool[Batch], batch_size: int | None, has_texts: bool) -> Workload:
+def sample_workload(
+    batches: Spool[Batch], held_out: Iterable[Batch], batch_size: int | None, has_texts: bool
+) -> Workload:
     """Divide the batches into calls of this size, and take those at evenly spaced quantiles.
 
     Data that is padded to one length is timed at that length, unless it came as texts. Other
@@ -38,9 +41,8 @@ def sample_workload(batches: Spool[Batch], batch_size: int | None, has_texts: bo
     is_ragged = has_texts or len({each.call.outline(1) for each in batches}) > 1
 
     def calls_of(batch: Call) -> list[Call]:
-        size, rows = batch_size or batch.size, np.random.default_rng(0).permutation(batch.size)
-        parts = np.resize(rows, (-(-batch.size // size), size)).tolist()
-        calls = [batch.rows(each) for each in parts] if batch_size else [batch]
+        order = np.random.default_rng(0).permutation(batch.size)
+        calls = in_parts(batch, batch_size, order) if batch_size else [batch]
         return [*map(_unpadded, calls)] if is_ragged else calls
 
     sizes = sorted(
@@ -53,9 +55,23 @@ def sample_workload(batches: Spool[Batch], batch_size: int | None, has_texts: bo
     picks.sort(key=lambda pick: abs(pick[0] - mean))
     calls = [calls_of(batches[number].call)[place] for _, number, place in picks]
     is_uniform = len({each.outline() for each in calls}) == 1
-    return Workload(
-        calls[:1] if is_uniform else calls, [batches[sizes[n][1]].call for n in (0, -1)]
-    )
+    data: Iterable[Call] = (each.call for each in chain(batches, held_out))
+    if calls[0].is_list:  # A file has one input for each item, so it runs a list in parts.
+        data = chain.from_iterable(map(calls_of, data))
+    return Workload(calls[:1] if is_uniform else calls, _extremes(data), bool(batch_size))
+
+
+def _extremes(calls: Iterable[Call]) -> list[Call]:
+    """For each form of the arguments, pick the calls in which an axis is shortest or longest."""
+    best: dict[tuple[object, ...], tuple[int, Call]] = {}
+    for call in calls:
+        shapes = [each.shape for each in trees.tensors(call)]
+        for axis, length in enumerate(chain(*shapes)):
+            for sign in (1, -1):
+                key = *map(len, shapes), axis, sign
+                if key not in best or sign * length > best[key][0]:
+                    best[key] = sign * length, call
+    return [*{id(call): call for _, call in best.values()}.values()]
 
 
 def _values(call: Call) -> int:
@@ -64,8 +80,8 @@ def _values(call: Call) -> int:
 
 def _unpadded(call: Call) -> Call:
     """Drop the columns that the attention mask hides in every example."""
-    masks = (x for path, x in trees.located(call) if path[-1] == "attention_mask" and x.ndim == 2)
-    if (mask := next(masks, None)) is None or not (read := (mask != 0).any(0).nonzero()).numel():
+    mask = attention_mask(call)
+    if mask is None or mask.ndim != 2 or not (read := (mask != 0).any(0).nonzero()).numel():
         return call
 
     def trimmed(tensor: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ class Pairing:
         is_batched = len(torch.atleast_1d(before[_main_name(before)])) == size
         if is_batched and not self._is_list:
             return []
-        if not lists_examples([*before, *after], size):
+        if before.keys().isdisjoint(after) or not lists_examples([*before, *after], size):
             if len(before) != len(after):
                 return []
             after = dict(zip(before, after.values(), strict=True))

@@ -20,6 +20,7 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.isolation import isolated
+from secateurs._data.padding import close_where_read
 from secateurs._errors import SecateursError, summarise
 from secateurs._graph.onnx.nodes import NodeModule, as_tensor, is_sizes, layer_for, plain_attributes
 from secateurs._graph.onnx.opaque import inputs_of
@@ -143,7 +144,8 @@ class OnnxGraph(nn.Module):
         """Compare this module, while it is uncut, with ONNX Runtime's run of its file."""
         inputs = self.bound(call.args, call.kwargs)
         expected, found = (trees.tensors(each(*inputs)) for each in (in_runtime, self))
-        if not all(close(a, b, 3) for a, b in zip(found, expected, strict=True)):
+        pairs, named = zip(found, expected, strict=True), self._named(inputs)
+        if not all(close_where_read(a, b, named, 3) for a, b in pairs):
             raise SecateursError(
                 f"'{self.file}' gives other outputs in PyTorch than in ONNX Runtime, so it cannot "
                 "be shrunk safely. Pass the module that it was exported from."

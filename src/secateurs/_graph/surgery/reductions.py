@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Protocol, Self
 
 from torch import nn
 
+from secateurs._errors import SecateursError
+
 Kept = dict[str, dict[int, list[int]]]  # by tensor and axis, the indices that stay
 
 _KINDS = {
@@ -13,6 +15,10 @@ _KINDS = {
     "tokens": "secateurs._graph.surgery.token_reduction:TokenReduction",
     "vocabulary": "secateurs._graph.surgery.token_tables:KeptVocabulary",
 }
+
+
+class UnsupportedInputError(SecateursError):
+    """The original may take this call, but the reduced model cannot answer it rightly."""
 
 
 class InputReduction(Protocol):

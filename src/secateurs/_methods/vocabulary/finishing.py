@@ -21,7 +21,6 @@ from secateurs._methods.edit import Edit
 from secateurs._methods.vocabulary.pieces import edited_tokenizer
 from secateurs._methods.vocabulary.tables import TokenTables, find_tables, token_ids
 from secateurs._runtimes.protocol import ModuleArtifact
-from secateurs._runtimes.workload import Workload
 
 _MOST_OF_THE_MODEL = 0.5
 _RENUMBERED = (
@@ -78,7 +77,8 @@ def _renumbered(
         return trees.refilled(call, [mapped(*each) for each in trees.located(call)])
 
     renumber(model := throwaway(artifact.model), kept, rows)
-    built = baseline.runtime.build(model, Workload([with_new_ids(artifact.call)]))
+    workload = trees.mapped(with_new_ids, artifact.workload, Call)
+    built = baseline.runtime.build(model, workload)
     if artifact.quantization:
         batches = Spool.of(
             replace(x, call=with_new_ids(x.call)) for x in baseline.calibration.batches

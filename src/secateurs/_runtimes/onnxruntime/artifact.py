@@ -1,6 +1,7 @@
 """An exported ONNX file together with the module that it came from."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from secateurs._data import trees
 from secateurs._data.calls import Call, checked_outputs
 from secateurs._data.devices import device_of, to_working_device
 from secateurs._data.models import own_copy, throwaway
+from secateurs._data.parts import Join, in_parts, join_for
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError
 from secateurs._runtimes.onnxruntime.deployed import deploy
@@ -21,13 +23,11 @@ from secateurs._runtimes.onnxruntime.exporters import opset_of
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.onnxruntime.save_options import converted
 from secateurs._runtimes.onnxruntime.sessions import Session
-from secateurs._runtimes.protocol import ModuleArtifact, Quantization
+from secateurs._runtimes.protocol import ExportError, ModuleArtifact, Quantization
 from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
+from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import Run
 from secateurs._runtimes.workload import Workload
-
-_RAN_IN_TORCH = "model.onnx does not take every shape in these examples; those ran in PyTorch."
-
 
 _OTHER_CALL = "model.onnx holds another call of the model than the one whose figures these are."
 
@@ -48,17 +48,18 @@ class OnnxArtifact(ModuleArtifact):
         return Session(self.exported.file, self.target)
 
     def with_model(self, model: nn.Module) -> Self:
-        exported = export(model, self.call, self.exported)
+        exported = export(model, self.call, self.exported, others=self.workload.others)
         built = replace(
             self, model=model, exported=exported, quantization=None, int8_layers=frozenset()
         )
-        return built.on_accepted_calls()
+        return built if exported.axes == self.exported.axes else built.taking_the_workload()
 
-    def on_accepted_calls(self) -> Self:
-        """Leave the calls that the file's fixed axes refuse out of the workload."""
-        if len(self.workload.calls) == 1:
-            return self
-        return replace(self, workload=self.workload.accepted(self.session().takes))
+    def taking_the_workload(self) -> Self:
+        """Raise `ExportError` unless the file takes the timed calls, and all sizes in the data."""
+        predictor = self.predictor(False)
+        for call in (*self.workload.calls, *self.workload.others):
+            predictor.parts(call)
+        return self
 
     def quick_draft(self, model: nn.Module) -> Self | None:
         """For a CNN, torch's older exporter writes the same layers in a fraction of the time."""
@@ -97,7 +98,7 @@ class OnnxArtifact(ModuleArtifact):
                 "Save it without inputs= and forward=."
             )
         if options.call:
-            return _new_export(self.model, self.call, options), [_OTHER_CALL]
+            return _new_export(self.model, self.workload, options), [_OTHER_CALL]
         if options.opset in (None, own := opset_of(self.exported.file)):
             return self.exported, []
         notes = [f"The figures are of the same model in opset {own}."]
@@ -123,65 +124,65 @@ class OnnxArtifact(ModuleArtifact):
         return OnnxModule(self.exported.file, self.target, like)
 
 
-def save_export(model: nn.Module, call: Call, folder: Path, options: SaveOptions) -> Saved:
+def save_export(model: nn.Module, workload: Workload, folder: Path, options: SaveOptions) -> Saved:
     """Export a model that has no measured file."""
-    notes = [_OTHER_CALL] if options.call else []
-    return deploy(model, _new_export(model, call, options), notes, folder, options)
+    exported = _new_export(model, workload, options)
+    if not options.call:
+        built = OnnxArtifact(model=model, workload=workload, target=Target(), exported=exported)
+        built.taking_the_workload()
+    return deploy(model, exported, [_OTHER_CALL] if options.call else [], folder, options)
 
 
-def _new_export(model: nn.Module, call: Call, options: SaveOptions) -> Export:
-    model = to_working_device(own_copy(model))
+def _new_export(model: nn.Module, workload: Workload, options: SaveOptions) -> Export:
+    model, call, others = to_working_device(own_copy(model)), workload.calls[0], workload.others
     if options.call:
-        call = trees.mapped(lambda tensor: tensor.to(device_of(model)), options.call)
+        call, others = trees.mapped(lambda tensor: tensor.to(device_of(model)), options.call), ()
         checked_outputs(call, model)
-    return export(model, call, opset=options.opset, keep_float16=True)
+    return export(model, call, opset=options.opset, others=others, keep_float16=True)
 
 
 class _FilePredictor:
-    """Runs the file where it takes the call's shapes, and otherwise the module."""
+    """Runs the file, dividing a call into those of the timed size where that is needed."""
 
     def __init__(self, artifact: OnnxArtifact, divisible: bool) -> None:
-        self._model, self._session = throwaway(artifact.model), artifact.session()
-        self._batch_size, self._divisible = artifact.call.size, divisible
+        self._artifact, self._session = artifact, artifact.session()
+        self._divisible = divisible or artifact.workload.divisible
         # Dynamic int8 takes one range for a whole batch, so its outputs depend on the batch size.
-        self._prefers_parts = bool(artifact.int8_layers)
-        self._batch_axes: list[int | None] | None = None
-        self.notes: list[str] = []
+        self._prefers_parts = divisible and bool(artifact.int8_layers)
 
     def __call__(self, call: Call) -> list[Tensor]:
-        takes_whole = self._session.takes(call)
-        if (self._prefers_parts or not takes_whole) and (outputs := self._in_parts(call)):
-            return outputs
-        if takes_whole:
-            return self._session.outputs(call)
-        self.notes = [_RAN_IN_TORCH]
-        return call.outputs(self._model)
+        if (parts := self.parts(call))[0] is not call:
+            assert self._join
+            outputs = [*map(self._session.outputs, parts)]
+            with suppress(RuntimeError):  # The outputs' shapes may depend on the inputs' values.
+                return self._join(outputs, call.size)
+            if not self._session.takes(call):
+                raise self._refusal(call)
+        return self._session.outputs(call)
 
-    def _in_parts(self, call: Call) -> list[Tensor] | None:
-        """Run the call at the timed batch size. Return None if it cannot be divided so."""
-        size = self._batch_size
-        if not self._divisible or call.size == size or not self._session.takes(call.resized(size)):
-            return None
-        if self._batch_axes is None:
-            one, more = (call.resized(n).outputs(self._model) for n in (size, size + 1))
-            self._batch_axes = [*map(_batch_axis, one, more)]
-        axes = [axis for axis in self._batch_axes if axis is not None]
-        if len(axes) < len(self._batch_axes):
-            return None
-        starts = range(0, call.size, size)
-        parts = [call.rows([(start + n) % call.size for n in range(size)]) for start in starts]
-        columns = zip(*map(self._session.outputs, parts), strict=True)
-        try:
-            return [
-                torch.cat(column, axis).narrow(axis, 0, call.size)
-                for column, axis in zip(columns, axes, strict=True)
-            ]
-        except RuntimeError:  # The outputs' shapes depend on the inputs' values.
-            return None
+    def parts(self, call: Call) -> list[Call]:
+        """Return the calls in which the file runs this one, or raise `ExportError`."""
+        takes, size = self._session.takes, self._artifact.call.size
+        if self._divisible and call.size != size and (self._prefers_parts or not takes(call)):
+            parts = in_parts(call, size)
+            if all(map(takes, parts)) and self._join:
+                return parts
+        if not takes(call):
+            raise self._refusal(call)
+        return [call]
 
+    @cached_property
+    def _join(self) -> Join | None:
+        return join_for(throwaway(self._artifact.model), self._artifact.call)
 
-def _batch_axis(output: Tensor, with_one_more: Tensor) -> int | None:
-    growth = [
-        after - before for before, after in zip(output.shape, with_one_more.shape, strict=False)
-    ]
-    return growth.index(1) if sorted(growth) == [*[0] * (len(growth) - 1), 1] else None
+    def _refusal(self, call: Call) -> ExportError:
+        artifact = self._artifact
+        if len(trees.tensors(call)) != len(trees.tensors(artifact.call)):
+            remedy = "A file has a fixed list of inputs, so give every call the same arguments."
+        else:
+            remedy = "Give all the calls that size, or rewrite the step that depends on it."
+        what = (
+            f"{artifact.file_name} would take {artifact.call.describe()}, but not the data's "
+            f"{call.describe()}."
+        )
+        return ExportError(" ".join([what, *artifact.notes, remedy]))

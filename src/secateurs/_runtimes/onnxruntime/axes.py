@@ -80,6 +80,11 @@ def resized(call: Call, lengths: Mapping[Axis, int]) -> Call:
 
 def outputs_if_accepted(model: nn.Module, call: Call, seed: int = 0) -> list[Tensor]:
     """Return the model's outputs, or an empty list if it raises an error."""
+    found = outputs_or_error(model, call, seed)
+    return [] if isinstance(found, Exception) else found
+
+
+def outputs_or_error(model: nn.Module, call: Call, seed: int = 0) -> list[Tensor] | Exception:
     model = throwaway(model)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
@@ -87,8 +92,8 @@ def outputs_if_accepted(model: nn.Module, call: Call, seed: int = 0) -> list[Ten
     try:
         with seeded(seed):
             return call.outputs(model)
-    except Exception:
-        return []
+    except Exception as error:
+        return error.with_traceback(None)  # which would keep the activations alive
 
 
 def _check_packed_width(layer: nn.RNNBase, args: tuple[Any, ...]) -> None:

@@ -11,12 +11,15 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.isolation import seeded
+from secateurs._data.padding import close_where_read, with_padded_ends
+from secateurs._graph.surgery.reductions import UnsupportedInputError
 from secateurs._runtimes.onnxruntime.assumptions import SizeAssumptions
 from secateurs._runtimes.onnxruntime.axes import (
     Axis,
     is_batch,
     length,
     outputs_if_accepted,
+    outputs_or_error,
     resized,
 )
 from secateurs._runtimes.onnxruntime.sessions import Session
@@ -29,7 +32,7 @@ _ALWAYS_AFFORDABLE = 3  # times the example's size
 
 
 class _Comparison(Enum):
-    SAME = auto()  # also where the model itself rejects the call
+    SAME = auto()  # also where the model's own code rejects the call
     DIFFERENT = auto()
     FILE_FAILS = auto()
 
@@ -48,12 +51,13 @@ def matches(source: ExportSource, session: Session, call: Call) -> bool:
 
 
 def matches_example(source: ExportSource, session: Session) -> bool:
-    """Check the example, and other values, which an exporter may have taken for constants."""
+    """Check the example, and other values and masks, which may have been taken for constants."""
     if not session.takes(source.call):
         return False
     rolled = trees.mapped(lambda t: t.roll(1) if t.is_floating_point() else t, source.call)
-    return _same_outputs(source, source.call, session.outputs(source.call)) and matches(
-        source, session, rolled
+    others = filter(None, (rolled, with_padded_ends(source.call)))
+    return _same_outputs(source, source.call, session.outputs(source.call)) and all(
+        matches(source, session, each) for each in others
     )
 
 
@@ -140,13 +144,15 @@ def _with_noise(call: Call, scale: float, seed: int = 0) -> Call:
 
 
 def _compare(source: ExportSource, session: Session, call: Call) -> _Comparison:
-    if not (expected := outputs_if_accepted(source.model, call)):
+    """What one of our own changes to the model refuses, the file must refuse too."""
+    expected = outputs_or_error(source.model, call)
+    if isinstance(expected, Exception) and not isinstance(expected, UnsupportedInputError):
         return _Comparison.SAME
     try:
         actual = session.outputs(call)
     except Exception:  # the runtime's errors have no common base
-        return _Comparison.FILE_FAILS
-    is_same = _same_outputs(source, call, actual, expected)
+        return _Comparison.FILE_FAILS if isinstance(expected, list) else _Comparison.SAME
+    is_same = isinstance(expected, list) and _same_outputs(source, call, actual, expected)
     return _Comparison.SAME if is_same else _Comparison.DIFFERENT
 
 
@@ -157,17 +163,18 @@ def _same_outputs(
     expected = expected or outputs_if_accepted(source.model, call)
     if len(actual) != len(expected):
         return False
+    inputs = dict(zip(source.input_names, trees.tensors(call), strict=True))
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         # `squeeze()` in a model drops a batch of one, which a file with a dynamic batch keeps.
         if call is not source.call and got.ndim != wanted.ndim:
             got, wanted = got.squeeze(), wanted.squeeze()
         slack = 0.5 if wanted.dtype == torch.float16 else 3
-        if close(got, wanted, slack):
+        if close_where_read(got, wanted, inputs, slack):
             continue
         again = outputs_if_accepted(source.model, _with_noise(call, 1e-6), seed=1) or expected
         if got.shape != wanted.shape:
             return False
-        is_steady = close(again[number], expected[number], slack / 3)
+        is_steady = close_where_read(again[number], expected[number], inputs, slack / 3)
         if is_steady and not _is_a_near_tie(source, call, number, got, slack):
             return False
     return True

@@ -21,6 +21,7 @@ from secateurs._graph.trace.record import record
 from secateurs._runtimes.onnxruntime.assumptions import SizeAssumptions, size_assumptions
 from secateurs._runtimes.onnxruntime.axes import Axis, is_batch, length, resized
 from secateurs._runtimes.onnxruntime.check import matches
+from secateurs._runtimes.onnxruntime.empty_rows import attention_translations
 from secateurs._runtimes.onnxruntime.grouped_matmul import TRANSLATIONS, GroupedMatmulCapture
 from secateurs._runtimes.onnxruntime.packed_sequences import PackedSequenceTracing
 from secateurs._runtimes.onnxruntime.sessions import Session
@@ -91,7 +92,7 @@ def _capture(
         **_arguments(source, example := _example(source, axes), modes),
         dynamic_shapes=(shapes,) if axes else None,
         opset_version=opset,
-        custom_translation_table=TRANSLATIONS,
+        custom_translation_table=TRANSLATIONS | attention_translations(opset),
         verbose=False,
     )
     assert program is not None and program.exported_program is not None

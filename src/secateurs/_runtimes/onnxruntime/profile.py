@@ -115,7 +115,7 @@ class ProfileRuntime(OnnxRuntime):
                 f"The profile is of another model or of other inputs: it timed {shapes}, and "
                 f"here the inputs are {example.describe()}. Make it again with `secateurs probe`."
             )
-        return super().build(model, Workload([example], workload.others))
+        return super().build(model, replace(workload, calls=[example]))
 
     def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
         return [self._profile.layers.get(each.name, math.nan) for each in kernels]

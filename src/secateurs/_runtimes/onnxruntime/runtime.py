@@ -59,7 +59,7 @@ class OnnxRuntime(ModuleRuntime):
         call, others = workload.calls[0], workload.others
         exported = export(model, call, others=others, keep_float16=not self._on_cpu)
         built = OnnxArtifact(model=model, workload=workload, target=self.target, exported=exported)
-        return built.on_accepted_calls()
+        return built.taking_the_workload()
 
     def open(self, file: Path) -> OnnxModule:
         return OnnxModule(file, self.target)

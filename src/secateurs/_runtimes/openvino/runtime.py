@@ -152,8 +152,7 @@ class OpenVinoRuntime(ModuleRuntime):
             model=model, workload=workload, target=self.target, exported=exported
         )
         try:
-            artifact = artifact.on_accepted_calls()
-            artifact.runs(artifact.workload)[0]()
+            artifact.taking_the_workload().runs(workload)[0]()
         except RuntimeError as error:
             raise SecateursError(
                 f"OpenVINO cannot run this model ({summarise(error)}). Use "

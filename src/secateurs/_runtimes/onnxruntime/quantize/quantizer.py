@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from onnx import ModelProto
@@ -71,7 +72,7 @@ class OnnxQuantizer:
     def __init__(
         self, source: OnnxArtifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
     ) -> None:
-        self._source, self._calls = source, _accepted(source, calls)
+        self._source, self._calls = source, [*chain(*map(source.predictor(False).parts, calls))]
         self._shapes = declared_shapes(source.exported.file)
         self._model = folded(source.exported.file)
         pool_means(self._model.graph, {name for name, x in self._shapes.items() if len(x) == 4})
@@ -318,18 +319,6 @@ class OnnxQuantizer:
         pack(model.graph, types, self._ties, quantization.is_timed)
         store_once(model.graph, self._ties)
         return model
-
-
-def _accepted(source: OnnxArtifact, calls: Sequence[Call]) -> list[Call]:
-    """Keep the calls, or else their examples, that the file takes; at worst only the timed one."""
-    session, size, accepted = source.session(), source.call.size, []
-    for call in calls:
-        if session.takes(call):
-            accepted.append(call)
-        else:
-            parts = (call.rows([*range(n, n + size)]) for n in range(0, call.size - size + 1, size))
-            accepted += filter(session.takes, parts)
-    return accepted or [source.call]
 
 
 def _names(key: str) -> tuple[str, str]:

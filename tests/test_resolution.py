@@ -1,7 +1,9 @@
 """The method "resolution"."""
 
 import json
+from contextlib import nullcontext
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -156,3 +158,40 @@ def test_a_timed_budget_does_not_stop_at_a_size_that_is_far_too_fast(monkeypatch
     model, images = enlivened(ResidualNet()), smooth_images(40)
     result = shrink(model, images, speedup=1.65, methods=["resolution"])
     assert figures(result)["compression"]["changes"] == ["It works on 24 of 32 pixels a side."]
+
+
+def unpadded():
+    return nn.Sequential(nn.Conv2d(3, 8, 5), nn.ReLU(), nn.Conv2d(8, 2, 3)).eval()
+
+
+def test_maps_that_do_not_grow_with_the_image_refuse_other_sizes(tmp_path):
+    result = resized(model := unpadded(), smooth_images(24), target=sec.Target())
+    assert figures(result)["compression"]["changes"][0].endswith("It takes no other size.")
+    check_is_ordinary(result, model, smooth_images(2), tmp_path)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert session.get_inputs()[0].shape[1:] == [3, 32, 32]
+    with pytest.raises(sec.SecateursError, match=r"only the size \(32, 32\)"):
+        sec.load(tmp_path, model)(smooth_images(1, 64))
+
+
+@pytest.mark.parametrize(
+    ("layer", "takes_others"),
+    [
+        (nn.Conv2d(8, 2, 3, stride=2, padding=1), True),
+        (nn.Conv2d(8, 2, 2, stride=2), False),  # It rounds down.
+        (nn.Conv2d(8, 2, 3, stride=32, padding=1), False),  # At the example, its map is 1 x 1.
+    ],
+)
+def test_strided_maps_have_the_originals_shape_or_are_refused(layer, takes_others):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), layer).eval()
+    small = resized(model, smooth_images(24)).model
+    for image in (torch.randn(1, 3, 45, 131), smooth_images(1, 256)):
+        with nullcontext() if takes_others else pytest.raises(sec.SecateursError, match="only the"):
+            assert small(image).shape == model(image).shape
+
+
+def test_no_resize_is_chosen_that_refuses_the_targets_size():
+    target = sec.Target(runtime="torch", inputs=smooth_images(1, 48))
+    with pytest.raises(sec.BudgetError) as caught:
+        resized(unpadded(), smooth_images(24), target=target)
+    assert "resolution was not lowered" in str(caught.value.best.report)

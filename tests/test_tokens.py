@@ -129,3 +129,35 @@ def test_a_schedule_falls_and_leaves_the_share_that_was_asked(share, delay):
     assert counts[0] == 197
     assert [*counts] == sorted(counts, reverse=True)
     assert share - 0.01 < work_share(counts) <= share
+
+
+def test_skipped_rows_are_computed_for_a_caller_who_asks_for_them():
+    model = bert(transformers.BertForSequenceClassification)
+    model.set_attn_implementation("eager")
+    small, inputs = shrink(model, [texts(16, 12)], macs=0.75, methods=["tokens"]).model, texts(3, 9)
+    for call in (
+        lambda each: each(**inputs, output_hidden_states=True).hidden_states,
+        lambda each: each(**inputs, output_attentions=True).attentions,
+        lambda each: each.bert(**inputs).last_hidden_state,
+    ):
+        torch.testing.assert_close(call(small), call(model))
+
+
+def test_no_rows_are_skipped_that_the_model_returns_and_only_forward_leaves_out():
+    with pytest.raises(sec.SecateursError, match="own outputs may need every token"):
+        options = {"methods": ["tokens"], "forward": lambda model, **x: model(**x).pooler_output}
+        shrink(bert(transformers.BertModel), [texts(16, 12)], macs=0.75, **options)
+
+
+def test_merged_tokens_refuse_masks_and_hidden_states_and_are_unmerged_for_a_backbone():
+    model, images = vision_transformer("hf"), smooth_images(24)
+    small = shrink(model, images, macs=0.65, methods=["tokens"]).model
+    assert small.vit(images).last_hidden_state.shape == (24, 65, 32)
+    for each in (small, small.vit):
+        with pytest.raises(sec.SecateursError, match="merges tokens"):
+            each(images, output_hidden_states=True)
+    mask = torch.ones(24, 65, dtype=torch.long)
+    with pytest.raises(sec.SecateursError, match="no mask fits"):
+        small(images, attention_mask=mask.tril(30))
+    with pytest.raises(sec.BudgetError):
+        shrink(model, {"pixel_values": images, "attention_mask": mask}, macs=0.65, methods="tokens")

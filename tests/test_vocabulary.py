@@ -70,8 +70,8 @@ def classifier(tokenizer):
     return transformers.BertForSequenceClassification(config).eval()
 
 
-def language_model(tokenizer):
-    ids = {"bos_token_id": 2, "eos_token_id": tokenizer.eos_token_id}
+def language_model(tokenizer, **options):
+    ids = {"bos_token_id": 2, "eos_token_id": tokenizer.eos_token_id} | options
     sizes = {"n_positions": 48, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_inner": 16}
     config = transformers.GPT2Config(vocab_size=len(tokenizer), use_cache=False, **sizes, **ids)
     return transformers.GPT2LMHeadModel(config).eval()
@@ -163,3 +163,27 @@ def test_bad_input_and_the_advice_on_a_missed_size(tokenizer):
     model.resize_token_embeddings(10 * len(tokenizer), mean_resizing=False)
     with pytest.raises(sec.SecateursError, match="tokenizer that the model was trained with"):
         cut(model, tokenizer)
+
+
+@pytest.mark.parametrize("uniform", [False, True])
+@pytest.mark.parametrize("tokenizer", ["BPE"], indirect=True)
+def test_each_logit_of_an_untied_output_layer_is_that_of_the_tokenizers_token(tokenizer, uniform):
+    model = language_model(tokenizer, tie_word_embeddings=False)
+    result = cut(model, tokenizer, uniform=uniform)
+    with torch.no_grad():
+        new = result.model(**encoded(result.tokenizer, TEXTS[:4])).logits
+        old = model(**encoded(tokenizer, TEXTS[:4])).logits
+    best = result.tokenizer.convert_ids_to_tokens(new.argmax(2).flatten().tolist())
+    ids = torch.tensor(tokenizer.convert_tokens_to_ids(best)).view(4, -1, 1)
+    assert new.shape[2] == len(result.tokenizer)
+    torch.testing.assert_close(new.amax(2, keepdim=True), old.gather(2, ids))
+
+
+@pytest.mark.parametrize("tokenizer", ["BPE"], indirect=True)
+def test_logits_that_cannot_be_renumbered_are_refused(tokenizer):
+    def forward(model, input_ids):
+        return model(input_ids).logits + model.offsets
+
+    (model := language_model(tokenizer)).register_buffer("offsets", torch.randn(len(tokenizer)))
+    with pytest.raises(sec.SecateursError, match="'offsets' has an entry for each token"):
+        cut(model, tokenizer, uniform=True, forward=forward)

@@ -74,6 +74,16 @@ class ReductionMethod(Method):
         enough = max(_LEAST_EXAMPLES, _MACS_EACH_OPTION / self.original_macs)
         return max(enough * min(self.baseline.progress.clock.limit / _UNHURRIED, 1), 4)
 
+    def one_example(self, call: Call) -> Call:
+        return call.resized(1) if self.baseline.artifact.workload.divisible else call
+
+    @cached_property
+    def _other_sizes(self) -> list[Call]:
+        """The sizes of the target and of the data, which the validation examples may lack."""
+        workload, own = self.baseline.artifact.workload, self.baseline.analysis.call.outline(1)
+        calls = {each.outline(1): each for each in (workload.calls[0], *workload.others)}
+        return [self.one_example(call) for outline, call in calls.items() if outline != own]
+
     def measured_loss(self, analysis: Analysis, reduction: InputReduction) -> float:
         """Return infinity if the reduced model fails, or changes an output's shape."""
         model, baseline = reduced(analysis, reduction), self.baseline
@@ -87,6 +97,8 @@ class ReductionMethod(Method):
 
         try:
             with quiet():
+                for call in self._other_sizes:
+                    predict(call)
                 loss = baseline.loss(predict, self._examples) * baseline.calibration.count
         except MemoryError:
             raise

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.models import all_names
 from secateurs._graph.surgery.integers import set_integer
-from secateurs._graph.surgery.reductions import Kept, submodule, whole_number, whole_numbers
+from secateurs._graph.surgery.reductions import (
+    Kept,
+    UnsupportedInputError,
+    submodule,
+    whole_number,
+    whole_numbers,
+)
 
 Size = tuple[int, ...]
 
@@ -48,6 +54,15 @@ class Resize:
     integers: Mapping[str, int] = field(default_factory=dict)
     outer: str = ""  # the module whose dense outputs are resized back
     outputs: Mapping[int, Size] = field(default_factory=dict)  # their sizes, by their number
+    one_size: bool = False  # whether the outputs would get wrong shapes at other sizes
+
+    @property
+    def takes_one_size(self) -> bool:
+        return bool(self.one_size or self.tables or self.integers)
+
+    def output_size(self, number: int, given: Size) -> list[int]:
+        axes = zip(given, self.outputs[number], self.before, strict=True)
+        return [_divided_up(n * own, old) for n, own, old in axes]
 
     def apply(self, model: nn.Module) -> Kept:
         hooks = _Hooks(self)
@@ -105,7 +120,8 @@ class Resize:
         )
         integers = {str(key): whole_number(n) for key, n in content["integers"].items()}
         place = str(content["module"]), whole_number(content["argument"])
-        return cls(*place, before, after, steps, tables, integers, str(content["outer"]), outputs)
+        outer, one_size = str(content["outer"]), bool(content.get("one_size"))
+        return cls(*place, before, after, steps, tables, integers, outer, outputs, one_size)
 
 
 class _Hooks:
@@ -120,9 +136,15 @@ class _Hooks:
         if resize.outputs:
             vars(_running)[str(id(self))] = given
         size = [*resize.after]
-        if not (resize.tables or resize.integers):  # which suit only one size
+        if not resize.takes_one_size:
             axes = zip(given, resize.after, resize.before, resize.steps, strict=True)
             size = [_divided_up(n * new, old * step) * step for n, new, old, step in axes]
+        elif tuple(given) != resize.before:
+            raise UnsupportedInputError(
+                f"Since its resolution was lowered, '{resize.module or 'the model'}' takes only "
+                f"the size {resize.before}, but it got {tuple(given)}. Resize the input, or shrink "
+                "the original without the method 'resolution'."
+            )
         tensors[resize.argument] = _interpolated(tensors[resize.argument], size)
         return trees.refilled((args, kwargs), tensors)
 
@@ -130,9 +152,8 @@ class _Hooks:
         given, tensors = vars(_running).pop(str(id(self)), None), trees.tensors(output)
         if given is None:
             return output
-        for number, size in self._resize.outputs.items():
-            axes = zip(given, size, self._resize.before, strict=True)
-            wanted = [_divided_up(n * own, old) for n, own, old in axes]
+        for number in self._resize.outputs:
+            wanted = self._resize.output_size(number, given)
             tensors[number] = _interpolated(tensors[number], wanted)
         return trees.refilled(output, tensors)
 

@@ -4,6 +4,7 @@ While a block runs, a `TorchFunctionMode` watches for its attention and for the 
 follows. Tokens are merged at that sum, so the feed-forward layers already get fewer.
 """
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
@@ -16,13 +17,21 @@ from torch.overrides import TorchFunctionMode
 from secateurs._data import trees
 from secateurs._graph.surgery import attention
 from secateurs._graph.surgery.merging import Merged, merge, unmerge
-from secateurs._graph.surgery.reductions import Kept, submodule, whole_number, whole_numbers
+from secateurs._graph.surgery.reductions import (
+    Kept,
+    UnsupportedInputError,
+    submodule,
+    whole_number,
+    whole_numbers,
+)
 
 # A block's output carries its `Merged` to the next block, so the model itself keeps no state.
 _STATE = "_secateurs_merged"
 _SUMS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
 _PRODUCTS = {"matmul", "__matmul__", "bmm"}
 _ATTENTION_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+_INNER_OUTPUTS = "output_hidden_states", "output_attentions"
+_running = threading.local()  # `skips` is true while the model runs for its usual outputs
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,9 @@ class TokenReduction:
     # Before the first block, and after each but the last. Other inputs keep the same shares.
     counts: tuple[int, ...]
     protected: int  # leading tokens, such as [CLS], which are never merged
-    read: int  # The outputs read so many leading tokens. At 0 they read all, which are unmerged.
+    # The model's usual outputs read so many leading tokens. At 0, and in any other call, such as
+    # one of a submodule, all the tokens are computed and unmerged.
+    read: int
     by_attention: bool = True  # whether a token counts by the first one's attention, or by its size
 
     def apply(self, model: nn.Module) -> Kept:
@@ -45,6 +56,12 @@ class TokenReduction:
             for module in filter(attention.can_be_narrowed, block.modules()):
                 attention.narrow(module)  # The built-in class hides its attention from the mode.
             vars(block)["forward"] = _Forward(block, self, number)
+        model.register_forward_pre_hook(_start_call, with_kwargs=True)
+        model.register_forward_hook(_end_call, always_call=True)
+        if self.counts[-1] < self.counts[0]:
+            names = self.blocks[0].split(".")
+            for path in (".".join(names[:n]) for n in range(len(names))):
+                submodule(model, path).register_forward_pre_hook(_refuse_inner, with_kwargs=True)
         return {}
 
     def to_json(self) -> dict[str, Any]:
@@ -63,6 +80,29 @@ def is_reduced(block: nn.Module) -> bool:
     return isinstance(vars(block).get("forward"), _Forward)
 
 
+def _wants_inner_outputs(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    config = getattr(module, "config", None)
+    return any(kwargs.get(name, getattr(config, name, False)) for name in _INNER_OUTPUTS)
+
+
+def _start_call(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """Any flag may ask for more outputs, and training may run a block again after the call."""
+    has_flags = any(x is True for x in (*args, *(kwargs | {"return_dict": None}).values()))
+    _running.skips = not (has_flags or model.training or _wants_inner_outputs(model, kwargs))
+
+
+def _end_call(model: nn.Module, args: Any, output: Any) -> None:
+    _running.skips = False
+
+
+def _refuse_inner(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    if _wants_inner_outputs(module, kwargs):
+        raise UnsupportedInputError(
+            "This model merges tokens, so its hidden states and attentions no longer have a row "
+            "for each token. To get them, shrink the original without the method 'tokens'."
+        )
+
+
 class _Forward:
     """Takes the place of one block's `forward`."""
 
@@ -74,7 +114,9 @@ class _Forward:
         reduction, x = self._reduction, trees.tensors((args, kwargs))[0]
         is_last = self._number == len(reduction.blocks) - 1
         mode = _Reducing(reduction, x, None if is_last else self._count_after(x))
-        if mode.state and (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        if mode.state and any(each.ndim == 4 for each in trees.tensors((args, kwargs))):
+            if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+                raise UnsupportedInputError("Once tokens are merged, no mask fits them.")
             # Only while it is traced, transformers passes a mask that hides none of the tokens.
             args, kwargs = trees.mapped(lambda t: None if t.ndim == 4 else t, (args, kwargs))
         with mode:
@@ -102,7 +144,8 @@ class _Reducing(TorchFunctionMode):
         self._reduction, self._input, self._count = reduction, x, count
         self.state: Merged | None = getattr(x, _STATE, None)
         self.is_done = False
-        self._rows = reduction.read if count is None else 0
+        self._read = reduction.read if getattr(_running, "skips", False) else 0
+        self._rows = self._read if count is None else 0
         self._has_attended = False
         self._keys: Tensor | None = None  # (examples, heads, tokens, width)
         self._attention: Tensor | None = None  # that the first token pays to each
@@ -125,7 +168,7 @@ class _Reducing(TorchFunctionMode):
             return x
         if (state := self.state) is None:
             homes = torch.arange(x.shape[1], device=x.device).expand(x.shape[0], -1)
-            state = Merged(torch.ones_like(homes).float(), None if reduction.read else homes)
+            state = Merged(torch.ones_like(homes).float(), None if self._read else homes)
         keys = x if self._keys is None else self._keys.transpose(1, 2).flatten(2)
         weights = self._attention if reduction.by_attention else None
         weights = state.sizes if weights is None else weights

@@ -1,4 +1,4 @@
-"""Removing rows from token tables, and from the output layers that are tied to them."""
+"""Removing rows from token tables, and from the output layers that predict their tokens."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data.models import all_names
+from secateurs._graph.surgery.factored import Factored
 from secateurs._graph.surgery.reductions import Kept, submodule, whole_numbers
 
 _BELOW_THE_LEAST = 10.0  # A dropped token's logit is so far below every kept one's.
@@ -40,6 +41,7 @@ class KeptVocabulary:
     def apply(self, model: nn.Module) -> Kept:
         tables: list[Any] = [submodule(model, path) for path in self.tables]
         layers: list[Any] = [submodule(model, path) for path in self.output_layers]
+        layers = [each.second if isinstance(each, Factored) else each for each in layers]
         count, device = len(tables[0].weight), tables[0].weight.device
         rows, ids = self.rows(count).to(device), torch.tensor(self.ids, device=device)
         sliced = {id(x): x for each in (*tables, *layers) for x in each.parameters(recurse=False)}

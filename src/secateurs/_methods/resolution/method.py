@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
@@ -18,6 +20,7 @@ from secateurs._methods.measured import (
     reduced,
 )
 from secateurs._methods.protocol import Decision
+from secateurs._methods.resolution.other_sizes import suits_other_sizes
 from secateurs._methods.resolution.places import (
     Image,
     Place,
@@ -29,6 +32,10 @@ from secateurs._methods.resolution.trials import UnsuitableSizeError, smaller_si
 
 _CLEARLY_BETTER = 0.85  # the share of the front's loss that a later place must get below
 _HOPELESS = 0.5  # a loss after which no smaller size is measured
+_OTHER_SIZES = (
+    "The resolution was not lowered, because the model would then not give the original's shapes "
+    "at every size in the data and the target."
+)
 # By recording: the number of the front place that works, or why none does.
 _fronts: WeakKeyDictionary[Trace, int | str] = WeakKeyDictionary()
 
@@ -47,6 +54,8 @@ class Resolution(ReductionMethod):
         assert image is not None and isinstance(number, int)
         front = front_places(analysis.trace, image)[number]
         measured = self._at_all_sizes(analysis, image, front)
+        if measured and all(x.loss == np.inf for x in measured):
+            self.notes.append(_OTHER_SIZES)
         choices = [*measured, *self._between(analysis, image, front, measured)]
         for place in later_places(analysis.trace, image) if measured else ():
             sizes = smaller_sizes(place.size, 1)
@@ -73,7 +82,7 @@ class Resolution(ReductionMethod):
     ) -> Iterator[MeasuredReduction]:
         for size in sizes:
             with suppress(UnsuitableSizeError):
-                resize = working_resize(analysis, image, place, size)
+                resize = self._resize(analysis, image, place, size)
                 yield self._choice(analysis, resize, image, self.measured_loss(analysis, resize))
 
     def _between(
@@ -86,14 +95,28 @@ class Resolution(ReductionMethod):
             assert isinstance(larger.reduction, Resize) and isinstance(smaller.reduction, Resize)
             size = smaller.reduction.after[0], larger.reduction.after[1]
             with suppress(UnsuitableSizeError):
-                resize = working_resize(analysis, image, place, size)
+                resize = self._resize(analysis, image, place, size)
                 yield self._choice(analysis, resize, image, (larger.loss + smaller.loss) / 2)
+
+    def _resize(self, analysis: Analysis, image: Image, place: Place, size: Size) -> Resize:
+        """Return a resize whose outputs have the original's shapes at every size that it takes."""
+        if (resize := working_resize(analysis, image, place, size)).takes_one_size:
+            return resize
+        if (key := (place, *resize.outputs)) not in self._suits_other_sizes:
+            call = self.one_example(analysis.call)
+            self._suits_other_sizes[key] = suits_other_sizes(analysis, call, resize, image.patch)
+        return replace(resize, one_size=not self._suits_other_sizes[key])
+
+    @cached_property
+    def _suits_other_sizes(self) -> dict[object, bool]:
+        return {}
 
     def _choice(
         self, analysis: Analysis, resize: Resize, image: Image, loss: float
     ) -> MeasuredReduction:
         macs = count_macs(reduced(analysis, resize), analysis.call)
-        return MeasuredReduction(resize, macs / self.original_macs, loss, _in_words(resize, image))
+        words = _in_words(resize, image) + " It takes no other size." * resize.takes_one_size
+        return MeasuredReduction(resize, macs / self.original_macs, loss, words)
 
 
 def _working_front(analysis: Analysis) -> int | str:

@@ -5,10 +5,14 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from torch import Tensor, nn
 
+from secateurs._data import trees
+from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.isolation import quiet, seeded
 from secateurs._data.models import throwaway
+from secateurs._data.padding import with_padded_ends
 from secateurs._errors import summarise
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.token_reduction import TokenReduction
@@ -123,23 +127,41 @@ def _try_out(analysis: Analysis) -> tuple[bool, bool] | str:
         return chain
     reason = "it has too few tokens or blocks to merge."
 
-    def works(reduction: TokenReduction, is_exact: bool) -> bool:
+    def works(reduction: TokenReduction, call: Call, is_exact: bool) -> bool:
         nonlocal reason
         try:
-            with quiet(), seeded(0):
-                found = analysis.call.outputs(reduced(analysis, reduction))
+            found, rows = _outputs(reduced(analysis, reduction), call, chain)
         except Exception as error:
             reason = f"its blocks need all their tokens in their places ({summarise(error)})."
             return False
-        with seeded(0):
-            expected = analysis.call.outputs(throwaway(analysis.model))
+        expected, _ = _outputs(throwaway(analysis.model), call, chain)
         pairs = zip(found, expected, strict=True)
-        return all(a.shape == b.shape and (not is_exact or close(a, b, 1)) for a, b in pairs)
+        if rows != (reduction.read or chain.tokens) or not all(
+            a.shape == b.shape and (not is_exact or close(a, b, 1)) for a, b in pairs
+        ):
+            reason = "the model's own outputs may need every token."
+            return False
+        return True
 
-    can_skip = chain.read > 0 and works(_skipping(chain), is_exact=True)
+    can_skip = chain.read > 0 and works(_skipping(chain), analysis.call, is_exact=True)
     is_worth_it = chain.tokens - chain.leading >= _LEAST_TO_MERGE and len(chain.blocks) > 1
-    can_merge = is_worth_it and not chain.is_text and works(_merging(chain, can_skip), False)
+    # transformers drops a mask that hides nothing, so the example alone may not show it.
+    calls = filter(None, (analysis.call, with_padded_ends(analysis.call)))
+    can_merge = (
+        is_worth_it
+        and not chain.is_text
+        and all(works(_merging(chain, can_skip), call, False) for call in calls)
+    )
     return (can_merge, can_skip) if can_merge or can_skip else reason
+
+
+def _outputs(model: nn.Module, call: Call, chain: Chain) -> tuple[list[Tensor], int]:
+    """Return the outputs, with those that `forward=` leaves out, and the last block's rows."""
+    own, last = list[Tensor](), list[Tensor]()
+    for module, seen in ((model, own), (model.get_submodule(chain.paths[-1]), last)):
+        module.register_forward_hook(lambda _, __, x, seen=seen: seen.extend(trees.tensors(x)))
+    with quiet(), seeded(0):
+        return [*call.outputs(model), *own], last[0].shape[1]
 
 
 def _in_words(reduction: TokenReduction) -> str:

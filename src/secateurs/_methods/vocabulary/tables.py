@@ -1,4 +1,4 @@
-"""Finding a model's token tables, and the output layers that are tied to them."""
+"""Finding a model's token tables, and the output layers that predict their tokens."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from secateurs._data import trees
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
+from secateurs._data.models import named_tensors
+from secateurs._errors import option
 from secateurs._graph.analysis import Analysis
-from secateurs._graph.trace.nodes import Node, Trace, Value
+from secateurs._graph.trace.nodes import Node, Trace, Value, downstream
 from secateurs._graph.trace.sites import final_users
 
 _LEAST_ROWS = 16
@@ -47,8 +49,6 @@ def find_tables(analysis: Analysis) -> TokenTables | str:
     if rows < _LEAST_ROWS:
         return "no nn.Embedding looks up token ids that the model is given."
     weights = {node.inputs[0] for node in direct if node.inputs[0].shape[0] == rows}
-    if protected := sorted({trace.weights[each] for each in weights} & analysis.protected):
-        return f"its token table '{protected[0]}' is protected."
     lookups = [
         node for node in trace.nodes if node.name == "embedding" and node.inputs[0] in weights
     ]
@@ -60,6 +60,20 @@ def find_tables(analysis: Analysis) -> TokenTables | str:
     tied = {id(model.get_parameter(trace.weights[each])) for each in weights}
     # Those that did not run share the table too.
     users = {p: m for p, m in model.named_modules() if id(m._parameters.get("weight")) in tied}
+    users |= (heads := _untied_output_layers(analysis, users, rows))
+    own = {id(x) for each in users.values() for x in each.parameters(recurse=False)}
+    names = {name for name, tensor in named_tensors(model).items() if id(tensor) in own}
+    if protected := sorted(names & analysis.protected):
+        return f"its weight '{protected[0]}', which has a row for each token, is protected."
+    for value, name in trace.weights.items() if analysis.uniform else ():
+        if rows in value.shape and name not in names and not _feeds_a_layer(analysis, value):
+            return (
+                f"'{name}' has an entry for each token, and belongs to no nn.Linear that could be "
+                f"renumbered. Without {option('uniform', True)}, the tokens keep their ids."
+            )
+    for key in analysis.layers.keys() & {f"{path}.weight" for path in heads}:
+        weights.add(trace.weights_by_name[key])
+        others.update(site.node for site in analysis.layers[key])
     sources = {_source(trace, node.scope.inputs[0]) for node in lookups}
     places = [path for path, _ in trees.located(analysis.call)]
     return TokenTables(
@@ -70,6 +84,27 @@ def find_tables(analysis: Analysis) -> TokenTables | str:
         products=frozenset(others),
         inputs=frozenset(p for p, v in zip(places, trace.inputs, strict=True) if v in sources),
     )
+
+
+def _untied_output_layers(
+    analysis: Analysis, tied: dict[str, nn.Module], rows: int
+) -> dict[str, nn.Module]:
+    """Find the last linear layers that give a logit for each token."""
+    if any(each.get_parameter("weight").shape[1] == rows for each in tied.values()):
+        return {}  # The hidden states are as wide.
+    values = analysis.trace.weights_by_name
+    return {
+        path: module
+        for path, module in analysis.model.named_modules()
+        if isinstance(module, nn.Linear) and module.out_features == rows and path not in tied
+        if "weight" in module._parameters
+        if not ((value := values.get(f"{path}.weight")) and _feeds_a_layer(analysis, value))
+    }
+
+
+def _feeds_a_layer(analysis: Analysis, weight: Value) -> bool:
+    reached = downstream([weight], analysis.trace.nodes)
+    return any(site.input in reached for sites in analysis.layers.values() for site in sites)
 
 
 def _source(trace: Trace, ids: Value) -> Value:

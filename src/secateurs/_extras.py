@@ -7,8 +7,10 @@ from secateurs._errors import SecateursError, summarise
 
 _EXTRAS = {
     "gguf": "llamacpp",
+    "huggingface_hub": "hf",
     "llama_cpp": "llamacpp",
     "openvino": "openvino",
+    "sentence_transformers": "hf",
     "soundfile": "audio",
     "timm": "timm",
     "transformers": "hf",

@@ -20,7 +20,6 @@ from secateurs._errors import SecateursError
 from secateurs._report.figures import Figures, merged
 from secateurs._report.numbers import verdict_format
 from secateurs._report.report import figures_of
-from secateurs._runtimes.saving import Pooling
 from secateurs._search.along_frontier import along_frontier
 from secateurs._search.pace import Work
 from secateurs._search.trials import Trial, Trials
@@ -42,7 +41,6 @@ class Destination:
     overwrite: bool = False
     add_files: Callable[[Path], None] = lambda _: None
     most_results: int | None = None
-    pooling: Pooling | None = None  # of an embedder that was loaded as a plain encoder
 
 
 def run_explore(
@@ -110,7 +108,6 @@ def _keep(
             trial.candidate, merged(audited(job, trials, trial), Figures(notes=(*notes,)))
         )
         trials.progress.say("Saving the result")
-        result._pooling = result._pooling or destination.pooling
         save = partial(save_with, result, add_files=destination.add_files)
         name = stored.add(figures := figures_of(result.report), save)
     metric = verdict_format(figures)

@@ -1,7 +1,8 @@
 """`shrink`: from a model, data and a budget to a measured result."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -25,6 +26,7 @@ from secateurs._report.sentences import ruin
 from secateurs._runtimes.target import Target
 from secateurs._search.budget import Budget
 from secateurs._search.search import search
+from secateurs._store.libraries import is_pipeline
 from secateurs._store.result import Result
 from secateurs._train.state import Augment
 
@@ -151,5 +153,14 @@ def run_shrink(model: nn.Module, data: Any, options: Options) -> Result:
 
 def read_job(model: nn.Module, data: Any, options: Options) -> Job:
     generates = options.target is not None and options.target.new_tokens
+    options = _for_pipeline(model, options) if is_pipeline(model) else options
     with isolated(options.seed):
         return GeneratorJob(model, data, options) if generates else TracedJob(model, data, options)
+
+
+def _for_pipeline(model: Any, options: Options) -> Options:
+    """sentence-transformers builds the modules after the encoder itself, so they stay whole."""
+    own = options.protect or []
+    own = [*own] if isinstance(own, Iterable) and not isinstance(own, nn.Module | str) else [own]
+    protect = [*own, *[*model.children()][1:]]
+    return replace(options, tokenizer=options.tokenizer or model.tokenizer, protect=protect)

@@ -142,11 +142,15 @@ class ShrinkArguments(Arguments):
     pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
     tokenizer: o.Tokenizer = None
+    prompt: o.Prompt = None
     show_examples: o.ShowExamples = False
     workdir: Annotated[
         Path | None,
         Option(metavar="FOLDER", help="Keep the stages to resume from here, not in OUTPUT.work."),
     ] = None
+    deploy_only: Annotated[
+        bool, Option("--deploy-only", help="Leave out the float weights, which only PyTorch needs.")
+    ] = False
     force: Annotated[bool, Option("--force", help="Replace a result in the folder.")] = False
     seed: o.Seed = 0
     json: o.Json = False
@@ -175,6 +179,7 @@ class ExploreArguments(ShrinkArguments):
     params: _NoBudget = None
     size_mb: _NoBudget = None
     max_drop: _NoBudget = None
+    deploy_only: Annotated[bool, Option("--deploy-only", hidden=True)] = False
     force: Annotated[bool, Option("--force", help="Replace another job's frontier.")] = False
 
 
@@ -225,6 +230,7 @@ class AuditArguments(Arguments):
     pixel_max: o.PixelMax = None
     max_length: o.MaxLength = None
     tokenizer: o.Tokenizer = None
+    prompt: o.Prompt = None
     seed: o.Seed = 0
     json: o.Json = False
     quiet: o.Quiet = False

@@ -64,6 +64,14 @@ Tokenizer = Annotated[
     str | None,
     Option(metavar="NAME", help="A Hugging Face tokenizer, for an ONNX file that reads text."),
 ]
+Prompt = Annotated[
+    list[str] | None,
+    Option(
+        metavar="TEXT",
+        help="A prefix for an embedder's texts, in place of its own prompts. Give it twice for "
+        "queries and then documents.",
+    ),
+]
 SubgroupColumn = Annotated[
     str | None, Option(metavar="NAME", help="Report on each value of this column.")
 ]

@@ -23,4 +23,5 @@ class ReadOptions:
     pixel_max: float | None = None
     max_length: int | None = None
     tokenizer: str | None = None
+    prompt: list[str] | None = None
     generates: bool = False  # whether the model is to generate with a KV cache

@@ -142,8 +142,8 @@ class GeneratorArtifact(Artifact):
 
     def with_model(self, model: nn.Module) -> Self:
         raise ExportError(
-            "The weights changed after the cut, so the runtime's files no longer match them and "
-            "were left out. To write those, shrink the trained model again."
+            "The weights changed after the cut, so the runtime's files no longer match them. "
+            "Shrink the trained model again, and save that result."
         )
 
     def save(self, folder: Path, options: SaveOptions) -> Saved:

@@ -16,7 +16,7 @@ from secateurs._errors import SecateursError, option, summarise
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime.artifact import save_export
-from secateurs._runtimes.protocol import ModuleArtifact, ModuleRuntime
+from secateurs._runtimes.protocol import ExportError, ModuleArtifact, ModuleRuntime
 from secateurs._runtimes.saving import Saved, SaveOptions
 from secateurs._runtimes.target import torch_threads
 from secateurs._runtimes.timing import Run, time_in_sequence
@@ -56,7 +56,12 @@ class TorchArtifact(ModuleArtifact):
 
     def save(self, folder: Path, options: SaveOptions) -> Saved:
         """The weights are the deployed file. The folder gets an ONNX file too, unmeasured."""
-        return replace(save_export(self.model, self.call, folder, options), size=None)
+        try:
+            return replace(save_export(self.model, self.call, folder, options), size=None)
+        except ExportError as error:
+            if options.changes_nothing:
+                return Saved(warnings=[f"{error} There is no model.onnx."])
+            raise
 
     def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
         return self.with_model(model)

@@ -16,19 +16,9 @@ class Usage:
 
     words: str
     code: str = ""  # It finds the files under the variable `folder`, which is a str.
-    packages: tuple[str, ...] = ()  # to install, by their names on PyPI
+    packages: tuple[str, ...] = ()  # to install, by their names on PyPI or npm
     examples: Sequence[Mapping[str, Any]] = ()  # the code's other variables, for each trial run
     language: str = "python"
-
-
-@dataclass(frozen=True)
-class Pooling:
-    """How an embedder makes one vector of its tokens."""
-
-    mode: str  # "mean" or "cls"
-    is_normalized: bool
-    width: int
-    max_length: int | None
 
 
 @dataclass(frozen=True)
@@ -38,7 +28,6 @@ class SaveOptions:
     opset: int | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     call: Call | None = None  # to export in place of the measured one
-    pooling: Pooling | None = None  # whose vectors the file should return too
 
     def __post_init__(self) -> None:
         for option in ("input_names", "output_names"):
@@ -69,6 +58,10 @@ class Saved:
     size: int | None = None  # of the files that the target's runtime loads
     usage: Sequence[Usage] = ()
     notes: Sequence[str] = ()  # for the report
+    # If the first usage is one call: the keys of its `inputs`, and the names of its `outputs`.
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
 
 def copy_files(files: Iterable[Path], folder: Path) -> int:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from secateurs._errors import SecateursError
+from secateurs._runtimes.registry import deployed_file
 
 PLAN = "plan.json"
 WEIGHTS = "model.safetensors"
@@ -23,7 +24,7 @@ class FolderInUseError(SecateursError):
 
 
 def is_result(folder: Path) -> bool:
-    return (folder / PLAN).is_file() and (folder / WEIGHTS).is_file()
+    return (folder / PLAN).is_file() and bool((folder / WEIGHTS).is_file() or deployed_file(folder))
 
 
 def is_empty(folder: Path) -> bool:

@@ -78,6 +78,11 @@ def _read(where: Path) -> tuple[Plan, dict[str, Tensor]]:
     try:
         if not folder.is_result(where):
             raise FileNotFoundError(f"it needs the files {folder.PLAN} and {folder.WEIGHTS}")
+        if not (where / folder.WEIGHTS).is_file():
+            raise SecateursError(
+                f"'{where}' has no {folder.WEIGHTS}, which deploy_only leaves out. Run its "
+                "runtime's file as its README.md says, or save the result again without that option."
+            )
         if (where / folder.PLAN).stat().st_size > _MAX_PLAN_BYTES:
             raise SecateursError(f"The plan in '{where}' is over {_MAX_PLAN_BYTES / 1e6:.0f} MB.")
         plan = plan_file.from_json((where / folder.PLAN).read_bytes())

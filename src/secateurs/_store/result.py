@@ -1,6 +1,5 @@
 """The result that `prune` and `shrink` return, and how it is saved."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,30 +8,25 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from secateurs._data.calls import Call, Forward, as_call
-from secateurs._data.isolation import isolated, quiet
+from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, save_weights, weights_checksum
 from secateurs._data.scratch import explaining_full_disk
-from secateurs._errors import SecateursError, summarise
-from secateurs._graph.surgery.plan import Plan, fits_result, state_shapes
+from secateurs._errors import SecateursError, option_name, summarise
+from secateurs._graph.surgery.plan import Plan, fits_result
 from secateurs._report.figures import Figures
 from secateurs._report.report import Report, figures_of, with_note, without_measurements
-from secateurs._runtimes.protocol import Artifact, ExportError
+from secateurs._runtimes.protocol import Artifact
 from secateurs._runtimes.registry import open_runtime
-from secateurs._runtimes.saving import Saved, SaveOptions, Usage
+from secateurs._runtimes.saving import SaveOptions, Usage
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.workload import Workload
 from secateurs._store import folder, plan_file
-from secateurs._store.libraries import (
-    pooling_of,
-    pretrained_part,
-    write_config,
-    write_pooling,
-)
-from secateurs._store.readme import write_readme
+from secateurs._store.libraries import is_pipeline, write_library_files
+from secateurs._store.raw_inputs import sections
+from secateurs._store.readme import try_out, write_readme
 from secateurs._store.replace import replacing
 
 _NO_LONGER_QUANTIZED = (
@@ -65,7 +59,7 @@ class Result:
     ) -> None:
         plan_file.attach(model, plan)
         self.model, self.plan, self.report, self.tokenizer = model, plan, report, tokenizer
-        self._artifact, self._pooling = replace(artifact, model=model), pooling_of(model)
+        self._artifact = replace(artifact, model=model)
         self._measured_weights, self._is_saved_elsewhere = weights_checksum(model), False
 
     def __repr__(self) -> str:
@@ -75,6 +69,7 @@ class Result:
         self,
         path: str | PathLike[str],
         *,
+        deploy_only: bool = False,
         inputs: Any = None,
         forward: Forward | None = None,
         input_names: Sequence[str] | None = None,
@@ -86,13 +81,15 @@ class Result:
 
         An earlier result there is replaced, and your own files in the folder are left as they are.
         If `model` has been trained since the cut, its present weights are saved, and the report
-        loses the figures that no longer hold. If the model does not export to ONNX, the rest is
-        saved, with a warning. For a target that generates, the runtime's own files take the place
-        of `model.onnx`, and there are no options. Of several processes that shared the work, only
-        the first writes.
+        loses the figures that no longer hold. If the runtime's file cannot be made, that is an
+        error, and the folder stays as it was. A result for PyTorch that does not export to ONNX is
+        saved with a warning. For a target that generates, the runtime's own files take the place
+        of `model.onnx`, which the options from `inputs` on are for. Of several processes that
+        shared the work, only the first writes.
 
         Args:
             path: The folder.
+            deploy_only: Leave out the float weights, which only `load` needs.
             inputs: The arguments of another call for `model.onnx` to hold, such as one step of a
                 recurrent model with its state.
             forward: How to make that call. By default the model is called with `inputs`.
@@ -106,7 +103,7 @@ class Result:
             call = replace(self._artifact.call, forward=forward)
         metadata = {} if metadata is None else metadata
         save_options = SaveOptions(input_names, output_names, opset, metadata, call)
-        save_with(self, Path(path), lambda _: None, save_options)
+        save_with(self, Path(path), lambda _: None, save_options, deploy_only=deploy_only)
 
 
 def unmeasured_result(model: nn.Module, plan: Plan, report: Report, example: Call) -> Result:
@@ -121,6 +118,7 @@ def save_with(
     add_files: Callable[[Path], None],
     save_options: SaveOptions | None = None,
     overwrite: bool = True,
+    deploy_only: bool = False,
 ) -> None:
     """Save the result together with the files that `add_files` writes into a given folder."""
     if result._is_saved_elsewhere:
@@ -130,12 +128,14 @@ def save_with(
             "The model's layers have changed since the cut, so its plan could not rebuild it. "
             "Change the original's layers first, and then cut it."
         )
+    if deploy_only:
+        require_deployed_file(result._artifact.target)
     problems: list[str] = []
     with isolated():
         try:
             with replacing(path, overwrite, problems.append) as staging:
                 add_files(staging)
-                problems += _write(result, staging, save_options or SaveOptions())
+                problems += _write(result, staging, save_options or SaveOptions(), deploy_only)
         except OSError as error:
             raise SecateursError(f"The result could not be saved to '{path}': {error}") from error
     # Only after the save, because a filter may turn a warning into an error.
@@ -143,39 +143,37 @@ def save_with(
         warnings.warn(problem, stacklevel=3)
 
 
-def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str]:
+def require_deployed_file(target: Target) -> None:
+    if target.runtime == "torch":
+        raise SecateursError(
+            f"This result is for PyTorch, so its float weights are what is deployed. Leave out "
+            f"{option_name('deploy_only')}, or shrink the model for another runtime."
+        )
+
+
+def _write(result: Result, staging: Path, options: SaveOptions, deploy_only: bool) -> list[str]:
     """Write the result's files, and return the warnings for the user."""
-    saved_weights = save_weights(result.model, staging / folder.WEIGHTS)
+    model, artifact = result.model, replace(result._artifact, model=result.model)
+    tokenizer = result.tokenizer or (model.tokenizer if is_pipeline(model) else None)
+    write_library_files(model, result.plan, tokenizer, staging, not deploy_only)
     (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")
-    write_config(result.model, staging, _fits_config(result))
-    if result._pooling:
-        write_pooling(result._pooling, staging)
-    is_wrapper = pretrained_part(result.model) not in (None, result.model)
-    tokenizer = result.tokenizer or (
-        getattr(result.model, "tokenizer", None) if is_wrapper else None
+    checksum = (
+        weights_checksum(model) if deploy_only else save_weights(model, staging / folder.WEIGHTS)
     )
-    if tokenizer is not None and hasattr(tokenizer, "save_pretrained"):
-        # `AutoTokenizer` looks in the folder itself, and the command line in the subfolder.
-        for place in (staging, staging / folder.PROCESSOR):
-            tokenizer.save_pretrained(place)
-    is_changed = saved_weights != result._measured_weights
-    report, problems, saved = result.report, [], Saved()
-    if is_changed:
-        problems += [_NO_LONGER_QUANTIZED] * bool(result._artifact.quantization)
-        report = without_measurements(report)
-    try:
-        with explaining_full_disk():  # an export writes to TMPDIR, and not to this folder
-            artifact = replace(result._artifact, model=result.model)
-            artifact = artifact.with_model(own_copy(result.model)) if is_changed else artifact
-            saved = artifact.save(staging, replace(save_options, pooling=result._pooling))
-    except ExportError as error:
-        problems.append(f"{error} There is no {result._artifact.file_name}.")
+    report, problems = result.report, []
+    with explaining_full_disk():  # an export writes to TMPDIR, and not to this folder
+        if checksum != result._measured_weights:
+            problems += [_NO_LONGER_QUANTIZED] * bool(artifact.quantization)
+            report, artifact = without_measurements(report), artifact.with_model(own_copy(model))
+        saved = artifact.save(staging, options)
     figures = figures_of(report)
     if saved.size and figures.candidate.size_mb:
         report = _with_size(figures, saved.size / 1e6, problems)
-    report = reduce(with_note, [x for x in saved.notes if x not in figures.notes], report)
-    problems += write_readme(staging, ["# A model shrunk by secateurs"], [*saved.usage, _IN_TORCH])
-    report = reduce(with_note, problems, report)
+    usage, failures = try_out(staging, [*sections(staging, saved), *saved.usage])
+    problems += [*saved.warnings, *failures]
+    notes = [each for each in saved.notes if each not in figures.notes]
+    report = reduce(with_note, [*notes, *problems], report)
+    write_readme(staging, model, report, usage + [_IN_TORCH] * (not deploy_only))
     for name in (folder.REPORT, folder.PAGE):
         try:
             report.save(staging / name)
@@ -183,25 +181,6 @@ def _write(result: Result, staging: Path, save_options: SaveOptions) -> list[str
             (staging / name).unlink(missing_ok=True)
             problems.append(f"The result was saved without {name} ({summarise(error)}).")
     return problems
-
-
-def _fits_config(result: Result) -> bool:
-    """Whether the model's config builds a model that has just these tensors, and no reduction."""
-    model: Any = result.model
-    if pretrained_part(model) is not model or any(
-        cut.placeholders
-        or cut.ranks
-        or not all(getattr(x, "renumbered", False) for x in cut.reductions)
-        for cut in result.plan._cuts
-    ):
-        return False
-    if not result.plan.kept:
-        return True
-    try:
-        with torch.device("meta"), quiet():
-            return state_shapes(type(model)(copy.deepcopy(model.config))) == state_shapes(model)
-    except Exception:  # A model may refuse a config's sizes in any way.
-        return False
 
 
 def _with_size(figures: Figures, size_mb: float, problems: list[str]) -> Report:

@@ -1,7 +1,6 @@
 """secateurs explore"""
 
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from secateurs._api.exploring import Destination, run_explore
@@ -9,8 +8,6 @@ from secateurs._cli.arguments import ExploreArguments
 from secateurs._cli.commands import searching
 from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import SecateursError, option_name
-from secateurs._inputs.models.pooling import saved_pooling
-from secateurs._inputs.models.preprocessing import save_preprocessing
 from secateurs._search.budget import WholeFrontier
 from secateurs._store import folder
 from secateurs._store.frontier_folder import PAGE, open_frontier
@@ -23,16 +20,18 @@ def run(given: ExploreArguments) -> CommandOutput:
             f"explore takes no budget, since it shows the whole trade-off. Leave out "
             f"{option_name(next(iter(budgets)))}, or pass it to `secateurs shrink`."
         )
+    if given.deploy_only:
+        raise SecateursError(
+            "A frontier keeps its float weights, so that it can be resumed and picked from. Leave "
+            "out --deploy-only, or pass it to `secateurs shrink`."
+        )
     output: Path = given.output
     options, workdir = searching.options_of(given, WholeFrontier()), searching.workdir_of(given)
     open_frontier(output)
     folder.require_creatable(output)
     with reserved(output, overwrite=False), options.progress.never_silent():
-        model, data, options, preprocessing = searching.open_inputs(given, options)
-        add_files = partial(save_preprocessing, preprocessing)
-        destination = Destination(
-            output, given.force, add_files, pooling=saved_pooling(given.model)
-        )
+        model, data, options, add_files = searching.open_inputs(given, options)
+        destination = Destination(output, given.force, add_files)
         try:
             frontier, was_stopped = run_explore(model, data, options, destination)
             if not (given.workdir or was_stopped):

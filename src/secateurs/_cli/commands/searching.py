@@ -1,6 +1,7 @@
 """What `secateurs shrink` and `secateurs explore` share: their inputs, and their workdir."""
 
 import os
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from secateurs._errors import SecateursError
 from secateurs._inputs.examples.opening import open_examples
 from secateurs._inputs.generation_files import read_for_generation
 from secateurs._inputs.models import open_module
-from secateurs._inputs.models.preprocessing import Preprocessing
+from secateurs._inputs.models.preprocessing import Preprocessing, save_preprocessing
+from secateurs._inputs.models.source_files import copy_source_files, source_files
 from secateurs._inputs.task_files import as_data, for_calibration, task_arguments
 from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
@@ -57,8 +59,22 @@ def options_of(given: ShrinkArguments, budget: Budget) -> Options:
 
 def open_inputs(
     given: ShrinkArguments, options: Options
+) -> tuple[nn.Module, Any, Options, Callable[[Path], None]]:
+    """Return the model, its data, the options with what the files add, and a writer of the
+    files that a result gets from its source."""
+    model, data, options, preprocessing = _read_inputs(given, options)
+    files = source_files(given.model, (given.data, given.eval_data, given.annotations))
+
+    def add_files(result: Path) -> None:
+        save_preprocessing(preprocessing, result)
+        copy_source_files(files, preprocessing.processor, result)
+
+    return model, data, options, add_files
+
+
+def _read_inputs(
+    given: ShrinkArguments, options: Options
 ) -> tuple[nn.Module, Any, Options, Preprocessing]:
-    """Return the model, its data, the options with what the files add, and the preprocessing."""
     progress = options.progress
     progress.say("Loading the model and the data")
     model, models = open_module(given.model, reading := read_options(given))

@@ -4,6 +4,7 @@ import os
 import uuid
 import warnings
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,18 +12,16 @@ from secateurs._api.job import Options
 from secateurs._api.shrink import run_shrink
 from secateurs._cli.arguments import ShrinkArguments
 from secateurs._cli.commands import searching
-from secateurs._cli.commands.common import saved_text
+from secateurs._cli.commands.common import saved_text, target_of
 from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import BudgetError, SecateursError
-from secateurs._inputs.models.pooling import saved_pooling
-from secateurs._inputs.models.preprocessing import save_preprocessing
 from secateurs._methods.edit import STALE_CONFIG
 from secateurs._report.report import figures_of
 from secateurs._report.sentences import ruin
 from secateurs._store import folder
 from secateurs._store.file_list import own_files, remove_files
 from secateurs._store.locks import reserved
-from secateurs._store.result import Result, save_with
+from secateurs._store.result import Result, require_deployed_file, save_with
 from secateurs._train.rendezvous import process_count
 
 _CLOSEST = "closest"
@@ -32,6 +31,9 @@ def run(given: ShrinkArguments) -> CommandOutput:
     output: Path = given.output
     folder.require_writable(output, given.force)
     options = searching.options_of(given, searching.budget_of(given))
+    if given.deploy_only:  # With a target, the search cannot fall back to PyTorch.
+        require_deployed_file(target := target_of(given))
+        options = replace(options, target=target)
     workdir = searching.workdir_of(given)
     # Every process of one torchrun gets the same arguments, and only the first one saves.
     is_first = process_count() == 1 or os.environ.get("RANK") == "0"
@@ -54,22 +56,21 @@ def run(given: ShrinkArguments) -> CommandOutput:
 
 
 def _shrink_and_save(given: ShrinkArguments, options: Options, workdir: Path) -> Result:
-    model, data, options, preprocessing = searching.open_inputs(given, options)
-    add_files = partial(save_preprocessing, preprocessing)
+    model, data, options, add_files = searching.open_inputs(given, options)
+    save = partial(save_with, add_files=add_files, deploy_only=given.deploy_only)
     try:
         result = run_shrink(model, data, options)
     except BudgetError as error:
         if error.best is not None:
             # Not in the output folder, where a script could take it for what was asked.
-            save_with(error.best, workdir / _CLOSEST, add_files)
+            save(error.best, workdir / _CLOSEST)
         raise
     options.progress.say("Saving the result")
-    result._pooling = result._pooling or saved_pooling(given.model)
     try:
-        save_with(result, given.output, add_files, overwrite=given.force)
+        save(result, given.output, overwrite=given.force)
     except folder.FolderInUseError as error:
         elsewhere = workdir / f"result-{uuid.uuid4().hex[:8]}"
-        save_with(result, elsewhere, add_files)
+        save(result, elsewhere)
         raise SecateursError(
             f"While this run worked, something else wrote to '{given.output}'. That was left as "
             f"it is, and this run's result is in '{elsewhere}'."

@@ -18,6 +18,7 @@ from secateurs._inputs.models.checkpoints import (
     load_checkpoint,
     require_fit,
 )
+from secateurs._inputs.models.embedders import with_pipeline
 from secateurs._inputs.models.preprocessing import Preprocessing, open_processor
 
 _MAX_TEXT_LENGTH, _WINDOW_LENGTH = 512, 256  # in tokens
@@ -46,14 +47,14 @@ def from_hugging_face(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _read_config(name, checkpoint)
-    if hasattr(config, "use_cache") and not generates:
-        config.use_cache = False
     auto_name, kind = _find_head(config, generates)
     auto = getattr(transformers, auto_name)
     options = _LOAD_OPTIONS | ({"dtype": "auto"} if generates else {})
     model = (
         _load_own(auto, config, checkpoint) if checkpoint else _load(auto, config, name, options)
     )
+    if hasattr(model.config, "use_cache") and not generates:
+        model.config.use_cache = False  # after its generation settings have been made from it
 
     takes_text = model.main_input_name == "input_ids"
     kind = kind or ("text_without_labels" if takes_text else "image_without_labels")
@@ -61,7 +62,11 @@ def from_hugging_face(
     is_named = not all(re.fullmatch(r"LABEL_\d+", label) for label in classes)
     processor = open_processor(name, takes_text, kind == "speech")
     preprocessing = Preprocessing(kind, classes if is_named else None, processor=processor)
-    return model, _with_token_settings(preprocessing, model) if takes_text else preprocessing
+    if takes_text:
+        preprocessing = _with_token_settings(preprocessing, model)
+    if takes_text and auto_name == "AutoModel":
+        preprocessing = with_pipeline(model, name, preprocessing)
+    return model, preprocessing
 
 
 def _read_config(name: str, checkpoint: Checkpoint | None) -> Any:

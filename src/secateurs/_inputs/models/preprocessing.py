@@ -61,6 +61,7 @@ class Preprocessing:
     processor: Any = None  # a Hugging Face tokenizer or image processor
     columns: list[str] | None = None  # the data's input columns, in the model's order
     pixel_max: float | None = None  # the value of white in images of more than 8 bits
+    prompts: list[str] | None = None  # an embedder's prefixes, for queries and for documents
 
     def __post_init__(self) -> None:
         if self.pixel_max is not None:
@@ -102,12 +103,18 @@ def with_options(preprocessing: Preprocessing, options: ReadOptions) -> Preproce
         raise SecateursError(
             "This model brings its own preprocessing: leave out --image-size, --mean and --std."
         )
+    if options.prompt and (preprocessing.kind != "text_without_labels" or len(options.prompt) > 2):
+        raise SecateursError(
+            "--prompt is for a model that embeds texts: once for all its texts, or twice for "
+            "queries and then documents."
+        )
     if changes:
         image = replace(preprocessing.image or ImageTransform(), **changes)
         preprocessing = replace(preprocessing, kind=preprocessing.kind or "image", image=image)
     return replace(
         preprocessing,
         classes=_read_classes(options.classes) if options.classes else preprocessing.classes,
+        prompts=options.prompt or preprocessing.prompts,
         max_length=options.max_length or preprocessing.max_length,
         pixel_max=preprocessing.pixel_max if options.pixel_max is None else options.pixel_max,
     )
@@ -134,6 +141,8 @@ def save_preprocessing(preprocessing: Preprocessing, folder: Path) -> None:
         for place in (folder, folder / PROCESSOR):  # The Auto classes look in the folder itself.
             processor.save_pretrained(place)
     content = {"format": _FORMAT} | asdict(replace(preprocessing, processor=processor is not None))
+    if not preprocessing.prompts:  # Earlier releases read the file without this key.
+        del content["prompts"]
     (folder / PREPROCESSING).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
@@ -147,6 +156,7 @@ def saved_preprocessing(folder: Path) -> Preprocessing:
         image = content.pop("image")
         saved = Preprocessing(image=image and ImageTransform(**image), **content)
         names = [*(saved.classes or ()), *(saved.token_inputs or ()), *(saved.columns or ())]
+        names += saved.prompts or ()
         if not all(isinstance(name, str) for name in names):
             raise ValueError("a name is not text")
         if saved.takes_text and not (saved.processor and saved.token_inputs and saved.max_length):

@@ -18,6 +18,7 @@ from secateurs._fit.statistics import LayerStatistics
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
+from secateurs._runtimes.onnxruntime.deployed import saved_call
 from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.module import OnnxModule, inputs_of
@@ -40,7 +41,7 @@ from secateurs._runtimes.protocol import (
     ModuleRuntime,
     Quantization,
 )
-from secateurs._runtimes.saving import Saved, SaveOptions, Usage, copy_files
+from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import time_in_sequence
 from secateurs._runtimes.workload import Workload
@@ -49,7 +50,6 @@ _RUN = """import openvino
 
 compiled = openvino.Core().compile_model(f"{folder}/openvino_model.xml", "CPU")
 outputs = compiled(inputs).to_tuple()"""
-_USAGE = [Usage("With NumPy arrays by name as `inputs`:", _RUN)]
 # Each export is converted once, since its nodes get other names, and so another size, each time.
 _CONVERTED = WeakKeyDictionary[Scratch, Scratch]()
 
@@ -68,10 +68,6 @@ class OpenVinoArtifact(OnnxArtifact):
         return _CONVERTED[source]
 
     @property
-    def file_name(self) -> str:
-        return FILE_NAME
-
-    @property
     def size(self) -> int:
         return sum(each.stat().st_size for each in self._files.path.iterdir())
 
@@ -82,10 +78,12 @@ class OpenVinoArtifact(OnnxArtifact):
         if self.finished:
             options.require_none()
         if options.changes_nothing:
-            return Saved(copy_files(self._files.path.iterdir(), folder), _USAGE, self.notes)
-        exported, notes = self.export_for(options)
-        exported = with_save_options(exported, options)
-        return Saved(write_ir(exported.file, folder), _USAGE, [*notes, *exported.notes])
+            exported, notes = self.exported, list[str]()
+            size = copy_files(self._files.path.iterdir(), folder)
+        else:
+            exported, notes = self.export_for(options)
+            size = write_ir((exported := with_save_options(exported, options)).file, folder)
+        return saved_call(exported.file, size, _RUN, "openvino", [*notes, *exported.notes])
 
     def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
         copy_files((folder / x for x in OpenVinoRuntime.file_names), (finished := Scratch()).path)

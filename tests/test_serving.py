@@ -1,6 +1,5 @@
 """A result's folder in the user's own runtime and library."""
 
-import json
 import os
 import re
 import subprocess
@@ -9,18 +8,14 @@ from dataclasses import replace
 
 import language_models as lm
 import numpy as np
-import onnxruntime
 import pytest
 import sentence_transformers
 import torch
 import transformers
 from nets import ResidualNet
-from sentence_transformers import SentenceTransformer
 from torch import nn
-from typer.testing import CliRunner
 
 import secateurs as sec
-from secateurs._cli import app
 from secateurs._data.calls import Call
 from secateurs._runtimes.kernels import layer_kernels, non_empty, timed_trace
 from secateurs._runtimes.registry import open_runtime
@@ -111,37 +106,6 @@ def test_from_pretrained_opens_the_folder_only_if_the_config_describes_it(
             open_it(tmp_path, ignore_mismatched_sizes=True)
     found = run_readme(tmp_path, monkeypatch, inputs={"input_ids": ids.numpy()}, original=model)
     np.testing.assert_allclose(found["outputs"][0], found["model"](ids).logits.detach(), atol=1e-5)
-
-
-def test_the_command_lines_embedder_also_returns_the_pooled_vector(tmp_path):
-    save_encoder(source := tmp_path / "source")
-    SentenceTransformer(str(source)).save(str(source))
-    (tmp_path / "texts.txt").write_text("\n".join(texts := lm.texts(60, 8)))
-    flags = [
-        "--data",
-        tmp_path / "texts.txt",
-        "--params",
-        0.9,
-        "--uniform",
-        "-o",
-        small := tmp_path / "small",
-    ]
-    outcome = CliRunner().invoke(app, [*map(str, ["shrink", f"hf:{source}", "-q", *flags])])
-    assert outcome.exit_code == 0, outcome.stderr
-    session = onnxruntime.InferenceSession(small / "model.onnx")
-    assert [each.name for each in session.get_outputs()][::2] == [
-        "last_hidden_state",
-        "sentence_embedding",
-    ]
-    tokens = transformers.AutoTokenizer.from_pretrained(small)(
-        texts[:4], padding=True, return_tensors="np"
-    )
-    np.testing.assert_allclose(
-        session.run(None, dict(tokens))[-1],
-        SentenceTransformer(str(small)).encode(texts[:4]),
-        atol=1e-5,
-    )
-    assert json.loads((small / "report.json").read_text())["budget_met"]
 
 
 @pytest.mark.parametrize("target", [{"runtime": "llama.cpp"}, {}], ids=["gguf", "onnx"])

@@ -43,9 +43,8 @@ def run(name: str, quick: bool) -> dict:
 
     def deployed(text: str) -> np.ndarray:
         features = model.preprocess([text])
-        return session.run(None, {x.name: features[x.name].numpy() for x in session.get_inputs()})[
-            0
-        ]
+        feed = {each.name: features[each.name].numpy() for each in session.get_inputs()}
+        return session.run(["sentence_embedding"], feed)[0]
 
     old, new = model.encode(tested), np.concatenate([*map(deployed, tested)])
     encoded = variables["result"].model.encode(tested)

@@ -81,7 +81,7 @@ def _read(where: Path) -> tuple[Plan, dict[str, Tensor]]:
         if not (where / folder.WEIGHTS).is_file():
             raise SecateursError(
                 f"'{where}' has no {folder.WEIGHTS}, which deploy_only leaves out. Run its "
-                "runtime's file as its README.md says, or save the result again without that option."
+                "runtime's file as its README.md says, or save it again without that option."
             )
         if (where / folder.PLAN).stat().st_size > _MAX_PLAN_BYTES:
             raise SecateursError(f"The plan in '{where}' is over {_MAX_PLAN_BYTES / 1e6:.0f} MB.")

@@ -76,6 +76,10 @@ def by_readme(section=0, **names):
     return names
 
 
+def saved_names():
+    return {each.name for each in Path("small").iterdir()}
+
+
 def assert_close(found, expected, share=0.1):
     expected = np.asarray(expected.detach() if torch.is_tensor(expected) else expected)
     assert found.shape == expected.shape
@@ -176,7 +180,7 @@ def test_a_language_model_keeps_the_sources_files_but_no_data_and_no_pickle():
     kept = "LICENSE", "serving.json", "tokenizer.json", "generation_config.json"
     for name in *kept, "additional_chat_templates/tool_use.jinja":
         assert Path("small", name).read_bytes() == Path("source", name).read_bytes()
-    names = set(os.listdir("small"))
+    names = saved_names()
     assert "MODEL_CARD.md" in names
     assert not names & {"training_args.bin", "predictions.txt", "texts.txt"}
     opened = transformers.AutoModelForCausalLM.from_pretrained("small")
@@ -250,9 +254,9 @@ def test_deploy_only_leaves_out_the_float_weights_and_is_still_a_result():
     model, rows = wide(), torch.randn(64, 8)
     result = sec.shrink(model, rows, size_mb=0.15, methods="int8", progress=False)
     result.save("small")
-    whole = set(os.listdir("small"))
+    whole = saved_names()
     result.save("small", deploy_only=True)
-    assert whole - set(os.listdir("small")) == {"model.safetensors"}
+    assert whole - saved_names() == {"model.safetensors"}
     assert_close(by_readme(inputs={"input": rows.numpy()})["outputs"][0], model(rows))
     assert "secateurs.load" not in Path("small/README.md").read_text()
     with pytest.raises(sec.SecateursError, match="deploy_only"):

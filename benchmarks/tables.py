@@ -91,7 +91,7 @@ def _quantization(rows: Rows) -> Table:
 
 def _stock(rows: Rows) -> Table:
     header = ["Model", "Asked", "Original", "Stock int8", "secateurs", "Chose"]
-    yield [*header, "Under, within, over", "Time", "Peak memory"]
+    yield [*header, "Under, within, over", "Time", "Peak memory", "CPU"]
     for name, row in _in_order(rows, defined.STOCK):
         model, times, _ = defined.STOCK[name]
         asked = f"{times} times stock's speed" if times else name.removeprefix(f"{model} ")
@@ -108,15 +108,17 @@ def _stock(rows: Rows) -> Table:
             ", ".join(map(str, row.get("timings", {}).values())),
             f"{row['seconds']:.0f} s",
             f"{row['peak_gb']:.1f} GB" if "peak_gb" in row else "",
+            row["cpu"],
         ]
 
 
 def _repeats(rows: Rows) -> Table:
-    yield ["Model", "Asked", "Chose", "Speed-up, reported", "Timed again", "Result"]
+    yield ["Model", "Asked", "Chose", "Speed-up, reported", "Timed again", "Result", "CPU"]
     for name, row in _in_order(rows, defined.REPEATS):
         for run in row["runs"]:
             speeds = f"{run['reported_speedup']:.2f}x", f"{run['speedup']:.2f}x"
-            yield [name, f"{row['asked']:.2f}x", run["chose"], *speeds, _quality(run["result"])]
+            asked, result = f"{row['asked']:.2f}x", _quality(run["result"])
+            yield [name, asked, run["chose"], *speeds, result, row["cpu"]]
 
 
 def _simulation(rows: Rows) -> Table:
@@ -143,7 +145,8 @@ def _simulation(rows: Rows) -> Table:
 
 def _generation(rows: Rows) -> Table:
     header = ["Model", "Runtime", "Tool", "Chose", "Size", "Speed-up", "Tokens a second"]
-    yield [*header, "KL, WikiText-2", "KL, Dolly", "LAMBADA", "ARC-Easy", "Time", "Peak memory"]
+    header += ["KL, WikiText-2", "KL, Dolly", "LAMBADA", "ARC-Easy"]
+    yield [*header, "Time", "Peak memory", "CPU"]
     for name, row in _in_order(rows, defined.GENERATION):
         model, runtime, tool = defined.GENERATION[name]
         if isinstance(tool, dict):
@@ -172,7 +175,7 @@ def _generation(rows: Rows) -> Table:
             quality[0] += " (perplexity {ours:.2f}, by `llama-perplexity` {stock:.2f})".format(
                 **row["perplexity"]
             )
-        yield [model, runtime, tool, row.get("chose", ""), *costs, *quality, *own]
+        yield [model, runtime, tool, row.get("chose", ""), *costs, *quality, *own, row["cpu"]]
 
 
 def _frontier(rows: Rows) -> Table:
@@ -182,7 +185,7 @@ def _frontier(rows: Rows) -> Table:
             costs = f"{point['speedup']:.2f}x", f"{point['size_mb']:.1f} MB"
             quality = _quality(row["original"]), _quality(point["result"])
             yield [name, point["chose"], *costs, *quality, f"{point['seconds']:.0f} s"]
-        whole = f"The whole call, where one pass takes {row['pass_seconds']:.0f} s"
+        whole = f"The whole call, where one pass takes {row['pass_seconds']:.0f} s ({row['cpu']})"
         yield [name, whole, *[""] * 4, f"{row['seconds']:.0f} s"]
 
 

@@ -49,6 +49,8 @@ class ChainPredictor:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ChainArtifact(ModuleArtifact):
+    file_name = FILE
+
     @property
     def content(self):
         np.savez(file := io.BytesIO(), *(each.numpy() for each in self.model.state_dict().values()))

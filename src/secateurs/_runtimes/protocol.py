@@ -73,6 +73,11 @@ class Artifact:
     quantization: Quantization | None = None
 
     @property
+    def file_name(self) -> str:
+        """The file that the runtime opens in a result's folder."""
+        return "model.onnx"
+
+    @property
     def call(self) -> Call:
         """The typical example, which it was built for."""
         return self.workload.calls[0]

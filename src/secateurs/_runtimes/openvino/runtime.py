@@ -68,6 +68,10 @@ class OpenVinoArtifact(OnnxArtifact):
         return _CONVERTED[source]
 
     @property
+    def file_name(self) -> str:
+        return FILE_NAME
+
+    @property
     def size(self) -> int:
         return sum(each.stat().st_size for each in self._files.path.iterdir())
 

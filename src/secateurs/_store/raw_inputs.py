@@ -96,7 +96,7 @@ def _around(saved: Saved, before: Usage, after: str = "") -> Usage:
 
 
 def _for_texts(folder: Path, saved: Saved, settings: dict[str, Any]) -> list[Usage]:
-    longest, config = settings.get("max_length"), read_settings(folder / CONFIG)
+    longest, config = int(settings.get("max_length") or 0), read_settings(folder / CONFIG)
     prompts = settings.get("prompts") or search_prompts(read_settings(folder / EMBEDDER_CONFIG))
     prompt = f"prompt = {prompts[0]!r}" if prompts else ""
     prompt += f"  # for documents: {prompts[-1]!r}" if len({*(prompts or ())}) > 1 else ""
@@ -135,7 +135,7 @@ def _for_texts(folder: Path, saved: Saved, settings: dict[str, Any]) -> list[Usa
     return usage + [_for_javascript(prompts, longest)] * embeds
 
 
-def _for_javascript(prompts: list[str] | None, longest: int | None) -> Usage:
+def _for_javascript(prompts: list[str] | None, longest: int) -> Usage:
     code = _JAVASCRIPT.format(
         length=f", max_length: {longest}" * bool(longest),
         texts=f"texts.map((each) => {json.dumps(prompts[0])} + each)" if prompts else "texts",

@@ -3,18 +3,21 @@
 import gc
 import json
 import re
+import shutil
 from itertools import permutations
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from machines import Machine
 from nets import ON_TORCH, mlp, same_weights
+from test_output_folder import RELEASED, files_of_at_most
 from typer.testing import CliRunner
 
 import secateurs as sec
 from secateurs._api import exploring
-from secateurs._api.frontier import _allowing_for_luck
+from secateurs._api.frontier import _allowing_for_luck, _judged_by
 from secateurs._cli import app
 from secateurs._methods.traced_space import TracedSpace
 from secateurs._report.figures import Figures
@@ -89,6 +92,33 @@ def test_pick_takes_the_least_drop_or_under_max_drop_alone_the_fastest(frontier)
         frontier.pick()
 
 
+def test_pick_judges_by_the_limit_that_it_is_given(frontier, tmp_path):
+    loose = frontier.pick(max_drop=2)
+    assert loose.report.to_dict()["drop"] > 0.02  # so the usual limit of 0.01 fails it
+    loose.save(tmp_path)
+    saved = json.loads((tmp_path / "report.json").read_text())
+    assert (saved["verdict"], saved["max_drop"], str(loose.report)[:4]) == ("pass", 2, "PASS")
+    with pytest.raises(sec.BudgetError) as caught:
+        frontier.pick(max_drop=1e-6)
+    report = caught.value.best.report
+    assert (report.to_dict()["max_drop"], str(report)[:4]) == (1e-6, "FAIL")
+
+
+@pytest.mark.parametrize(
+    ("harm", "verdict"),
+    [
+        ({}, "pass"),
+        ({"original_at_chance": True}, "undecided"),
+        ({"best_verdict": "undecided"}, "undecided"),
+        ({"best_verdict": "fail"}, "fail"),
+        ({"destroyed_outputs": ("the main output",)}, "fail"),
+    ],
+)
+def test_no_limit_excuses_harm_that_the_metric_misses(harm, verdict):
+    figures = Figures(verdict="fail", max_drop=0.01, drop=0.05, drop_bounds=(0.04, 0.06), **harm)
+    assert _judged_by(figures, 0.5).verdict == verdict
+
+
 def test_the_luckiest_of_equal_results_is_on_average_counted_at_its_true_drop():
     luckiest = np.random.default_rng(0).normal(0.02, 0.005, (2000, 8)).min(1)
     counted = [
@@ -117,6 +147,54 @@ def test_each_saved_point_is_an_ordinary_result(frontier, tmp_path):
     assert len({each.read_bytes() for each in files}) == 1
     with pytest.raises(sec.SecateursError, match="not a saved frontier"):
         frontier.save(tmp_path / "picked")
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_an_earlier_frontier_stays_until_the_new_one_is_whole(frontier, tmp_path):
+    shutil.copytree(RELEASED / "0.2.0/frontier", tmp_path, dirs_exist_ok=True)
+    before = contents(tmp_path)
+    with pytest.raises(sec.SecateursError, match="could not be saved"), files_of_at_most(8000):
+        frontier.save(tmp_path)
+    assert contents(tmp_path) == before
+
+    frontier.save(tmp_path)
+    names = json.loads((tmp_path / "frontier.json").read_text())["points"]
+    assert sorted(x.parent.name for x in tmp_path.glob("*/model.onnx")) == sorted(names)
+    (readme := tmp_path / names[0] / "README.md").write_text("# Ours\n")
+    with pytest.warns(match="edited"):
+        frontier.save(tmp_path)
+    assert readme.read_text() == "# Ours\n"
+    assert json.loads((tmp_path / "frontier.json").read_text())["points"] == names
+
+
+def test_damaged_points_are_made_again(tmp_path):
+    def explore():
+        return sec.explore(*job(), metric="output_error", workdir=tmp_path, progress=False)
+
+    first = explore()
+    (folder,) = tmp_path.glob("frontier-*")
+    points = json.loads((folder / "frontier.json").read_text())["points"]
+    names = ["model.onnx", "report.json", "plan.json", "model.safetensors"]
+    files = [folder / point / name for point, name in zip(points, names, strict=True)]
+    files[0].write_bytes(files[0].read_bytes()[:-1])
+    files[1].write_bytes(b"")
+    files[2].write_bytes(files[2].read_bytes()[:50])
+    files[3].unlink()
+    for save in (first.save, first.results[0].save):
+        with pytest.raises(sec.SecateursError, match=r"model\.onnx' is missing or damaged"):
+            save(tmp_path / "copy")
+        shutil.rmtree(tmp_path / "copy", ignore_errors=True)
+
+    second = explore()
+    assert len(second.results) == len([*folder.glob("*/model.onnx")]) == 4
+    assert second.results[0].report.to_dict()["compression"]["methods"] == ["int8"]
+    second.save(tmp_path / "copy")
+    for point in (tmp_path / "copy").glob("*MB*"):
+        sec.load(point, job()[0])
+        onnxruntime.InferenceSession(point / "model.onnx")
 
 
 def test_a_model_that_has_been_cut_can_be_explored(monkeypatch, tmp_path):

@@ -101,6 +101,26 @@ def test_a_users_file_of_the_same_name_stays_and_ours_is_not_lost(tmp_path, name
     assert not (tmp_path / "from-secateurs").exists()
 
 
+@pytest.mark.parametrize("edit", [lambda text: text + "Ours.", lambda _: "# Ours", str.upper])
+def test_an_edited_readme_is_never_overwritten(tmp_path, edit):
+    save(tmp_path, "old", ["README.md"])
+    assert save(tmp_path, "new", ["README.md"]) == []
+    (readme := tmp_path / "README.md").write_text(edited := edit(readme.read_text()))
+    for text in ("newer", "newest"):
+        (message,) = save(tmp_path, text, ["README.md"])
+        assert re.search("README.md' .* edited.*from-secateurs", message)
+        assert readme.read_text() == edited
+        assert text in (tmp_path / "from-secateurs/README.md").read_text()
+
+
+def test_an_edited_readme_from_a_release_is_never_overwritten(tmp_path):
+    shutil.copytree(RELEASED / "0.2.0/onnxruntime", tmp_path, dirs_exist_ok=True)
+    (readme := tmp_path / "README.md").write_text(edited := readme.read_text() + "Ours.\n")
+    assert len(save(tmp_path, "new", ["README.md", "model.onnx"])) == 1
+    assert readme.read_text() == edited
+    assert "new" in (tmp_path / "model.onnx").read_text()
+
+
 def test_a_folder_without_the_list_loses_nothing_but_its_plan_and_weights(tmp_path):
     shutil.copytree(RELEASED / "format-1", tmp_path, dirs_exist_ok=True)
     (tmp_path / "example.json").unlink()
@@ -240,6 +260,16 @@ def files_of_at_most(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_save_without_room_keeps_the_earlier_result(tmp_path):
+    result = sec.prune(network(), torch.randn(20, 4))
+    result.save(tmp_path)
+    before = {name: (tmp_path / name).read_bytes() for name in files_in(tmp_path)}
+    for file in ("model.safetensors", "model.onnx", "report.html"):
+        with pytest.raises(sec.SecateursError), files_of_at_most(len(before[file]) - 100):
+            result.save(tmp_path)
+        assert {name: (tmp_path / name).read_bytes() for name in files_in(tmp_path)} == before
 
 
 def test_a_failed_checkpoint_is_not_hidden_by_an_older_one(tmp_path):

@@ -63,12 +63,13 @@ def run_explore(
             stored.report_examples = job.report_examples
             if stored.points:
                 progress.tell(f"Resuming: {len(stored.points)} results are done")
+            if stored.lost:
+                progress.tell("Some results are missing or damaged, and are made again")
             trials = job.trials()
             keep = partial(_keep, job, trials, stored, destination, [*trials.notes])
             try:
-                for visit in along_frontier(
-                    trials, stored.visits, keep, destination.most_results or _MOST_RESULTS
-                ):
+                most = destination.most_results or _MOST_RESULTS
+                for visit in along_frontier(trials, stored.visits, stored.lost, keep, most):
                     stored.visits.append(visit)
                     stored.write()
             except KeyboardInterrupt:
@@ -112,7 +113,7 @@ def _keep(
         trials.progress.say("Saving the result")
         result._pooling = result._pooling or destination.pooling
         save = partial(save_with, result, add_files=destination.add_files)
-        name = stored.add(figures := figures_of(result.report), save)
+        name = stored.add(figures := figures_of(result.report), trial.rung.name, save)
     metric = verdict_format(figures)
     drop = "unknown" if figures.drop is None else metric.with_unit(figures.drop)
     trials.progress.tell(

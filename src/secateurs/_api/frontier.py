@@ -1,13 +1,14 @@
 """The public `Frontier`: the results of `explore`, and how one of them is picked."""
 
 import math
+import warnings
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 
 from scipy.stats import norm
 
+from secateurs._audit.metrics.paired import Paired, verdict
 from secateurs._errors import BudgetError, SecateursError
 from secateurs._report.figures import Figures, merged
 from secateurs._report.frontier import frontier_page, frontier_text
@@ -16,7 +17,7 @@ from secateurs._report.page import in_frame
 from secateurs._report.report import Report
 from secateurs._report.worst_group import worst_group
 from secateurs._search.budget import Budget
-from secateurs._store.frontier_folder import FrontierFolder, copy_point, open_frontier
+from secateurs._store.frontier_folder import FrontierFolder, copy_frontier
 from secateurs._store.result import Result
 from secateurs._store.stored_result import Origin, StoredResult
 
@@ -52,7 +53,8 @@ class Frontier:
         """Return the result with the least drop that meets a budget, which is as in `shrink`.
 
         Under `max_drop` alone it is the fastest. The best of several measurements has probably
-        been lucky, so each drop is first raised by the luck to be expected among so many.
+        been lucky, so each drop is first raised by the luck to be expected among so many. The
+        result's verdict is by this `max_drop`.
 
         Raises:
             BudgetError: No result meets the budget. Its `best` is the closest one.
@@ -79,7 +81,8 @@ class Frontier:
             name = min(
                 meeting, key=lambda each: (_drop(points[each]), -(points[each].speedup or 0))
             )
-        figures, notes = points[name], list[str]()
+        figures = points[name] if max_drop is None else _judged_by(points[name], float(max_drop))
+        notes = []
         if len(points) > 1 and math.isfinite(drops[name]):
             counted = verdict_format(figures).with_unit(drops[name])
             notes.append(
@@ -105,20 +108,36 @@ class Frontier:
     def save(self, path: str | PathLike[str]) -> None:
         """Write an ordinary result folder for each result, and `frontier.html`, into a folder.
 
-        An earlier frontier there is replaced, and your own files are left as they are.
+        An earlier frontier there is replaced once the new files are whole. Your own files, and a
+        README that you have edited, are left as they are.
         """
-        stored, there = self._stored, open_frontier(Path(path))
-        if there.path.resolve() == stored.path.resolve():
+        if Path(path).resolve() == self._stored.path.resolve():
             return
+        problems: list[str] = []
         try:
-            there.clear()
-            there = replace(stored, path=there.path, points={})
-            for name, figures in stored.points.items():
-                there.add(figures, partial(copy_point, stored.path / name))
+            copy_frontier(self._stored, Path(path), problems.append)
         except OSError as error:
-            raise SecateursError(
-                f"The frontier could not be saved to '{there.path}': {error}"
-            ) from error
+            raise SecateursError(f"The frontier could not be saved to '{path}': {error}") from error
+        for problem in problems:
+            warnings.warn(problem, stacklevel=2)
+
+
+def _judged_by(figures: Figures, max_drop: float) -> Figures:
+    """Give the verdict for another limit. Harm that the metric misses counts under any limit."""
+    outcome = figures.verdict
+    if figures.drop is not None and not _fails_anyway(figures):
+        exact = (figures.drop, figures.drop) if figures.metric_is_function else None
+        paired = Paired(0, 0, figures.drop, 0, bounds=figures.drop_bounds or exact)
+        outcome = verdict(paired, max_drop)
+    if outcome == "pass" and (figures.best_verdict or figures.original_at_chance):
+        outcome = "undecided"
+    needed = figures.examples_needed if max_drop == figures.max_drop else None
+    return replace(figures, verdict=outcome, max_drop=max_drop, examples_needed=needed)
+
+
+def _fails_anyway(figures: Figures) -> bool:
+    is_blind = figures.verdict == "fail" and (figures.drop or 0) <= (figures.max_drop or 0)
+    return is_blind or figures.best_verdict == "fail" or bool(figures.destroyed_outputs)
 
 
 def _costs(figures: Figures) -> dict[str, float]:
@@ -134,8 +153,7 @@ def _costs(figures: Figures) -> dict[str, float]:
 
 def _drop(figures: Figures) -> float:
     """A drop that is unknown, or that misses some harm, is infinite."""
-    is_blind = figures.verdict == "fail" and (figures.drop or 0) <= (figures.max_drop or 0)
-    if figures.drop is None or is_blind or figures.destroyed_outputs or figures.original_at_chance:
+    if figures.drop is None or _fails_anyway(figures) or figures.original_at_chance:
         return math.inf
     return figures.drop
 

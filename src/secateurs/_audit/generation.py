@@ -118,7 +118,8 @@ def quality_figures(
         ),
     )
     if not np.isfinite(divergences).all():
-        return replace(figures, verdict="fail", notes=("A model's logits hold NaN or infinity.",))
+        note = "A model's logits hold NaN or infinity."
+        return replace(figures, verdict="fail", best_verdict="fail", notes=(note,))
     tail = np.quantile(divergences, [0.99, 1]).tolist()
     generation = GenerationFigures(
         tokens=len(divergences), divergence_p99=tail[0], divergence_max=tail[1], answers=(*answers,)
@@ -133,7 +134,8 @@ def _unless_it_loops(figures: Figures, answers: Sequence[Answers]) -> Figures:
     )
     if after <= before:
         return figures
-    fails = figures.verdict == "fail" or 2 * (after - before) >= len(answers)
+    best: Verdict = "fail" if 2 * (after - before) >= len(answers) else "undecided"
+    figures, fails = replace(figures, best_verdict=best), "fail" in (figures.verdict, best)
     note = (
         f"The candidate repeats itself in {after} of {len(answers)} answers, and the original in "
         f"{before}, so it {'fails' if fails else 'cannot pass'} whatever its metric."

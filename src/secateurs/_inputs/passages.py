@@ -20,6 +20,7 @@ from secateurs._inputs.files.table import name_key
 WINDOW = 512  # tokens, unless the target's sequence is longer or the model's context shorter
 _PROMPT_TOKENS = 32  # of a text that is no chat
 _MOST_NEW_TOKENS = 128  # that an encoder-decoder generates for an example without a target
+_LONGEST_TEXT = 2_000_000  # characters. A tokenizer takes over 100 bytes for each.
 _TOO_SHORT = 3  # times shorter than the target's sequence
 
 
@@ -82,7 +83,7 @@ class PassageReader:
 
     def _encoded(self, text: str, **options: Any) -> list[int]:
         self._require_tokenizer()
-        return self.tokenizer.encode(text, verbose=False, **options)
+        return self.tokenizer.encode(text[:_LONGEST_TEXT], verbose=False, **options)
 
     def _text(self, location: str, text: str) -> Iterator[Passage]:
         ids = self._encoded(text)

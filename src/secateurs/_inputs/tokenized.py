@@ -14,7 +14,7 @@ from secateurs._audit.task_metrics.interface import TaskContext
 from secateurs._data.calls import Forward, positional_parameters
 from secateurs._errors import SecateursError
 from secateurs._inputs.chats import as_conversation, rendered
-from secateurs._inputs.examples.texts import needs_prefix_space
+from secateurs._inputs.examples.texts import clipped, needs_prefix_space
 from secateurs._runtimes.protocol import FileModule
 
 _LONGEST = 512
@@ -42,8 +42,9 @@ class TokenizedTexts(Dataset):
         pads = tokenizer.pad_token is not None and "attention_mask" in self.arguments.values()
         if isinstance(text, list) and needs_prefix_space(tokenizer):
             text = [f" {word}" for word in text]
+        parts = text if isinstance(text, tuple) else [text]
         tokens = tokenizer(
-            *(text if isinstance(text, tuple) else [text]),
+            *(clipped(x, tokenizer, longest) if isinstance(x, str) else x for x in parts),
             is_split_into_words=isinstance(text, list),
             truncation=True,
             max_length=longest,

@@ -249,6 +249,7 @@ class Figures(JsonRecord):
     """A whole report, or a part of one that `merged` joins with others."""
 
     verdict: Verdict | None = None
+    best_verdict: Verdict | None = None  # under any limit, after harm that the metric misses
     metric_name: str | None = None
     metric_is_function: bool | None = None
     metric_values: int | None = None

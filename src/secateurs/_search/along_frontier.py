@@ -16,20 +16,26 @@ _UNCUT = "uncut"
 
 
 def along_frontier(
-    trials: Trials, visits: Sequence[Visit], keep: Callable[[Trial], bool], most: int
+    trials: Trials,
+    visits: Sequence[Visit],
+    lost: Sequence[Visit],
+    keep: Callable[[Trial], bool],
+    most: int,
 ) -> Iterator[Visit]:
     """Yield what to append to `visits`, which may hold those of an earlier run.
 
-    `keep` gets each finished trial, and tells whether a deeper cut could still be of use. Time
-    matters most to most users, so size gets only a quarter of the results.
+    That run's `lost` visits are made again. `keep` gets each finished trial, and tells whether a
+    deeper cut could still be of use. Time matters most to most users, so size gets only a quarter
+    of the results.
     """
 
     def has_room(wanted: int) -> bool:
-        return len({each.key for each in visits} - {Rung().name}) < wanted
+        return len({each.key for each in (*visits, *lost)} - {Rung().name}) < wanted
 
     uncut = [trials.original]
+    again = {cost: [each.share for each in lost if each.curve == cost] for cost in (TIME, SIZE)}
     for cost, wanted in ((TIME, most - most // 4), (SIZE, most), (TIME, most)):
-        if visits and not (has_room(wanted) and trials.pace.allows(Work.QUANTIZED)):
+        if visits and not ((lost or has_room(wanted)) and trials.pace.allows(Work.QUANTIZED)):
             continue
         for trial in trials.precisions(cost, trials.hardly_moves):
             uncut += [trial] * (trials.hardly_moves(trial))
@@ -40,7 +46,9 @@ def along_frontier(
             start = trials.start_from(max(uncut, key=lambda each: each.timing.speedup))
         else:
             start = min(uncut, key=lambda each: each.costs["size_mb"])
-        while has_room(wanted) and (share := _widest_gap(visits, cost)):
+        while again[cost] or has_room(wanted):
+            if not (share := again[cost].pop() if again[cost] else _widest_gap(visits, cost)):
+                break
             if (rung := _rung_at(trials, start.rung, cost, share, visits)) is None:
                 break
             is_last = not (rung.cut.fits and rung.cut.config)

@@ -6,13 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from secateurs._store.folder import (
-    PLAN,
-    WEIGHTS,
-    is_result,
-)
-
-_KEY = "files"
+from secateurs._errors import SecateursError
+from secateurs._store.folder import PLAN, WEIGHTS
+from secateurs._store.readme import README
 
 
 def files_in(folder: Path) -> list[str]:
@@ -24,17 +20,44 @@ def files_in(folder: Path) -> list[str]:
 def write_file_list(staging: Path) -> None:
     """Add every file under `staging` to its plan.json. A folder without a plan gets no list."""
     if plan := _json_object(staging / PLAN):
-        text = json.dumps(plan | {_KEY: files_in(staging)}, separators=(",", ":"))
+        files = {name: staging / name for name in files_in(staging)}
+        listing = {
+            "files": [*files],
+            "sizes": {name: file.stat().st_size for name, file in files.items() if name != PLAN},
+            "readmes": {name: _text(file) for name, file in files.items() if file.name == README},
+        }
+        text = json.dumps(plan | listing, separators=(",", ":"))
         (staging / PLAN).write_text(text + "\n", encoding="utf-8")
 
 
 def own_files(folder: Path) -> set[str]:
-    """Return the relative paths of the files in this resolved folder that an earlier save wrote."""
-    if not is_result(folder):
+    """Return the relative paths of the files in this resolved folder that an earlier save wrote.
+
+    A README that has been edited since is the user's.
+    """
+    if not (folder / PLAN).is_file():
         return set()
-    listed = _json_object(folder / PLAN).get(_KEY)
-    names = listed if isinstance(listed, list) else []
-    return {PLAN, WEIGHTS, *(name for name in names if _is_file_inside(folder, name))}
+    plan = _json_object(folder / PLAN)
+    listed = plan["files"] if isinstance(plan.get("files"), list) else [WEIGHTS]
+    names = (name for name in listed if _is_file_inside(folder, name))
+    return {PLAN, *(name for name in names if not _is_edited(folder, name, plan))}
+
+
+def damaged_file(folder: Path) -> Path | None:
+    """Return a file of a saved result that is missing, or shorter than it was written."""
+    if not (plan := _json_object(folder / PLAN)):
+        return folder / PLAN
+    for name, size in _entries(plan, "sizes").items():
+        if not (file := folder / name).is_file():
+            return file
+        if file.stat().st_size < size and not _is_edited(folder, name, plan):
+            return file
+    return None
+
+
+def require_whole(folder: Path) -> None:
+    if file := damaged_file(folder):
+        raise SecateursError(f"'{file}' is missing or damaged. Run explore again to remake it.")
 
 
 def remove_files(folder: Path, names: Iterable[str]) -> None:
@@ -44,6 +67,23 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
         for parent in Path(name).parents[:-1]:
             with suppress(OSError):
                 (folder / parent).rmdir()
+
+
+def _is_edited(folder: Path, name: str, plan: dict[str, Any]) -> bool:
+    """Whether this is a README that may hold the user's work. Version 0.2 kept no copy of it."""
+    if Path(name).name != README:
+        return False
+    written, found = str(_entries(plan, "readmes").get(name, "")), _text(folder / name)
+    is_truncated = written.startswith(found) and not found.endswith("\n")
+    return found != written and not is_truncated
+
+
+def _text(file: Path) -> str:
+    return file.read_text(encoding="utf-8", errors="replace")
+
+
+def _entries(plan: dict[str, Any], key: str) -> dict[str, Any]:
+    return plan[key] if isinstance(plan.get(key), dict) else {}
 
 
 def _is_file_inside(folder: Path, name: Any) -> bool:

@@ -130,8 +130,8 @@ def _avoid_users_files(staging: Path, folder: Path, warn: Callable[[str], None])
             (staging / entry).rename(staging / subfolder / entry)
         for entry in users:
             warn(
-                f"'{folder / entry}' was not written by secateurs, so it stays, although it may "
-                "not describe this result."
+                f"'{folder / entry}' was not written by secateurs or may have been edited, so it "
+                "stays, although it may not describe this result."
                 + (f" The result's own is in '{folder / subfolder}'." if entry in displaced else "")
             )
     write_file_list(staging)

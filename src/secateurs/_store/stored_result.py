@@ -13,6 +13,7 @@ from secateurs._data.scratch import Scratch
 from secateurs._report.report import Report, figures_of
 from secateurs._runtimes.protocol import Artifact
 from secateurs._store import folder, plan_file
+from secateurs._store.file_list import require_whole
 from secateurs._store.load import rebuilt
 from secateurs._store.result import Result
 
@@ -54,6 +55,7 @@ class StoredResult(Result):
         Result.save(self if "model" in vars(self) else self._opened(), path, **options)
 
     def _opened(self) -> Result:
+        require_whole(self._path)
         original, tokenizer = self._origin.original, self._origin.tokenizer
         model = rebuilt(self._path, original.model, plan_file.attached(original.model))
         self._origin.place(model)

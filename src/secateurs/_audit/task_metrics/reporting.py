@@ -98,7 +98,7 @@ def _task_verdict(recorder: TaskRecorder, asked: AuditOptions) -> Figures:
     name, paired = definition.name, score.paired
     verdict = verdict_figures(name, paired, asked.max_drop)
     if recorder.is_broken or score.unseen_harm:
-        verdict = replace(verdict, verdict="fail", examples_needed=None)
+        verdict = replace(verdict, verdict="fail", best_verdict="fail", examples_needed=None)
     details = Figures(
         task=definition.task,
         labelled=recorder.is_labelled,

@@ -54,7 +54,7 @@ class FileDataset:
     def subgroups(self) -> list[str] | None:
         if self.columns.subgroup is None:
             return None
-        groups = [str(cell) for _, (cell,) in self.table.rows([self.columns.subgroup])]
+        groups = self.table.groups(self.columns.subgroup)
         return groups if self.sampled is None else [groups[n] for n, _ in self._sampled_rows()]
 
     def _sampled_rows(self) -> Iterable[tuple[int, Row]]:

@@ -21,6 +21,7 @@ from secateurs._inputs.files.table import IMAGE_ENDINGS, Row, Table, file_in
 from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
+_MOST_ELONGATED = 500  # Resizing a thinner image can take gigabytes.
 
 
 def is_image_file(cell: Any) -> bool:
@@ -38,6 +39,9 @@ def image_encoder(
 ) -> Callable[[list[Row]], Any]:
     """Return a function from rows to a batch of images. Paths count from the table's folder."""
     transform, folder = as_pixels(preprocessing), table.path.parent
+    resizes = (
+        preprocessing.processor is not None or (preprocessing.image or ImageTransform()).resize
+    )
     first: list[tuple[str, torch.Size]] = []
 
     @cache
@@ -48,11 +52,16 @@ def image_encoder(
     def encode_one(location: str, cell: Any) -> Tensor:
         decoded = _decode(location, cell, folder)
         image = decoded.image
+        if resizes and max(image.size) > _MOST_ELONGATED * min(image.size):
+            raise SecateursError(
+                f"{location} is {image.width:,} by {image.height:,} pixels. An image to be resized "
+                f"may be at most {_MOST_ELONGATED} times as long as it is wide. Crop or remove it."
+            )
         if decoded.depth:
             image = to_8_bits(decoded, preprocessing.pixel_max or white_level(decoded.depth))
         try:
             pixels = transform(image)
-        except (TypeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             raise SecateursError(f"{location} cannot be used ({summarise(error)}).") from error
         first[:] = first or [(location, pixels.shape)]
         first_location, first_shape = first[0]

@@ -13,7 +13,7 @@ from secateurs._inputs.models.preprocessing import Preprocessing
 
 IGNORED_LABEL = -100
 WINDOWS_PER_PASSAGE = 4
-_CHARACTERS_PER_TOKEN = 4
+_CHARACTERS_PER_TOKEN, _MOST_CHARACTERS_PER_TOKEN = 4, 100
 
 
 def tokenize(preprocessing: Preprocessing, rows: list[Row]) -> Any:
@@ -21,10 +21,13 @@ def tokenize(preprocessing: Preprocessing, rows: list[Row]) -> Any:
     tokenizer = preprocessing.processor
     is_split = isinstance(rows[0][1][0], list)
     prefix = " " if is_split and needs_prefix_space(tokenizer) else ""
-    texts = (
-        [_words(location, cell, prefix) if is_split else text_in(location, cell) for cell in cells]
-        for location, cells in rows
-    )
+
+    def read(location: str, cell: Any) -> Any:
+        if is_split:
+            return _words(location, cell, prefix)
+        return clipped(text_in(location, cell), tokenizer, preprocessing.max_length)
+
+    texts = ([read(location, cell) for cell in cells] for location, cells in rows)
     return tokenizer(
         *map(list, zip(*texts, strict=True)),
         is_split_into_words=is_split,
@@ -33,6 +36,12 @@ def tokenize(preprocessing: Preprocessing, rows: list[Row]) -> Any:
         max_length=preprocessing.max_length,
         return_tensors="pt",
     )
+
+
+def clipped(text: str, tokenizer: Any, max_length: int | None) -> str:
+    """Cut off what truncation is sure to drop. A tokenizer takes over 100 bytes a character."""
+    most = _MOST_CHARACTERS_PER_TOKEN * (max_length or tokenizer.model_max_length)
+    return text[-most:] if tokenizer.truncation_side == "left" else text[:most]
 
 
 def needs_prefix_space(tokenizer: Any) -> bool:

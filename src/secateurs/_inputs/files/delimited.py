@@ -8,18 +8,24 @@ from itertools import islice
 from pathlib import Path
 
 from secateurs._errors import SecateursError
-from secateurs._inputs.files.header import ROWS_SEARCHED, has_usual_name, table_with_header
+from secateurs._inputs.files.header import (
+    ROWS_SEARCHED,
+    has_usual_name,
+    header_of_two_rows,
+    table_with_header,
+)
 from secateurs._inputs.files.table import Row, Table, at_line, lines, listed, no_examples
 
 _SEPARATORS = "\t,;|"
 _LONGEST_CELL = 10_000_000
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
+_THOUSANDS_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
 
 
 @dataclass(frozen=True)
 class _Layout:
-    above: int  # the number of lines above the header
+    above: int  # the number of lines above the header's last
     separator: str
     header: list[str]
     quotes_are_text: bool = False
@@ -36,17 +42,10 @@ def open_delimited(path: Path) -> Table:
 
 def _find_header(path: Path) -> _Layout:
     """Find the separator, and the first line with as many names as those below it have cells."""
-    start = list(islice(lines(path), ROWS_SEARCHED))
-    for number, line in enumerate(start, 1):
-        if len(line) > _LONGEST_CELL:
-            raise SecateursError(
-                f"{at_line(path, number)} has over {_LONGEST_CELL:,} characters, too many for a "
-                "CSV file. Save the data as JSON Lines, Parquet or NumPy arrays."
-            )
+    start = list(islice(lines(path, _LONGEST_CELL), ROWS_SEARCHED))
     likely, fallbacks = [], []  # each layout behind a key by which the best sorts first
     for separator in _SEPARATORS:
-        rows = [(n, _split(line, separator)) for n, line in enumerate(start)]
-        rows = [(n, cells) for n, cells in rows if any(cells) and not _is_comment(start[n])]
+        rows = _filled_rows(start, separator)
         for index, (number, cells) in enumerate(rows):
             same_width = [len(each) == len(cells) for _, each in rows[index + 1 :]]
             names, layout = [*filter(None, cells)], _Layout(number, separator, cells)
@@ -56,11 +55,18 @@ def _find_header(path: Path) -> _Layout:
             fallbacks.append(((number, -len(names)), layout))
     if not fallbacks:
         raise no_examples(path)
-    return min(likely or fallbacks, key=lambda each: each[0])[1]
+    best = min(likely or fallbacks, key=lambda each: each[0])[1]
+    below = [row for row in _filled_rows(start, best.separator) if row[0] > best.above]
+    joined = header_of_two_rows(best.header, [cells for _, cells in below])
+    return _Layout(below[0][0], best.separator, joined) if joined else best
 
 
-def _is_comment(line: str) -> bool:
-    return line.startswith(("# ", "sep="))
+def _filled_rows(start: list[str], separator: str) -> list[tuple[int, list[str]]]:
+    """Split the file's first lines, and return all but comments and empty ones, by index."""
+    rows = ((n, _split(line, separator)) for n, line in enumerate(start))
+    return [
+        (n, cells) for n, cells in rows if any(cells) and not start[n].startswith(("# ", "sep="))
+    ]
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -90,6 +96,7 @@ def _rows(path: Path, layout: _Layout) -> Iterator[Row]:
         strict=True,
     )
     width = max(index + 1 for index, name in enumerate(layout.header) if name)
+    has_decimal_commas, unclear = False, None
     while True:
         location = at_line(path, layout.above + 2 + reader.line_num)
         try:
@@ -110,5 +117,13 @@ def _rows(path: Path, layout: _Layout) -> Iterator[Row]:
                 f"separator {layout.separator!r}."
             )
         if layout.separator == ";":
-            cells = [c.replace(",", ".") if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
-        yield location, cells
+            if grouped := next(filter(_THOUSANDS_POINTS.fullmatch, cells), None):
+                unclear = unclear or f"{location} has {grouped}"
+            pointed = [c.replace(",", ".") if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
+            has_decimal_commas, cells = has_decimal_commas or pointed != cells, pointed
+            if has_decimal_commas and unclear:
+                raise SecateursError(
+                    f"{unclear}, but other numbers have a decimal comma, so its point may separate "
+                    "thousands. Save the numbers without thousands separators."
+                )
+        yield location, cells[:width]

@@ -1,16 +1,23 @@
-"""Excel workbooks. A sheet gives the same cells as its export to CSV."""
+"""Excel workbooks. A sheet gives the same cells as its export to CSV, but for merged ones."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import iterparse
 
 from secateurs._errors import SecateursError, summarise
 from secateurs._extras import optional
-from secateurs._inputs.files.header import ROWS_SEARCHED, has_usual_name, table_with_header
+from secateurs._inputs.files.header import (
+    ROWS_SEARCHED,
+    has_usual_name,
+    header_of_two_rows,
+    table_with_header,
+)
 from secateurs._inputs.files.table import Row, Table, listed, no_examples
 
 
@@ -24,14 +31,37 @@ class _SheetHeader:
 def open_workbook(path: Path) -> Table:
     header = _choose_sheet(path)
     location = f"'{path}', sheet '{header.sheet}', row"
+    with _opened(path) as workbook:
+        merges, width = _merged_ranges(workbook[header.sheet]), len(header.cells)
 
     def rows() -> Iterator[Row]:
+        merged: list[tuple[Any, str]] = []  # the ranges that reach this row, and their values
         with _opened(path) as workbook:
             for number, cells in _filled_rows(workbook[header.sheet]):
-                if number > header.row_number and cells != header.cells:
-                    yield f"{location} {number}", cells + [""] * (len(header.cells) - len(cells))
+                if number <= header.row_number or cells == header.cells:
+                    continue
+                cells = (cells + [""] * width)[:width]
+                merged = [(area, value) for area, value in merged if area.max_row >= number]
+                starting = (area for area in merges.get(number, ()) if area.min_col <= width)
+                merged += [(area, cells[area.min_col - 1]) for area in starting]
+                for area, value in merged:
+                    for column in range(area.min_col - 1, min(area.max_col, width)):
+                        cells[column] = value
+                yield f"{location} {number}", cells
 
     return table_with_header(path, header.cells, f"{location} {header.row_number}", rows)
+
+
+def _merged_ranges(sheet: Any) -> dict[int, list[Any]]:
+    """List them by their first row. openpyxl does so only for a sheet that it holds in memory."""
+    ranges, cell_range = defaultdict(list), optional("openpyxl.worksheet.cell_range")
+    with sheet._get_source() as xml:
+        for _, element in iterparse(xml):
+            if element.tag.endswith("}mergeCell"):
+                area = cell_range.CellRange(element.get("ref"))
+                ranges[area.min_row].append(area)
+            element.clear()
+    return ranges
 
 
 def _choose_sheet(path: Path) -> _SheetHeader:
@@ -59,6 +89,8 @@ def _find_header(sheet: Any) -> _SheetHeader | None:
         covers_most = 2 * sum(width <= len(cells) for width in widths) > len(widths)
         is_title = sum(map(bool, cells)) == 1 and sum(map(bool, rows[index + 1][1])) > 1
         if has_usual_name(cells) or (covers_most and not is_title):
+            if joined := header_of_two_rows(cells, [below for _, below in rows[index + 1 :]]):
+                return _SheetHeader(sheet.title, rows[index + 1][0], joined)
             return _SheetHeader(sheet.title, number, cells)
     return None
 

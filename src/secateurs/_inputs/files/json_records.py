@@ -42,10 +42,12 @@ def open_json(path: Path) -> Table:
 
 
 def _is_json_lines(path: Path) -> bool:
-    start = [line.strip() for line in islice(filter(str.strip, lines(path)), 2)]
+    may_be_document = ".json" in (suffix.lower() for suffix in path.suffixes)
+    every_line = lines(path, longest=None) if may_be_document else lines(path)
+    start = [line.strip() for line in islice(filter(str.strip, every_line), 2)]
     if not start:
         raise no_examples(path)
-    if len(start) == 1 and ".json" in (suffix.lower() for suffix in path.suffixes):
+    if len(start) == 1 and may_be_document:
         return False
     return start[0].startswith("{") and (start[0].endswith("}") or start[-1].endswith("}"))
 
@@ -61,7 +63,7 @@ def _parsed_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads("".join(lines(path)))
+        return json.loads("".join(lines(path, longest=None)))
     except json.JSONDecodeError as error:
         location = f"{at_line(path, error.lineno)}, column {error.colno}"
         raise SecateursError(f"{location} is not valid JSON ({error.msg}).") from error

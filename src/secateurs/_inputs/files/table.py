@@ -2,11 +2,13 @@
 
 import gzip
 import io
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -19,6 +21,7 @@ IMAGE_ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".webp", ".avif"),
     *(".tif", ".tiff", ".tga", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
+_LONGEST_LINE = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,19 @@ class Table:
             return dict(zip(columns, cells, strict=False))
         raise no_examples(self.path)
 
+    def groups(self, column: str) -> list[str]:
+        """Return each row's group or query. Blank cells would become one group of their own."""
+        found = []
+        for location, (cell,) in self.rows([column]):
+            is_missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
+            if is_missing or not str(cell).strip():
+                raise SecateursError(
+                    f"{location} has nothing in '{column}', which says what the row belongs to. "
+                    "Give every row a value there, also where it repeats the one above."
+                )
+            found.append(str(cell))
+        return found
+
     def find(self, *names: str) -> str | None:
         """Return the column with the first of these names that occurs, in any spelling."""
         by_key = {name_key(column): column for column in self.columns}
@@ -56,10 +72,17 @@ def reading(path: Path) -> Iterator[None]:
         raise SecateursError(f"'{path}' cannot be read ({summarise(error)}).") from error
 
 
-def lines(path: Path) -> Iterator[str]:
+def lines(path: Path, longest: int | None = _LONGEST_LINE) -> Iterator[str]:
+    """Yield a text file's lines, and refuse an overlong one before all of it is in memory."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
+        read_line = partial(file.readline, longest + 2 if longest else -1)
+        for number, line in enumerate(iter(read_line, ""), 1):
+            if longest and len(line) - line.endswith("\n") > longest:
+                raise SecateursError(
+                    f"{at_line(path, number)} has over {longest:,} characters. Break it into "
+                    "several lines or examples, or save the data as Parquet or NumPy arrays."
+                )
             if re.search("[\0\udc80-\udcff]", line):
                 raise SecateursError(f"{at_line(path, number)} is not UTF-8. Save it as UTF-8.")
             yield line

@@ -30,7 +30,10 @@ class TextPairs(FileDataset):
         return self  # a sample of rows would tear the queries apart
 
     def queries(self) -> list[str] | None:
-        return [str(cell) for _, (cell,) in self.table.rows([self.query])] if self.query else None
+        if self.query is None:
+            return None
+        self.table.groups(self.columns.inputs[0])  # The query's text may not be blank either.
+        return self.table.groups(self.query)
 
     def texts_and_labels(self) -> Any:
         rows = self.table.rows(self.columns.inputs)

@@ -232,7 +232,7 @@ def test_a_small_regression_target_is_not_lost_beside_a_large_one():
 def test_unlabelled_scores_fail_when_their_level_is_lost_but_logits_do_not():
     logits = torch.randn(400, 5)
     assert figures_of(logits.sigmoid(), 0.05 * logits.sigmoid()).verdict == "fail"
-    assert figures_of(logits, 0.05 * logits).verdict == "pass"
+    assert figures_of({"logits": logits}, {"logits": 0.05 * logits}).verdict == "pass"
     assert figures_of(logits.softmax(1), logits).verdict == "pass"
 
 

@@ -28,13 +28,16 @@ from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward, as_call
 from secateurs._data.isolation import isolated
 from secateurs._data.sources import is_shuffled
-from secateurs._errors import SecateursError, option, require_integer, require_number
+from secateurs._errors import SecateursError, can_pass, option, require_integer, require_number
+from secateurs._inputs.examples.batches import data_notes
+from secateurs._inputs.rereading import for_candidate, rereader, saved_tokenizer
 from secateurs._inputs.task_data import checked_tokenizer, read_task_data
+from secateurs._inputs.tokenized import TokenizedTexts
 from secateurs._progress import Progress
 from secateurs._report.figures import Figures, merged
 from secateurs._report.report import Report
 from secateurs._runtimes.registry import generating_target
-from secateurs._runtimes.target import Target, as_own_target
+from secateurs._runtimes.target import Target, as_own_target, require_no_prompt
 
 _SHARE_FOR_TIMING = 0.03  # of the time that the comparison took
 
@@ -78,7 +81,8 @@ def audit(
         max_drop: The most that the metric may worsen for the verdict "pass", in its own units.
         queries: Each example's query, for the ranking metrics "mrr" and "ndcg@10".
         tokenizer: A Hugging Face tokenizer. `data` may then be texts, pairs of texts, or
-            `(texts, labels)`. The metric "wer" decodes with it.
+            `(texts, labels)`. The metric "wer" decodes with it. The candidate reads the texts with
+            the second of a pair of tokenizers, or else with the one in its saved folder.
         subgroups: One value for each example, or a mapping or data frame of such columns.
         class_names: A list in the order of the classes, or a mapping from their numbers.
         ood_data: Inputs of a kind that the models were not made for, to see if they can tell.
@@ -117,6 +121,9 @@ def audit(
                 shown,
             )
     check_metric(metric)
+    require_no_prompt(target)
+    is_pair = isinstance(tokenizer, tuple) and len(tokenizer) == 2
+    tokenizer, own_tokenizer = tokenizer if is_pair else (tokenizer, None)
     if ece not in ESTIMATORS:
         raise SecateursError(f"ece must be one of {', '.join(ESTIMATORS)}, but got {ece!r}.")
     task, wanted = task_named(task), read_checks(checks, ood_data is not None)
@@ -129,7 +136,7 @@ def audit(
         read_shown(show_examples),
         seed,
     )
-    data_notes = _check_order(data, asked)
+    notes = [*_check_order(data, asked), *data_notes(data)]
     shown = Progress(progress)
     with shown.never_silent(), isolated(seed):
         subjects = open_subjects(original, candidate, forward, target)
@@ -142,16 +149,24 @@ def audit(
             tokenizer,
             asked.class_names,
         )
+        if asked.shown and task_data.scoring:
+            task_data.scoring.require_examples_to_show()
         data, unpack, asked = task_data.data, task_data.unpack, task_data.for_rows(asked)
         if callable(metric):
             data = list(data) if isinstance(data, Iterator) else data
+        if isinstance(data, TokenizedTexts):
+            own_tokenizer = checked_tokenizer(own_tokenizer) or saved_tokenizer(candidate)
+        elif own_tokenizer:
+            raise SecateursError("Two tokenizers need the raw texts as data, not their ids.")
+        own_data = for_candidate(data, own_tokenizer, subjects[1])
+        reread = None if unpack else rereader(data, own_data)
         try:
-            feed = open_audit_data(data, subjects, unpack, "data", keep=bool(wanted), seed=seed)
+            feed = open_audit_data(data, subjects, unpack, "data", bool(wanted), seed, reread)
         except SecateursError as error:
             if not callable(metric) or asked.subgroups or wanted:
                 raise
             note = f"Only your metric was measured, because the models could not read data. {error}"
-            own = _by_function(metric, subjects, data, None, asked, shown)
+            own = _by_function(metric, subjects, data, None, asked, shown, own_data)
             return Report(merged(own, Figures(harmed_classes=(), notes=(note,))))
         if feed.count is not None:
             require_one_each(asked.subgroups, feed.count)
@@ -159,8 +174,9 @@ def audit(
                 task_data.scoring.require_queries_for(feed.count)
         ood_batches = None
         if ood_data is not None:
+            reread = rereader(ood_data, for_candidate(ood_data))
             ood_batches = open_audit_data(
-                ood_data, subjects, unpack, "ood_data", keep=True, seed=seed
+                ood_data, subjects, unpack, "ood_data", True, seed, reread
             )
         timed = feed.example(target.batch_size if target else 1)
         if target is not None and target.inputs is not None:
@@ -171,17 +187,18 @@ def audit(
         batches = feed.batches
         if feed.source.divisible:
             batches, batch_notes = fix_batch_size(subjects, batches, timed.size)
-            data_notes += batch_notes
+            notes += batch_notes
         batches = shown.over(batches, "Comparing the two models")
         is_lenient = callable(metric) and not asked.subgroups
         compare = partial(compare_leniently if is_lenient else compare_strictly, task=task)
         quality, measurements = compare_with_task_metric(
             task_data.scoring, subjects[0], subjects[1], batches, asked, compare
         )
+        _require_used(asked, quality)
         seconds = _SHARE_FOR_TIMING * (time.perf_counter() - start)
-        parts = [quality, Figures(notes=tuple(data_notes))]
+        parts = [quality, Figures(notes=tuple(notes))]
         if callable(metric):
-            parts.append(_by_function(metric, subjects, data, feed, asked, shown))
+            parts.append(_by_function(metric, subjects, data, feed, asked, shown, own_data))
         shown.say("Measuring the costs")
         parts.append(audit_costs(subjects, timed, target, seconds))
         setting = CheckContext(
@@ -201,6 +218,15 @@ def _check_order(data: Any, asked: AuditOptions) -> list[str]:
     return ["The loader shuffles, so an example's index is only its place in this one reading."]
 
 
+def _require_used(asked: AuditOptions, quality: Figures) -> None:
+    if asked.ece != AuditOptions.ece and not quality.calibration:
+        raise SecateursError("ece= needs scores of classes and their labels. Leave it out.")
+    # The command line passes a model's own class names, which the user did not ask for.
+    has_no_classes = quality.task in ("regression", "embeddings")
+    if asked.class_names and has_no_classes and can_pass("class_names"):
+        raise SecateursError(f"class_names= does not apply to {quality.task}. Leave it out.")
+
+
 def _by_function(
     metric: MetricFunction,
     subjects: list[Subject],
@@ -208,6 +234,7 @@ def _by_function(
     feed: AuditData | None,
     asked: AuditOptions,
     progress: Progress,
+    own_data: Any,
 ) -> Figures:
     progress.say("Calling the metric function")
     like = None
@@ -215,4 +242,4 @@ def _by_function(
         module = next(each for each in subjects if not each.is_file)
         like = module.adapted(feed.example(1)).fresh().apply(module.module)
     models = [partial(each.disposable, like) for each in subjects]
-    return function_figures(metric, models, data, asked)
+    return function_figures(metric, models, data, asked, own_data=own_data)

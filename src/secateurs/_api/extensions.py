@@ -68,7 +68,7 @@ class Extensions:
     def keep_for_rollouts(self, given: UserData, read: Reader) -> UserData:
         """Hold out the report's examples first, since rollouts use all the others again."""
         if self._collect and given.evaluation is None:
-            held, rest = split(given.calibration, HELD_OUT, self._seed)
+            held, rest = split(given.calibration, HELD_OUT, self._seed, read.required_arguments())
             given = replace(given, calibration=rest, evaluation=held)
         if self._collect:
             self._rollouts = Rollouts(self._collect, read, self._seed, (given.calibration,))

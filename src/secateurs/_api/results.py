@@ -1,6 +1,7 @@
 """The last stage of `shrink` and `explore`: auditing a candidate, and making the result of it."""
 
 import math
+import warnings
 
 from secateurs._api.job import Job
 from secateurs._audit.costs.timed import timing_figures
@@ -9,7 +10,7 @@ from secateurs._errors import BudgetError, option, worded
 from secateurs._report.figures import Figures, FrontierPoint, ModelFigures, merged
 from secateurs._report.harm import is_ruinous
 from secateurs._report.numbers import verdict_format
-from secateurs._report.worst_group import ENOUGH_TO_COUNT, worst_group
+from secateurs._report.worst_group import with_group_budget, worst_group
 from secateurs._search.budget import MACS, PARAMS, Budget
 from secateurs._search.search import Found
 from secateurs._search.trials import Trial, Trials
@@ -58,15 +59,18 @@ def best_result(job: Job, trials: Trials, found: Found) -> Result:
         budget=budget.given,
         budget_met=not misses,
         ruinous=is_ruinous(figures) if budget.max_drop is None else None,
-        notes=(*notes, *_group_notes(figures, budget)),
+        notes=(*notes,),
     )
     assert trial.candidate is not None
-    result = job.result(trial.candidate, figures := merged(figures, asked))
+    figures = with_group_budget(merged(figures, asked), budget.max_drop)
+    result = job.result(trial.candidate, figures)
     if misses:
         advice = job.advice_on_size() if "size_mb" in misses else ""
         raise BudgetError(
             _explanation(budget, misses, "auto" in job.options.method_names) + advice, result
         )
+    if not figures.budget_met:
+        warnings.warn(figures.notes[-1], stacklevel=2)
     return result
 
 
@@ -126,20 +130,6 @@ def _drop(figures: Figures) -> float:
     if figures.expected_drop is not None and figures.verdict != "fail":
         drop = min(drop, figures.expected_drop)
     return max(drop, worst[1]) if (worst := worst_group(figures.subgroups)) else drop
-
-
-def _group_notes(figures: Figures, budget: Budget) -> tuple[str, ...]:
-    if budget.max_drop is None or not (worst := worst_group(figures.subgroups)):
-        return ()
-    sizes = [group.examples for column in figures.subgroups or () for group in column.groups]
-    note = f"The budget's drop also applies to each group. The worst is {worst[0]}."
-    if small := sum(each < ENOUGH_TO_COUNT for each in sizes):
-        note += (
-            f" Of the {len(sizes)} groups, {small} have under {ENOUGH_TO_COUNT} examples. Those "
-            "count only if their whole interval is beyond the limit, so a real drop there may go "
-            "unseen."
-        )
-    return (note,)
 
 
 def _explanation(budget: Budget, misses: dict[str, float], is_auto: bool) -> str:

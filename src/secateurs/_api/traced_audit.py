@@ -1,15 +1,21 @@
 """Judging a traced model's candidates on the held-out examples: for the search, and the report."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 from secateurs._api.job import Options
 from secateurs._audit.batch_size import batch_size_notes
 from secateurs._audit.comparison import function_figures
 from secateurs._audit.costs.layers import layer_figures
-from secateurs._audit.drop import Drop, as_drop, measure_drop
+from secateurs._audit.drop import Drop, as_drop, measure_drop, metric_name
 from secateurs._audit.expected_drop import steadier_drop
 from secateurs._audit.findings.quality import MAX_DROP, AuditOptions
 from secateurs._audit.held_out import HeldOut
+from secateurs._audit.outputs.measurements import measure_outputs
+from secateurs._audit.outputs.pairing import Pairing
+from secateurs._audit.own_inputs import Reread, own_outputs, with_rereading
 from secateurs._audit.own_metric import (
     MOST_CALLS,
     MetricFunction,
@@ -17,10 +23,14 @@ from secateurs._audit.own_metric import (
     function_name,
 )
 from secateurs._audit.task_metrics.reporting import compare_or_explain
+from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
 from secateurs._data.overlap import OverlapCheck
+from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError
+from secateurs._inputs.rereading import for_candidate, rereader
 from secateurs._methods.baseline import Baseline
+from secateurs._methods.vocabulary.pieces import edited_tokenizer
 from secateurs._report.figures import Figures, merged
 from secateurs._runtimes.protocol import ModuleArtifact
 from secateurs._runtimes.target import torch_threads
@@ -29,6 +39,12 @@ from secateurs._search.space import Candidate
 from secateurs._store.memo import remembering
 
 _SEED = MOST_CALLS  # It follows the report's seeds, so that a metric's episodes are other ones.
+_CHECKED_BATCHES = 16  # on which a metric is tried before the work
+_WITHOUT_TEXTS = (
+    "The raw texts could not be read again, so the figures are for the original ids, where a "
+    "dropped token is read as the longest kept one that it starts with. The saved tokenizer "
+    "spells it out instead."
+)
 
 
 class TracedAudit:
@@ -41,9 +57,15 @@ class TracedAudit:
 
     def require_measurable_drop(self) -> None:
         """Compare the original with itself, so that what would fail at the end fails now."""
-        if self._max_drop is None:
-            return
         metric, outputs = self._deciding, self._expected
+        if self._max_drop is None:
+            if isinstance(metric, str):  # A metric that cannot apply is an error.
+                pairing, first = (
+                    Pairing(outputs, outputs),
+                    islice(self._held_out.batches, _CHECKED_BATCHES),
+                )
+                metric_name(measure_outputs(pairing, first, None, metric), metric)
+            return
         try:
             if callable(metric):
                 models = [self._original.as_module] * 2
@@ -56,7 +78,7 @@ class TracedAudit:
         except SecateursError as error:
             raise SecateursError(f"max_drop cannot be measured. {error}") from error
 
-    def drop(self, artifact: ModuleArtifact) -> Drop:
+    def drop(self, artifact: ModuleArtifact, kept_tokens: tuple[int, ...]) -> Drop:
         data = self._held_out.for_search
         if callable(self._deciding):
             models = [self._original.as_module, artifact.as_module]
@@ -64,12 +86,25 @@ class TracedAudit:
             return as_drop(function_name(self._deciding), paired)
         original = candidate = self._expected
         if artifact is not self._original:
-            candidate = remembering(artifact.predictor(self._divisible))
+            candidate = self._on_own_inputs(remembering(artifact.predictor(self._divisible)))
+        if reread := self._rereader(kept_tokens):
+            data = Spool.of(with_rereading(each, reread) for each in data)
         counted = measure_drop(original, candidate, data, self._deciding, self._held_out.subgroups)
         steadier = steadier_drop(counted, original, candidate, data)
         return replace(steadier, worst_group=counted.worst_group) if steadier else counted
 
-    def figures(self, candidate: Candidate) -> Figures:
+    def _rereader(self, kept_tokens: tuple[int, ...]) -> Reread | None:
+        """After a cut of the vocabulary, the candidate reads with the tokenizer that is saved."""
+        if not kept_tokens:
+            return None
+        tokenizer = edited_tokenizer(self._options.tokenizer, kept_tokens, renumbered=False)
+        return rereader(self._held_out.data, for_candidate(self._held_out.data, tokenizer))
+
+    def _on_own_inputs(self, predict: Predictor) -> Predictor:
+        names = getattr(self._expected(self._original.call), "names", ())
+        return partial(own_outputs, predict, names=names)
+
+    def figures(self, candidate: Candidate, kept_tokens: tuple[int, ...]) -> Figures:
         """What cannot be judged leaves a note."""
         held_out, calibration, options = self._held_out, self._baseline.calibration, self._options
         metric, artifact = held_out.metric, candidate.artifact
@@ -84,15 +119,18 @@ class TracedAudit:
         is_chosen_by_drop = options.budget.wants_fastest or isinstance(
             options.budget, WholeFrontier
         )
-        outputs = remembering(predictor) if is_chosen_by_drop else predictor
+        outputs = self._on_own_inputs(remembering(predictor) if is_chosen_by_drop else predictor)
+        own_inputs = partial(with_rereading, read=(reread := self._rereader(kept_tokens)))
         batches = options.progress.over(held_out.batches, "Comparing the result with the original")
         overlap = OverlapCheck(calibration.batches, self._divisible)
         if held_out.origin != "calibration":  # which has a note of its own
             batches = overlap.counted(batches)
+        batches = map(own_inputs, batches)
         quality = compare_or_explain(held_out.scoring, self._expected, outputs, batches, asked)
         with torch_threads(artifact.target.threads):
             layers = layer_figures(self._original.model, artifact.model, self._original.call)
         notes = (*held_out.notes, *overlap.notes(), *predictor.notes, *self._batch_notes(artifact))
+        notes += (_WITHOUT_TEXTS,) * bool(kept_tokens and (callable(metric) or not reread))
         facts = Figures(
             evaluated_on=held_out.origin,
             calibration_examples=calibration.count,
@@ -102,7 +140,8 @@ class TracedAudit:
         if callable(metric):
             return merged(facts, quality, self._by_function(metric, artifact, asked))
         if is_chosen_by_drop and candidate.config and quality.metric_name == "accuracy":
-            return merged(facts, quality, self._expected_drop(outputs))
+            again = Spool.of(map(own_inputs, held_out.batches)) if reread else held_out.batches
+            return merged(facts, quality, self._expected_drop(outputs, again))
         return merged(facts, quality)
 
     def _by_function(
@@ -118,12 +157,15 @@ class TracedAudit:
                 raise SecateursError(f"max_drop cannot be measured. {error}") from error
             return Figures(notes=(f"The verdict does not rest on your metric. {error}",))
 
-    def _expected_drop(self, candidate: Predictor) -> Figures:
-        counted = measure_drop(self._expected, candidate, self._held_out.batches, "accuracy")
-        if not (found := steadier_drop(counted, self._expected, candidate, self._held_out.batches)):
+    def _expected_drop(self, candidate: Predictor, batches: Iterable[Batch]) -> Figures:
+        counted = measure_drop(self._expected, candidate, batches, "accuracy")
+        if not (found := steadier_drop(counted, self._expected, candidate, batches)):
             return Figures()
         margin = 1.96 * (found.standard_error or 0)
-        interval = max(found.drop - margin, 0), found.drop + margin
+        interval = (
+            max(found.drop - margin, 0),
+            min(found.drop + margin, max(found.original, found.drop)),
+        )
         return Figures(expected_drop=found.drop, expected_drop_interval=interval)
 
     def _batch_notes(self, artifact: ModuleArtifact) -> list[str]:

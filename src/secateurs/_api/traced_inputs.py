@@ -9,7 +9,12 @@ from secateurs._api.analysed import checked_copy
 from secateurs._api.extensions import Extensions
 from secateurs._api.job import Options
 from secateurs._api.memory import batch_size_for, require_memory
-from secateurs._audit.findings.subgroups import Subgroups, read_subgroups, require_one_each
+from secateurs._audit.findings.subgroups import (
+    Subgroups,
+    examples_for_groups,
+    read_subgroups,
+    require_one_each,
+)
 from secateurs._audit.held_out import HeldOut
 from secateurs._data.batches import Batch, Reader
 from secateurs._data.isolation import freeing_copies
@@ -23,11 +28,13 @@ from secateurs._graph.analysis import Analysis, analyse
 from secateurs._graph.experts import with_experts
 from secateurs._graph.onnx.graph import OnnxGraph
 from secateurs._graph.verify.uniform import linked_groups, with_size_fields
+from secateurs._inputs.examples.batches import data_notes
 from secateurs._inputs.for_task import hold_out_for_task, prepare_for_task
 from secateurs._inputs.held_out_groups import halve_by_group
 from secateurs._inputs.user_data import UserData, split_for_metric
 from secateurs._methods.repair import calibration_of
 from secateurs._runtimes.registry import open_file
+from secateurs._runtimes.target import require_no_prompt
 from secateurs._search.budget import Budget
 from secateurs._store.plan_file import attached
 
@@ -37,6 +44,7 @@ def read_inputs(
 ) -> tuple[Analysis, Calibration, HeldOut]:
     given, budget, progress = UserData(data, options.eval_data), options.budget, options.progress
     metric, most, seed = options.metric, options.max_examples, options.seed
+    require_no_prompt(options.target)
     read = Reader(checked_copy(model), options.forward, options.unpack)
     given = extensions.first_rollout(given)
     given, read = prepare_for_task(given, read, metric, options.queries, options.tokenizer)
@@ -50,6 +58,8 @@ def read_inputs(
 
     if isinstance(model, OnnxGraph) and attached(model) is None and options.forward is None:
         model.require_faithful(source.example.call, open_file(model.file))
+    if options.show_examples and given.scoring:
+        given.scoring.require_examples_to_show()
     subgroups = _subgroups(options, given, (evaluation or source).count)
 
     progress.say("Finding the coupled channels")
@@ -63,8 +73,9 @@ def read_inputs(
 
     progress.say("Sampling the examples")
     source = extensions.keep_for_training(source)
-    sample = draw_sample(source, most, evaluation is None, batch_size, seed)
-    notes = list(given.notes)
+    wanted = examples_for_groups(subgroups)
+    sample = draw_sample(source, most, evaluation is None, batch_size, seed, wanted)
+    notes = [*dict.fromkeys((*data_notes(data), *data_notes(options.eval_data))), *given.notes]
     if sample.stopped_early:
         notes.append(
             f"data has no length, so reading stopped after {MOST_EXAMPLES_READ:,} examples or more."
@@ -83,7 +94,7 @@ def read_inputs(
         notes.append("data was too small to set any aside, so these examples also chose the cut.")
     for_function = given.for_metric, given.for_search
     # In these cases they are counted, or read several times.
-    if progress.clock.is_limited or not budget.given or options.tokenizer is not None:
+    if progress.clock.is_limited or not budget.given or metric or options.tokenizer is not None:
         batches = batches if isinstance(batches, Spool) else Spool.of(batches)
     count = (evaluation and evaluation.count) or 0
     count = sum(each.size for each in batches) if isinstance(batches, Spool) else count
@@ -97,6 +108,7 @@ def read_inputs(
         *for_function,
         count,
         subgroups,
+        given.calibration if given.evaluation is None else given.evaluation,
     )
     calibration = calibration_of(sample.calibration, source.divisible, batch_size)
     return analysis, calibration, _split_for_max_drop(held_out, budget, source.divisible)

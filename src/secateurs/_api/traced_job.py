@@ -13,6 +13,7 @@ from secateurs._api.time_plan import TimePlan, thinned
 from secateurs._api.traced_audit import TracedAudit
 from secateurs._api.traced_inputs import read_inputs
 from secateurs._audit.drop import Drop, check_metric
+from secateurs._graph.surgery.token_tables import KeptVocabulary
 from secateurs._methods.baseline import Baseline, build_original
 from secateurs._methods.costs.latency_floor import warn_of_latency_floor
 from secateurs._methods.quantize import Int4
@@ -137,10 +138,14 @@ class TracedJob:
         return trials
 
     def drop(self, candidate: Candidate) -> Drop:
-        return self._audit.drop(candidate.artifact)
+        return self._audit.drop(candidate.artifact, self._kept_tokens(candidate))
 
     def audit(self, candidate: Candidate) -> Figures:
-        return self._audit.figures(candidate)
+        return self._audit.figures(candidate, self._kept_tokens(candidate))
+
+    def _kept_tokens(self, candidate: Candidate) -> tuple[int, ...]:
+        reductions = self._space.edit(candidate.config).reductions if candidate.config else ()
+        return next((each.ids for each in reductions if isinstance(each, KeptVocabulary)), ())
 
     def result(self, candidate: Candidate, figures: Figures) -> Result:
         edit, repaired = self._space.edit(candidate.config), self._space.repaired(candidate.config)

@@ -1,12 +1,13 @@
 """Reading an audit's data in batches whose outputs fit in memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from secateurs._audit.own_inputs import Reread, with_rereading
 from secateurs._audit.subjects import Subject
 from secateurs._data import trees
 from secateurs._data.batches import Batch, Reader, Unpack, rebatched
@@ -47,17 +48,27 @@ class AuditData:
 
 
 def open_audit_data(
-    data: Any, subjects: Sequence[Subject], unpack: Unpack | None, name: str, keep: bool, seed: int
+    data: Any,
+    subjects: Sequence[Subject],
+    unpack: Unpack | None,
+    name: str,
+    keep: bool,
+    seed: int,
+    reread: Reread | None = None,
 ) -> AuditData:
     """Open the argument called `name`. With `keep`, a sample is kept for the checks."""
     # Prefer a module, whose signature names the inputs, and then the widest floating type.
     reading = min(subjects, key=lambda s: (s.is_file, -(s.placement[1] or torch.float32).itemsize))
+    reading = subjects[0] if reread else reading
     read = Reader(reading.module, reading.forward, unpack)
     try:
         source = open_source(data, read, name)
     except SecateursError as error:
         message = str(error).replace("The model", f"The {reading.side}", 1)
         raise SecateursError(message) from error.__cause__
+    if reread:  # The first example alone, so that neither model is timed with more padding.
+        first = Batch(reread(0)[0].call, None, torch.zeros(1, dtype=torch.long))
+        source = replace(source, example=with_rereading(first, reread))
     one = source.example.call.resized(1) if source.divisible else source.example.call
     output_bytes = max(sum(each.nbytes for each in subject(one)) for subject in subjects)
     most = max(1, int(_OUTPUT_BYTES // max(output_bytes, 1)))
@@ -70,7 +81,7 @@ def open_audit_data(
     reservoir, random = Reservoir(_SAMPLE_SIZE), np.random.default_rng(seed)
 
     def sampling() -> Iterator[Batch]:
-        for batch in batches:
+        for batch in (with_rereading(each, reread) for each in batches):
             if keep:
                 keys = random.random(batch.size if source.divisible else 1)
                 reservoir.offer(batch, np.broadcast_to(keys, batch.size))

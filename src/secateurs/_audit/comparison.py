@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -15,7 +16,7 @@ from secateurs._data.calls import Predictor
 from secateurs._errors import SecateursError, option, option_name, worded
 from secateurs._report.figures import Figures, merged
 
-_NEED_NO_LABELS = (None, "agreement", "divergence", "cosine", "recall@10", "output_error")
+_NEED_NO_LABELS = (None, "agreement", "divergence", "cosine", "recall@10", "output_error", "r2")
 
 
 def compare_strictly(
@@ -75,8 +76,12 @@ def function_figures(
     data: Any,
     asked: AuditOptions,
     to_resolve: float | None = None,
+    own_data: Any = None,
 ) -> Figures:
     """The verdict by the user's metric function. `models` make the original and the candidate."""
-    paired = compare_by_function(metric, models, data, asked.seed, to_resolve)
-    figures = verdict_figures(function_name(metric), paired, asked.max_drop)
+    paired = compare_by_function(metric, models, data, asked.seed, to_resolve, own_data)
+    # Named afterwards, since a function need not have the range of a metric of the same name.
+    figures = replace(
+        verdict_figures("", paired, asked.max_drop), metric_name=function_name(metric)
+    )
     return merged(figures, Figures(metric_is_function=True, metric_values=paired.examples))

@@ -23,3 +23,4 @@ class HeldOut:
     for_search: Any  # the part that steers `max_drop`: batches, or the user's own data
     count: int = 0  # of the examples in `batches`, or 0 if that is not known
     subgroups: Subgroups = field(default_factory=dict)  # by each example's `index`
+    data: Any = None  # which `index` counts in, and which may still hold the raw texts

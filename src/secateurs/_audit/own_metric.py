@@ -30,16 +30,18 @@ def compare_by_function(
     data: Any,
     seed: int,
     to_resolve: float | None = None,
+    own_data: Any = None,
 ) -> Paired:
     """Call `metric` on the original and the candidate, which `models` build, and compare them.
 
     A noisy metric is called again with the next seeds, until its standard error is small beside
-    a drop of `to_resolve`.
+    a drop of `to_resolve`. `own_data` is the candidate's, if it reads the data in its own way.
     """
-    runs = [_values_of_both(metric, models, data, seed)]
+    parts = data, data if own_data is None else own_data
+    runs = [_values_of_both(metric, models, parts, seed)]
     paired = _pooled(runs)
     while to_resolve is not None and len(runs) < MOST_CALLS and not _is_precise(paired, to_resolve):
-        again = _values_of_both(metric, models, data, seed + len(runs))
+        again = _values_of_both(metric, models, parts, seed + len(runs))
         # Sorted, because the same values in another order add no information.
         if again.shape != runs[0].shape or (
             len(runs) == 1 and np.allclose(np.sort(again), np.sort(runs[0]), equal_nan=True)
@@ -70,9 +72,12 @@ def _pooled(runs: list[np.ndarray]) -> Paired:
 
 
 def _values_of_both(
-    metric: MetricFunction, models: Sequence[Callable[[], nn.Module]], data: Any, seed: int
+    metric: MetricFunction,
+    models: Sequence[Callable[[], nn.Module]],
+    data: Sequence[Any],
+    seed: int,
 ) -> np.ndarray:
-    before, after = (metric_values(metric, make(), data, seed) for make in models)
+    before, after = (metric_values(metric, models[n](), data[n], seed) for n in (0, 1))
     if not np.isfinite(before).all():
         raise SecateursError("The metric function returned NaN or infinity for the original.")
     if len(before) != len(after):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from secateurs._audit.own_inputs import RereadCall, own_outputs
 from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, checked_outputs
 from secateurs._data.devices import to_working_device
@@ -45,11 +46,15 @@ class Subject:
 
     def adapted(self, call: Call) -> Call:
         """Move a call's inputs to this model's device and floating type."""
+        if isinstance(call, RereadCall):
+            call = call.for_original() if self.side == "original" else call.for_candidate()
         device, dtype = self.placement
         moved = trees.mapped(lambda t: t.to(device, dtype if t.is_floating_point() else None), call)
         return replace(moved, forward=self.forward)
 
     def __call__(self, call: Call) -> list[Tensor]:
+        if isinstance(call, RereadCall) and self.side == "candidate":
+            return own_outputs(self, call)
         try:
             return checked_outputs(self.adapted(call), self.module)
         except SecateursError as error:

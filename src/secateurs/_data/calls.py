@@ -157,7 +157,15 @@ def checked_outputs(call: Call, model: nn.Module) -> list[Tensor]:
             "The model returned no tensor. Say which outputs matter with forward=, "
             "as in forward=lambda model, x: model(x).logits."
         )
+    # A file returns its only output as a bare tensor, but the name tells what that is.
+    if len(outputs) == len(names := output_names(model)) == 1 and call.forward is None:
+        return Outputs.of({names[0]: outputs[0]})
     return outputs
+
+
+def output_names(model: nn.Module) -> list[str]:
+    """The names that a file declares. Those of a module are known only once it has run."""
+    return list(getattr(model, "output_names", None) or ())
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

@@ -31,15 +31,21 @@ class Sample:
     has_repeats: bool = False  # the data repeats examples, so the rest may hold held-out ones
 
 
-def held_out_count(count: int, most: int) -> int:
-    """Return how many of `count` examples to hold out: a fifth, or all that calibration spares."""
-    return min(max(most, _LEAST_HELD_OUT), max(count // 5, count - most))
+def held_out_count(count: int, most: int, wanted: int = 0) -> int:
+    """Return how many of `count` examples to hold out: a fifth, or all that calibration spares.
+
+    If more are `wanted`, they may be up to half.
+    """
+    usual = min(max(most, _LEAST_HELD_OUT), max(count // 5, count - most))
+    return max(usual, min(wanted, count // 2))
 
 
-def draw_sample(source: Source, most: int, hold_out: bool, batch_size: int, seed: int) -> Sample:
+def draw_sample(
+    source: Source, most: int, hold_out: bool, batch_size: int, seed: int, wanted: int = 0
+) -> Sample:
     """Draw at most `most` calibration examples and, if `hold_out`, others for the report."""
     random = np.random.default_rng(seed)
-    most_held = max(most, _LEAST_HELD_OUT) if hold_out else 0
+    most_held = max(most, _LEAST_HELD_OUT, wanted) if hold_out else 0
     stopped_early = False
     if source.count is None:
         reservoir = Reservoir(most + most_held + 1)
@@ -53,7 +59,7 @@ def draw_sample(source: Source, most: int, hold_out: bool, batch_size: int, seed
     else:
         count, keys = source.count, random.random(source.count)
 
-    held = held_out_count(count, most) if hold_out else 0
+    held = held_out_count(count, most, wanted) if hold_out else 0
     ordered = np.append(np.sort(keys), np.inf)
     first_end = max(ordered[min(most, count - held)], np.nextafter(ordered[0], 1))
     second_end = ordered[min(most, count - held) + held]

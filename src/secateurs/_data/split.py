@@ -16,11 +16,12 @@ from secateurs._errors import SecateursError, option
 _ARRAYS = Tensor | np.ndarray
 
 
-def split(data: Any, share: float, seed: int) -> tuple[Any, Any]:
+def split(data: Any, share: float, seed: int, arguments: int = 1) -> tuple[Any, Any]:
     """Return a seeded `share` of the examples, and the rest. Neither part is empty.
 
     An iterable of batches is divided by whole batches, into two lists. Copies of one row, batch or
     text stay in one part. The examples of a `Dataset` are not read to look for copies.
+    `arguments` is how many the model requires, which tells a tuple of inputs from one of batches.
     """
     if isinstance(data, IterableDataset):
         first, second = split(list(data), share, seed)
@@ -31,7 +32,7 @@ def split(data: Any, share: float, seed: int) -> tuple[Any, Any]:
         options = {name: getattr(data, name) for name in ("batch_size", "collate_fn")}
         first, second = split(data.dataset, share, seed)
         return DataLoader(first, **options), DataLoader(second, **options)
-    if _is_table(data):
+    if _is_table(data, arguments):
         count = next((len(a) for _, a in trees.located(data, _ARRAYS) if a.ndim), 0)
         return _parts(count, share, seed, lambda rows: _rows(data, rows, count), _keys(data))
     if isinstance(data, str | bytes | PathLike) or not isinstance(data, Iterable):
@@ -40,7 +41,8 @@ def split(data: Any, share: float, seed: int) -> tuple[Any, Any]:
         )
     items = list(data)
     if len(items) == 1 and trees.tensors(items):
-        first, second = split(tuple(items[0]) if type(items[0]) is list else items[0], share, seed)
+        batch = tuple(items[0]) if type(items[0]) is list else items[0]
+        first, second = split(batch, share, seed, arguments=2)  # Its parts are never batches.
         return [first], [second]
     return _parts(len(items), share, seed, lambda rows: [items[row] for row in rows], _keys(items))
 
@@ -97,13 +99,15 @@ def _covers_its_dataset(loader: DataLoader) -> bool:
     )
 
 
-def _is_table(data: Any) -> bool:
+def _is_table(data: Any, arguments: int) -> bool:
     """Return whether the data is columns with one row for each example, and not batches."""
     if not (isinstance(data, tuple) and data):
         return isinstance(data, _ARRAYS | Mapping)
     if isinstance(data[0], _ARRAYS):
         # Batches of inputs, as from `Tensor.split`, are alike beyond their first axis.
-        return len(data) == 2 or len({np.shape(each)[1:] for each in data}) > 1
+        shapes = {tuple(np.shape(each)) for each in data}
+        are_columns = len(shapes) > len({shape[:1] for shape in shapes}) == 1
+        return len(data) == 2 or arguments > 1 or are_columns
     return len(data) == 2 and not isinstance(data[1], tuple | list | Mapping)
 
 

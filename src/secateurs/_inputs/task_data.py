@@ -10,7 +10,9 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from secateurs._audit.findings.quality import AuditOptions
+from secateurs._audit.findings.subgroups import require_one_each
 from secateurs._audit.task_metrics.choice import TaskScoring, choose_scoring, task_context
+from secateurs._audit.task_metrics.interface import TaskContext
 from secateurs._audit.task_metrics.label_tensors import as_label_tensor
 from secateurs._audit.task_metrics.pair_scores import are_embeddings
 from secateurs._audit.task_metrics.recorder import readable_outputs
@@ -20,7 +22,8 @@ from secateurs._data.models import throwaway
 from secateurs._data.sources import is_shuffled
 from secateurs._errors import SecateursError
 from secateurs._inputs.decoder_inputs import adding_decoder_inputs
-from secateurs._inputs.tokenized import TokenizedTexts, tokenized
+from secateurs._inputs.questions import answers_questions, question_windows
+from secateurs._inputs.tokenized import TokenizedTexts, for_model, tokenized
 
 PAIR_METRICS = ("spearman", "mrr", "ndcg@10")
 
@@ -33,14 +36,16 @@ class TaskData:
     eval_data: Any
     unpack: Unpack | None
     scoring: TaskScoring | None
-    rows: int = 1  # that each of the user's examples became
+    rows: int | list[int] = 1  # that each of the user's examples became
 
     def for_rows(self, asked: AuditOptions) -> AuditOptions:
         """Repeat what the user gave for each example, so that it aligns with the rows."""
+        if isinstance(self.rows, list):
+            require_one_each(asked.subgroups, len(self.rows))
         groups = {name: np.repeat(each, self.rows) for name, each in asked.subgroups.items()}
         shown = asked.shown
         if isinstance(shown, list):
-            shown = [text for text in shown for _ in range(self.rows)]
+            shown = np.repeat(np.array([*map(str, shown)], object), self.rows).tolist()
         return replace(asked, subgroups=groups, shown=shown)
 
 
@@ -63,6 +68,8 @@ def read_task_data(
             "A DataLoader that shuffles cannot be matched with queries. Pass its .dataset, or a "
             "loader with shuffle=False."
         )
+    if tokenizer is not None and answers_questions(model, metric):
+        return _question_data(read, data, eval_data, metric, context)
     parts = [tokenized(each, model, forward, context) for each in (data, eval_data)]
     halved = [_are_embedded_pairs(each, model, forward, metric) for each in parts]
     parts = [part.halves() if halve else part for part, halve in zip(parts, halved, strict=True)]
@@ -78,6 +85,25 @@ def read_task_data(
         if scoring.definition.name == "wer" and tokenizer is not None:
             unpack = adding_decoder_inputs(replace(read, unpack=unpack))
     return TaskData(parts[0], parts[1], unpack, scoring, rows)
+
+
+def _question_data(
+    read: Reader, data: Any, eval_data: Any, metric: Any, context: TaskContext
+) -> TaskData:
+    """Each window of a context becomes an example, and those of one question stay together."""
+    if context.queries is not None:
+        raise SecateursError("Queries are for ranking, but this model answers questions.")
+    parts, judged = [], None
+    for each in (data, eval_data):
+        judged = judged if each is None else question_windows(each, context)
+        pairs = [window[:2] for own in judged or () for window in own] if each is not None else []
+        parts.append(for_model(pairs, None, read.model, read.forward, context) if pairs else each)
+    rows = [*map(len, judged or ())]
+    if judged:
+        windows = [window for own in judged for window in own]
+        context = replace(context, queries=np.arange(len(rows)).repeat(rows), windows=windows)
+    scoring = choose_scoring(metric, read.model, context, embeds_pairs=False)
+    return TaskData(parts[0], parts[1], read.unpack, scoring, rows or 1)
 
 
 def checked_tokenizer(given: Any) -> Any:

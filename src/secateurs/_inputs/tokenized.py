@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
+from secateurs._audit.own_inputs import Example
 from secateurs._audit.task_metrics.interface import TaskContext
 from secateurs._data.calls import Forward, positional_parameters
 from secateurs._errors import SecateursError
@@ -17,7 +18,6 @@ from secateurs._inputs.chats import as_conversation, rendered
 from secateurs._inputs.examples.texts import needs_prefix_space
 from secateurs._runtimes.protocol import FileModule
 
-_LONGEST = 512
 _PADDING_STEP = 8  # texts of similar length get one shape, and so share batches
 _IGNORED = -100
 
@@ -36,9 +36,21 @@ class TokenizedTexts(Dataset):
         return len(self.texts)
 
     def __getitem__(self, index: int) -> Any:
-        text, tokenizer = self.texts[index], self.context.tokenizer
-        positions = getattr(self.context.config, "max_position_embeddings", None) or _LONGEST
-        longest = int(min(_LONGEST, positions, tokenizer.model_max_length))
+        inputs, tokens = self.encoded(index)
+        if self.labels is None:
+            return inputs
+        label = self.labels[index]
+        if isinstance(self.texts[index], list) and isinstance(label, list):
+            return inputs, self._token_labels(index, tokens.word_ids(), label)
+        return inputs, torch.as_tensor(self._number(label))
+
+    def example(self, index: int) -> Example:
+        inputs, tokens = self.encoded(index)
+        return Example.of(default_collate([inputs]), tokens, self.texts[index])
+
+    def encoded(self, index: int) -> tuple[Any, Any]:
+        """Return the model's inputs, and all that the tokenizer gave."""
+        text, tokenizer, longest = self.texts[index], self.context.tokenizer, self.context.longest
         pads = tokenizer.pad_token is not None and "attention_mask" in self.arguments.values()
         if isinstance(text, list) and needs_prefix_space(tokenizer):
             text = [f" {word}" for word in text]
@@ -51,13 +63,7 @@ class TokenizedTexts(Dataset):
             pad_to_multiple_of=_PADDING_STEP if pads and longest % _PADDING_STEP == 0 else None,
         )
         named = {name: torch.tensor(tokens[key]) for key, name in self.arguments.items()}
-        inputs = (named,) if self.as_one_argument else named
-        if self.labels is None:
-            return inputs
-        label = self.labels[index]
-        if isinstance(text, list) and isinstance(label, list):
-            return inputs, self._token_labels(index, tokens.word_ids(), label)
-        return inputs, torch.as_tensor(self._number(label))
+        return (named,) if self.as_one_argument else named, tokens
 
     def halves(self) -> "TokenizedTexts":
         """Each pair as two examples, for a model that embeds one text at a time."""
@@ -88,7 +94,9 @@ class TokenizedTexts(Dataset):
         return self.context.class_names.index(label)
 
 
-def _texts_and_labels(data: Any) -> tuple[list[Any], list[Any] | None] | None:
+def texts_and_labels(
+    data: Any, has_word_labels: bool = True
+) -> tuple[list[Any], list[Any] | None] | None:
     """Read `texts` or `(texts, labels)`. Data of any other form gives None."""
     is_labelled = isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], str)
     given = data[0] if is_labelled else data
@@ -101,7 +109,7 @@ def _texts_and_labels(data: Any) -> tuple[list[Any], list[Any] | None] | None:
     labels = _as_list(data[1]) if is_labelled else None
     if labels is not None and len(labels) != len(texts):
         raise SecateursError(f"There are {len(texts):,} texts, but {len(labels):,} labels.")
-    has_word_labels = labels is not None and isinstance(labels[0], list)
+    has_word_labels &= labels is not None and isinstance(labels[0], list)
     if not has_word_labels and all(not isinstance(t, str) and len(t) == 2 for t in texts):
         return [tuple(pair) for pair in texts], labels
     return [text if isinstance(text, str) else list(text) for text in texts], labels
@@ -109,7 +117,7 @@ def _texts_and_labels(data: Any) -> tuple[list[Any], list[Any] | None] | None:
 
 def _as_list(values: Any) -> list[Any] | None:
     values = values.tolist() if hasattr(values, "tolist") else values
-    return list(values) if isinstance(values, list | tuple) else None
+    return list(values) if isinstance(values, Sequence) and not isinstance(values, str) else None
 
 
 def _is_text(value: Any) -> bool:
@@ -121,13 +129,23 @@ def tokenized(data: Any, model: nn.Module, forward: Forward | None, context: Tas
     """Return texts as a Dataset for this model, and data of any other form as it is."""
     if context.tokenizer is not None and isinstance(data, list):
         data = [_as_text(number, each, context.tokenizer) for number, each in enumerate(data)]
-    if context.tokenizer is None or (found := _texts_and_labels(data)) is None:
+    if context.tokenizer is None or (found := texts_and_labels(data)) is None:
         return data
+    return for_model(*found, model, forward, context)
+
+
+def for_model(
+    texts: Sequence[Any],
+    labels: Any,
+    model: nn.Module,
+    forward: Forward | None,
+    context: TaskContext,
+) -> TokenizedTexts:
     offered = list(context.tokenizer("a"))
     annotations = [str(each.annotation) for each in positional_parameters(model, forward)]
     if len(annotations) == 1 and "dict[" in annotations[0].lower():
-        return TokenizedTexts(*found, context, {name: name for name in offered}, True)
-    return TokenizedTexts(*found, context, _model_arguments(model, forward, offered), False)
+        return TokenizedTexts(texts, labels, context, {name: name for name in offered}, True)
+    return TokenizedTexts(texts, labels, context, _model_arguments(model, forward, offered), False)
 
 
 def _as_text(number: int, example: Any, tokenizer: Any) -> Any:

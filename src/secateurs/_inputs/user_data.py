@@ -34,10 +34,10 @@ def split_for_metric(
     """Hold out data for a metric function, and check that the model or the function reads it."""
     data, held, for_search = given.calibration, given.evaluation, None
     if held is None:
-        held, data = split(data, HELD_OUT, seed)
+        held, data = split(data, HELD_OUT, seed, read.required_arguments())
     held = list(held) if isinstance(held, Iterator) else held
     if budget.wants_fastest:
-        for_search, held = split(held, 0.5, seed)
+        for_search, held = split(held, 0.5, seed, read.required_arguments())
     try:
         with isolated(seed):
             open_source(held, read, "eval_data")

@@ -4,6 +4,7 @@ A signed difference of a metric is always a drop, which is positive when the can
 """
 
 from dataclasses import dataclass
+from math import inf
 
 from secateurs._report.figures import Figures, Interval
 from secateurs._report.tables import count
@@ -15,6 +16,14 @@ class MetricFormat:
     is_percent: bool = False
     lower_is_better: bool = False
     unit: str = ""
+    span: Interval | None = None  # its possible values, unless it is a share or an error
+
+    def possible(self, drops: Interval, original: float) -> Interval:
+        """Cut an interval to the drops from `original` that end at a value the metric can have."""
+        usual = (0, inf) if self.lower_is_better else (0, 1) if self.is_percent else (-inf, inf)
+        sign = 1 if self.lower_is_better else -1
+        least, most = sorted(sign * end - sign * original for end in self.span or usual)
+        return min(max(drops[0], least), most), min(max(drops[1], least), most)
 
     def value(self, number: float | None) -> str:
         if number is None:
@@ -52,18 +61,20 @@ _FORMATS = {
     "top5": MetricFormat("Top-5 accuracy", is_percent=True),
     "f1": MetricFormat("F1", is_percent=True),
     "entity_f1": MetricFormat("Entity F1", is_percent=True),
+    "squad_f1": MetricFormat("Answer F1", is_percent=True),
+    "exact_match": MetricFormat("Exact match", is_percent=True),
     "iou": MetricFormat("IoU", is_percent=True),
     "map": MetricFormat("mAP", is_percent=True),
     "recall@10": MetricFormat("Recall@10", is_percent=True),
     "wer": MetricFormat("Word error rate", is_percent=True, lower_is_better=True),
     "output_error": MetricFormat("Output error", is_percent=True, lower_is_better=True),
-    "mrr": MetricFormat("MRR"),
-    "ndcg@10": MetricFormat("nDCG@10"),
-    "spearman": MetricFormat("Spearman correlation"),
+    "mrr": MetricFormat("MRR", span=(0, 1)),
+    "ndcg@10": MetricFormat("nDCG@10", span=(0, 1)),
+    "spearman": MetricFormat("Spearman correlation", span=(-1, 1)),
     "psnr": MetricFormat("PSNR", unit=" dB"),
-    "r2": MetricFormat("R²"),
-    "cosine": MetricFormat("Cosine"),
-    "perplexity": MetricFormat("Perplexity", lower_is_better=True),
+    "r2": MetricFormat("R²", span=(-inf, 1)),
+    "cosine": MetricFormat("Cosine", span=(-1, 1)),
+    "perplexity": MetricFormat("Perplexity", lower_is_better=True, span=(1, inf)),
     "rmse": MetricFormat("RMSE", lower_is_better=True),
     "mae": MetricFormat("MAE", lower_is_better=True),
     "mse": MetricFormat("MSE", lower_is_better=True),

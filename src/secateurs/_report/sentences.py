@@ -125,7 +125,7 @@ def harm(figures: Figures) -> list[str]:
         if group.harmed
     ]
     kinds = {"classes": classes, "groups": groups}
-    return [f"Harmed {kind}: {_listed(names)}." for kind, names in kinds.items() if names]
+    return [f"Harmed {kind}: {listed(names)}." for kind, names in kinds.items() if names]
 
 
 def facts(figures: Figures) -> list[str]:
@@ -236,13 +236,13 @@ def compression(used: Compression) -> str:
         counts = Counter(used.weight_types.values()).most_common()
         parts.append(f"Matrices: {', '.join(f'{count} in {name}' for name, count in counts)}.")
     if used.float_layers:
-        parts.append(f"Kept in float: {_listed(used.float_layers)}.")
+        parts.append(f"Kept in float: {listed(used.float_layers)}.")
     if used.factored:
         layers = [f"{name} (rank {rank})" for name, rank in used.factored.items()]
-        parts.append(f"Factored: {_listed(layers)}.")
+        parts.append(f"Factored: {listed(layers)}.")
     return " ".join(parts)
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     rest = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -109,6 +109,15 @@ def as_target(given: Any) -> Target:
     return given or Target()
 
 
+def require_no_prompt(target: Target | None) -> None:
+    """Refuse a prompt's length for models that are called, and do not generate."""
+    if target is not None and target.prompt_tokens != Target.prompt_tokens:
+        raise SecateursError(
+            f"{option_name('prompt_tokens')} is for timing generation. Leave it out, or give "
+            f"{option_name('new_tokens')} too."
+        )
+
+
 def as_own_target(given: Any) -> Target:
     """Refuse a profile, for the calls that measure on this machine."""
     if (target := as_target(given)).profile is not None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secateurs._audit.outputs.pairing import main_of
-from secateurs._audit.outputs.tasks import Task, class_axis
+from secateurs._audit.outputs.tasks import Task
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call
 from secateurs._fit.output_loss import mean_squares, without_padding
@@ -63,12 +63,12 @@ def class_logits(
         return None
     labels = None if batch.labels is None else task.decoded(batch.labels).to(teacher.device)
     own, theirs = (
-        _logits(task, each.float(), is_probability, labels)
+        _logits(task, each.float(), is_probability)
         for each, is_probability in zip((student, teacher), task.probabilities[::-1], strict=True)
     )
     shape = theirs.shape[:-1]
     if labels is not None and labels.shape == teacher.shape != shape:
-        labels = labels.argmax(class_axis(task.name, teacher, None))
+        labels = labels.argmax(task.axis)
     if labels is None or labels.numel() != shape.numel():
         labels = torch.full(shape, -1, device=teacher.device)
     labels = labels.reshape(shape).long()
@@ -80,11 +80,11 @@ def class_logits(
     return TrainingLogits(*(rows if used.all() else (each[used] for each in rows)))
 
 
-def _logits(task: Task, output: Tensor, is_probability: bool, labels: Tensor | None) -> Tensor:
+def _logits(task: Task, output: Tensor, is_probability: bool) -> Tensor:
     if task.independent or output.shape[1:].numel() == 1:
         return F.pad((output.logit(1e-6) if is_probability else output)[..., None], (1, 0))
     output = output.clamp_min(1e-12).log() if is_probability else output.clamp_min(-1e4)
-    return output.movedim(class_axis(task.name, output, labels), -1)
+    return output.movedim(task.axis, -1)
 
 
 def class_loss(task: Task, logits: TrainingLogits) -> Tensor:

@@ -12,6 +12,7 @@ from secateurs._audit.audit_data import AuditData
 from secateurs._audit.outputs.logits import as_logits, read_logits
 from secateurs._audit.outputs.pairing import main_of
 from secateurs._audit.outputs.tasks import PairedOutputs, Task
+from secateurs._audit.own_inputs import RereadCall
 from secateurs._audit.subjects import Subject
 from secateurs._data import trees
 from secateurs._data.batches import Batch
@@ -92,6 +93,8 @@ def float_input(call: Call) -> Tensor:
     floating = [each for each in trees.tensors(call) if each.is_floating_point() and each.ndim]
     if not floating:
         raise Inapplicable("the inputs are whole numbers, which cannot be perturbed")
+    if isinstance(call, RereadCall):
+        raise Inapplicable("the models prepare their inputs in different ways")
     return floating[0]
 
 

@@ -11,6 +11,7 @@ from secateurs._audit.metrics.significance import LEVEL, harm_p_value, holm
 from secateurs._audit.outputs.measurements import Measurements
 from secateurs._errors import SecateursError
 from secateurs._report.figures import ClassFigures, Figures
+from secateurs._report.numbers import PERCENT
 
 _BY_TASK = {"multilabel": ("f1", class_f1), "segmentation": ("iou", class_iou)}
 
@@ -58,7 +59,7 @@ def class_figures(measurements: Measurements, names: dict[int, str]) -> Figures:
         low, high = score_interval(worse, better, examples)
     else:
         half = half_width(error, examples, present.sum(0)[classes])
-        low, high = (drop - half).clip(-1), (drop + half).clip(max=1)
+        low, high = drop - half, drop + half
     p_values = holm(harm_p_value(worse, better))
     harmed = (p_values <= LEVEL) & (drop > 0)
     rows = tuple(
@@ -69,7 +70,7 @@ def class_figures(measurements: Measurements, names: dict[int, str]) -> Figures:
             original=before[row],
             candidate=after[row],
             drop=drop[row],
-            drop_interval=(low[row], high[row]),
+            drop_interval=PERCENT.possible((low[row], high[row]), before[row]),
             p_value=p_values[row],
             harmed=harmed[row],
         )

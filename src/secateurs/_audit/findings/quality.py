@@ -27,6 +27,7 @@ from secateurs._report.figures import (
 
 MAX_DROP = 0.01
 _MOST_LISTED = 4
+_ROUNDING = 1e-5  # the squared relative error of 16-bit floats
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class AuditOptions:
 
 def verdict_figures(name: str, paired: Paired, max_drop: float) -> Figures:
     """The verdict on one metric, with the figures that it rests on."""
-    outcome = verdict(paired, max_drop)
+    outcome = verdict(paired := paired.within_range(name), max_drop)
     return Figures(
         verdict=outcome,
         metric_name=name,
@@ -90,6 +91,14 @@ def quality_figures(measurements: Measurements, asked: AuditOptions) -> Figures:
         notes=tuple(_notes(measurements)),
     )
     judged = verdict_figures(name, compared[name], asked.max_drop)
+    if judged.verdict == "pass" and measurements.unseen_error > max(asked.max_drop, _ROUNDING):
+        note = (
+            f"The outputs moved by {measurements.unseen_error**0.5:.1%} in ways that agreement "
+            "cannot see, and nothing shows that they are scores of classes. If they are, pass "
+            f"{option('metric', 'agreement')}. For quantities, such as continuous actions, pass "
+            f"{option('metric', 'r2')}."
+        )
+        judged = replace(judged, verdict="undecided", notes=(note,))
     return merged(
         no_pass_at_chance(judged, chance_warning(measurements, name)),
         general,

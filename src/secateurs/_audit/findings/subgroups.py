@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from secateurs._audit.metrics.fairness import between_group_index
-from secateurs._audit.metrics.named import Columns, Metric
+from secateurs._audit.metrics.named import Columns
 from secateurs._audit.metrics.significance import LEVEL, harm_p_value, holm
 from secateurs._audit.outputs.measurements import Measurements, loss
 from secateurs._errors import SecateursError
 from secateurs._report.figures import BetweenGroupIndex, GroupFigures, GroupRates, SubgroupFigures
 
 MOST_GROUPS = 1000
+_WANTED_EACH, _MOST_HELD_OUT = 1000, 20_000  # examples, of each group and in all
 
 Subgroups = dict[str, np.ndarray]  # by column: each example's group, as text
 
@@ -56,6 +57,14 @@ def require_one_each(subgroups: Subgroups, examples: int) -> None:
             )
 
 
+def examples_for_groups(subgroups: Subgroups) -> int:
+    """How large a random sample must be to judge even the smallest group."""
+    shares = (
+        np.unique(x, return_counts=True)[1].min() / len(x) for x in subgroups.values() if len(x)
+    )
+    return int(min(_WANTED_EACH / min(shares, default=np.inf), _MOST_HELD_OUT))
+
+
 def subgroup_figures(
     measurements: Measurements, subgroups: Subgroups, name: str, on_a_part: bool
 ) -> tuple[SubgroupFigures, ...]:
@@ -64,13 +73,20 @@ def subgroup_figures(
     require_one_each(
         {x: own[:seen] for x, own in subgroups.items()} if on_a_part else subgroups, seen
     )
-    metric = measurements.metric(name)
-    counted = measurements.original[metric.weight] > 0
+    counted = measurements.original[measurements.metric(name).weight] > 0
+
+    def missing(groups: np.ndarray) -> list[GroupFigures]:
+        names = np.setdiff1d(groups, groups[measurements.index]) if on_a_part else ()
+        return [GroupFigures(str(each), 0) for each in names]
+
     return tuple(
         SubgroupFigures(
             column,
             name,
-            _group_figures(measurements, groups[measurements.index], counted, metric),
+            (
+                *_group_figures(measurements, groups[measurements.index], counted, name),
+                *missing(groups),
+            ),
             _inequality(measurements, groups[measurements.index], counted),
         )
         for column, groups in subgroups.items()
@@ -78,7 +94,7 @@ def subgroup_figures(
 
 
 def _group_figures(
-    measurements: Measurements, groups: np.ndarray, counted: np.ndarray, metric: Metric
+    measurements: Measurements, groups: np.ndarray, counted: np.ndarray, metric: str
 ) -> tuple[GroupFigures, ...]:
     sides = measurements.original, measurements.candidate
     harm = loss(measurements.candidate) - loss(measurements.original)
@@ -86,7 +102,7 @@ def _group_figures(
     for group in np.unique(groups[counted]):
         members = np.flatnonzero(counted & (groups == group))
         old, new = ({name: column[members] for name, column in side.items()} for side in sides)
-        paired = metric.compare(old, new)
+        paired = measurements.metric(metric).compare(old, new).within_range(metric)
         tests.append(harm_p_value((harm[members] > 0).sum(), (harm[members] < 0).sum()))
         rates = (
             _rates(measurements, old, paired.original),

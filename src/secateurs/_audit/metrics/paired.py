@@ -10,6 +10,7 @@ from scipy import sparse
 from scipy.special import ndtri, stdtrit
 
 from secateurs._report.figures import Verdict
+from secateurs._report.numbers import metric_format
 
 _GROUPS = 256  # of examples, which the jackknife leaves out in turn
 _RECOMPUTED_GROUPS = 32  # the same, for a metric that must be computed anew each time
@@ -33,6 +34,14 @@ class Paired:
     interval: tuple[float, float] | None = None  # 95%
     bounds: tuple[float, float] | None = None  # each one-sided, at 95%
     flips: tuple[int, int] | None = None  # lost and gained, if each example is right or wrong
+
+    def within_range(self, name: str) -> "Paired":
+        """Cut the intervals to what the metric of this name can be."""
+        if not (self.interval and self.bounds and math.isfinite(self.original)):
+            return self
+        metric = metric_format("accuracy" if self.flips else name)
+        interval, bounds = (metric.possible(x, self.original) for x in (self.interval, self.bounds))
+        return replace(self, interval=interval, bounds=bounds)
 
 
 def score_statistic(lost: Any, gained: Any, count: Any, drop: Any) -> Any:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secateurs._audit.outputs.labels import VOID, are_distributions, is_missing
-from secateurs._audit.outputs.tasks import PairedOutputs, Task, class_axis, token_ids
+from secateurs._audit.outputs.tasks import PairedOutputs, Task, token_ids
 from secateurs._errors import SecateursError, option
 
 _LEAST_PROBABILITY = 1e-12
@@ -28,7 +28,7 @@ class ClassLogits:
     ignored: int = 0  # labels that are marked as missing, apart from those of padding
 
 
-def as_logits(task: Task, output: Tensor, side: int, labels: Tensor | None = None) -> Tensor:
+def as_logits(task: Task, output: Tensor, side: int) -> Tensor:
     """An output as (examples, predictions, classes). `side` is 0 for the original, else 1."""
     if not output.is_floating_point():
         return output.reshape(len(output), -1).long()
@@ -46,16 +46,16 @@ def as_logits(task: Task, output: Tensor, side: int, labels: Tensor | None = Non
         output = output.clamp(min=_LEAST_PROBABILITY).log()
     if task.name == "classification":
         return output.reshape(len(output), 1, -1)
-    output = output.movedim(class_axis(task.name, output, labels), -1)
+    output = output.movedim(task.axis, -1)
     return output.reshape(len(output), -1, output.shape[-1])
 
 
 def read_logits(task: Task, paired: PairedOutputs) -> ClassLogits:
     """Read a batch's main outputs as logits, and its labels as classes."""
     labels, outputs = paired.batch.labels, (paired.original, paired.candidate)
-    if task.name == "segmentation" and labels is not None:
+    if task.name == "segmentation" and task.axis == 1 and labels is not None:
         outputs = _at_size_of(labels, outputs[0]), _at_size_of(labels, outputs[1])
-    logits = as_logits(task, outputs[0], 0, labels), as_logits(task, outputs[1], 1, labels)
+    logits = as_logits(task, outputs[0], 0), as_logits(task, outputs[1], 1)
     shape = logits[0].shape
     if task.name == "language_modelling" and labels is None:
         labels = token_ids(paired.batch.call, outputs[0])

@@ -61,6 +61,7 @@ class Measurements:
     has_unused_labels: bool = False  # the data has labels, and the task is unknown
     destroyed: tuple[PartError, ...] = ()  # parts of the outputs, which rule out a pass
     is_constant: bool = False  # the candidate always predicts one class, which rules it out too
+    unseen_error: float = 0.0  # squared and relative, if the classes may really be quantities
 
     @property
     def is_binary(self) -> bool:
@@ -82,7 +83,7 @@ class Measurements:
         return POSITIVE_F1 if name == "f1" and self.is_binary else METRICS[name]
 
     def compare(self, name: str) -> Paired:
-        return self.metric(name).compare(self.original, self.candidate)
+        return self.metric(name).compare(self.original, self.candidate).within_range(name)
 
 
 def measure_outputs(
@@ -214,6 +215,9 @@ class _Accumulator:
             old, new = map(torch.cat, zip(*self.vectors, strict=True))
             before, after = neighbours_kept(old, new, self.rows)
             original, candidate = original | before, candidate | after
+        unseen_error, task = 0.0, self.task
+        if task.is_guess and self.classes and self.tracks_main and "predicted" in original:
+            unseen_error = self.errors.unseen_by_agreement(self.main, original["predicted"].sum(0))
         is_indexed = sum(map(len, self.places)) == self.rows
         return Measurements(
             self.task,
@@ -228,6 +232,7 @@ class _Accumulator:
             self.has_labels and self.task.name == "unknown",
             tuple(part for part in self.errors.parts() if self._is_destroyed(part, original)),
             has_lost_rare_classes(self.task, original, candidate),
+            unseen_error,
         )
 
     def _check_labels(self, columns: Columns) -> None:

@@ -102,6 +102,20 @@ class OutputErrors:
             {"part_errors": errors, "part_sizes": sizes},
         )
 
+    def unseen_by_agreement(self, name: str, wins: np.ndarray) -> float:
+        """The squared relative error of an output that changes none of its largest channels.
+
+        Noise does change them. A gain or an offset does not, nor any error in a channel that is
+        never the largest. `wins` says how often each is.
+        """
+        channels = next(each.channels for each in self._totals.values() if each.name == name)
+        errors, old, old_squares, new, new_squares = channels[1:] / channels[0].clamp(min=1)
+        spreads = (torch.stack([old_squares - old**2, new_squares - new**2])).clamp(min=0).sqrt()
+        unseen = (new - old).square() + (spreads[1] - spreads[0]).square()
+        if len(wins) == len(unseen):
+            unseen = unseen.where(torch.from_numpy(wins > 0), errors)
+        return float(unseen.sum() / old_squares.sum().clamp(min=1e-24))
+
     def parts(self) -> list[PartError]:
         return [
             _part_error(totals, run)

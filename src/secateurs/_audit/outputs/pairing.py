@@ -20,21 +20,28 @@ from secateurs._data.calls import Predictor
 from secateurs._errors import SecateursError, option
 
 CHUNK = 2**19  # entries at once: a language model's logits are too large to copy whole
+POOLED = "sentence_embedding"  # from an embedder's own pooling and Dense layers
 
 
 def main_of(outputs: list[Tensor]) -> tuple[Tensor, str]:
-    """The main output and its name: the one named "logits", or else the first that holds floats."""
-    names = getattr(outputs, "names", None) or [""] * len(outputs)
-    place = min(range(len(outputs)), key=lambda n: _precedence(names[n], outputs[n]))
-    return torch.atleast_1d(outputs[place]), names[place]
+    """The main output and its name."""
+    names = getattr(outputs, "names", None) or [str(n) for n in range(len(outputs))]
+    name = main_name(named := dict(zip(names, outputs, strict=True)), {})
+    return torch.atleast_1d(named[name]), name
 
 
-def _precedence(name: str, output: Tensor) -> tuple[bool, ...]:
-    return not output.ndim, name != "logits", not output.is_floating_point()
+def main_name(outputs: ByName, other: ByName) -> str:
+    """The logits, or the pooled embedding, or else the first output that holds floats.
 
+    If the other model returns token vectors and does not pool them, those are compared.
+    """
+    pools = POOLED in other or all(each.ndim != 3 for each in other.values())
 
-def _main_name(outputs: ByName) -> str:
-    return min(outputs, key=lambda name: _precedence(name, outputs[name]))
+    def precedence(name: str) -> tuple[bool, ...]:
+        is_scalar, is_integer = not outputs[name].ndim, not outputs[name].is_floating_point()
+        return is_scalar, name != "logits", (name == POOLED) != pools, is_integer
+
+    return min(outputs, key=precedence)
 
 
 class Pairing:
@@ -61,13 +68,14 @@ class Pairing:
     def __call__(self, batch: Batch) -> PairedOutputs:
         self.examples += batch.size
         before, after = (named_outputs(run(batch.call)) for run in self.predictors)
+        before, after = _with_pooled_name(before, after), _with_pooled_name(after, before)
         pairs = self._pair_as_list(before, after, batch.size)
         main = min(pairs, key=lambda pair: not pair.original.is_floating_point(), default=None)
         if main is None:
             pairs = self._pair_as_batch(before, after, batch.size)
-            main = next((pair for pair in pairs if pair.name == _main_name(before)), None)
+            main = next((pair for pair in pairs if pair.name == main_name(before, after)), None)
         if main is None or main.original.is_floating_point() != main.candidate.is_floating_point():
-            old, new = before[_main_name(before)], after[_main_name(after)]
+            old, new = before[main_name(before, after)], after[main_name(after, before)]
             raise SecateursError(
                 f"The two models' outputs cannot be paired: the original returned {old.dtype} "
                 f"{list(old.shape)} and the candidate {new.dtype} {list(new.shape)}. Choose the "
@@ -88,7 +96,7 @@ class Pairing:
         if not lists_examples([*before], size):
             return []
         # A tuple of outputs can have as many entries as the batch has examples.
-        is_batched = len(torch.atleast_1d(before[_main_name(before)])) == size
+        is_batched = len(torch.atleast_1d(before[main_name(before, after)])) == size
         if is_batched and not self._is_list:
             return []
         if not lists_examples([*before, *after], size):
@@ -99,7 +107,7 @@ class Pairing:
         return pair_listed(before, after, size)
 
     def _pair_as_batch(self, before: ByName, after: ByName, size: int) -> list[OutputPair]:
-        main, counterparts = _main_name(before), _counterparts(before, after)
+        main, counterparts = main_name(before, after), _counterparts(before, after)
         # A scalar beside other outputs is a loss or a statistic of the batch, not a prediction.
         wanted = [name for name, output in before.items() if output.ndim or name == main]
         old, new = (
@@ -142,9 +150,16 @@ def _squared_error(original: Tensor, candidate: Tensor) -> Tensor:
     return sums
 
 
+def _with_pooled_name(outputs: ByName, other: ByName) -> ByName:
+    """Outputs that have lost their names take those of an embedder with the same shapes."""
+    shapes = [[each.shape for each in side.values()] for side in (outputs, other)]
+    is_unnamed = POOLED in other and outputs.keys().isdisjoint(other) and shapes[0] == shapes[1]
+    return dict(zip(other, outputs.values(), strict=True)) if is_unnamed else outputs
+
+
 def _counterparts(original: ByName, candidate: ByName) -> ByName:
     """The candidate's outputs, under the names of the original's that they correspond to."""
-    main, own_main = _main_name(original), _main_name(candidate)
+    main, own_main = main_name(original, candidate), main_name(candidate, original)
     in_order = len(original) == len(candidate) and original.keys() != candidate.keys()
     if in_order and [*original].index(main) == [*candidate].index(own_main):
         return dict(zip(original, candidate.values(), strict=True))

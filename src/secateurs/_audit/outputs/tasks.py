@@ -41,7 +41,9 @@ _SPELLINGS = {
     "languagemodeling": "language_modelling",
     "embedding": "embeddings",
 } | {name.replace("_", ""): name for name in TASKS}
-_EMBEDDING_NAME = re.compile("embed|hidden|pool|feature", re.IGNORECASE)
+EMBEDDING_NAME = re.compile("embed|hidden|pool|feature", re.IGNORECASE)
+_CLASSES_NAME = re.compile("logit|prob|class", re.IGNORECASE)
+_QUANTITY_NAME = re.compile("action|regress|forecast|coord|keypoint|landmark", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Task:
     independent: bool = False  # each output is a yes or a no of its own
     shifted: bool = False  # a position is judged by the label of the next
     coding: LabelCoding | None = None  # where the labels write 0 and 1 in another way
+    axis: int = -1  # of the output, which holds the classes
+    is_guess: bool = False  # nothing shows that the outputs are scores of classes, not quantities
 
     @property
     def has_classes(self) -> bool:
@@ -96,28 +100,40 @@ def infer_task(
         tokens = token_ids(first[0].batch.call, output)
         shifted = labels is None or (tokens is not None and _repeats(labels, tokens))
         return Task(name, True, _return_probabilities(first, -1), shifted=shifted)
-    independent = name == "multilabel" or (name == "segmentation" and _has_masks(output, labels))
-    axis = class_axis(name, output, labels)
+    axis = _class_axis(name, first)
+    probabilities = _return_probabilities(first, axis)
+    bounded = all(((each.original >= 0) & (each.original <= 1)).all() for each in first)
+    # Read as logits, the outputs of sigmoids would hardly diverge whatever happened to them.
+    are_sigmoids = metric == "divergence" and labels is None and bounded and not probabilities[0]
+    has_masks = name == "segmentation" and axis == 1 and _has_masks(output, labels)
+    independent = name == "multilabel" or has_masks or (are_sigmoids and output.is_floating_point())
     if is_yes_or_no := independent or output.shape[1:].numel() == 1:
-        bounded = all(((each.original >= 0) & (each.original <= 1)).all() for each in first)
         probabilities = bounded, bounded
-    else:
-        probabilities = _return_probabilities(first, axis)
     coding = None
     if labels is not None and output.is_floating_point():
         has_two_classes = is_yes_or_no or output.shape[axis] == 2 or labels.shape == output.shape
         coding = find_coding(_all_labels(first)) if has_two_classes else None
-    return Task(name, labels is not None, probabilities, independent, coding=coding)
+    is_named = given or metric or _CLASSES_NAME.search(first[0].name)
+    is_shown = labels is not None or probabilities[1] or _are_normalised(output, axis)
+    is_guess = not (is_named or is_shown)
+    return Task(name, labels is not None, probabilities, independent, False, coding, axis, is_guess)
 
 
-def class_axis(task: str, output: Tensor, labels: Tensor | None) -> int:
-    """The axis of the output that holds the classes."""
-    if task == "segmentation":
-        return 1
-    follows_channels = (
-        labels is not None and output.shape[2:] == labels.shape[1:] != output.shape[1:-1]
-    )
-    return 1 if follows_channels else -1
+def _class_axis(task: str, first: Sequence[PairedOutputs]) -> int:
+    """The axis that the labels lack, or along which the outputs sum to 1, or else the usual one."""
+    output = first[0].original
+    if output.ndim < 3:
+        return -1
+    if task == "classification":
+        return max(range(1, output.ndim), key=output.size)
+    usual, other = (1, -1) if task == "segmentation" else (-1, 1)
+
+    def fits(axis: int, each: PairedOutputs) -> bool:
+        if (labels := each.batch.labels) is None:
+            return _are_normalised(each.original, axis)
+        return each.original.select(axis, 0).shape == labels.shape
+
+    return other if any(fits(other, each) and not fits(usual, each) for each in first) else usual
 
 
 def token_ids(call: Call, output: Tensor) -> Tensor | None:
@@ -136,7 +152,7 @@ def _task_name(first: Sequence[PairedOutputs], original: Predictor, metric: str 
         return "unknown"
     name = _from_outputs(first, original)
     if fitting and name == "unknown":
-        name = _by_positions(first[0].original.shape[2:])
+        name = _by_shape(first[0].original)
     is_unlabelled = first[0].batch.labels is None
     return fitting[0] if fitting and name not in fitting and is_unlabelled else name
 
@@ -153,7 +169,7 @@ def _from_outputs(first: Sequence[PairedOutputs], original: Predictor) -> str:
         return _without_labels(first)
     if labels.squeeze().shape == output.squeeze().shape:
         return _from_labels_in_output_shape(first)
-    by_shape = _by_positions(output.shape[2:])
+    by_shape = _by_shape(output)
     if by_shape == "classification" or _labels_each_position(output, labels):
         return by_shape
     # The labels are of something else, such as a detector's boxes, unless the outputs are classes.
@@ -162,15 +178,17 @@ def _from_outputs(first: Sequence[PairedOutputs], original: Predictor) -> str:
 
 def _without_labels(first: Sequence[PairedOutputs]) -> str:
     output, name = first[0].original, first[0].name
-    by_shape = _by_positions(output.shape[2:])
+    by_shape = _by_shape(output)
     is_alone = len({p.name for p in first[0].pairs if p.original.is_floating_point()}) <= 1
     if output.shape[1:].numel() == 1:
         return "regression" if is_alone else "unknown"
-    axis = class_axis(by_shape, output, None) if by_shape != "classification" else 1
+    axis = _class_axis(by_shape, first)
     if output.shape[axis] == 1 or find_runs([each.original for each in first]).mixes_scores:
         return "unknown"
-    if _return_probabilities(first, axis)[0] or _are_log_probabilities(output, axis):
+    if _are_normalised(output, axis):
         return by_shape if is_alone or by_shape == "classification" else "unknown"
+    if _QUANTITY_NAME.search(name) and not _CLASSES_NAME.search(name):
+        return "regression" if is_alone else "unknown"
     if by_shape == "classification" or token_ids(first[0].batch.call, output) is not None:
         return by_shape if is_alone or name == "logits" else "unknown"
     return by_shape if is_alone and name == "logits" else "unknown"
@@ -226,6 +244,12 @@ def _has_masks(output: Tensor, labels: Tensor | None) -> bool:
     return output.ndim > 3 and output.shape[1] in (1, channels)
 
 
+def _by_shape(scores: Tensor) -> str:
+    """The task with classes that returns such scores. A map of one pixel is a classification."""
+    is_one_pixel = scores.ndim > 3 and scores.shape[1:-1].numel() == 1
+    return "classification" if is_one_pixel else _by_positions(scores.shape[2:])
+
+
 def _by_positions(positions: torch.Size) -> str:
     """The task with classes that makes a prediction at each of these positions."""
     if positions.numel() == 1:
@@ -235,7 +259,7 @@ def _by_positions(positions: torch.Size) -> str:
 
 def _are_embeddings(first: Sequence[PairedOutputs]) -> bool:
     output = first[0].original
-    if _EMBEDDING_NAME.search(first[0].name):
+    if EMBEDDING_NAME.search(first[0].name):
         return True
     if output.ndim != 2 or output.shape[1] == 1 or _return_probabilities(first, -1)[0]:
         return False
@@ -276,5 +300,6 @@ def _return_probabilities(first: Sequence[PairedOutputs], axis: int) -> tuple[bo
     )
 
 
-def _are_log_probabilities(output: Tensor, axis: int) -> bool:
-    return bool(output.max() <= 0) and are_distributions(output.exp(), axis)
+def _are_normalised(output: Tensor, axis: int) -> bool:
+    """Whether the output holds probabilities along the axis, or their logarithms."""
+    return are_distributions(output.exp() if output.max() <= 0 else output, axis)

@@ -11,7 +11,7 @@ from torch import nn
 from secateurs._audit.task_metrics import TASK_METRICS
 from secateurs._audit.task_metrics.entities import are_entity_tags
 from secateurs._audit.task_metrics.interface import MetricDefinition, TaskContext
-from secateurs._errors import SecateursError, summarise
+from secateurs._errors import SecateursError, option_name, summarise
 from secateurs._extras import how_to_install
 
 # Endings of Hugging Face's class names, and torchvision's detectors.
@@ -54,6 +54,13 @@ class TaskScoring:
                 f"({summarise(error)}). {how_to_install('metrics')}"
             ) from error
 
+    def require_examples_to_show(self) -> None:
+        if self.decides and not self.definition.shares_labels:
+            raise SecateursError(
+                f"The metric '{self.definition.name}' ranks no single examples by their harm, so "
+                f"leave out {option_name('show_examples')}."
+            )
+
     def require_queries_for(self, examples: int) -> None:
         if (queries := self.context.queries) is not None and len(queries) != examples:
             raise SecateursError(
@@ -82,10 +89,16 @@ def choose_scoring(
 
     `embeds_pairs` says that the examples are the two halves of pairs of texts.
     """
+    if metric is None and context.windows:  # No default metric can read spans.
+        metric = "squad_f1"
     if isinstance(metric, str) and metric in TASK_METRICS:
         scoring = TaskScoring(TASK_METRICS[metric], context, True, metric == "spearman")
         scoring.require()
-        if context.queries is not None and scoring.definition.task != "ranking":
+        if (
+            context.queries is not None
+            and scoring.definition.task != "ranking"
+            and not context.windows
+        ):
             raise SecateursError(
                 f"Queries are for 'mrr' and 'ndcg@10', but the metric is '{metric}'."
             )
@@ -96,7 +109,7 @@ def choose_scoring(
 
 def _implied_metric(model: Any, context: TaskContext, embeds_pairs: bool) -> str | None:
     if context.queries is not None:
-        return "mrr"
+        return "squad_f1" if context.windows else "mrr"
     if embeds_pairs:
         return "spearman"
     if are_entity_tags(context.class_names):

@@ -1,8 +1,8 @@
 """What every task metric takes and returns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +10,16 @@ from torch import Tensor
 from secateurs._audit.metrics.paired import Paired
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
+
+_LONGEST = 512  # tokens
+
+
+class Window(NamedTuple):
+    """A question, with as much of its context as the model can read at once."""
+
+    question: str
+    text: str
+    answers: list[str] | None  # None without labels, and empty if the context holds no answer
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +30,13 @@ class TaskContext:
     tokenizer: Any = None
     class_names: Sequence[str] = ()
     config: Any = None  # of a Hugging Face model
+    windows: Sequence[Window] = ()  # the examples, for a model that answers questions
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a text may have."""
+        positions = getattr(self.config, "max_position_embeddings", None) or _LONGEST
+        return int(min(_LONGEST, positions, self.tokenizer.model_max_length))
 
 
 @dataclass(frozen=True)
@@ -58,6 +75,7 @@ class TaskScore:
     notes: tuple[str, ...] = ()
     at_chance: bool = False  # the original fits the labels no better than guessing does
     unseen_harm: str | None = None  # damage to the candidate that the metric cannot show
+    others: Mapping[str, Paired] = field(default_factory=dict)  # metrics to show beside it
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,22 @@
 """One score for each pair of texts, from a cross-encoder's logits or a bi-encoder's embeddings."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from secateurs._audit.outputs.pairing import POOLED
 from secateurs._audit.outputs.quantities import unit_vectors
+from secateurs._audit.outputs.tasks import EMBEDDING_NAME
 from secateurs._audit.task_metrics.interface import BatchOutputs, Prediction, TaskContext
 from secateurs._data.calls import Call
 from secateurs._errors import SecateursError
 
-_EMBEDDING_NAME = re.compile("embed|hidden|pool", re.IGNORECASE)
-
 
 def are_embeddings(outputs: dict[str, Tensor]) -> bool:
     """Whether the outputs' names say that they are embeddings."""
-    return "logits" not in outputs and any(map(_EMBEDDING_NAME.search, outputs))
+    return "logits" not in outputs and any(map(EMBEDDING_NAME.search, outputs))
 
 
 def read_pairs(outputs: BatchOutputs, context: TaskContext) -> list[Prediction]:
@@ -34,7 +33,7 @@ def read_pairs(outputs: BatchOutputs, context: TaskContext) -> list[Prediction]:
 
 
 def _scores(outputs: dict[str, Tensor], call: Call) -> Tensor:
-    named = outputs.get("logits", outputs.get("sentence_embedding"))
+    named = outputs.get("logits", outputs.get(POOLED))
     first, *others = [each.float() for each in outputs.values()] if named is None else [named]
     width = first.shape[1:].numel()
     if width <= 2:

@@ -12,12 +12,14 @@ from torch import Tensor
 from secateurs._audit.outputs.alignment import named_outputs
 from secateurs._audit.outputs.measurements import Measurements, measure_outputs
 from secateurs._audit.outputs.output_error import PartError
-from secateurs._audit.outputs.pairing import Pairing
+from secateurs._audit.outputs.pairing import POOLED, Pairing
 from secateurs._audit.task_metrics.choice import TaskScoring
 from secateurs._audit.task_metrics.interface import BatchOutputs, Prediction, TaskScore
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Predictor
 from secateurs._errors import SecateursError, summarise
+
+_READ_ALL_OUTPUTS = "detection", "question_answering"
 
 
 class TaskRecorder:
@@ -85,7 +87,7 @@ class TaskRecorder:
 
     def destroyed(self, measurements: Measurements | None) -> list[PartError]:
         """The destroyed outputs that the metric does not read. It judges the others."""
-        if measurements is None or self.scoring.definition.task == "detection":
+        if measurements is None or self.scoring.definition.task in _READ_ALL_OUTPUTS:
             return []
         return [part for part in measurements.destroyed if part.output != self._main]
 
@@ -104,7 +106,7 @@ class TaskRecorder:
         old, new = readable_outputs(before), readable_outputs(after, like=before)
         if not (old and new):
             raise SecateursError("The models must return tensors with a row for each example.")
-        self._main = "logits" if "logits" in old else next(iter(old))
+        self._main = next(name for name in ("logits", POOLED, *old) if name in old)
         both = BatchOutputs(batch, old, new, self._models)
         found = self.scoring.definition.read(both, self.scoring.context)
         places: Iterable[int] = range(len(self.predictions), len(self.predictions) + len(found))
@@ -142,7 +144,7 @@ def _explained(scoring: TaskScoring) -> Iterator[None]:
 def readable_outputs(outputs: list[Tensor], like: list[Tensor] | None = None) -> dict[str, Tensor]:
     """Outputs by name, without scalars or NaN. A file that lost the names takes those of `like`."""
     named, wanted = named_outputs(outputs), named_outputs(like or [])
-    if len(wanted) == len(named) and wanted.keys() != named.keys():
+    if len(wanted) == len(named) and wanted.keys() != named.keys() and POOLED not in named:
         named = dict(zip(wanted, named.values(), strict=True))
     return {name: each.nan_to_num(0, 0) for name, each in named.items() if each.ndim}
 

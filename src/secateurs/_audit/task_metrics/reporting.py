@@ -99,12 +99,13 @@ def _task_verdict(recorder: TaskRecorder, asked: AuditOptions) -> Figures:
     verdict = verdict_figures(name, paired, asked.max_drop)
     if recorder.is_broken or score.unseen_harm:
         verdict = replace(verdict, verdict="fail", examples_needed=None)
+    shown = {name: paired, **score.others}
     details = Figures(
         task=definition.task,
         labelled=recorder.is_labelled,
         examples=len(recorder.predictions),
-        original=ModelFigures(metrics={name: paired.original}),
-        candidate=ModelFigures(metrics={name: paired.candidate}),
+        original=ModelFigures(metrics={key: each.original for key, each in shown.items()}),
+        candidate=ModelFigures(metrics={key: each.candidate for key, each in shown.items()}),
         subgroups=tuple(_subgroups(recorder, asked)) or None,
     )
     return _with_notes(merged(verdict, details), recorder, score)
@@ -117,7 +118,7 @@ def _with_metric_beside(usual: Figures, recorder: TaskRecorder) -> Figures:
     except SecateursError as error:
         note = f"The task's own metric, {name}, was not measured. {error}"
         return merged(usual, Figures(notes=(note,)))
-    paired, notes = score.paired, []
+    paired, notes = score.paired.within_range(name), []
     if paired.drop > max(usual.drop or 0, 0) + 1e-6:
         notes.append(
             f"Warning: the task's own metric, {name}, worsened by {paired.drop:.3g}, which is more "
@@ -156,6 +157,7 @@ def _subgroups(recorder: TaskRecorder, asked: AuditOptions) -> Iterator[Subgroup
             # A group may hold no entity or no relevant candidate, and then has no value.
             with suppress(SecateursError):
                 paired = definition.score(members[group], recorder.scoring.context).paired
+                paired = paired.within_range(definition.name)
                 old, new = GroupRates(paired.original), GroupRates(paired.candidate)
                 row = GroupFigures(row.group, row.examples, old, new, paired.drop, paired.interval)
             rows.append(row)

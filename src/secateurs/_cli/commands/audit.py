@@ -1,6 +1,7 @@
 """secateurs audit"""
 
 import tempfile
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from secateurs._cli.arguments import AuditArguments
 from secateurs._cli.commands.common import metric_of, names_in, read_options, target_of
 from secateurs._cli.console import CommandOutput, Exit
 from secateurs._errors import SecateursError
-from secateurs._inputs.examples.opening import open_examples
+from secateurs._inputs.examples.batches import FileDataset
+from secateurs._inputs.examples.opening import open_examples, require_applicable, with_candidate
 from secateurs._inputs.generation_files import read_for_generation
 from secateurs._inputs.models import Models, open_models
+from secateurs._inputs.models.preprocessing import Preprocessing, same_preprocessing
 from secateurs._inputs.options import ReadOptions
+from secateurs._inputs.rereading import own_preprocessing
 from secateurs._inputs.task_files import as_data, task_arguments
 from secateurs._progress import Progress
 from secateurs._report.report import figures_of
@@ -56,7 +60,7 @@ def _generation_options(
     """Return the arguments for an audit of generation, also those that it must refuse."""
     return {
         "data": read_for_generation(given.data, models, reading, progress),
-        "tokenizer": models.preprocessing.processor,
+        "tokenizer": models.own[0].processor or models.preprocessing.processor,
         "task": given.task,
         "subgroups": given.subgroup_column,
         "ood_data": given.ood_data,
@@ -66,19 +70,46 @@ def _generation_options(
 def _call_options(
     given: AuditArguments, models: Models, reading: ReadOptions, progress: Progress
 ) -> dict[str, Any]:
-    data = open_examples(given.data, models.first, models.preprocessing, reading, progress)
+    usual, own = own_preprocessing(models, given.candidate, reading)
+    data = open_examples(given.data, models.first, usual, reading, progress)
     preprocessing = data.preprocessing
     unlabelled = replace(reading, no_labels=True, subgroup_column=None, query_column=None)
-    ood = given.ood_data and open_examples(
-        given.ood_data, models.first, preprocessing, unlabelled, progress
-    )
-    return task_arguments(data) | {
-        "data": as_data(data),
+    ood = None
+    if given.ood_data:
+        ood = open_examples(given.ood_data, models.first, preprocessing, unlabelled, progress)
+    require_applicable(reading, [data, ood])
+    arguments = task_arguments(data) | {"data": as_data(data)}
+    is_shared = usual.kind in ("speech", "detection") and not same_preprocessing(usual, own)
+    if is_shared or (usual.classes and own.classes and usual.classes != own.classes):
+        warnings.warn(
+            f"'{given.candidate}' has preprocessing or classes of its own, but gets those of "
+            f"'{given.original}'. That may lower its accuracy.",
+            stacklevel=1,
+        )
+    if own != usual:
+        arguments |= _for_candidate(data, arguments, models, own)
+        ood = ood and with_candidate(ood, models.each[1], own)
+    return arguments | {
         "task": given.task or _TASKS.get(preprocessing.kind or ""),
         "subgroups": data.subgroups(),
         "class_names": preprocessing.classes,
         "ood_data": ood,
     }
+
+
+def _for_candidate(
+    data: FileDataset, arguments: dict[str, Any], models: Models, own: Preprocessing
+) -> dict[str, Any]:
+    """Return the arguments that make the candidate read the data with its own preprocessing."""
+    if arguments["data"] is not data:  # It is left as text.
+        tokenizer = task_arguments(replace(data, preprocessing=own))["tokenizer"]
+        return {"tokenizer": (arguments["tokenizer"], tokenizer)}
+    if own.kind == "language_model":  # Its windows are cut from tokens, and become texts again.
+        old, new = data.preprocessing.processor, own.processor
+        texts = [old.decode(ids[0], skip_special_tokens=True) for _, ids in data]
+        is_alike = all(old(text)["input_ids"] == new(text)["input_ids"] for text in texts)
+        return {} if is_alike else {"data": texts, "tokenizer": (old, new)}
+    return {"data": with_candidate(data, models.each[1], own)}
 
 
 def _require_report_file(file: Path) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 
 from secateurs._api.job import Options
+from secateurs._audit.findings.subgroups import examples_for_groups, read_subgroups
 from secateurs._cli.arguments import ShrinkArguments
 from secateurs._cli.commands.common import metric_of, names_in, read_options, target_of
 from secateurs._clock import Clock
 from secateurs._errors import SecateursError
-from secateurs._inputs.examples.opening import open_examples
+from secateurs._inputs.examples.opening import open_examples, require_applicable
 from secateurs._inputs.generation_files import read_for_generation
 from secateurs._inputs.models import open_module
 from secateurs._inputs.models.preprocessing import Preprocessing
@@ -86,8 +87,11 @@ def open_inputs(
         # The report reads it last, when a corrupt example would waste the whole run.
         for _ in progress.over(eval_data, f"Checking every example of '{given.eval_data}'"):
             pass
+    require_applicable(reading, [data, eval_data])
     # Enough for calibration, the held-out examples and training. The rest is never decoded.
     most = given.max_examples + max(given.max_examples, _MIN_HELD_OUT)
+    if not eval_data:  # At most half are held out.
+        most = max(most, 2 * examples_for_groups(read_subgroups(data.subgroups())))
     data = data.sample(most + given.steps * BATCH_SIZE * process_count(), given.seed)
     judged = eval_data or data
     options = replace(

@@ -47,6 +47,7 @@ class OnnxGraph(nn.Module):
     ) -> None:
         super().__init__()
         self.nodes, self.onnx_interface, self.file = nodes, interface, file
+        self.output_names = [each.name for each in interface.outputs]
         self._steps = ExecutionOrder(steps, nodes, interface)
         if self._steps.last_block:
             self.last_block = _Block()
@@ -61,7 +62,7 @@ class OnnxGraph(nn.Module):
         size = self._batch and not torch.jit.is_tracing() and len(inputs[0])
         run = getattr(self, self._batching if size and size != self._batch else "_whole")
         outputs = run(inputs)
-        names = [each.name for each in self.onnx_interface.outputs]
+        names = self.output_names
         return outputs[0] if len(names) == 1 else dict(zip(names, outputs, strict=True))
 
     def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

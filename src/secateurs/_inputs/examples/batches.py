@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from secateurs._audit.own_inputs import Example
 from secateurs._data import trees
-from secateurs._inputs.examples import numbers, texts
+from secateurs._inputs.examples import images, numbers, texts
 from secateurs._inputs.examples.columns import Columns
 from secateurs._inputs.examples.labels import LabelEncoder
 from secateurs._inputs.files.table import Row, Table, no_examples
@@ -29,13 +31,14 @@ class FileDataset:
     encode: Callable[[list[Row]], Any]
     encode_label: LabelEncoder | None = None
     sampled: frozenset[int] | None = None  # the numbers of the rows to use, if not all
+    is_raw: bool = True  # whether it holds texts, images or audio, and not the model's own numbers
+    for_candidate: "FileDataset | None" = None  # the same file, as another model reads it
 
     def __iter__(self) -> Iterator[RawBatch]:
         if self.sampled is None:
             return self._batches(self._rows())
-        rows = (row for _, row in self._sampled_rows())
         # Single examples, so that those held out for the report are not a run of one class.
-        return (one for batch in self._batches(rows) for one in _one_by_one(batch))
+        return (one for batch in self._batches(self._used_rows()) for one in _one_by_one(batch))
 
     def sample(self, most: int, seed: int) -> "FileDataset":
         """Draw rows from the whole file, which may be sorted. Only these are decoded."""
@@ -56,6 +59,25 @@ class FileDataset:
             return None
         groups = [str(cell) for _, (cell,) in self.table.rows([self.columns.subgroup])]
         return groups if self.sampled is None else [groups[n] for n, _ in self._sampled_rows()]
+
+    def example(self, index: int) -> Example:
+        location, cells = self._listed_rows[index]
+        encoded = self.encode([(location, cells[: len(self.columns.inputs)])])
+        return Example.of(self._taken(encoded), encoded, cells[0])
+
+    def with_tokenizer(self, tokenizer: Any) -> "FileDataset | None":
+        """Return None unless each example is a raw text. A language model's windows are not."""
+        own = replace(self.preprocessing, processor=tokenizer)
+        if not (self.is_raw and own.takes_text) or own.kind == "language_model":
+            return None
+        return replace(self, preprocessing=own, encode=partial(texts.tokenize, own))
+
+    @cached_property
+    def _listed_rows(self) -> list[Row]:
+        return [*self._used_rows()]
+
+    def _used_rows(self) -> Iterable[Row]:
+        return self._rows() if self.sampled is None else (row for _, row in self._sampled_rows())
 
     def _sampled_rows(self) -> Iterable[tuple[int, Row]]:
         rows = ((n, row) for n, row in enumerate(self._rows()) if n in (self.sampled or ()))
@@ -86,9 +108,30 @@ class FileDataset:
             else:
                 labels = numbers.stack_column(cells, str(self.columns.label))
                 labels = labels if labels.is_floating_point() else labels.long()
+        return self._taken(inputs), labels
+
+    def _taken(self, inputs: Any) -> Any:
+        """Leave out those of a tokenizer's outputs that the model does not take."""
         if (names := self.preprocessing.token_inputs) and not isinstance(inputs, tuple):
-            inputs = {name: inputs[name] for name in names if name in inputs}
-        return inputs, labels
+            return {name: inputs[name] for name in names if name in inputs}
+        return inputs
+
+
+def data_notes(data: Any) -> list[str]:
+    """Return the report's warning, if a file's images reach the model without a normalisation."""
+    if not isinstance(data, FileDataset):
+        return []
+    image, column = data.preprocessing.image, data.columns.inputs[0]
+    if data.is_raw and image and not (image.mean or image.std):
+        given = "The images were given to the model as pixels from 0 to 1, without --mean or --std"
+    elif not data.is_raw and (
+        data.preprocessing.takes_images
+        or images.is_image_array(data.table.first_row([column])[column])
+    ):
+        given = "The arrays were given to the model as they are, without scaling or normalisation"
+    else:
+        return []
+    return [f"{given}. If it was trained on other inputs, these figures do not hold."]
 
 
 def _one_by_one(batch: RawBatch) -> Iterator[RawBatch]:

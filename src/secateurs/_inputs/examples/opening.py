@@ -1,6 +1,6 @@
 """Opening a data file for one model: choosing its columns, its encoding and its classes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, option_name
 from secateurs._inputs.chats import with_rendered_chats
 from secateurs._inputs.examples import images, numbers, texts
 from secateurs._inputs.examples.batches import FileDataset
@@ -17,7 +17,7 @@ from secateurs._inputs.examples.columns import Columns, find_columns
 from secateurs._inputs.examples.labels import match_labels
 from secateurs._inputs.files import open_table
 from secateurs._inputs.files.table import Row, Table, listed
-from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing
+from secateurs._inputs.models.preprocessing import ImageTransform, Preprocessing, same_preprocessing
 from secateurs._inputs.models.signature import (
     InputsRejected,
     Runnable,
@@ -29,6 +29,7 @@ from secateurs._inputs.options import ReadOptions
 from secateurs._inputs.task_files.audio import open_speech
 from secateurs._inputs.task_files.coco import open_detection
 from secateurs._inputs.task_files.pairs import open_pairs
+from secateurs._inputs.task_files.squad import open_questions
 from secateurs._progress import Progress
 
 
@@ -50,6 +51,8 @@ def open_examples(
     if preprocessing.kind == "detection" or options.annotations or options.metric == "map":
         return open_detection(path, model, preprocessing, options, progress)
     table = open_table(path)
+    if preprocessing.kind == "question_answering":
+        return open_questions(table, preprocessing, options, progress)
     if pairs := open_pairs(table, preprocessing, options, progress):
         return pairs
     if preprocessing.kind == "language_model" and not options.input_column:
@@ -75,6 +78,44 @@ def open_examples(
         progress.say(f"Taking the classes in this order (see --classes): {listed(classes)}")
     preprocessing = replace(preprocessing, classes=classes)
     return replace(dataset, encode_label=encoder, preprocessing=preprocessing)
+
+
+def with_candidate(dataset: FileDataset, model: Runnable, own: Preprocessing) -> FileDataset:
+    """Add how a second model reads the file, with its own tokenizer or image preprocessing."""
+    usual = dataset.preprocessing
+    is_alike = not usual.takes_text and same_preprocessing(
+        usual, replace(own, classes=usual.classes)
+    )
+    if is_alike or not dataset.is_raw or usual.kind in ("language_model", "speech", "detection"):
+        return dataset
+    found, _ = _first_accepted(dataset.table, dataset.columns, own, model)
+    labelled = replace(dataset, preprocessing=found.preprocessing, encode=found.encode)
+    return replace(dataset, for_candidate=labelled)
+
+
+def require_applicable(options: ReadOptions, datasets: Iterable[FileDataset | None]) -> None:
+    """Refuse an option that none of these files was read with."""
+
+    def ignored(dataset: FileDataset) -> set[str]:
+        own, columns = dataset.preprocessing, dataset.columns
+        applies = {
+            ("image_size", "mean", "std", "pixel_max"): dataset.is_raw and own.takes_images,
+            ("max_length",): dataset.is_raw and own.takes_text,
+            ("label_column",): columns.label or options.no_labels,
+            ("subgroup_column",): columns.subgroup,
+            ("query_column",): getattr(dataset, "query", None),
+            ("annotations",): own.kind != "speech",
+            ("classes",): own.kind in ("text", "tokens") or not own.takes_text,
+        }
+        return {name for names, does in applies.items() if not does for name in names}
+
+    files = [*filter(None, datasets)]
+    for name in sorted(set.intersection(*map(ignored, files))):
+        if getattr(options, name) is not None:
+            raise SecateursError(
+                f"{option_name(name)} does not apply to what this model reads from "
+                f"'{files[0].table.path}'. Leave it out."
+            )
 
 
 def _names_to_keep(columns: Columns, preprocessing: Preprocessing) -> list[str]:
@@ -113,7 +154,7 @@ def _possible_encodings(
         raise SecateursError(f"A language model reads text, but '{table.path}' holds numbers.")
     if not is_file and not (is_array and preprocessing.takes_images):
         encode = _number_encoder(table, names, input_names(model), cell)
-        yield FileDataset(table, columns, preprocessing, encode)
+        yield FileDataset(table, columns, preprocessing, encode, is_raw=False)
     if is_file or (is_array and len(names) == 1):
         channels = images.channels_of(cell) if is_array else 3
         preprocessing = _with_image_transform(preprocessing, model, channels)

@@ -1,6 +1,5 @@
 """Opening the models that the command line names, with their preprocessing."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +15,6 @@ from secateurs._inputs.models.hugging_face import from_hugging_face
 from secateurs._inputs.models.onnx_text import for_onnx_text, onnx_only_file
 from secateurs._inputs.models.preprocessing import (
     Preprocessing,
-    same_preprocessing,
     saved_preprocessing,
     with_options,
 )
@@ -33,10 +31,11 @@ _HUBS = {"timm": from_timm, "torchvision": from_torchvision, "hf": from_hugging_
 
 @dataclass(frozen=True)
 class Models:
-    """Models that take the same inputs, and their preprocessing. The first is the original."""
+    """Models that do the same job. The first is the original."""
 
     each: list[Runnable]
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing  # for inputs that all of them get
+    own: Sequence[Preprocessing] = ()  # what each has brought, which may be nothing
 
     @property
     def first(self) -> Runnable:
@@ -46,7 +45,7 @@ class Models:
 def open_models(specs: Sequence[str], options: ReadOptions, runtime: str = "onnxruntime") -> Models:
     """Open hub models, callables, ONNX files and saved results. `--weights` is for the first."""
     opened: list[Runnable] = []
-    preprocessing, saved = Preprocessing(), []
+    brought, saved = [], []
     for spec in specs:
         model: Runnable
         if _is_file(spec):
@@ -56,19 +55,13 @@ def open_models(specs: Sequence[str], options: ReadOptions, runtime: str = "onnx
             saved.append(own)
         else:
             model, own = _build(spec, None if opened else options.weights, options.generates)
-            if preprocessing.kind and own.kind and not same_preprocessing(preprocessing, own):
-                warnings.warn(
-                    f"'{spec}' has preprocessing or classes of its own, but gets those of "
-                    f"'{specs[0]}'. That may lower its accuracy.",
-                    stacklevel=2,
-                )
-            preprocessing = preprocessing if preprocessing.kind else own
         opened.append(model)
+        brought.append(own)
     # A saved result's preprocessing comes first, since it includes the options given to shrink.
-    preprocessing = next((each for each in saved if each != Preprocessing()), preprocessing)
+    preprocessing = next((x for x in (*saved, *brought) if x != Preprocessing()), Preprocessing())
     if options.tokenizer:
-        preprocessing = for_onnx_text(opened[0], options.tokenizer)
-    return Models(opened, with_options(preprocessing, options))
+        preprocessing = brought[0] = for_onnx_text(opened[0], options.tokenizer)
+    return Models(opened, with_options(preprocessing, options), brought)
 
 
 def open_module(spec: str, options: ReadOptions) -> tuple[nn.Module, Models]:
@@ -136,8 +129,11 @@ def _from_files(
         return load(path, original), saved_preprocessing(path)
     if (path / "config.json").is_file():
         raise SecateursError(f"'{path}' looks like a Hugging Face model. Write hf:{path}")
+    if path.suffix.lower() in _FILES and not path.exists():
+        raise SecateursError(f"There is no file '{path}'.")
+    fault = f"'{path}' is not a model" if path.exists() else f"There is no file or folder '{path}'"
     raise SecateursError(
-        f"'{path}' is not a model. Write timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, "
+        f"{fault}. Write timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, "
         "file.py:callable or package.module:callable, or name an .onnx file, a .gguf file or "
         "a saved folder."
     )

@@ -51,6 +51,7 @@ def for_onnx_text(model: Runnable, tokenizer_name: str) -> Preprocessing:
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
     output = onnx.load(model, load_external_data=False).graph.output[0]
     by_rank = {2: "text", 3: "tokens"} if output.name == "logits" else {}
+    by_rank = {2: "question_answering"} if output.name == "start_logits" else by_rank
     kind = by_rank.get(len(output.type.tensor_type.shape.dim), "text_without_labels")
     longest = int(min(_LONGEST, tokenizer.model_max_length))
     return Preprocessing(kind, max_length=longest, token_inputs=names, processor=tokenizer)

@@ -9,6 +9,7 @@ from secateurs._inputs.examples.batches import FileDataset
 from secateurs._inputs.files import open_table
 from secateurs._inputs.options import ReadOptions
 from secateurs._inputs.task_files.pairs import TextPairs
+from secateurs._inputs.task_files.squad import Questions
 
 
 def for_calibration(options: ReadOptions, path: Path) -> ReadOptions:
@@ -24,15 +25,16 @@ def for_calibration(options: ReadOptions, path: Path) -> ReadOptions:
 
 def as_data(dataset: FileDataset | None) -> Any:
     """Return the file in the form in which `audit` and `shrink` take it."""
-    return dataset.texts_and_labels() if isinstance(dataset, TextPairs) else dataset
+    return dataset.texts_and_labels() if isinstance(dataset, TextPairs | Questions) else dataset
 
 
 def task_arguments(dataset: FileDataset) -> dict[str, Any]:
     """Return `queries=` and `tokenizer=` for the file that the report is measured on."""
     preprocessing = dataset.preprocessing
-    if not isinstance(dataset, TextPairs):
+    if not isinstance(dataset, TextPairs | Questions):
         decodes = preprocessing.kind in ("speech", "tokens")
         return {"tokenizer": preprocessing.processor if decodes else None}
     tokenizer = copy.copy(preprocessing.processor)
     tokenizer.model_max_length = preprocessing.max_length
-    return {"tokenizer": tokenizer, "queries": dataset.queries()}
+    queries = dataset.queries() if isinstance(dataset, TextPairs) else None
+    return {"tokenizer": tokenizer, "queries": queries}

@@ -26,7 +26,7 @@ from secateurs._runtimes.workload import Workload
 _MOST_OF_THE_MODEL = 0.5
 _RENUMBERED = (
     "The tokens are renumbered, so the model takes only the ids of the saved tokenizer. Its "
-    "quality and speed were measured on the original ids, just before that."
+    "quality and speed were measured just before that."
 )
 
 
@@ -59,9 +59,7 @@ def _changed_texts(tables: TokenTables, kept: KeptVocabulary, batches: Iterable[
     changed, dropped = np.mean([*map(np.any, texts)]), np.hstack(texts).mean()
     return (
         f"Of the report's {len(texts):,} texts, {changed:.1%} are tokenized differently, and "
-        f"{dropped:.2%} of their tokens are dropped. The figures are for the original ids, where a "
-        "dropped token is read as the longest kept one that it starts with. The saved tokenizer "
-        "spells it out instead."
+        f"{dropped:.2%} of their tokens are dropped."
     )
 
 

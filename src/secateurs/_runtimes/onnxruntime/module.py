@@ -44,7 +44,7 @@ class OnnxModule(FileModule):
         self._types = {
             n: onnx.helper.tensor_dtype_to_np_dtype(t.elem_type) for n, t in inputs.items()
         }
-        self._output_names = [each.name for each in graph.output]
+        self.output_names = [each.name for each in graph.output]
         first = next(iter(inputs.values())).shape.dim if inputs else []
         self.batch_size = max(first[0].dim_value, 0) if first else 0
         ends = [*inputs.values(), *(each.type.tensor_type for each in graph.output)]
@@ -117,7 +117,7 @@ class OnnxModule(FileModule):
             name: torch.from_numpy(
                 column[0] if whole else np.concatenate([*map(np.atleast_1d, column)])[:size]
             )
-            for name, column in zip(self._output_names, zip(*parts, strict=True), strict=True)
+            for name, column in zip(self.output_names, zip(*parts, strict=True), strict=True)
             if isinstance(column[0], np.ndarray) and column[0].dtype.kind in "biuf"
         }
 

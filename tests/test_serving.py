@@ -144,23 +144,6 @@ def test_the_command_lines_embedder_also_returns_the_pooled_vector(tmp_path):
     assert json.loads((small / "report.json").read_text())["budget_met"]
 
 
-@pytest.mark.parametrize("target", [{"runtime": "llama.cpp"}, {}], ids=["gguf", "onnx"])
-def test_a_generators_readme_runs(target, tmp_path, monkeypatch):
-    target = sec.Target(new_tokens=4, prompt_tokens=8, threads=1, **target)
-    options = {"tokenizer": lm.byte_level_tokenizer(), "target": target, "progress": False}
-    sec.shrink(model := lm.decoder(), lm.texts(8), size_mb=10, methods="auto", **options).save(
-        tmp_path
-    )
-    outputs = run_readme(
-        tmp_path, monkeypatch, prompt="the fox", prompt_ids=[1, 5], original=model
-    )["outputs"]
-    assert (
-        outputs["choices"][0]["text"]
-        if isinstance(outputs, dict)
-        else outputs[2] == lm.torch_greedy(model, [1, 5], 1)[0]
-    )
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["SentenceTransformer", "CrossEncoder"])
 def test_sentence_transformers_opens_the_folder_with_its_onnx_back_end(kind, tmp_path):

@@ -7,6 +7,7 @@ from secateurs._errors import SecateursError, summarise
 
 _EXTRAS = {
     "gguf": "llamacpp",
+    "jiwer": "metrics",
     "llama_cpp": "llamacpp",
     "openvino": "openvino",
     "soundfile": "audio",

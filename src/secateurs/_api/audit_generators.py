@@ -11,6 +11,7 @@ from torch import nn
 
 from secateurs._audit.costs.timed import timing_figures
 from secateurs._audit.generation import MOST_TOKENS, Comparison, read_metric
+from secateurs._audit.tokenizers import token_faults
 from secateurs._data.calls import Call
 from secateurs._data.decoders import require_generator
 from secateurs._data.models import count_parameters, throwaway, unwrapped
@@ -27,17 +28,22 @@ from secateurs._runtimes.generation import (
     Source,
     TokenSettings,
     decoding,
-    vocabulary_of,
 )
 from secateurs._runtimes.machine import CpuLoad
 from secateurs._runtimes.registry import open_generating_runtime
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import Timing, TimingPair, time_side_by_side
+from secateurs._runtimes.tokenization import as_trained
 from secateurs._runtimes.workload import Workload
+
+_UNCHECKED = (
+    "The original came without its tokenizer, so the candidate's read the texts for both, and "
+    "could not be checked. To check it, pass tokenizer=."
+)
 
 
 def measure_generators(models: Sequence[Any], source: Any, target: Target) -> list[Timing]:
-    source, runtime = source if isinstance(source, Mapping) else {}, open_generating_runtime(target)
+    source, runtime = source if isinstance(source, Mapping) else {}, _runtime_for(models, target)
     first = models[0]
     has_encoder = (
         runtime.has_encoder(Path(first))
@@ -62,25 +68,44 @@ def audit_generators(
     seed: int,
     progress: Progress,
 ) -> Report:
-    metric, runtime = read_metric(metric), open_generating_runtime(target)
+    runtime = _runtime_for(models, target)
     module = None if _is_path(models[0]) else _module(models[0])
-    tokens = _vocabulary(models, tokenizer, runtime)
+    has_vocabulary = _is_path(models[1]) and not runtime.has_encoder(Path(models[1]))
+    own = runtime.vocabulary(Path(models[1])) if has_vocabulary else None
+    borrows = bool(module and own and tokenizer is None and runtime.needs_tokenizer)
+    if module is None:
+        tokens = runtime.vocabulary(Path(models[0]))
+        tokens = replace(tokens, tokenizer=as_trained(tokenizer) or tokens.tokenizer)
+    else:
+        tokens = runtime.vocabulary_of(module, own.tokenizer if own and borrows else tokenizer)
     reader = reader_for(tokens, module, target)
+    metric = read_metric(metric, reader.transcribes)
     if not (passages := take(rest := reader.shuffled(data, "data", seed), MOST_TOKENS)):
         raise SecateursError(f"{option_name('data')} holds no text of two tokens or more.")
     progress.say("Opening the models")
     source = passages[0].source
     original, candidate = files = [_opened(each, tokens, source, runtime) for each in models]
     generators = original.open(), candidate.open()
-    comparison = Comparison(passages, tokens, reader.window, metric, max_drop, show_examples)
+    comparison = Comparison(
+        passages, tokens, reader.window, metric, max_drop, show_examples, reader.transcribes
+    )
     scored = generators[0] if module is None else Stack(module, passages[0])
-    quality = comparison.figures(scored, generators, target, progress)
+    faults = token_faults(tokens, own, passages) if own else []
+    quality = comparison.figures(scored, generators, target, progress, faults)
     progress.say("Timing the models in turns")
     load = CpuLoad(target)
     timing = TimingPair(*_timings(files, target, source), was_busy=load.was_high())
     before, after = (ModelFigures(params=x.parameters, size_mb=x.size / 1e6) for x in files)
-    costs = Figures(original=before, candidate=after, notes=(*sample_note(passages, rest),))
+    notes = *sample_note(passages, rest), *[_UNCHECKED] * borrows
+    costs = Figures(original=before, candidate=after, notes=notes)
     return Report(merged(quality, costs, timing_figures(timing, runtime, Workload([Call((), {})]))))
+
+
+def _runtime_for(models: Sequence[Any], target: Target) -> GeneratorRuntime:
+    runtime = open_generating_runtime(target)
+    for file in dict.fromkeys(map(Path, filter(_is_path, models))):
+        runtime.require_runnable(file)
+    return runtime
 
 
 def _is_path(model: Any) -> bool:
@@ -90,18 +115,6 @@ def _is_path(model: Any) -> bool:
 def _module(model: Any) -> Any:
     require_generator(model := unwrapped(model) if isinstance(model, nn.Module) else model)
     return model
-
-
-def _vocabulary(models: Sequence[Any], tokenizer: Any, runtime: GeneratorRuntime) -> TokenSettings:
-    """Return the original's. A module without a tokenizer borrows the one in the other's file."""
-    original, candidate = models
-    if _is_path(original):
-        found = runtime.vocabulary(Path(original))
-        return replace(found, tokenizer=tokenizer or found.tokenizer)
-    found = vocabulary_of(_module(original), tokenizer)
-    if tokenizer is None and _is_path(candidate) and runtime.needs_tokenizer:
-        return replace(found, tokenizer=runtime.vocabulary(Path(candidate)).tokenizer)
-    return found
 
 
 def _opened(

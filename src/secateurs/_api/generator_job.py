@@ -11,10 +11,17 @@ from torch import nn
 from secateurs._api.job import Options
 from secateurs._audit.drop import Drop, as_drop
 from secateurs._audit.findings.quality import MAX_DROP
-from secateurs._audit.generation import Comparison, read_metric, require_faithful, score_tokens
+from secateurs._audit.generation import (
+    METRICS,
+    Comparison,
+    read_metric,
+    require_faithful,
+    score_tokens,
+)
+from secateurs._audit.tokenizers import token_faults
 from secateurs._clock import in_words
 from secateurs._data.calls import Call
-from secateurs._data.decoders import has_encoder, matrix_of, require_generator
+from secateurs._data.decoders import Passage, has_encoder, matrix_of, require_generator
 from secateurs._data.models import count_parameters, require_finite_weights, throwaway, unwrapped
 from secateurs._errors import SecateursError, option
 from secateurs._fit.decoder.sensitivity import Sensitivity, measure_sensitivity
@@ -33,7 +40,7 @@ from secateurs._methods.vocabulary.pieces import edited_tokenizer, require_edita
 from secateurs._process_group import ProcessGroup
 from secateurs._report.figures import Figures, merged
 from secateurs._report.report import Report
-from secateurs._runtimes.generation import vocabulary_of
+from secateurs._runtimes.generation import GeneratorArtifact
 from secateurs._runtimes.registry import open_generating_runtime
 from secateurs._runtimes.target import as_target
 from secateurs._runtimes.workload import Workload
@@ -59,10 +66,11 @@ class GeneratorJob:
         """Refuse what cannot work, and divide the data."""
         self.options, self._tokenizer = options, checked_tokenizer(options.tokenizer)
         self._runtime = open_generating_runtime(target := as_target(options.target))
-        self._metric, self._model = read_metric(options.metric), self._checked_copy(given)
+        self._model = self._checked_copy(given)
         self._protected = protected_names(options.protect, given, self._model)
-        self._tokens = vocabulary_of(self._model, self._tokenizer)
+        self._tokens = self._runtime.vocabulary_of(self._model, self._tokenizer)
         self._reader = generation_data.reader_for(self._tokens, self._model, target)
+        self._metric = read_metric(options.metric, self._reader.transcribes)
         options.progress.say("Sampling the texts")
         tokens = generation_data.token_limit(
             self._model, options.max_examples, options.progress.clock
@@ -113,6 +121,11 @@ class GeneratorJob:
         self._original = original = runtime.build(self._model, self._workload, self._tokenizer)
         longest = max(split.calibration[:8], key=lambda each: len(each.ids))
         require_faithful(original, self._stack, longest)
+        if faults := self._token_faults(original):
+            raise SecateursError(
+                f"{original.file_name} cannot express this model: {'; and '.join(faults)}. Use "
+                "ONNX Runtime with new_tokens instead."
+            )
         self._space = GeneratorSpace(
             original,
             self._stack,
@@ -126,24 +139,20 @@ class GeneratorJob:
         return Trials(self._space, runtime, budget, self._pace, self._workdir, progress)
 
     def drop(self, candidate: Candidate) -> Drop:
-        sides = self._stack, candidate.artifact.generator()
-        scores = score_tokens(*sides, self._split.validation, self.options.progress)
-        return as_drop(self._metric, scores.compared(self._metric))
+        generator, progress = candidate.artifact.generator(), self.options.progress
+        if self._metric in METRICS:
+            scores = score_tokens(self._stack, generator, self._split.validation, progress)
+            return as_drop(self._metric, scores.compared(self._metric))
+        sides = self._original.generator(), generator
+        score = self._comparison(self._split.validation).word_errors(sides, progress)
+        return as_drop(self._metric, score.paired, at_chance=score.at_chance)
 
     def audit(self, candidate: Candidate) -> Figures:
-        options, split = self.options, self._split
-        limit = MAX_DROP if options.budget.max_drop is None else options.budget.max_drop
-        comparison = Comparison(
-            split.held_out,
-            self._tokens,
-            self._reader.window,
-            self._metric,
-            limit,
-            options.show_examples,
-        )
-        generators = self._original.generator(), candidate.artifact.generator()
+        split, artifact = self._split, candidate.artifact
+        generators = self._original.generator(), artifact.generator()
+        settings = self._runtime.target, self.options.progress, self._token_faults(artifact)
         return merged(
-            comparison.figures(self._stack, generators, self._runtime.target, options.progress),
+            self._comparison(split.held_out).figures(self._stack, generators, *settings),
             Figures(
                 evaluated_on=split.origin,
                 calibration_examples=len(split.calibration),
@@ -165,6 +174,24 @@ class GeneratorJob:
     @property
     def _workload(self) -> Workload:
         return Workload([Call((), dict(self._split.calibration[0].source))])
+
+    def _comparison(self, passages: list[Passage]) -> Comparison:
+        limit, reader = self.options.budget.max_drop, self._reader
+        return Comparison(
+            passages,
+            self._tokens,
+            reader.window,
+            self._metric,
+            MAX_DROP if limit is None else limit,
+            self.options.show_examples,
+            reader.transcribes,
+        )
+
+    def _token_faults(self, artifact: GeneratorArtifact) -> list[str]:
+        if not self._runtime.needs_tokenizer:  # The tokenizer's own files are saved beside it.
+            return []
+        own = self._runtime.vocabulary(artifact.folder.path / artifact.file_name)
+        return token_faults(self._tokens, own, self._split.held_out)
 
     def _job(self) -> list[Any]:
         settings = self._methods, vars(self._runtime.target), self._protected, self.options.seed

@@ -8,16 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateurs._audit.findings.quality import verdict_figures
+from secateurs._audit.findings.quality import no_pass_at_chance, verdict_figures
 from secateurs._audit.metrics.paired import Paired, paired_sums
+from secateurs._audit.task_metrics.interface import Prediction, TaskContext, TaskScore
+from secateurs._audit.task_metrics.speech import WER
 from secateurs._data.decoders import Passage
 from secateurs._errors import SecateursError, option, summarise
+from secateurs._extras import optional
 from secateurs._progress import Progress
 from secateurs._report.figures import (
     Answers,
     Figures,
     GenerationFigures,
     ModelFigures,
+    TaskMetric,
     Verdict,
     merged,
 )
@@ -37,13 +41,19 @@ _PROMPTS, _ANSWER_TOKENS = 6, 64
 _SHOWN_CHARACTERS = 200
 _GRAM, _LOOPING_SHARE = 4, 0.5  # An answer loops if this share of its runs of tokens came before.
 _ROWS_AT_ONCE = 64
+_AT_CHANCE = (
+    "The original gets no word right, so the transcripts are probably not those of the audio."
+)
 _CHECKED_TOKENS, _FAITHFUL = 24, 2e-3  # a mean KL divergence that 16-bit arithmetic stays below
 
 
-def read_metric(metric: Any) -> str:
-    if metric not in (None, *METRICS):
+def read_metric(metric: Any, transcribes: bool) -> str:
+    if metric == WER.name and transcribes:
+        optional("jiwer")
+    elif metric not in (None, *METRICS):
         raise SecateursError(
-            f"Generation is judged by one of {METRICS}, but got {option('metric', metric)}."
+            f"Generation is judged by one of {METRICS}, or for speech with a tokenizer by "
+            f"'{WER.name}', but got {option('metric', metric)}."
         )
     return metric or METRICS[0]
 
@@ -102,11 +112,16 @@ def _scores(old: Tensor, new: Tensor, following: Tensor) -> Tensor:
 
 
 def quality_figures(
-    scores: TokenScores, answers: Sequence[Answers], metric: str, max_drop: float
+    scores: TokenScores,
+    answers: Sequence[Answers],
+    metric: str,
+    max_drop: float,
+    paired: Paired | None = None,
 ) -> Figures:
+    """`paired` holds the metric, if that is not one of the tokens' scores."""
     divergences, perplexity = np.concatenate(scores.divergences), scores.compared("perplexity")
     figures = merged(
-        verdict_figures(metric, scores.compared(metric), max_drop),
+        verdict_figures(metric, paired or scores.compared(metric), max_drop),
         Figures(
             task="generation",
             examples=len(scores.divergences),
@@ -157,6 +172,7 @@ class Comparison:
     metric: str
     max_drop: float
     show_examples: bool  # The answers quote the user's texts.
+    transcribes: bool
 
     def figures(
         self,
@@ -164,11 +180,28 @@ class Comparison:
         generators: tuple[Generator, Generator],
         target: Target,
         progress: Progress,
+        faults: Sequence[str],
     ) -> Figures:
-        """`scored` is the original too, in the form that predicts the texts most exactly."""
+        """`scored` is the original too, in the form that predicts the texts most exactly.
+
+        `faults` are those of the candidate's tokenizer, end tokens and chat templates.
+        """
         scores = score_tokens(scored, generators[1], self.passages, progress)
         answers = [*answer_prompts(generators, self.passages, self.tokens, self.window, progress)]
-        figures = quality_figures(scores, answers, self.metric, self.max_drop)
+        if self.metric == WER.name:
+            score = self.word_errors(generators, progress)
+            figures = quality_figures(scores, answers, self.metric, self.max_drop, score.paired)
+            figures = replace(figures, labelled=self._has_transcripts)
+            figures = no_pass_at_chance(figures, _AT_CHANCE if score.at_chance else None)
+        else:
+            figures = quality_figures(scores, answers, self.metric, self.max_drop)
+            if self.transcribes:
+                figures = merged(figures, self._word_error_figures(generators, progress))
+        if faults:
+            note = f"The candidate fails whatever its metric, because {'; and '.join(faults)}."
+            figures = replace(
+                figures, verdict="fail", examples_needed=None, notes=(note, *figures.notes)
+            )
         if figures.generation and not self.show_examples:
             figures = replace(figures, generation=replace(figures.generation, answers=()))
         progress.say("Timing the first token")
@@ -178,6 +211,33 @@ class Comparison:
             ModelFigures(first_token_ms=first.latency_ms * x) for x in (first.speedup, 1)
         )
         return merged(figures, Figures(original=before, candidate=after))
+
+    def word_errors(self, generators: tuple[Generator, Generator], progress: Progress) -> TaskScore:
+        """Where no recording has a transcript, the original's own count as right."""
+        optional("jiwer")
+        tokens, predictions = self.tokens, []
+        judged = [each for each in self.passages if each.transcript is not None] or self.passages
+        for passage in progress.over(judged, "Transcribing the recordings with both models"):
+            prompt = passage.ids[: passage.prompt].tolist()
+            settings = self.window - len(prompt), tokens.end_tokens, tokens.suppressed
+            heard = (greedy(each, prompt, passage.source, *settings) for each in generators)
+            old, new = (tokens.tokenizer.decode(x, skip_special_tokens=True) for x in heard)
+            predictions.append(Prediction(passage.transcript, old, new))
+        return WER.score(predictions, TaskContext())
+
+    @property
+    def _has_transcripts(self) -> bool:
+        return any(each.transcript is not None for each in self.passages)
+
+    def _word_error_figures(
+        self, generators: tuple[Generator, Generator], progress: Progress
+    ) -> Figures:
+        try:
+            paired = self.word_errors(generators, progress).paired
+        except SecateursError as error:
+            return Figures(notes=(f"The word error rate was not measured. {error}",))
+        figures = paired.original, paired.candidate, paired.drop, paired.interval
+        return Figures(task_metric=TaskMetric(WER.name, *figures, self._has_transcripts))
 
 
 def require_faithful(artifact: GeneratorArtifact, reference: Scorer, passage: Passage) -> None:
@@ -224,7 +284,10 @@ def answer_prompts(
             passage.ids[: passage.prompt].tolist(),
             min(_ANSWER_TOKENS, window - passage.prompt),
         )
-        old, new = (greedy(each, prompt, passage.source, count, ends) for each in generators)
+        old, new = (
+            greedy(each, prompt, passage.source, count, ends, tokens.suppressed)
+            for each in generators
+        )
         shown = passage.source["input_ids"][0].tolist() if "input_ids" in passage.source else prompt
         yield Answers(
             text(shown).strip()[-_SHOWN_CHARACTERS:], text(old), text(new), loops(old), loops(new)

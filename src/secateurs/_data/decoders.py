@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from secateurs._errors import SecateursError
 
+_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
+
 
 @dataclass(frozen=True)
 class Passage:
@@ -18,6 +20,7 @@ class Passage:
     ids: Tensor
     prompt: int  # so many of the first ids make a prompt, which the model can be asked to continue
     source: Mapping[str, Tensor] = field(default_factory=dict)  # an encoder's inputs
+    transcript: str | None = None  # of the recording that those hold
 
 
 def require_generator(model: Any) -> None:
@@ -77,10 +80,34 @@ def weight_keys(model: Any) -> dict[nn.Module, str]:
 
 
 def context_length(model: Any) -> int | None:
-    """The most positions for which attention covers the whole sequence."""
+    """Return the most positions that one cache can hold.
+
+    Past its first length, longrope rotates all positions differently, also those in the cache.
+    """
     config = model.config.get_text_config(decoder=True)
-    names = "max_position_embeddings", "max_target_positions", "sliding_window"
-    return min(filter(None, (getattr(config, name, None) for name in names)), default=None)
+    names = "max_position_embeddings", "max_target_positions", "attention_chunk_size"
+    limits = [getattr(config, name, None) for name in names]
+    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        limits.append(rope["original_max_position_embeddings"])
+    return min(filter(None, limits), default=None)
+
+
+def within_window(model: Any, context: int | None) -> int | None:
+    """Return as much of the context as a sliding window covers, for an attention without one."""
+    window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None)
+    return min(filter(None, (context, window)), default=None)
+
+
+def first_token(model: Any, tokenizer: Any = None) -> int | None:
+    """Return the token that starts a text. A model without one starts where another text ends."""
+    given = getattr(tokenizer, "bos_token_id", None), model.generation_config.bos_token_id
+    return next((x for x in (*given, *end_tokens(model, tokenizer)) if x is not None), None)
+
+
+def sampling_settings(model: Any) -> dict[str, Any]:
+    """Return the generation settings, with transformers' defaults if the model samples."""
+    given = {k: x for k, x in model.generation_config.to_diff_dict().items() if x is not None}
+    return (_SAMPLING_DEFAULTS if given.get("do_sample") else {}) | given
 
 
 def end_tokens(model: Any, tokenizer: Any = None) -> list[int]:

@@ -30,6 +30,11 @@ class PassageReader:
     vocabulary: int
     encoder_decoder: Any = None  # the model, if it has an encoder
 
+    @property
+    def transcribes(self) -> bool:
+        name = getattr(self.encoder_decoder, "main_input_name", "input_ids")
+        return name != "input_ids" and self.tokenizer is not None
+
     def shuffled(self, data: Any, name: str, seed: int) -> Iterator[Passage]:
         """Yield the passages in a random order. Texts are tokenized only when their turn comes."""
         if isinstance(data, str | bytes) or not (
@@ -38,7 +43,9 @@ class PassageReader:
             raise SecateursError(
                 f"{option_name(name)} must hold examples, but is a {type(data).__name__}."
             )
-        if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], str | Mapping):
+        if self.transcribes and _has_transcripts(data):
+            data = [data] if isinstance(data[0], Mapping) else [*zip(*data, strict=False)]
+        elif isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], str | Mapping):
             data = data[0]  # The labels are the next tokens in any case.
         if isinstance(data, Mapping):
             data = [data]
@@ -59,6 +66,8 @@ class PassageReader:
     def _read(self, location: str, example: Any) -> Iterator[Passage]:
         if not self.encoder_decoder and (messages := as_conversation(location, example)):
             yield self._chat(location, messages)
+        elif self.transcribes and _has_transcripts(example):
+            yield from self._with_source(location, *example)
         elif isinstance(example, str):
             yield from self._text(location, example)
         elif (text := _text_in(example)) is not None:
@@ -114,10 +123,11 @@ class PassageReader:
             window = [*starts, *ids[first : first + step]]
             yield self._passage(location, window, min(_PROMPT_TOKENS, (len(window) + 1) // 2))
 
-    def _with_source(self, location: str, example: Any) -> Iterator[Passage]:
+    def _with_source(self, location: str, example: Any, texts: Any = ()) -> Iterator[Passage]:
         """Without the decoder's ids, the original's own greedy output stands for them."""
         model = self.encoder_decoder
         name, special = model.main_input_name, getattr(self.tokenizer, "all_special_ids", ())
+        transcripts = iter([texts] if isinstance(texts, str) else texts)
         for row in _rows(
             location, example if isinstance(example, Mapping) else {name: example}, name
         ):
@@ -135,7 +145,9 @@ class PassageReader:
             prompt = next(
                 (n for n, token in enumerate(ids) if n and token not in special), len(ids)
             )
-            yield Passage(self._passage(location, ids, prompt).ids, prompt, source)
+            yield Passage(
+                self._passage(location, ids, prompt).ids, prompt, source, next(transcripts, None)
+            )
 
     def _passage(self, location: str, ids: list[int], prompt: int) -> Passage:
         if not all(isinstance(each, int) and 0 <= each < self.vocabulary for each in ids):
@@ -144,6 +156,14 @@ class PassageReader:
                 "the model's own tokenizer."
             )
         return Passage(torch.tensor(ids, dtype=torch.long), min(prompt, len(ids)))
+
+
+def _has_transcripts(pair: Any) -> bool:
+    """Whether these are inputs, and then their text or their texts."""
+    if not (isinstance(pair, list | tuple) and len(pair) == 2):
+        return False
+    texts = pair[1] if isinstance(pair[1], list | tuple) else [pair[1]]
+    return all(isinstance(each, str) for each in texts)
 
 
 def _text_in(example: Any) -> str | None:

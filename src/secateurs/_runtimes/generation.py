@@ -9,16 +9,18 @@ from typing import Any, ClassVar, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from secateurs._data.decoders import context_length, end_tokens
+from secateurs._data.decoders import context_length, end_tokens, has_encoder
 from secateurs._data.scratch import Scratch
 from secateurs._fit.weight_types import Rounded, WeightType
 from secateurs._runtimes.protocol import Artifact, ExportError, Runtime
 from secateurs._runtimes.saving import Saved, SaveOptions, Usage, copy_files
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import Run, Timing, time_briefly
+from secateurs._runtimes.tokenization import as_trained
 from secateurs._runtimes.workload import Workload
 
 _FIRST_TOKEN_SECONDS = 1.5
+CHAT = '[{"role": "user", "content": prompt}]'  # as the README's code writes it
 
 Source = Mapping[str, Tensor]
 Weights = Callable[[str], Rounded | None]  # by a weight's name. None keeps the model's own.
@@ -61,6 +63,7 @@ class TokenSettings:
     size: int
     context_length: int | None
     end_tokens: list[int]
+    suppressed: Sequence[Sequence[int]] = ((), ())  # never generated, and never the first
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,10 @@ class GeneratorRuntime(Runtime):
         """It takes the ids of `tokens`, and gives logits over those."""
         raise NotImplementedError
 
+    def require_runnable(self, file: Path) -> None:
+        """Refuse a user's file before `open` or `vocabulary` reads it."""
+        raise NotImplementedError
+
     def open(self, file: Path, tokens: TokenSettings | None = None) -> GeneratorFile:
         raise NotImplementedError
 
@@ -96,12 +103,28 @@ class GeneratorRuntime(Runtime):
     def has_encoder(self, file: Path) -> bool:
         return False
 
-    def usage(self, folder: Path) -> Usage:
+    def usage(self, model: Any, tokens: TokenSettings, folder: Path) -> Usage:
         raise NotImplementedError
 
+    def context_length(self, model: Any) -> int | None:
+        return context_length(model)
+
+    def vocabulary_of(self, model: Any, tokenizer: Any) -> TokenSettings:
+        head, config = model.get_output_embeddings(), model.generation_config
+        size = len(getattr(head, "column_of_token", head.weight))
+        lists = config.suppress_tokens, config.begin_suppress_tokens
+        return TokenSettings(
+            tokenizer if has_encoder(model) else as_trained(tokenizer),
+            size,
+            self.context_length(model),
+            end_tokens(model, tokenizer),
+            [[token for token in each or () if token < size] for each in lists],
+        )
+
     def build(self, model: Any, workload: Workload, tokenizer: Any = None) -> "GeneratorArtifact":
-        writer = self.writer(model, tokenizer, workload.calls[0].kwargs)
-        writer.write(model, tokenizer, lambda _: None, (folder := Scratch()).path)
+        tokens = self.vocabulary_of(model, tokenizer)
+        writer = self.writer(model, tokens.tokenizer, workload.calls[0].kwargs)
+        writer.write(model, tokens.tokenizer, lambda _: None, (folder := Scratch()).path)
         return GeneratorArtifact(
             model=model,
             workload=workload,
@@ -109,7 +132,7 @@ class GeneratorRuntime(Runtime):
             runtime=self,
             writer=writer,
             folder=folder,
-            tokens=vocabulary_of(model, tokenizer),
+            tokens=tokens,
         )
 
 
@@ -148,7 +171,8 @@ class GeneratorArtifact(Artifact):
 
     def save(self, folder: Path, options: SaveOptions) -> Saved:
         options.require_none()
-        return Saved(copy_files(self.folder.path.iterdir(), folder), [self.runtime.usage(folder)])
+        size = copy_files(self.folder.path.iterdir(), folder)
+        return Saved(size, [self.runtime.usage(self.model, self.tokens, folder)])
 
     def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
         files = filter(Path.is_file, (folder / name for name in self.runtime.file_names))
@@ -156,18 +180,25 @@ class GeneratorArtifact(Artifact):
         return replace(self, model=model, folder=own)
 
 
-def vocabulary_of(model: Any, tokenizer: Any) -> TokenSettings:
-    head = model.get_output_embeddings()
-    size = len(getattr(head, "column_of_token", head.weight))
-    return TokenSettings(tokenizer, size, context_length(model), end_tokens(model, tokenizer))
+def example_prompts(context: int) -> list[dict[str, str]]:
+    """Return a short and a longer text, with which to try the README's code."""
+    return [{"prompt": "Hi"}, {"prompt": ("Name a long river. " * 20)[: context // 4]}]
 
 
 def greedy(
-    generator: Generator, prompt: Sequence[int], source: Source, count: int, ends: Collection[int]
+    generator: Generator,
+    prompt: Sequence[int],
+    source: Source,
+    count: int,
+    ends: Collection[int],
+    suppressed: Sequence[Sequence[int]] = ((), ()),
 ) -> list[int]:
-    tokens = [int(generator.start(prompt, source, count).argmax())]
+    def best(logits: Tensor, banned: Sequence[int]) -> int:
+        return int(logits.index_fill(0, torch.tensor(banned).long(), -torch.inf).argmax())
+
+    tokens = [best(generator.start(prompt, source, count), [*suppressed[0], *suppressed[1]])]
     while len(tokens) < count and tokens[-1] not in ends:
-        tokens.append(int(generator.step(tokens[-1]).argmax()))
+        tokens.append(best(generator.step(tokens[-1]), suppressed[0]))
     return tokens
 
 

@@ -1,5 +1,6 @@
 """Speech: audio files in a folder, or a table that names or holds them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,6 +42,22 @@ def open_speech(
     return SingleExamples(
         table, columns, preprocessing, encode, _transcript if columns.label else None
     )
+
+
+def speech_windows(speech: SingleExamples, most: int) -> Iterator[Any]:
+    """Yield the features of a sample of the recordings, as pairs with any transcripts.
+
+    A long recording gives several windows, among which its transcript cannot be divided.
+    """
+    extractor, columns = speech.preprocessing.processor.feature_extractor, speech.columns
+    rate, chosen = extractor.sampling_rate, speech.sample(most, 0).sampled or ()
+    rows = speech.table.rows([*columns.inputs, *filter(None, [columns.label])])
+    for location, (cell, *text) in (row for n, row in enumerate(rows) if n in chosen):
+        samples = waveform(location, cell, speech.table.path.parent, rate)
+        count = math.ceil(len(samples) / getattr(extractor, "n_samples", len(samples)))
+        for window in np.array_split(samples, count):
+            inputs = dict(extractor(window, sampling_rate=rate, return_tensors="pt"))
+            yield (inputs, _transcript(location, *text)) if text and count == 1 else inputs
 
 
 def _open_folder(folder: Path) -> Table:

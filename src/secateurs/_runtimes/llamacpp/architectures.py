@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from secateurs._data.decoders import blocks_of, context_length, is_linear
+from secateurs._data.decoders import (
+    blocks_of,
+    context_length,
+    is_linear,
+    sampling_settings,
+    within_window,
+)
 from secateurs._errors import SecateursError
 from secateurs._extras import optional
 
@@ -19,6 +25,8 @@ _ARCHITECTURES = {
     "gpt2": "gpt2",
 }
 _UNEVEN = "deci"  # It is "llama" with a width and a number of heads for each block.
+_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_SAMPLING |= {name: name for name in ("top_p", "min_p")}
 _USE_ONNX = "Use ONNX Runtime with new_tokens instead."
 
 
@@ -38,12 +46,16 @@ def architecture_of(model: Any) -> str:
             f"GGUF is written for the model types {', '.join(_ARCHITECTURES)}, but this one is "
             f"'{config.model_type}'. {_USE_ONNX}"
         )
-    is_even = len({*_widths(model)}) == 1 and all(_widths(model)[0])
-    if not (is_even or name == "llama") or not all(each[2] for each in _widths(model)):
+    widths, hidden = _widths(model), model.get_input_embeddings().weight.shape[1]
+    is_even, has_all_heads = len({*widths}) == 1, widths[0][0] * _head_size(config) == hidden
+    if name == "qwen2" and not (is_even and has_all_heads):
+        name = "llama"  # It takes Qwen2's biases, and any number of heads.
+    is_even = is_even and all(widths[0]) and (has_all_heads or name != "gpt2")
+    if not (is_even or name == "llama") or not all(each[2] for each in widths):
         raise SecateursError(
-            "GGUF cannot hold the way in which this model was cut. Only a Llama or a Mistral may "
-            "have uneven widths, and each block needs its feed-forward layers, which may not be "
-            "factored. Start from the uncut model."
+            "GGUF cannot hold the way in which this model was cut. Only a Llama, a Mistral or a "
+            "Qwen2 may have uneven widths, a GPT-2 needs all its heads, and each block needs its "
+            "feed-forward layers, which may not be factored. Start from the uncut model."
         )
     return name if is_even else _UNEVEN
 
@@ -84,7 +96,7 @@ def add_settings(writer: Any, model: Any) -> None:
     heads, key_heads, inner = map(list, zip(*widths, strict=True)) if name == _UNEVEN else widths[0]
     table = model.get_input_embeddings().weight
     writer.add_block_count(len(widths))
-    writer.add_context_length(context_length(model))
+    writer.add_context_length(within_window(model, context_length(model)))
     writer.add_vocab_size(table.shape[0])
     writer.add_embedding_length(table.shape[1])
     writer.add_feed_forward_length(inner)
@@ -97,6 +109,14 @@ def add_settings(writer: Any, model: Any) -> None:
     for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
         add(_head_size(config))
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+
+
+def sampling_of(model: Any) -> dict[str, Any]:
+    """Return the sampling settings that the model has, under GGUF's names."""
+    given = sampling_settings(model)
+    given |= {"temperature": 0} if given.get("do_sample") is False else {}
+    settings = {own: float(given[name]) for name, own in _SAMPLING.items() if name in given}
+    return settings | ({"top_k": int(given["top_k"])} if "top_k" in given else {})
 
 
 def tensors_of(model: Any) -> Iterator[FileTensor]:

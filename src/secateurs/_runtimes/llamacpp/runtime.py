@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from secateurs._data.decoders import end_tokens, matrix_of, weight_keys
+from secateurs._data.decoders import end_tokens, first_token, matrix_of, weight_keys, within_window
 from secateurs._errors import SecateursError
 from secateurs._extras import optional
 from secateurs._runtimes.generation import (
+    CHAT,
     Generator,
     GeneratorFile,
     GeneratorRuntime,
@@ -18,21 +19,33 @@ from secateurs._runtimes.generation import (
     TokenSettings,
     Weights,
     Writer,
+    example_prompts,
 )
 from secateurs._runtimes.llamacpp import architectures
 from secateurs._runtimes.llamacpp.architectures import FileTensor
 from secateurs._runtimes.llamacpp.packing import F16, TYPES, packed
-from secateurs._runtimes.llamacpp.session import GgufModel, open_gguf
-from secateurs._runtimes.llamacpp.vocabulary import add_vocabulary, find_splitting, pieces_of
+from secateurs._runtimes.llamacpp.session import GgufModel, has_amx, open_gguf
+from secateurs._runtimes.llamacpp.trial import require_runnable
+from secateurs._runtimes.llamacpp.vocabulary import (
+    add_special_tokens,
+    add_vocabulary,
+    find_splitting,
+    pieces_of,
+)
 from secateurs._runtimes.saving import Usage
 from secateurs._runtimes.target import Target
+from secateurs._runtimes.tokenization import chat_templates
 
 FILE_NAME = "model.gguf"
 
-
 _RUN = """from llama_cpp import Llama
 
-outputs = Llama(f"{folder}/model.gguf", verbose=False)(prompt, max_tokens=32)"""
+model = Llama(f"{{folder}}/model.gguf", n_ctx={context}, verbose=False)
+outputs = model{call}, max_tokens=128{sampling})
+answer = outputs["choices"][0]{text}"""
+_README_CONTEXT = 4096
+# llama-cpp-python does not read the file's sampling settings, and has other names for these.
+_KEYWORDS = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
 
 
 class LlamaCppRuntime(GeneratorRuntime):
@@ -48,6 +61,9 @@ class LlamaCppRuntime(GeneratorRuntime):
 
     def generator(self, file: Path, tokens: TokenSettings | None) -> Generator:
         return open_gguf(file, self.target.threads, _pieces(tokens))
+
+    def require_runnable(self, file: Path) -> None:
+        require_runnable(file)
 
     def open(self, file: Path, tokens: TokenSettings | None = None) -> GeneratorFile:
         loaded, pieces = GgufModel(file), _pieces(tokens)
@@ -66,11 +82,25 @@ class LlamaCppRuntime(GeneratorRuntime):
         return GeneratorFile(opener, file.stat().st_size, loaded.parameters)
 
     def vocabulary(self, file: Path) -> TokenSettings:
-        loaded = GgufModel(file)
+        if not (loaded := GgufModel(file)).pieces:
+            raise SecateursError(f"'{file}' holds no tokenizer.")
         return TokenSettings(loaded, loaded.size, loaded.context_length, loaded.end_tokens)
 
-    def usage(self, folder: Path) -> Usage:
-        return Usage("With a text as `prompt`:", _RUN, ("llama-cpp-python",))
+    def context_length(self, model: Any) -> int | None:
+        """The architectures that are written have no sliding window."""
+        return within_window(model, super().context_length(model))
+
+    def usage(self, model: Any, tokens: TokenSettings, folder: Path) -> Usage:
+        words, call, text = "To continue the text `prompt`:", "(prompt", '["text"]'
+        if "default" in chat_templates(tokens.tokenizer):
+            words = "To answer the text `prompt`, through the model's chat template:"
+            call, text = f".create_chat_completion({CHAT}", '["message"]["content"]'
+        settings = architectures.sampling_of(model).items()
+        sampling = "".join(f", {_KEYWORDS.get(name, name)}={value}" for name, value in settings)
+        context = min(tokens.context_length or _README_CONTEXT, _README_CONTEXT)
+        code = _RUN.format(context=context, call=call, sampling=sampling, text=text)
+        examples = [] if has_amx() else example_prompts(context)
+        return Usage(words, code, ("llama-cpp-python",), examples)
 
 
 def _pieces(tokens: TokenSettings | None) -> list[str]:
@@ -93,10 +123,10 @@ class _GgufWriter:
         rows = len(model.get_input_embeddings().weight)
         is_own = tokenizer is not None and not isinstance(tokenizer, GgufModel)
         self._splitting = find_splitting(tokenizer, rows) if is_own else None
-        pieces = pieces_of(tokenizer, rows) if is_own else []
-        self._ends = [
-            pieces[n] for n in end_tokens(model, tokenizer if is_own else None) if n < len(pieces)
-        ]
+        if is_own:
+            pieces: dict[int | None, str] = dict(enumerate(pieces_of(tokenizer, rows)))
+            self._ends = [pieces[n] for n in end_tokens(model, tokenizer) if n in pieces]
+            self._first = pieces.get(first_token(model, tokenizer)) or next(iter(self._ends), None)
 
     def write(self, model: Any, tokenizer: Any, weights: Weights, folder: Path) -> None:
         gguf, keys = optional("gguf"), weight_keys(model)
@@ -105,11 +135,13 @@ class _GgufWriter:
         writer.add_name(Path(model.config.name_or_path or name).name)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         architectures.add_settings(writer, model)
+        for key, value in architectures.sampling_of(model).items():
+            add = writer.add_int32 if isinstance(value, int) else writer.add_float32
+            add(f"general.sampling.{key}", value)
         if self._splitting:
-            rows, ends = len(model.get_input_embeddings().weight), self._ends
-            add_vocabulary(
-                writer, tokenizer, self._splitting, rows, tokenizer.convert_tokens_to_ids(ends)
-            )
+            rows = len(model.get_input_embeddings().weight)
+            add_vocabulary(writer, tokenizer, self._splitting, rows)
+            add_special_tokens(writer, tokenizer, rows, self._first, self._ends)
         else:
             writer.add_tokenizer_model("no_vocab")
 

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from secateurs._extras import optional
 from secateurs._runtimes.generation import Generator, Source
 
 _BATCH = 512
+_TEMPLATE = b"tokenizer.chat_template"
 _BELOW_THE_LEAST = 10.0  # The logit of a token that a file lacks is so far below all of its own.
 
 
@@ -36,6 +37,12 @@ def _library() -> Iterator[Any]:
         logger.setLevel(level)
 
 
+def has_amx() -> bool:
+    """As GCC 12 compiles them, the AMX kernels end the process with an illegal instruction."""
+    with _library() as library:
+        return b"AMX_INT8 = 1" in library.llama_print_system_info()
+
+
 def _freed(function: str, handle: Any, *kept_alive: Any) -> None:
     with _library() as library:
         getattr(library, function)(handle)
@@ -45,24 +52,22 @@ class GgufModel:
     """A loaded file, with the parts of a Hugging Face tokenizer's interface that we use."""
 
     def __init__(self, file: Path, only_tokenizer: bool = False) -> None:
-        if not file.is_file():
-            raise SecateursError(f"There is no GGUF file '{file}'.")
         with _library() as library:
             options = library.llama_model_default_params()
             options.n_gpu_layers, options.vocab_only = 0, only_tokenizer
-            # As GCC 12 compiles them, the AMX kernels end the process with an illegal instruction.
-            options.use_extra_bufts = b"AMX_INT8 = 1" not in library.llama_print_system_info()
+            options.use_extra_bufts = not has_amx()
             self.handle = library.llama_model_load_from_file(os.fsencode(file), options)
         if not self.handle:
             raise SecateursError(
-                f"llama.cpp cannot load '{file}'. It is damaged, or holds an architecture that "
-                f"llama-cpp-python {library.__version__} does not know."
+                f"llama-cpp-python {library.__version__} cannot load this model as a GGUF file."
             )
         weakref.finalize(self, _freed, "llama_model_free", self.handle)
         self.library, self._vocabulary = library, library.llama_model_get_vocab(self.handle)
         self.size = library.llama_vocab_n_tokens(self._vocabulary)
         self.context_length = library.llama_model_n_ctx_train(self.handle)
         self.parameters = library.llama_model_n_params(self.handle)
+        self.bos_token_id = library.llama_vocab_bos(self._vocabulary)
+        self.eos_token_id = library.llama_vocab_eos(self._vocabulary)
 
     @cached_property
     def pieces(self) -> list[str]:
@@ -76,15 +81,43 @@ class GgufModel:
         return [n for n in range(self.size) if self.library.llama_vocab_is_eog(self._vocabulary, n)]
 
     @property
-    def chat_template(self) -> str | None:
-        template = self.library.llama_model_chat_template(self.handle, None)
-        return template and template.decode()
+    def eos_token(self) -> str:
+        return self.convert_ids_to_tokens([self.eos_token_id])[0]
+
+    @cached_property
+    def chat_template(self) -> dict[str, str]:
+        templates, key = {}, ctypes.create_string_buffer(256)
+        for number in range(self.library.llama_model_meta_count(self.handle)):
+            self.library.llama_model_meta_key_by_index(self.handle, number, key, len(key))
+            if key.value.startswith(_TEMPLATE):
+                name = key.value.removeprefix(_TEMPLATE)[1:] or None
+                text = self.library.llama_model_chat_template(self.handle, name) or b""
+                templates[(name or b"default").decode(errors="replace")] = text.decode(
+                    errors="replace"
+                )
+        return {name: text for name, text in templates.items() if text}
+
+    def get_vocab(self) -> dict[str, int]:
+        return self._with_attribute(~self.library.LLAMA_TOKEN_ATTR_UNUSED)
+
+    def get_added_vocab(self) -> dict[str, int]:
+        kinds = "CONTROL", "USER_DEFINED", "UNKNOWN"
+        return self._with_attribute(
+            sum(getattr(self.library, f"LLAMA_TOKEN_ATTR_{x}") for x in kinds)
+        )
+
+    def _with_attribute(self, flags: int) -> dict[str, int]:
+        of = partial(self.library.llama_vocab_get_attr, self._vocabulary)
+        return {piece: number for number, piece in enumerate(self.pieces) if of(number) & flags}
+
+    def convert_ids_to_tokens(self, ids: Sequence[int]) -> list[str]:
+        return [self.pieces[number] if 0 <= number < self.size else "" for number in ids]
 
     def encode(
         self, text: str, add_special_tokens: bool = True, verbose: bool = False
     ) -> list[int]:
         data = text.encode(errors="replace")
-        ids = (ctypes.c_int32 * (len(data) + 8))()
+        ids = (ctypes.c_int32 * (3 * len(data) + 8))()  # A space may take three byte tokens.
         arguments = data, len(data), ids, len(ids), add_special_tokens, True
         return ids[: self.library.llama_tokenize(self._vocabulary, *arguments)]
 
@@ -96,11 +129,10 @@ class GgufModel:
         return text.raw[:length].decode(errors="replace")
 
     def apply_chat_template(self, messages: Any, tokenize: bool = False, **options: Any) -> str:
-        ends = {"bos": self.library.llama_vocab_bos, "eos": self.library.llama_vocab_eos}
-        ids = {f"{name}_token": find(self._vocabulary) for name, find in ends.items()}
-        options |= {name: self.pieces[n] if n >= 0 else "" for name, n in ids.items()}
+        first, last = self.convert_ids_to_tokens([self.bos_token_id, self.eos_token_id])
+        options.setdefault("chat_template", self.chat_template.get("default"))
         render = optional("transformers.utils.chat_template_utils").render_jinja_template
-        return render([messages], chat_template=self.chat_template, **options)[0][0]
+        return render([messages], bos_token=first, eos_token=last, **options)[0][0]
 
 
 class LlamaGenerator(Generator):

@@ -68,6 +68,7 @@ class CachedAttention:
     """
 
     rotations: tuple[Tensor, Tensor] | None  # the cosines and sines of each position
+    has_window: bool = False
     shapes: list[tuple[int, int, int]] = field(default_factory=list)  # heads, key heads and size
     past: list[Tensor] = field(default_factory=list)
     present: list[Tensor] = field(default_factory=list)
@@ -88,10 +89,13 @@ class CachedAttention:
         value: Tensor,
         mask: None,
         scaling: float | None = None,
+        sliding_window: int | None = None,
+        softcap: float | None = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
         heads, key_heads, size = int(query.shape[1]), int(key.shape[1]), int(query.shape[3])
         if not self.past:
+            self.has_window |= bool(sliding_window)
             self.shapes.append((heads, key_heads, size))
             self._unrotated[module] = [self._before_rotation(module, x) for x in (query, key)]
             return torch.randn_like(query.transpose(1, 2)), None
@@ -100,6 +104,10 @@ class CachedAttention:
             "kv_num_heads_i": key_heads,
             "scale_f": scaling or size**-0.5,
         }
+        if sliding_window:
+            attributes["local_window_size_i"] = sliding_window
+        if softcap:
+            attributes["softcap_f"] = float(softcap)
         inputs, tables = [*map(_joined, (query, key, value))], list[Tensor]()
         if self.rotations and all(sources := self._unrotated[module]):
             inputs[:2] = [

@@ -10,7 +10,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from secateurs._data.decoders import has_encoder
+from secateurs._data.decoders import has_encoder, within_window
 from secateurs._data.models import throwaway
 from secateurs._extras import optional
 from secateurs._graph.onnx.protos import replace_all
@@ -35,6 +35,7 @@ Shapes = Mapping[str, list[int | str]]
 class Graphs:
     files: dict[str, onnx.ModelProto]
     attentions: list[tuple[int, int, int]]  # without an encoder: the heads, key heads and head size
+    context: int = 0  # without an encoder: the most tokens that the graph takes
 
 
 def traced(model: Any, source: Source, context: int) -> Graphs:
@@ -50,7 +51,7 @@ def traced(model: Any, source: Source, context: int) -> Graphs:
     for module in model.modules():
         module.register_forward_hook(attention.remember)
     with attending_with(model, attention):
-        return _decoder_only(model, attention, logits)
+        return _decoder_only(model, attention, logits, context)
 
 
 def _names(prefix: str, count: int) -> list[str]:
@@ -67,19 +68,27 @@ def _rotations(model: nn.Module, context: int) -> tuple[Tensor, Tensor] | None:
     if len(found) != 1:
         return None
     cos, sin = found[0](torch.zeros(1), torch.arange(context)[None])
+    if getattr(found[0], "rope_type", None) == "longrope":
+        found[0].rope_type = "default"  # Within the context, it keeps the frequencies that it has.
     return cos[0].chunk(2, 1)[0].contiguous(), sin[0].chunk(2, 1)[0].contiguous()
 
 
-def _decoder_only(model: Any, attention: CachedAttention, logits: Shapes) -> Graphs:
+def _decoder_only(model: Any, attention: CachedAttention, logits: Shapes, context: int) -> Graphs:
     ids = torch.ones(1, _NEW, dtype=torch.long)
     model(input_ids=ids, use_cache=False)
     if not attention.shapes:
         raise ValueError("its attention does not go through transformers' attention interface")
+    if not attention.has_window:  # A window may be in the model's mask alone, which is not traced.
+        context = within_window(model, context) or context
 
     def forward(ids: Tensor, mask: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
+        # The kernel takes a length and no mask, so padding is dropped and never enters the cache.
+        ids = ids.index_select(1, mask[0, -ids.shape[1] :].nonzero()[:, 0])
         total = mask.sum(1)
+        # Past the context this index is out of range, so the runtime refuses the call.
+        total = total + torch.zeros(1, dtype=torch.long).index_select(0, (total > context).long())
         attention.past, attention.present = [*past], []
-        attention.lengths = (total - 1).int(), torch.as_tensor(mask.shape[1]).int()
+        attention.lengths = (total - 1).int(), total[0].int()
         positions = torch.arange(ids.shape[1])[None] + total - ids.shape[1]
         output = model(input_ids=ids, position_ids=positions, use_cache=False)
         return output.logits, *attention.present
@@ -96,7 +105,7 @@ def _decoder_only(model: Any, attention: CachedAttention, logits: Shapes) -> Gra
         {**inputs, **_cache_shapes(PAST, past, "past_sequence_length")},
         {**logits, **_cache_shapes(PRESENT, past, "present_sequence_length")},
     )
-    return Graphs({DECODER: graph}, attention.shapes)
+    return Graphs({DECODER: graph}, attention.shapes, context)
 
 
 def _with_encoder(model: Any, source: Source, logits: Shapes) -> Graphs:

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from secateurs._data.decoders import context_length, end_tokens, token_table, weight_keys
+from secateurs._data.decoders import (
+    context_length,
+    end_tokens,
+    first_token,
+    sampling_settings,
+    token_table,
+    weight_keys,
+)
 from secateurs._data.isolation import silenced
 from secateurs._errors import SecateursError, summarise
 from secateurs._extras import optional
@@ -35,27 +42,15 @@ from secateurs._runtimes.onnxruntime.cached.session import (
     is_cached_decoder,
     open_decoder,
 )
+from secateurs._runtimes.onnxruntime.cached.usage import usage_of
 from secateurs._runtimes.onnxruntime.cached.weights import DATA_FILE, FLOAT, TYPES, DataFile
 from secateurs._runtimes.saving import Usage
 from secateurs._runtimes.target import Target
+from secateurs._runtimes.tokenization import as_trained
 
 _LONGEST_CONTEXT = 8192  # unless the target's is longer. The rotary tables grow with it.
-
-
-_RUN = """import onnxruntime_genai as genai
-
-model = genai.Model(folder)
-options = genai.GeneratorParams(model)
-options.set_search_options(max_length=len(prompt_ids) + 32)
-generator = genai.Generator(model, options)
-generator.append_tokens(prompt_ids)
-while not generator.is_done():
-    generator.generate_next_token()
-outputs = generator.get_sequence(0)"""
-_WITH_ENCODER = (
-    "`encoder.onnx` gives the `cross` inputs of `model.onnx`, which returns the next token's "
-    "logits and its cache."
-)
+# The generation settings that onnxruntime-genai has too, and that need no batch.
+_SEARCH = "do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "min_length"
 
 
 class CachedOnnxRuntime(GeneratorRuntime):
@@ -71,12 +66,14 @@ class CachedOnnxRuntime(GeneratorRuntime):
     def generator(self, file: Path, tokens: TokenSettings | None) -> Generator:
         return open_decoder(file, self.target.threads)
 
-    def open(self, file: Path, tokens: TokenSettings | None = None) -> GeneratorFile:
+    def require_runnable(self, file: Path) -> None:
         if not self.claims(file):
             raise SecateursError(
                 f"'{file}' is neither a .gguf file, nor a cached decoder with {GENAI_CONFIG} or "
                 f"{ENCODER} beside it."
             )
+
+    def open(self, file: Path, tokens: TokenSettings | None = None) -> GeneratorFile:
         names = file.name, f"{file.name}[._]data", ENCODER, GENAI_CONFIG
         size = sum(each.stat().st_size for name in names for each in file.parent.glob(name))
         return GeneratorFile(partial(self.generator, file, tokens), size)
@@ -87,23 +84,26 @@ class CachedOnnxRuntime(GeneratorRuntime):
                 f"The original must be a module, a .gguf file, or a decoder with {GENAI_CONFIG} "
                 "beside it."
             )
-        tokenizer = None
-        if file.with_name("tokenizer.json").is_file():
-            tokenizer = optional("transformers").AutoTokenizer.from_pretrained(file.parent)
         try:
-            config = json.loads(settings.read_bytes())["model"]
+            tokenizer, config = None, json.loads(settings.read_bytes())["model"]
+            if file.with_name("tokenizer.json").is_file():
+                load = optional("transformers").AutoTokenizer.from_pretrained
+                tokenizer = as_trained(load(file.parent, trust_remote_code=False))
             ends = np.atleast_1d(config["eos_token_id"]).tolist()
             return TokenSettings(tokenizer, config["vocab_size"], config["context_length"], ends)
-        except (LookupError, TypeError, ValueError) as error:
-            raise SecateursError(f"'{settings}' is damaged ({summarise(error)}).") from error
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            raise SecateursError(
+                f"'{settings}' or the tokenizer beside it is damaged ({summarise(error)})."
+            ) from error
 
     def has_encoder(self, file: Path) -> bool:
         return file.with_name(ENCODER).is_file()
 
-    def usage(self, folder: Path) -> Usage:
-        if (folder / ENCODER).is_file():
-            return Usage(_WITH_ENCODER)
-        return Usage("With a list of token ids as `prompt_ids`:", _RUN, ("onnxruntime-genai",))
+    def usage(self, model: Any, tokens: TokenSettings, folder: Path) -> Usage:
+        context = tokens.context_length
+        if (settings := folder / GENAI_CONFIG).is_file():
+            context = json.loads(settings.read_bytes())["model"]["context_length"]
+        return usage_of(model, tokens, folder, context)
 
 
 class _DecoderWriter:
@@ -160,12 +160,13 @@ class _DecoderWriter:
             "outputs": {"logits": "logits"}
             | {f"present_{each}_names": f"{PRESENT}.%d.{each}" for each in ("key", "value")},
         }
-        first = model.generation_config.bos_token_id
-        tokens = {"bos_token_id": ends[0] if first is None else first, "eos_token_id": ends}
+        tokens = {"bos_token_id": first_token(model, tokenizer) or 0, "eos_token_id": ends}
+        given, context = sampling_settings(model), graphs.context
+        search = {name: given[name] for name in _SEARCH if name in given}
         # genai masks the padding in a prompt, so no token that a chat holds may stand for it.
         tokens["pad_token_id"] = logits.dim[2].dim_value
         return {
-            "model": {"type": "decoder", "context_length": self._context, "decoder": decoder}
+            "model": {"type": "decoder", "context_length": context, "decoder": decoder}
             | {"vocab_size": logits.dim[2].dim_value, **tokens},
-            "search": {"max_length": self._context, "past_present_share_buffer": True},
+            "search": {"max_length": context, "past_present_share_buffer": True, **search},
         }

@@ -161,7 +161,9 @@ class GeneratorJob:
         )
 
     def result(self, candidate: Candidate, figures: Figures) -> Result:
-        tokenizer, kept = self._tokenizer, self._space.edit(candidate.config).tokens
+        # A speech processor is saved whole, since the README's code needs its features too.
+        tokenizer = self.options.tokenizer if has_encoder(self._model) else self._tokens.tokenizer
+        kept = self._space.edit(candidate.config).tokens
         tokenizer = edited_tokenizer(tokenizer, kept.ids, renumbered=False) if kept else tokenizer
         model = with_own_weights(throwaway(candidate.artifact.model))
         return Result(

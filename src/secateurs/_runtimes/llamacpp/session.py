@@ -21,6 +21,7 @@ from secateurs._runtimes.generation import Generator, Source
 
 _BATCH = 512
 _TEMPLATE = b"tokenizer.chat_template"
+_ADDED = "CONTROL", "USER_DEFINED", "UNKNOWN"  # the kinds of token that are never split
 _BELOW_THE_LEAST = 10.0  # The logit of a token that a file lacks is so far below all of its own.
 
 
@@ -91,20 +92,18 @@ class GgufModel:
             self.library.llama_model_meta_key_by_index(self.handle, number, key, len(key))
             if key.value.startswith(_TEMPLATE):
                 name = key.value.removeprefix(_TEMPLATE)[1:] or None
-                text = self.library.llama_model_chat_template(self.handle, name) or b""
-                templates[(name or b"default").decode(errors="replace")] = text.decode(
-                    errors="replace"
+                templates[name or b"default"] = self.library.llama_model_chat_template(
+                    self.handle, name
                 )
-        return {name: text for name, text in templates.items() if text}
+        decode = partial(bytes.decode, errors="replace")
+        return {decode(name): decode(text) for name, text in templates.items() if text}
 
     def get_vocab(self) -> dict[str, int]:
         return self._with_attribute(~self.library.LLAMA_TOKEN_ATTR_UNUSED)
 
     def get_added_vocab(self) -> dict[str, int]:
-        kinds = "CONTROL", "USER_DEFINED", "UNKNOWN"
-        return self._with_attribute(
-            sum(getattr(self.library, f"LLAMA_TOKEN_ATTR_{x}") for x in kinds)
-        )
+        kinds = (getattr(self.library, f"LLAMA_TOKEN_ATTR_{x}") for x in _ADDED)
+        return self._with_attribute(sum(kinds))
 
     def _with_attribute(self, flags: int) -> dict[str, int]:
         of = partial(self.library.llama_vocab_get_attr, self._vocabulary)

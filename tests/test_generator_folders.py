@@ -31,12 +31,13 @@ TEMPLATES = {"default": lm.TEMPLATE, "tool_use": "{{ tools | tojson }}{{ bos_tok
 
 def hurry(patch):
     patch.setattr("secateurs._runtimes.generation._FIRST_TOKEN_SECONDS", 0)
-    for name in ("_SECONDS_EACH_INSTANCE", "_PATIENCE_SECONDS"):
-        patch.setattr(f"secateurs._runtimes.timing.{name}", 0)
+    limits = {"_SECONDS_EACH_INSTANCE": 0, "_PATIENCE_SECONDS": 0, "_LOOP_CALLS": 1}
+    for name, value in (limits | {"_LEAST_INSTANCES": 2}).items():
+        patch.setattr(f"secateurs._runtimes.timing.{name}", value)
 
 
 @pytest.fixture(autouse=True)
-def _quick(quick_timing, monkeypatch):
+def _quick(monkeypatch):
     hurry(monkeypatch)
 
 
@@ -266,7 +267,7 @@ def test_whisper_has_a_word_error_rate_and_its_readme_takes_a_long_recording(tmp
 
     data = "--data", clips, "--eval-data", clips
     outcome = command("shrink", f"hf:{source}", *data, "--size-mb", 10, "-o", small)
-    assert re.search(r"Word error rate +10\.0+% +10\.0+%", outcome.stdout), outcome.output
+    assert re.search(r"Word error rate \| +10.00% \| +10.00%", outcome.stdout), outcome.output
     judged = command("audit", f"hf:{source}", small, *data[:2], "--metric", "wer", "--json")
     assert json.loads(judged.stdout)["candidate"]["metric"] == pytest.approx(0.1)
     found = run_readme(small, "soundfile", monkeypatch, recording=clips / "long.wav")

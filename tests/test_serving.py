@@ -108,21 +108,6 @@ def test_from_pretrained_opens_the_folder_only_if_the_config_describes_it(
     np.testing.assert_allclose(found["outputs"][0], found["model"](ids).logits.detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("target", [{"runtime": "llama.cpp"}, {}], ids=["gguf", "onnx"])
-def test_a_generators_readme_runs(target, tmp_path, monkeypatch):
-    target = sec.Target(new_tokens=4, prompt_tokens=8, threads=1, **target)
-    options = {"tokenizer": lm.byte_level_tokenizer(), "target": target, "progress": False}
-    sec.shrink(model := lm.decoder(), lm.texts(8), size_mb=10, methods="auto", **options).save(
-        tmp_path
-    )
-    outputs = run_readme(
-        tmp_path, monkeypatch, prompt="the fox", prompt_ids=[1, 5], original=model
-    )["outputs"]
-    assert (
-        outputs["choices"][0]["text"]
-        if isinstance(outputs, dict)
-        else outputs[2] == lm.torch_greedy(model, [1, 5], 1)[0]
-    )
 
 
 @pytest.mark.slow

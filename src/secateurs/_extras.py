@@ -8,6 +8,7 @@ from secateurs._errors import SecateursError, summarise
 _EXTRAS = {
     "gguf": "llamacpp",
     "huggingface_hub": "hf",
+    "jiwer": "metrics",
     "llama_cpp": "llamacpp",
     "openvino": "openvino",
     "sentence_transformers": "hf",

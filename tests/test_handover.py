@@ -176,7 +176,7 @@ def test_a_language_model_keeps_the_sources_files_but_no_data_and_no_pickle():
     for name in "LICENSE", "README.md", "serving.json", "training_args.bin", "predictions.txt":
         Path("source", name).write_text("{}")
     Path("texts.txt").rename("source/texts.txt")
-    shrink("hf:source", "source/texts.txt", "--params 0.9 --uniform --max-length 16")
+    shrink("hf:source", "source/texts.txt", "--params 0.9 --uniform --max-length 32")
     kept = "LICENSE", "serving.json", "tokenizer.json", "generation_config.json"
     for name in *kept, "additional_chat_templates/tool_use.jinja":
         assert Path("small", name).read_bytes() == Path("source", name).read_bytes()
@@ -192,7 +192,7 @@ def test_a_language_model_keeps_the_sources_files_but_no_data_and_no_pickle():
 @pytest.mark.parametrize("kind", ["ViTForImageClassification", "BeitForSemanticSegmentation"])
 def test_a_hugging_face_model_for_images(kind):
     settings = SIZES | {"image_size": 16, "patch_size": 4, "num_labels": 5}
-    if "Segmentation" in kind:
+    if is_dense := "Segmentation" in kind:
         settings |= {"num_hidden_layers": 4, "out_indices": [1, 2, 3, 4], "intermediate_size": 64}
     model = (built := getattr(transformers, kind))(built.config_class(**settings)).eval()
     processor = transformers.ViTImageProcessor(
@@ -200,9 +200,7 @@ def test_a_hugging_face_model_for_images(kind):
     )
     for each in (model, processor):
         each.save_pretrained("source")
-    shrink(
-        "hf:source", photos(Path("photos"), ["all"], 40), "--params 1 --no-labels" * ("Seg" in kind)
-    )
+    shrink("hf:source --no-labels", photos(Path("photos"), ["all"], 40), "--params 1" * is_dense)
     expected = model(**processor(NEW_IMAGES, return_tensors="pt")).logits
     assert_close(by_readme(images=NEW_IMAGES)["outputs"][0], expected)
 

@@ -38,6 +38,7 @@ from secateurs._report.figures import Figures, merged
 from secateurs._report.report import Report
 from secateurs._runtimes.registry import generating_target
 from secateurs._runtimes.target import Target, as_own_target, require_no_prompt
+from secateurs._store.libraries import pipeline_tokenizer
 
 _SHARE_FOR_TIMING = 0.03  # of the time that the comparison took
 
@@ -124,6 +125,7 @@ def audit(
     require_no_prompt(target)
     is_pair = isinstance(tokenizer, tuple) and len(tokenizer) == 2
     tokenizer, own_tokenizer = tokenizer if is_pair else (tokenizer, None)
+    tokenizer = tokenizer or pipeline_tokenizer(original)
     if ece not in ESTIMATORS:
         raise SecateursError(f"ece must be one of {', '.join(ESTIMATORS)}, but got {ece!r}.")
     task, wanted = task_named(task), read_checks(checks, ood_data is not None)

@@ -201,9 +201,8 @@ class Comparison:
                 figures = merged(figures, self._word_error_figures(generators, progress))
         if faults:
             note = f"The candidate fails whatever its metric, because {'; and '.join(faults)}."
-            figures = replace(
-                figures, verdict="fail", examples_needed=None, notes=(note, *figures.notes)
-            )
+            figures = replace(figures, verdict="fail", best_verdict="fail", examples_needed=None)
+            figures = replace(figures, notes=(note, *figures.notes))
         if figures.generation and not self.show_examples:
             figures = replace(figures, generation=replace(figures.generation, answers=()))
         progress.say("Timing the first token")

@@ -36,9 +36,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     forward: Forward | None = None
-    is_list: bool = (
-        False  # whether the examples are the items of a list, as a detector's images are
-    )
+    is_list: bool = False  # whether its examples are a list's items, like a detector's images
 
     def fresh(self) -> "Call":
         """Return a copy whose tensors the model may change in place."""

@@ -16,6 +16,7 @@ from secateurs._data.calls import Forward, positional_parameters
 from secateurs._errors import SecateursError
 from secateurs._inputs.chats import as_conversation, rendered
 from secateurs._inputs.examples.texts import clipped, needs_prefix_space
+from secateurs._inputs.prompts import prompted, prompts_of
 from secateurs._runtimes.protocol import FileModule
 
 _PADDING_STEP = 8  # texts of similar length get one shape, and so share batches
@@ -132,7 +133,8 @@ def tokenized(data: Any, model: nn.Module, forward: Forward | None, context: Tas
         data = [_as_text(number, each, context.tokenizer) for number, each in enumerate(data)]
     if context.tokenizer is None or (found := texts_and_labels(data)) is None:
         return data
-    return for_model(*found, model, forward, context)
+    prompts = prompts_of(model)
+    return for_model([prompted(x, prompts) for x in found[0]], found[1], model, forward, context)
 
 
 def for_model(

@@ -30,6 +30,12 @@ def write_file_list(staging: Path) -> None:
         (staging / PLAN).write_text(text + "\n", encoding="utf-8")
 
 
+def listed_files(folder: Path) -> list[Any]:
+    """Version 0.1 kept no list."""
+    listed = _json_object(folder / PLAN).get("files")
+    return listed if isinstance(listed, list) else [WEIGHTS]
+
+
 def own_files(folder: Path) -> set[str]:
     """Return the relative paths of the files in this resolved folder that an earlier save wrote.
 
@@ -38,8 +44,7 @@ def own_files(folder: Path) -> set[str]:
     if not (folder / PLAN).is_file():
         return set()
     plan = _json_object(folder / PLAN)
-    listed = plan["files"] if isinstance(plan.get("files"), list) else [WEIGHTS]
-    names = (name for name in listed if _is_file_inside(folder, name))
+    names = (name for name in listed_files(folder) if _is_file_inside(folder, name))
     return {PLAN, *(name for name in names if not _is_edited(folder, name, plan))}
 
 

@@ -25,6 +25,10 @@ def is_pipeline(model: Any) -> bool:
     return any(x.__module__.startswith("sentence_transformers") for x in type(model).__mro__)
 
 
+def pipeline_tokenizer(model: Any) -> Any:
+    return model.tokenizer if is_pipeline(model) else None
+
+
 def search_prompts(settings: Mapping[str, Any]) -> list[str] | None:
     """Return an embedder's prompts for queries and for documents, or None if it has neither."""
     named = settings.get("prompts") or {}

@@ -24,7 +24,7 @@ from secateurs._runtimes.saving import SaveOptions, Usage
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.workload import Workload
 from secateurs._store import folder, plan_file
-from secateurs._store.libraries import is_pipeline, write_library_files
+from secateurs._store.libraries import pipeline_tokenizer, write_library_files
 from secateurs._store.raw_inputs import sections
 from secateurs._store.readme import try_out, write_readme
 from secateurs._store.replace import replacing
@@ -154,7 +154,7 @@ def require_deployed_file(target: Target) -> None:
 def _write(result: Result, staging: Path, options: SaveOptions, deploy_only: bool) -> list[str]:
     """Write the result's files, and return the warnings for the user."""
     model, artifact = result.model, replace(result._artifact, model=result.model)
-    tokenizer = result.tokenizer or (model.tokenizer if is_pipeline(model) else None)
+    tokenizer = result.tokenizer or pipeline_tokenizer(model)
     write_library_files(model, result.plan, tokenizer, staging, not deploy_only)
     (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")
     checksum = (

@@ -10,6 +10,7 @@ from torch import Tensor
 from secateurs._errors import SecateursError
 from secateurs._inputs.files.table import Row
 from secateurs._inputs.models.preprocessing import Preprocessing
+from secateurs._inputs.prompts import prompted
 
 IGNORED_LABEL = -100
 WINDOWS_PER_PASSAGE = 4
@@ -25,7 +26,8 @@ def tokenize(preprocessing: Preprocessing, rows: list[Row]) -> Any:
     def read(location: str, cell: Any) -> Any:
         if is_split:
             return _words(location, cell, prefix)
-        return clipped(text_in(location, cell), tokenizer, preprocessing.max_length)
+        text = clipped(text_in(location, cell), tokenizer, preprocessing.max_length)
+        return prompted(text, preprocessing.prompts)
 
     texts = ([read(location, cell) for cell in cells] for location, cells in rows)
     return tokenizer(

@@ -23,6 +23,7 @@ from secateurs._inputs.models.vision_hubs import from_timm, from_torchvision
 from secateurs._inputs.options import ReadOptions
 from secateurs._runtimes.registry import deployed_file, file_names, generating_target
 from secateurs._store import folder
+from secateurs._store.file_list import listed_files
 from secateurs._store.load import load
 
 _FILES = tuple(Path(names[0]).suffix for names in file_names())
@@ -112,6 +113,11 @@ def _build(spec: str, weights: Path | None, generates: bool) -> tuple[Runnable, 
     return model.eval(), preprocessing
 
 
+def _lost_deployed_file(result: Path) -> str | None:
+    """The float weights must not be judged in place of a file that was deleted."""
+    return next((names[0] for names in file_names() if names[0] in listed_files(result)), None)
+
+
 def _from_files(
     path: Path, original: Runnable | None, runtime: str
 ) -> tuple[Runnable, Preprocessing]:
@@ -122,6 +128,8 @@ def _from_files(
     if (path / folder.PLAN).is_file():
         if runtime != "torch" and (file := deployed_file(path)):
             return file, saved_preprocessing(path)
+        if runtime != "torch" and (lost := _lost_deployed_file(path)):
+            raise SecateursError(f"'{path}' was saved with {lost}, which is missing.")
         if not isinstance(original, nn.Module):
             raise SecateursError(
                 f"'{path}' has to be loaded into its original, so name that PyTorch model first."

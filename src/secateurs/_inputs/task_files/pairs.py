@@ -12,6 +12,7 @@ from secateurs._inputs.files import header
 from secateurs._inputs.files.table import Table, listed, name_key, parse_label
 from secateurs._inputs.models.preprocessing import Preprocessing
 from secateurs._inputs.options import ReadOptions
+from secateurs._inputs.prompts import prompted
 from secateurs._inputs.task_data import PAIR_METRICS
 from secateurs._progress import Progress
 
@@ -38,6 +39,7 @@ class TextPairs(FileDataset):
     def texts_and_labels(self) -> Any:
         rows = self.table.rows(self.columns.inputs)
         pairs = [tuple(texts.text_in(location, cell) for cell in cells) for location, cells in rows]
+        pairs = [prompted(pair, self.preprocessing.prompts) for pair in pairs]
         if self.columns.label is None:
             return pairs
         return pairs, [_score(*row) for row in self.table.rows([self.columns.label])]

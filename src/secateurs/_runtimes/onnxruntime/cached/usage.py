@@ -79,11 +79,13 @@ while end := len(samples):
     texts.append(processor.tokenizer.decode(tokens, skip_special_tokens=True).strip())
     samples = samples[end:]
 transcript = " ".join(texts)"""
+_ANY_LANGUAGE = '*settings["lang_to_id"].values()'
 _MOST_TOKENS = 512  # for an encoder-decoder whose positions have no limit
 
 
 def usage_of(model: Any, tokens: TokenSettings, folder: Path, context: int | None) -> Usage:
-    context = context or _MOST_TOKENS
+    # This code is run, so the settings that it takes from a model's files must be numbers.
+    context = int(context or _MOST_TOKENS)
     if has_encoder(model):
         return _with_encoder(model, tokens, folder, context)
     start, generate = "import onnxruntime_genai as genai\n", _GENAI.format(context=context)
@@ -105,8 +107,9 @@ def usage_of(model: Any, tokens: TokenSettings, folder: Path, context: int | Non
 def _with_encoder(model: Any, tokens: TokenSettings, folder: Path, context: int) -> Usage:
     config = model.generation_config
     first = config.decoder_start_token_id
-    settings = {"first": config.bos_token_id if first is None else first, "most": context - 1}
-    settings |= {"forced": _forced(config), "ends": tokens.end_tokens}
+    first = int(config.bos_token_id if first is None else first)
+    ends = [*map(int, tokens.end_tokens)]
+    settings = {"first": first, "most": context - 1, "forced": _forced(config), "ends": ends}
     if model.main_input_name == "input_ids" and tokens.tokenizer:
         start = _GREEDY.format(imports="from transformers import AutoTokenizer\n", **settings)
         words, packages = "To answer the text `prompt`, greedily:", ("onnxruntime", "transformers")
@@ -134,10 +137,11 @@ def _forced(config: Any) -> str:
         is_set = settings.get("language") or task
         older = {} if is_set else dict(settings.get("forced_decoder_ids") or ())
         chosen = languages.get(f"<|{codes.get(language, language)}|>", older.get(1))
-        forced = [chosen or '*settings["lang_to_id"].values()']
+        forced = [chosen or _ANY_LANGUAGE]
         forced.append(older.get(2) or settings["task_to_id"][task or "transcribe"])
     forced.append(settings.get("no_timestamps_token_id"))
-    return ", ".join(f"[{each}]" for each in forced if each is not None)
+    choices = (each if each is _ANY_LANGUAGE else int(each) for each in forced if each is not None)
+    return ", ".join(f"[{each}]" for each in choices)
 
 
 def _silence(seconds: int) -> io.BytesIO:

@@ -182,6 +182,22 @@ def test_the_last_block_of_a_file_computes_only_the_token_that_is_read(dynamo, t
     np.testing.assert_allclose(reloaded(**feed).detach(), expected, atol=1e-5)
 
 
+def test_attention_is_fused_in_a_file_that_declares_no_inner_shapes(tmp_path):
+    names, ids = ["input_ids", "attention_mask"], torch.randint(3, 50, (40, 9))
+    mask, axes = (torch.arange(9) < torch.randint(4, 10, (40, 1))).long(), {0: "rows", 1: "tokens"}
+    options = {"input_names": names, "dynamic_axes": dict.fromkeys(names, axes), "dynamo": False}
+    file, data = tmp_path / "bert.onnx", [{"attention_mask": mask, "input_ids": ids}]
+    torch.onnx.export(Logits().eval(), (ids[:2], mask[:2]), file, opset_version=14, **options)
+    size = 0.9 * file.stat().st_size / 1e6
+    sec.shrink(file, data, size_mb=size, methods="int8", progress=False).save(tmp_path / "small")
+    small, feed = (
+        tmp_path / "small/model.onnx",
+        {"input_ids": ids[:, :7], "attention_mask": mask[:, :7]},
+    )
+    assert any("Attention" in each.op_type for each in onnx.load(small).graph.node)
+    np.testing.assert_allclose(run(small, **feed)[0], run(file, **feed)[0], atol=2e-3)
+
+
 @pytest.mark.slow
 def test_the_command_line_cuts_the_heads_of_a_file_that_reads_text(tmp_path):
     ids, axes = torch.ones(2, 9, dtype=torch.long), {0: "batch", 1: "tokens"}

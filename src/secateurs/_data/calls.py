@@ -101,7 +101,9 @@ def as_call(inputs: Any, model: nn.Module, forward: Forward | None) -> Call:
             f"forward must be a function such as `lambda model, x: model(x)`, but got {forward!r}."
         )
     weights: list[Tensor] = [*model.parameters()] or [torch.empty(0)]
-    types = {weight.dtype for weight in weights if weight.is_floating_point()}
+    # An ONNX file declares the order and the types of its inputs.
+    as_declared = None if forward else getattr(model, "as_declared", None)
+    types = {each.dtype for each in weights if each.is_floating_point() and not as_declared}
 
     def convert(array: Tensor | np.ndarray) -> Any:
         tensor = as_tensor(array)
@@ -112,10 +114,12 @@ def as_call(inputs: Any, model: nn.Module, forward: Forward | None) -> Call:
 
     inputs = trees.mapped(convert, inputs, Tensor | np.ndarray)
     if isinstance(inputs, Mapping):
-        return Call((), dict(inputs), forward)
-    if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
-        return Call(tuple(inputs), {}, forward)
-    return Call((inputs,), {}, forward)
+        call = Call((), dict(inputs), forward)
+    elif isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
+        call = Call(tuple(inputs), {}, forward)
+    else:
+        call = Call((inputs,), {}, forward)
+    return as_declared(call) if as_declared else call
 
 
 def as_tensor(array: Tensor | np.ndarray) -> Any:

@@ -136,19 +136,19 @@ def _indexed(
             batch = read(raw)
             # `unpack` may make several rows of one example.
             places = np.arange(batch.size) * len(rows) // max(batch.size, 1)
-            yield replace(batch, index=torch.from_numpy(rows[places]))
+            yield from _fitted(replace(batch, index=torch.from_numpy(rows[places])), read)
 
     if count == 0:
         raise _empty_error(name)
     first = list(fetch(np.arange(min(count, 2))))
-    divisible = first[0].has_one_row_each
+    divisible = first[0].has_one_row_each and not only_batch_size(read.model)
     example = next(rebatched(first, 2)) if divisible else first[0]
     checked_outputs(example.call, throwaway(read.model))
     return Source(example, divisible, fetch(np.arange(count)), count, fetch)
 
 
 def _streamed(raw: Iterable[Any], read: Reader, name: str, may_be_endless: bool) -> Source:
-    batches = _numbered(batch for batch in map(read, raw) if batch.size)
+    batches = _numbered(x for batch in map(read, raw) if batch.size for x in _fitted(batch, read))
     first = next(batches, None)
     if first is None:
         raise _empty_error(name)
@@ -160,6 +160,21 @@ def _streamed(raw: Iterable[Any], read: Reader, name: str, may_be_endless: bool)
     example = first.rows(range(min(first.size, 2))) if divisible else first
     stream = itertools.chain([first], batches)
     return Source(example, divisible, stream, may_be_endless=may_be_endless)
+
+
+def only_batch_size(model: Any) -> int:
+    """Return the size of all calls, for a file such as a detector for one image, and else 0."""
+    return getattr(model, "only_batch_size", 0)
+
+
+def _fitted(batch: Batch, read: Reader) -> Iterator[Batch]:
+    """Divide the batch if the model takes only one size. Examples repeat to fill the last part."""
+    if (size := only_batch_size(read.model)) in (0, batch.size):
+        yield batch
+        return
+    for start in range(0, batch.size, size):
+        rows = [(start + each) % batch.size for each in range(size)]
+        yield trees.mapped(lambda x, at=rows: x[at] if x.shape[:1] == (batch.size,) else x, batch)  # type: ignore[misc]
 
 
 def _numbered(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -185,7 +200,7 @@ def _examples_are_rows(batch: Batch, read: Reader) -> bool:
         return [each[:: 1 + len(each) // _MAX_VALUES_COMPARED].clone() for each in flat]
 
     with suppress(Exception):
-        if batch.has_one_row_each:
+        if batch.has_one_row_each and not only_batch_size(model):
             pairs = zip(last_row([batch.size - 1]), last_row([0, batch.size - 1]), strict=True)
             if all(close(alone, together) for alone, together in pairs):
                 return True

@@ -120,7 +120,8 @@ def build_original(
     """Build the original for a sample of the calls. Return the runtime that did, and any notes."""
     model, target = analysis.model, runtime.target
     given, is_list = None, analysis.call.is_list
-    size = target.batch_size if calibration.divisible or is_list else None
+    size = getattr(model, "fixed_batch", 0) or target.batch_size  # An ONNX file keeps its own.
+    size = size if calibration.divisible or is_list else None
     if target.inputs is not None:
         given = as_call(target.inputs, model, analysis.call.forward).fresh()
         given = replace(given, is_list=is_list)

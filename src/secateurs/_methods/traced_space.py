@@ -54,6 +54,7 @@ class TracedSpace:
         self._say = baseline.progress.say
         self._decisions: dict[Method, list[Decision]] = {}
         self._locked: set[str] = set()
+        self._notes: list[str] = []
         self._edits: dict[frozenset, Edit] = {}
         self._repaired: dict[frozenset, Repaired] = {}
         # The float drafts of edits without a repair, which are already the finished files.
@@ -62,7 +63,7 @@ class TracedSpace:
 
     @property
     def notes(self) -> list[str]:
-        return [note for each in self.methods for note in each.notes]
+        return [*self._notes, *(note for each in self.methods for note in each.notes)]
 
     def precisions(self, cost: str) -> Iterator[list[Config]]:
         for method in (each for each in self.methods if not each.cuts):
@@ -92,6 +93,10 @@ class TracedSpace:
                 applicable([type(each) for each in self.methods], rejection.analysis)
                 self.analysis = rejection.analysis
                 self._decisions = {x: own for x, own in self._decisions.items() if not x.cuts}
+            return False
+        if self.edit(config).is_cut and (reason := self.baseline.artifact.why_not_cut):
+            self._locked.update(config)
+            self._notes = [reason]
             return False
         return True
 

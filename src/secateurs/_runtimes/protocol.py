@@ -160,6 +160,11 @@ class ModuleArtifact(Artifact):
         """The typical work that is timed, as a call of `model`."""
         return self.call
 
+    @property
+    def why_not_cut(self) -> str | None:
+        """The reason why `with_model` would fail, for a file that was not built from the module."""
+        return None
+
     def quick_draft(self, model: nn.Module) -> Self | None:
         """Build a model only to be timed, if there is a quicker way that gives the same time."""
         return None

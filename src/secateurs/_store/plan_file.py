@@ -7,13 +7,11 @@ from typing import Any
 from torch import nn
 
 from secateurs._errors import SecateursError, summarise
-from secateurs._graph.surgery.plan import Cut, Kept, Plan, fits_result
+from secateurs._graph.surgery.plan import PLAN_ATTRIBUTE, Cut, Kept, Plan, fits_result
 from secateurs._graph.surgery.reductions import reduction_from_json, reduction_to_json
 
 FORMAT = 3
 _KIND = "secateurs plan"
-# A cut model carries its plan, as text, so that a later cut can add to it.
-_ATTRIBUTE = "_secateurs_plan"
 
 
 def to_json(plan: Plan) -> str:
@@ -95,7 +93,7 @@ def _non_negative_integers(numbers: Any) -> list[int]:
 
 def attach(model: nn.Module, plan: Plan) -> None:
     """Store the plan on the cut model."""
-    vars(model)[_ATTRIBUTE] = to_json(plan)
+    vars(model)[PLAN_ATTRIBUTE] = to_json(plan)
 
 
 def attached(model: nn.Module) -> Plan | None:
@@ -103,5 +101,5 @@ def attached(model: nn.Module) -> Plan | None:
 
     A model whose layers have been replaced since the cut counts as a new original.
     """
-    plan = from_json(vars(model)[_ATTRIBUTE]) if _ATTRIBUTE in vars(model) else None
+    plan = from_json(vars(model)[PLAN_ATTRIBUTE]) if PLAN_ATTRIBUTE in vars(model) else None
     return plan if plan and fits_result(plan, model) else None

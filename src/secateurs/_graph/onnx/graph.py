@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from onnx import GraphProto, NodeProto
+from onnx import NodeProto
 from torch import Tensor, nn
 
 from secateurs._data import trees
@@ -22,11 +23,13 @@ from secateurs._data.closeness import close
 from secateurs._data.isolation import isolated
 from secateurs._data.padding import close_where_read
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.onnx.interface import Declared, Interface
 from secateurs._graph.onnx.nodes import NodeModule, as_tensor, is_sizes, layer_for, plain_attributes
-from secateurs._graph.onnx.opaque import inputs_of
 from secateurs._graph.onnx.operators import OPERATORS, torch_type
 from secateurs._graph.onnx.order import ExecutionOrder, Step
-from secateurs._graph.onnx.reading import Declared, Interface, read_file
+from secateurs._graph.onnx.protos import inputs_of
+from secateurs._graph.onnx.reading import read_file
+from secateurs._graph.surgery.plan import PLAN_ATTRIBUTE
 
 _LARGEST_FOLDED = 4096  # values. A larger weight stays itself, so that a tied one is stored once.
 _TRIAL_LENGTH = 32
@@ -48,20 +51,26 @@ class OnnxGraph(nn.Module):
     ) -> None:
         super().__init__()
         self.nodes, self.onnx_interface, self.file = nodes, interface, file
-        self.output_names = [each.name for each in interface.outputs]
+        self.output_names = [*interface.outputs]
         self._steps = ExecutionOrder(steps, nodes, interface)
         if self._steps.last_block:
             self.last_block = _Block()
         first = interface.inputs[0].shape
-        self._batch = first[0] if first and isinstance(first[0], int) else 0  # if that is fixed
+        self.fixed_batch = first[0] if first and isinstance(first[0], int) else 0
+        self.only_batch_size = interface.only_batch_size
         self._batching = "_in_parts"  # the method that runs a batch of another size
+
+    @property
+    def is_original(self) -> bool:
+        """Whether it still stands for its file. A result's model may be cut or trained."""
+        return PLAN_ATTRIBUTE not in vars(self)
 
     def run(self, *args: Tensor, **kwargs: Tensor) -> Any:
         inputs = self.bound(args, kwargs)
         declared = zip(inputs, self.onnx_interface.inputs, strict=True)
         inputs = [x.to(torch_type(each.dtype)) for x, each in declared]
-        size = self._batch and not torch.jit.is_tracing() and len(inputs[0])
-        run = getattr(self, self._batching if size and size != self._batch else "_whole")
+        size = self.fixed_batch and not torch.jit.is_tracing() and len(inputs[0])
+        run = getattr(self, self._batching if size and size != self.fixed_batch else "_whole")
         outputs = run(inputs)
         names = self.output_names
         return outputs[0] if len(names) == 1 else dict(zip(names, outputs, strict=True))
@@ -74,11 +83,24 @@ class OnnxGraph(nn.Module):
             raise TypeError(f"'{self.file.name}' takes the inputs {names}")
         return [*args, *rest]
 
+    def as_declared(self, call: Call) -> Call:
+        """Return the call in the order and the types of the file's inputs, if it has them all."""
+        count = len(call.args)
+        try:
+            keys = self.bound(call.args, {key: key for key in call.kwargs})[count:]
+        except TypeError:
+            return call
+        given = zip(
+            self.onnx_interface.inputs, (*call.args, *map(call.kwargs.get, keys)), strict=False
+        )
+        values = [each.converted(x) if isinstance(x, Tensor | Real) else x for each, x in given]
+        return Call((*values[:count],), dict(zip(keys, values[count:], strict=True)))
+
     def _named(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
         return {each.name: x for each, x in zip(self.onnx_interface.inputs, inputs, strict=True)}
 
     def _ends(self, values: dict[str, Any]) -> list[Tensor]:
-        return [as_tensor(values[each.name]) for each in self.onnx_interface.outputs]
+        return [as_tensor(values[name]) for name in self.onnx_interface.outputs]
 
     def _execute(
         self, steps: Sequence[Step], values: dict[str, Any], batches: int = 1
@@ -123,15 +145,17 @@ class OnnxGraph(nn.Module):
         return self._ends(self._execute(self._steps.rest, values, len(parts)))
 
     def _in_parts(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        size, each_part = len(inputs[0]), torch.arange(self._batch)
-        rows = ((start + each_part) % size for start in range(0, size, self._batch))
+        if self.only_batch_size:
+            raise ValueError(f"'{self.file.name}' takes only batches of {self.only_batch_size}")
+        size, each_part = len(inputs[0]), torch.arange(self.fixed_batch)
+        rows = ((start + each_part) % size for start in range(0, size, self.fixed_batch))
         parts = [self._whole([x[each] for x in inputs]) for each in rows]
         return [torch.cat(column)[:size] for column in zip(*parts, strict=True)]
 
     def free_the_batch(self) -> None:
         """Find a way in which a file for one example runs many at once, if there is one."""
         declared = self.onnx_interface.inputs
-        if self._batch != 1 or not all(each.shape for each in declared):
+        if self.fixed_batch != 1 or self.only_batch_size or not all(x.shape for x in declared):
             return
         inputs = [*map(_two_random_examples, declared)]
         for batching in ("_stretched", "_prepared_apart"):
@@ -157,10 +181,10 @@ def as_module(model: Any) -> Any:
     """Open the path of an ONNX file. Anything else is returned as it is."""
     if not isinstance(model, str | PathLike):
         return model
-    graph, weights, interface = read_file(file := Path(model))
+    protos, weights, interface = read_file(file := Path(model))
     with isolated():
         try:
-            nodes, steps = _Builder(graph, weights, interface).built()
+            nodes, steps = _Builder(protos, weights, interface).built()
         except Exception as error:
             raise SecateursError(
                 f"'{file}' is not a valid ONNX graph ({summarise(error)})."
@@ -200,13 +224,13 @@ class _Builder:
     """Folds a graph's constants, and makes a module of each node that remains."""
 
     def __init__(
-        self, graph: GraphProto, weights: dict[str, np.ndarray], interface: Interface
+        self, nodes: list[NodeProto], weights: dict[str, np.ndarray], interface: Interface
     ) -> None:
-        self._opsets, self._ends = interface.opsets, {each.name for each in interface.outputs}
+        self._opsets, self._ends = interface.opsets, {*interface.outputs}
         self._constants = {
             name: _as_constant(torch.tensor(weights.pop(name))) for name in [*weights]
         }
-        self._nodes = [each for each in graph.node if not self._folds(each)]
+        self._nodes = [each for each in nodes if not self._folds(each)]
         self._makers = {name: node for node in self._nodes for name in node.output}
         self._reads = Counter(name for node in self._nodes for name in inputs_of(node))
         self._readers = {name: node for node in self._nodes for name in node.input}

@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from onnx import NodeProto, TensorProto, numpy_helper
 from torch import Tensor, nn
 
-from secateurs._graph.onnx.opaque import inputs_of, packed, run_opaque
+from secateurs._graph.onnx.opaque import packed, run_opaque
 from secateurs._graph.onnx.operators import (
     OPERATORS,
+    SCALARS,
     SETTINGS,
     TAKE_NUMBERS,
     Unsupported,
@@ -19,7 +21,7 @@ from secateurs._graph.onnx.operators import (
     same_padding,
     torch_padding,
 )
-from secateurs._graph.onnx.protos import attributes_of
+from secateurs._graph.onnx.protos import attributes_of, inputs_of
 from secateurs._graph.onnx.sizes import MOST_SIZES, ON_SIZES, Sizes
 
 Operand = Tensor | Sizes | None
@@ -117,7 +119,8 @@ class NodeModule(nn.Module):
             numbers = value.values[0] if value.is_scalar else value.values
         if place in SETTINGS.get(self.kind, ()):
             require(numbers is not None)
-            return numbers
+            is_wrapped = isinstance(numbers, list) and place in SCALARS.get(self.kind, ())
+            return np.ravel(numbers).item() if is_wrapped else numbers
         if place in TAKE_NUMBERS.get(self.kind, ()) and isinstance(numbers, int | float):
             other = 1 - place
             if self._sources[other] == "given" and isinstance(inputs[other], Tensor):
@@ -127,6 +130,15 @@ class NodeModule(nn.Module):
 
 def as_tensor(value: Tensor | Sizes) -> Tensor:
     return value.tensor() if isinstance(value, Sizes) else value
+
+
+class Table(nn.Embedding):
+    """Like Gather, it counts a negative index from the end."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_exported = torch.jit.is_tracing() or torch.compiler.is_exporting()  # as a Gather again
+        rows = input if is_exported else input.where(input >= 0, input + len(self.weight))
+        return super().forward(rows)
 
 
 class Padded(nn.Module):
@@ -152,7 +164,7 @@ def layer_for(
     if node.op_type == "Gather":
         is_lookup = others[0] is None and not attributes_of(node).get("axis")
         if is_lookup and isinstance(first, nn.Parameter) and first.ndim == 2 and len(first) > 1:
-            return _with(nn.Embedding(len(first), first.shape[1], device="meta"), first, None)
+            return _with(Table(len(first), first.shape[1], device="meta"), first, None)
     if node.op_type not in ("MatMul", "Gemm", "Conv", "ConvTranspose") or first is not None:
         return None
     weight, options = others[0], plain_attributes(node)

@@ -1,6 +1,6 @@
 """Nodes that have no PyTorch function. ONNX Runtime runs them, and an export puts them back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,45 +11,30 @@ from onnx import GraphProto, NodeProto, helper
 from torch import Tensor
 
 from secateurs._data.calls import as_array
-from secateurs._graph.onnx.protos import replace_all
-from secateurs._graph.onnx.reading import all_nodes, subgraphs
-
-DOMAIN = "secateurs"
-
-
-def inputs_of(node: NodeProto) -> list[str]:
-    """Return the node's inputs, and then the outer values that its subgraphs read."""
-    nested = [each for graph in subgraphs(node) for each in all_nodes(graph)]
-    graphs = [graph for each in (node, *nested) for graph in subgraphs(each)]
-    own = {x.name for g in graphs for x in (*g.input, *g.initializer)}
-    own |= {name for g in graphs for each in g.node for name in each.output}
-    read = (name for g in graphs for each in g.node for name in each.input)
-    return [*node.input, *dict.fromkeys(name for name in read if name and name not in own)]
+from secateurs._graph.onnx.foreign import DOMAIN
+from secateurs._graph.onnx.protos import inputs_of, rename_values, replace_all
 
 
 def packed(node: NodeProto, opsets: dict[str, int]) -> str:
-    """Return a model of the one node, as text that an operator can take as its argument."""
+    """Return a model of one node or group, as text that an operator can take as its argument."""
     imports = [helper.make_opsetid(*each) for each in opsets.items()]
-    graph = helper.make_graph([node], "node", [], [])
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in names if name]
+        for names in (inputs_of(node), node.output)
+    )
+    nodes = [*node.attribute[0].g.node] if node.domain == DOMAIN else [node]
+    graph = helper.make_graph(nodes, "node", inputs, outputs)
     return helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString().hex()
-
-
-def _unpacked(content: str) -> tuple[onnx.ModelProto, list[str]]:
-    model = onnx.load_from_string(bytes.fromhex(content))
-    return model, [*filter(None, inputs_of(model.graph.node[0]))]
 
 
 @lru_cache(256)
 def _session(
     content: str, types: tuple[int, ...]
 ) -> tuple[onnxruntime.InferenceSession, list[str]]:
-    model, names = _unpacked(content)
-    declared = dict(zip(names, types, strict=True))
-    model.graph.input.extend(
-        helper.make_tensor_value_info(x, kind, None) for x, kind in declared.items()
-    )
-    outputs = filter(None, model.graph.node[0].output)
-    model.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    model = onnx.load_from_string(bytes.fromhex(content))
+    declared = dict(zip(names := [x.name for x in model.graph.input], types, strict=True))
+    inputs = [helper.make_tensor_value_info(x, kind, None) for x, kind in declared.items()]
+    replace_all(model.graph.input, inputs)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     providers = ["CPUExecutionProvider"]
@@ -110,19 +95,23 @@ def run_opaque(content: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def restore_nodes(graph: GraphProto) -> None:
-    """Replace each traced stand-in by the node that it holds."""
+    """Replace each traced stand-in by the nodes that it holds."""
     nodes = []
     for number, traced in enumerate(graph.node):
         if traced.domain != DOMAIN:
             nodes.append(traced)
             continue
-        model, names = _unpacked(traced.attribute[0].s.decode())
-        node = model.graph.node[0]
-        renamed = dict(zip(names, traced.input, strict=True))
-        renamed |= dict(zip(filter(None, node.output), traced.output, strict=True))
-        for each in all_nodes(model.graph):
-            for side in (each.input, each.output):
-                side[:] = [renamed.get(name, name) for name in side]
-        node.name = f"{node.op_type}_kept_{number}"
-        nodes.append(node)
+        held = onnx.load_from_string(bytes.fromhex(traced.attribute[0].s.decode())).graph
+        names = (each.name for each in (*held.input, *held.output))
+        ends = dict(zip(names, (*traced.input, *traced.output), strict=True))
+        nodes += spliced(held, ends, f"kept_{number}")
     replace_all(graph.node, nodes)
+
+
+def spliced(graph: GraphProto, ends: Mapping[str, str], suffix: str) -> list[NodeProto]:
+    """Return the nodes for another graph, where `ends` have these names and the rest new ones."""
+    inner = {name: f"{name}_{suffix}" for node in graph.node for name in node.output if name}
+    rename_values(graph, inner | {**ends})
+    for number, node in enumerate(graph.node):
+        node.name = f"{node.op_type}_{suffix}_{number}"
+    return [*graph.node]

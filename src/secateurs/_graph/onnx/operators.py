@@ -44,10 +44,13 @@ def same_padding(
     dilations: Sequence[int],
     auto_pad: str,
 ) -> list[int]:
-    totals = [
-        max((-(-size // stride) - 1) * stride + (length - 1) * dilation + 1 - size, 0)
-        for size, length, stride, dilation in zip(sizes, kernel, strides, dilations, strict=True)
-    ]
+    """The sizes may be symbolic or traced. So nothing here compares or divides a negative number,
+    which an export would freeze, or round towards zero."""
+    totals = []
+    for size, length, stride, dilation in zip(sizes, kernel, strides, dilations, strict=True):
+        reach = (length - 1) * dilation
+        total = reach - (size - 1) % stride if reach and stride > 1 else reach
+        totals.append((total + abs(total)) // 2 if reach < stride - 1 else total)
     less, more = [each // 2 for each in totals], [each - each // 2 for each in totals]
     return less + more if auto_pad == "SAME_UPPER" else more + less
 
@@ -68,8 +71,9 @@ def _pool(
     strides, dilations, pads = strides or ones, dilations or ones, pads or [0] * 2 * rank
     if auto_pad.startswith("SAME"):
         pads = same_padding(x.shape[2:], kernel_shape, strides, dilations, auto_pad)
-    is_too_wide = any(2 * pad > size for pad, size in zip(pads, kernel_shape, strict=False))
-    if pads[:rank] != pads[rank:] or is_too_wide:
+    is_constant = all(type(pad) is int for pad in pads)
+    is_narrow = is_constant and all(2 * a <= b for a, b in zip(pads, kernel_shape, strict=False))
+    if not is_narrow or pads[:rank] != pads[rank:]:
         require((is_max or count_include_pad) and not ceil_mode)
         x, pads = F.pad(x, torch_padding(pads), value=-math.inf if is_max else 0), [0] * rank
     pool = getattr(F, f"{'max' if is_max else 'avg'}_pool{rank}d")
@@ -300,6 +304,8 @@ SETTINGS: dict[str, Sequence[int]] = {
     "Range": (0, 1, 2),
     "ConstantOfShape": (0,),
 }
+# The settings that are one number, which files also give as a vector of one.
+SCALARS = {"Clip": (1, 2), "Pad": (2,), "Range": (0, 1, 2), "CumSum": (1,)}
 # Where a constant scalar may be a Python number, as it would be in the model's own code.
 TAKE_NUMBERS: dict[str, Sequence[int]] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow"), (0, 1)),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from secateurs._graph.onnx.reading import Interface
+from secateurs._graph.onnx.interface import Interface
 
 
 class Step(NamedTuple):
@@ -41,7 +41,7 @@ class ExecutionOrder:
                     self.varying.update(step.outputs)
             else:
                 rest.append(step)
-        ends = {each.name for each in interface.outputs}
+        ends = {*interface.outputs}
         self.last_block, reordered = _last_block(rest, nodes), _freeing(first + rest, ends)
         self.all = _nested(_freeing(steps, ends), self.last_block)
         self.preparation = reordered[: len(first)]

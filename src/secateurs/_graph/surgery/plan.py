@@ -6,6 +6,9 @@ from torch import nn
 
 from secateurs._graph.surgery.reductions import InputReduction, Kept
 
+# A result's model carries its plan, as text, so that a later cut can add to it.
+PLAN_ATTRIBUTE = "_secateurs_plan"
+
 Shapes = dict[str, list[int]]
 # By module: a kind of placeholder, and the length of the tuple that it returns, or 0.
 Placeholders = dict[str, tuple[str, int]]

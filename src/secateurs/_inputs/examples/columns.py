@@ -63,8 +63,8 @@ def _infer_inputs(
     table: Table, unused: list[str], preprocessing: Preprocessing, arguments: list[str]
 ) -> list[str]:
     if table.of_arrays:
-        if by_argument := [name for name in arguments if name in unused]:
-            return by_argument
+        if any(name in unused for name in arguments):
+            return [name for name in arguments if name in (*unused, *table.scalars)]
         names = _matching(unused, usual.TEXTS if preprocessing.takes_text else usual.ARRAYS)
         return [_only(table, names or unused, "inputs", "--input-column")]
     first = table.first_row(unused)
@@ -120,7 +120,7 @@ def _matching(columns: Iterable[str], names: Iterable[str]) -> list[str]:
 
 
 def _column_named(table: Table, name: str) -> str | None:
-    found = [name] if name in table.columns else _matching(table.columns, [name])
+    found = [name] if name in (*table.columns, *table.scalars) else _matching(table.columns, [name])
     return found[0] if len(found) == 1 else None
 
 

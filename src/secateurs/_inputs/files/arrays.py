@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,16 +28,19 @@ def open_arrays(path: Path) -> Table:
             shapes[name] = _header(stream)[0]
 
     def read(columns: Sequence[str]) -> Iterator[Row]:
-        if len({shapes[name][0] for name in columns}) > 1:
-            lengths = ", ".join(f"'{name}' has {shapes[name][0]}" for name in columns)
+        counts = {name: shapes[name][0] for name in columns if shapes[name]}
+        if len({*counts.values()}) > 1:
+            lengths = ", ".join(f"'{name}' has {count}" for name, count in counts.items())
             raise SecateursError(
                 f"In '{path}', each array needs one row for each example, but {lengths}."
             )
         arrays = [_rows(files[name], path, name) for name in columns]
-        for number, cells in enumerate(zip(*arrays, strict=True)):
-            yield f"'{path}', index {number}", list(cells)
+        arrays = [x if n in counts else cycle(x) for n, x in zip(columns, arrays, strict=True)]
+        for number, *cells in zip(range(max(counts.values(), default=0)), *arrays, strict=False):
+            yield f"'{path}', index {number}", cells
 
-    return Table(path, [name for name in files if shapes[name]], read, of_arrays=True)
+    scalars = [name for name in files if not shapes[name]]
+    return Table(path, [x for x in files if shapes[x]], read, of_arrays=True, scalars=scalars)
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -47,7 +51,8 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 def _rows(file: Path | zipfile.Path, path: Path, name: str) -> Iterator[Any]:
     """Yield an array's rows from chunks, since `numpy.load` would unpack all of it at once."""
     with file.open("rb") as stream:
-        (count, *shape), fortran_order, dtype = _header(stream)
+        lengths, fortran_order, dtype = _header(stream)
+        count, *shape = lengths or [1]
         if dtype.hasobject:
             raise SecateursError(
                 f"The array '{name}' in '{path}' holds pickled objects, which could run code. "

@@ -34,6 +34,7 @@ class Table:
     # By column, the class names that the file itself gives for numeric labels.
     value_names: dict[str, list[str]] = field(default_factory=dict)
     of_arrays: bool = False  # whether each column is a NumPy array
+    scalars: Sequence[str] = ()  # arrays without an axis, which `rows` repeats if asked for them
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
         with reading(self.path):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from secateurs._data.calls import as_call, positional_parameters
 from secateurs._data.models import throwaway
+from secateurs._data.sources import only_batch_size
 from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.registry import declared_inputs, open_file
 
@@ -40,7 +41,8 @@ def first_output(model: Runnable, inputs: Any) -> Tensor:
     """Run the model once and return its first output, or raise `InputsRejected`."""
     call = as_call(inputs, nn.Module() if isinstance(model, Path) else model, None)
     try:
-        return call.outputs(open_file(model) if isinstance(model, Path) else throwaway(model))[0]
+        module = open_file(model) if isinstance(model, Path) else throwaway(model)
+        return (call.resized(n) if (n := only_batch_size(module)) else call).outputs(module)[0]
     except Exception as error:
         raise InputsRejected(
             f"The model does not take the inputs {call.describe()} ({summarise(error)})."

@@ -16,10 +16,11 @@ from secateurs._data.devices import device_of, to_working_device
 from secateurs._data.models import own_copy, throwaway
 from secateurs._data.parts import Join, in_parts, join_for
 from secateurs._data.scratch import Scratch
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.onnxruntime.deployed import deploy
 from secateurs._runtimes.onnxruntime.export import FILE_NAME, Export, export, traced_cnn
 from secateurs._runtimes.onnxruntime.exporters import opset_of
+from secateurs._runtimes.onnxruntime.given import GivenFile
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.onnxruntime.save_options import converted
 from secateurs._runtimes.onnxruntime.sessions import Session
@@ -48,11 +49,28 @@ class OnnxArtifact(ModuleArtifact):
         return Session(self.exported.file, self.target)
 
     def with_model(self, model: nn.Module) -> Self:
-        exported = export(model, self.call, self.exported, others=self.workload.others)
+        exported = export(model, self.call, self._template, others=self.workload.others)
         built = replace(
             self, model=model, exported=exported, quantization=None, int8_layers=frozenset()
         )
         return built if exported.axes == self.exported.axes else built.taking_the_workload()
+
+    @cached_property
+    def _template(self) -> Export:
+        """The export that those of cuts follow. A user's own file gets one only when it is cut."""
+        if not isinstance(self.exported, GivenFile):
+            return self.exported
+        others, is_float16 = self.workload.others, self.exported.is_float16
+        return export(own_copy(self.model), self.call, others=others, keep_float16=is_float16)
+
+    @cached_property
+    def why_not_cut(self) -> str | None:
+        try:
+            _ = self._template
+        except ExportError as error:
+            cause = summarise(error.__cause__ or error)
+            return f"The file cannot be cut, since PyTorch cannot export its graph ({cause})."
+        return None
 
     def taking_the_workload(self) -> Self:
         """Raise `ExportError` unless the file takes the timed calls, and all sizes in the data."""
@@ -102,7 +120,7 @@ class OnnxArtifact(ModuleArtifact):
         if options.opset in (None, own := opset_of(self.exported.file)):
             return self.exported, []
         notes = [f"The figures are of the same model in opset {own}."]
-        if self.quantization:
+        if self.quantization or isinstance(self.exported, GivenFile):
             return converted(self.exported, self.call, options.opset or own), notes
         # The measured file has been checked on the data, so a new one gets the same axes.
         return export(own_copy(self.model), self.call, self.exported, options.opset), notes

@@ -14,6 +14,7 @@ from torch import Tensor
 from secateurs._data import trees
 from secateurs._data.calls import Call, as_array, as_tensor
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.onnx.interface import Declared, only_batch_size
 from secateurs._runtimes.onnxruntime.counts import onnx_counts
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.protocol import DeclaredInput, FileModule
@@ -39,11 +40,10 @@ class OnnxModule(FileModule):
             ) from error
         self.file, self.target, self.input_names = file, target, self.session.input_names
         self._like = like
-        declared = {each.name: each.type.tensor_type for each in graph.input}
-        inputs = {name: declared[name] for name in self.session.input_names}
-        self._types = {
-            n: onnx.helper.tensor_dtype_to_np_dtype(t.elem_type) for n, t in inputs.items()
-        }
+        declared = [each for each in graph.input if each.name in self.input_names]
+        inputs = {each.name: each.type.tensor_type for each in declared}
+        self._inputs = {each.name: Declared.of(each) for each in declared}
+        self.only_batch_size = only_batch_size(graph, declared)
         self.output_names = [each.name for each in graph.output]
         first = next(iter(inputs.values())).shape.dim if inputs else []
         self.batch_size = max(first[0].dim_value, 0) if first else 0
@@ -83,22 +83,18 @@ class OnnxModule(FileModule):
         """Match arguments to the file's inputs, by name where they have one and else in order."""
         kinds = Tensor | np.ndarray
         found = list(trees.located((args, kwargs), kinds))
-        given = {str(path[-1]): array for path, array in found if path[-1] in self._types}
-        missing = [name for name in self._types if name not in given]
+        given = {str(path[-1]): array for path, array in found if path[-1] in self._inputs}
+        missing = [name for name in self._inputs if name not in given]
         others = [(path, array) for path, array in found if path[-1] not in given]
         if len(others) > len(missing):
             others = [(path, array) for path, array in others if path[0] == 0]
         if missing and len(others) != len(missing):
-            raise ValueError(f"'{self.file.name}' takes the inputs {list(self._types)}")
+            raise ValueError(f"'{self.file.name}' takes the inputs {list(self._inputs)}")
         given |= {name: array for name, (_, array) in zip(missing, others, strict=False)}
-
-        def converted(name: str) -> np.ndarray:
-            array = as_array(as_tensor(given[name]))
-            if array.dtype.kind == "f" and self._types[name].kind in "iu" and (array % 1).any():
-                raise ValueError(f"'{self.file.name}' takes whole numbers as '{name}'")
-            return np.asarray(array, self._types[name], order="C")
-
-        return {name: converted(name) for name in self._types}
+        return {
+            name: as_array(declared.converted(as_tensor(given[name])))
+            for name, declared in self._inputs.items()
+        }
 
     def fitted(self, feed: dict[str, np.ndarray], start: int = 0) -> dict[str, np.ndarray]:
         """Take or repeat examples from `start` on, to fill the file's batch if that is fixed."""

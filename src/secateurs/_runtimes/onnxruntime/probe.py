@@ -2,16 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 
-from secateurs._data import trees
-from secateurs._data.calls import Call, as_array
+from secateurs._data.calls import Call
 from secateurs._progress import Progress
 from secateurs._runtimes.kernels import layer_kernels, model_digest, non_empty, timed_trace
 from secateurs._runtimes.latency_table import kernels_to_time
@@ -21,6 +18,7 @@ from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.quantize.int8 import overflow_probe
 from secateurs._runtimes.onnxruntime.quantize.large_files import save_model
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
+from secateurs._runtimes.onnxruntime.sessions import write_calls
 from secateurs._runtimes.protocol import Quantization, QuantizationError
 
 
@@ -50,16 +48,6 @@ def write_probe(
     (folder / on_device.MANIFEST).write_text(json.dumps(manifest))
     (folder / on_device.OVERFLOW).write_bytes(overflow_probe())
     shutil.copyfile(on_device.__file__, folder / "on_device.py")
-
-
-def write_calls(calls: Sequence[Call], file: Path) -> None:
-    """Save the arguments as `on_device.read_calls` takes them."""
-    arrays: dict[str, Any] = {
-        f"{number}_{place}": as_array(tensor)
-        for number, call in enumerate(calls)
-        for place, tensor in enumerate(trees.tensors(call))
-    }
-    np.savez(file, **arrays)
 
 
 def _quantized(

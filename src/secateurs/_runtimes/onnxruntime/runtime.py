@@ -20,11 +20,12 @@ from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime import on_device
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.export import FILE_NAME, export
+from secateurs._runtimes.onnxruntime.given import given_file
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.module import OnnxModule, graph_of, inputs_of
-from secateurs._runtimes.onnxruntime.probe import write_calls, write_probe
+from secateurs._runtimes.onnxruntime.probe import write_probe
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
-from secateurs._runtimes.onnxruntime.sessions import Session, providers
+from secateurs._runtimes.onnxruntime.sessions import Session, providers, write_calls
 from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_process
 from secateurs._runtimes.openvino.runtime import OpenVinoRuntime
 from secateurs._runtimes.protocol import (
@@ -57,7 +58,9 @@ class OnnxRuntime(ModuleRuntime):
     def build(self, model: nn.Module, workload: Workload, tokenizer: Any = None) -> OnnxArtifact:
         providers(self.target)  # A missing GPU is an error before the export, not after it.
         call, others = workload.calls[0], workload.others
-        exported = export(model, call, others=others, keep_float16=not self._on_cpu)
+        exported = given_file(model, call) or export(
+            model, call, others=others, keep_float16=not self._on_cpu
+        )
         built = OnnxArtifact(model=model, workload=workload, target=self.target, exported=exported)
         return built.taking_the_workload()
 

@@ -1,6 +1,7 @@
 """Applying the options of `Result.save` to an ONNX file: names, opset and metadata."""
 
 from dataclasses import replace
+from functools import partial
 
 import onnx
 import onnx_ir
@@ -10,6 +11,7 @@ from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.onnx.protos import edited
 from secateurs._runtimes.onnxruntime.export import Export
 from secateurs._runtimes.onnxruntime.exporters import opset_of
 from secateurs._runtimes.onnxruntime.sessions import Session
@@ -22,7 +24,12 @@ def with_save_options(exported: Export, wanted: SaveOptions) -> Export:
     if not (wanted.input_names or wanted.output_names or wanted.metadata):
         return exported
     copy = _copied(exported)
-    model = onnx_ir.load(copy.file)
+    model = onnx.load(copy.file, load_external_data=False)
+    onnx.save(edited(model, partial(_apply, wanted)), copy.file)
+    return copy
+
+
+def _apply(wanted: SaveOptions, model: onnx_ir.Model) -> None:
     ends = {"input_names": model.graph.inputs, "output_names": model.graph.outputs}
     for option, values in ends.items():
         if (names := getattr(wanted, option)) is None:
@@ -37,8 +44,6 @@ def with_save_options(exported: Export, wanted: SaveOptions) -> Export:
         raise SecateursError(f"Inputs and outputs need different names, but would have {names}.")
     NameFixPass()(model)  # an inner value may have had one of the names
     model.metadata_props.update({str(key): str(entry) for key, entry in wanted.metadata.items()})
-    onnx_ir.save(model, copy.file)
-    return copy
 
 
 def converted(exported: Export, call: Call, opset: int) -> Export:

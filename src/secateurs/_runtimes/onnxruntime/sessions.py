@@ -1,6 +1,6 @@
 """Running an ONNX file on the target's device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,13 @@ from torch import Tensor
 from secateurs._data import trees
 from secateurs._data.calls import Call, as_array
 from secateurs._errors import SecateursError, option
+from secateurs._graph.onnx.foreign import TORCH_TYPES, split_tail
 from secateurs._runtimes.onnxruntime.on_device import open_session
 from secateurs._runtimes.openvino.session import CompiledModel
 from secateurs._runtimes.target import Target
 
 _CUDA = "CUDAExecutionProvider"
+_TENSORS = {None, *(f"tensor({each})" for each in TORCH_TYPES)}
 
 
 class Session:
@@ -27,7 +29,11 @@ class Session:
     def __init__(self, file: Path, target: Target, lengths: dict[str, int] | None = None) -> None:
         """`lengths` fixes dynamic axes, by their names."""
         self._device = torch.device(target.device)
-        self._session = open_on_target(file, target, lengths=lengths)
+        self._timed = self._session = open_on_target(file, target, lengths=lengths)
+        # Outputs such as maps cannot be compared, so `run` returns the tensors that make them.
+        if any(getattr(x, "type", None) not in _TENSORS for x in self._timed.get_outputs()):
+            split_tail(model := onnx.load(file, "protobuf"))
+            self._session = open_on_target(model.SerializeToString(), target)
         self.input_names = [each.name for each in self._session.get_inputs()]
         # A dynamic length is a name or None.
         self.input_shapes = [each.shape for each in self._session.get_inputs()]
@@ -36,7 +42,8 @@ class Session:
         """Return the file's graph, or for OpenVINO's own files only its inputs and outputs."""
         if isinstance(self._session, CompiledModel) and file.suffix.lower() == ".xml":
             return self._session.as_graph()
-        return onnx.load(file, "protobuf", load_external_data=False).graph
+        split_tail(model := onnx.load(file, "protobuf", load_external_data=False))
+        return model.graph
 
     def takes(self, call: Call) -> bool:
         """Return whether the call's shapes fit those that the file declares."""
@@ -54,7 +61,7 @@ class Session:
     def bound(self, feed: dict[str, np.ndarray]) -> Callable[[], Any]:
         """Like `opened`, for arrays by name. On a GPU, inputs and outputs stay on the device."""
         if self._device.type != "cuda":
-            return partial(self.run, feed)
+            return partial(self._timed.run, None, feed)
         binding, index = self._session.io_binding(), self._device.index or 0
         for name, array in feed.items():
             value = onnxruntime.OrtValue.ortvalue_from_numpy(array, "cuda", index)
@@ -77,6 +84,16 @@ class Session:
     def outputs(self, call: Call) -> list[Tensor]:
         """Return the file's outputs, on the CPU."""
         return [torch.as_tensor(array) for array in self.run(self.feed(call))]
+
+
+def write_calls(calls: Sequence[Call], file: Path) -> None:
+    """Save the arguments as `on_device.read_calls` takes them."""
+    arrays: dict[str, Any] = {
+        f"{number}_{place}": as_array(tensor)
+        for number, call in enumerate(calls)
+        for place, tensor in enumerate(trees.tensors(call))
+    }
+    np.savez(file, **arrays)
 
 
 def open_on_target(

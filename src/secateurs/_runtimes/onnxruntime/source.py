@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.models import named_tensors, throwaway
-from secateurs._graph.onnx.reading import Interface
+from secateurs._graph.onnx.interface import Interface
 from secateurs._graph.surgery.apply import plain
 from secateurs._runtimes.onnxruntime.interface import interface_of
 from secateurs._runtimes.onnxruntime.names import input_and_output_names
@@ -37,7 +37,7 @@ def on_cpu(model: nn.Module, call: Call, others: tuple[Call, ...]) -> ExportSour
     call, others = trees.mapped(Tensor.cpu, (call, others))
     others = tuple(each for each in others if _structure(each) == _structure(call))
     if interface := interface_of(model, call):
-        inputs, outputs = ([x.name for x in side] for side in (interface.inputs, interface.outputs))
+        inputs, outputs = [each.name for each in interface.inputs], [*interface.outputs]
         return ExportSource(model, call, others, inputs, outputs, interface=interface)
     with torch.no_grad():
         output = call.fresh().apply(throwaway(model))

@@ -20,6 +20,7 @@ from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.deployed import saved_call
 from secateurs._runtimes.onnxruntime.export import export
+from secateurs._runtimes.onnxruntime.given import given_file
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.module import OnnxModule, inputs_of
 from secateurs._runtimes.onnxruntime.quantize import int8
@@ -149,7 +150,8 @@ class OpenVinoRuntime(ModuleRuntime):
     def build(
         self, model: nn.Module, workload: Workload, tokenizer: Any = None
     ) -> OpenVinoArtifact:
-        exported = export(model, workload.calls[0], others=workload.others)
+        call = workload.calls[0]
+        exported = given_file(model, call) or export(model, call, others=workload.others)
         artifact = OpenVinoArtifact(
             model=model, workload=workload, target=self.target, exported=exported
         )

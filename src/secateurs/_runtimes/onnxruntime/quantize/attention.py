@@ -146,7 +146,7 @@ def _write_kernel(write: ConstantWriter, attention: _Attention, output: str) -> 
         for name, unsplit, order in zip(attention.inputs, attention.unsplit, orders, strict=True)
     ]
     if (mask := attention.mask) and attention.spreads_mask:
-        queries = write("Shape", inputs[0], start=1, end=2)
+        queries = write("Gather", write("Shape", inputs[0]), [1])
         mask = write("Expand", mask, write("Concat", queries, [1], axis=0))
     inputs += ["", "", mask] if mask else []
     options: dict[str, Any] = {"num_heads": attention.heads, "scale": attention.scale}

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,14 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from torch import Tensor
 
 from secateurs._data.scratch import Scratch
-from secateurs._graph.onnx.protos import attributes_of, replace_all
+from secateurs._graph.onnx.protos import (
+    all_nodes,
+    attributes_of,
+    inputs_of,
+    rename_values,
+    replace_all,
+    subgraphs,
+)
 
 _SMALLEST_TABLE, _LARGE_TABLE = 1024, 2**20
 _LARGEST_VALUE = 1e4  # a constant with larger values is a mask
@@ -99,8 +106,11 @@ class ConstantWriter:
         replace_all(self._graph.node, [*self.take_nodes(), *self._graph.node])
 
 
-def folded(file: Path) -> ModelProto:
-    """Load a file with norms folded into convolutions, and linear layers as plain MatMuls."""
+def folded(file: Path, keeps_names: bool = False) -> ModelProto:
+    """Load a file with norms folded into convolutions, and linear layers as plain MatMuls.
+
+    Each node has a name of its own: with `keeps_names`, the one that it had if that can be.
+    """
     scratch, options = Scratch(), onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -113,12 +123,28 @@ def folded(file: Path) -> ModelProto:
         file, options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
     )
     model = onnx.load(options.optimized_model_filepath)
-    used = {"", "com.microsoft", *(node.domain for node in model.graph.node)}
+    used = {"", "com.microsoft", *(node.domain for node in all_nodes(model.graph))}
     replace_all(model.opset_import, [each for each in model.opset_import if each.domain in used])
+    _lift_weights(model.graph)
     _split_gemms(model.graph)
-    for number, node in enumerate(model.graph.node):
-        node.name = f"{node.op_type}{number}"
+    counts = Counter(node.name for node in all_nodes(model.graph))
+    for number, node in enumerate(all_nodes(model.graph)):
+        if not (keeps_names and node.name and counts[node.name] == 1):
+            node.name = f"{node.op_type}{'_renamed' * keeps_names}{number}"
     return model
+
+
+def _lift_weights(graph: GraphProto) -> None:
+    """Move the subgraphs' weights to the main graph. An LSTM is quantized only beside its own."""
+    for number, inner in enumerate([*subgraphs(*graph.node)]):
+        staying = {x for node in inner.node if node.op_type == "LSTM" for x in node.input}
+        staying |= {each.name for each in (*inner.input, *inner.output)}
+        weights = [x for x in inner.initializer if len(x.dims) > 1 and x.name not in staying]
+        names = {each.name: f"{each.name}_of_graph{number}" for each in weights}
+        for each in weights:
+            add_constant(graph, names[each.name], numpy_helper.to_array(each))
+        rename_values(inner, names)
+        _drop_initializers(inner, {*names})
 
 
 def find_weights(graph: GraphProto, parameters: Sequence[Tensor]) -> list[Weight]:
@@ -162,7 +188,7 @@ def _shared(array: np.ndarray, parameters: Sequence[Tensor]) -> Tensor:
 def users_of(graph: GraphProto) -> dict[str, list[NodeProto]]:
     users = defaultdict(list)
     for node in graph.node:
-        for name in node.input:
+        for name in inputs_of(node):
             users[name].append(node)
     return users
 
@@ -182,7 +208,7 @@ def shift_outputs(graph: GraphProto, layer: str, shift: Tensor) -> None:
         if node.input[place] in biases:
             # Under a new name, since layers with equal biases share them.
             values = numpy_helper.to_array(biases[node.input[place]]) + shift.numpy()
-            node.input[place] = add_constant(graph, f"{layer}_bias", values)
+            node.input[place] = add_constant(graph, f"{layer}_shifted_bias", values)
 
 
 def add_constant(graph: GraphProto, name: str, values: np.ndarray) -> str:
@@ -219,17 +245,18 @@ def drop_unread_nodes(graph: GraphProto) -> None:
 
 
 def _names_read(graph: GraphProto) -> set[str]:
-    inner = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
-    return {each.name for each in graph.output}.union(users_of(graph), *map(_names_read, inner))
+    return {each.name for each in graph.output}.union(users_of(graph))
 
 
 def pool_means(graph: GraphProto, images: set[str]) -> None:
     """Rewrite these 4-D tensors' spatial means as GlobalAveragePool, which runs in 8 bits."""
     constants = {each.name: each for each in graph.initializer}
     for node in graph.node:
-        if node.op_type == "ReduceMean" and node.input[0] in images and node.input[-1] in constants:
-            axes = numpy_helper.to_array(constants[node.input[-1]]) % 4
-            if sorted(axes.flat) == [2, 3] and attributes_of(node).get("keepdims", 1):
+        if node.op_type == "ReduceMean" and node.input[0] in images:
+            given = {"axes": [], "keepdims": 1} | attributes_of(node)
+            if node.input[-1] in constants:
+                given["axes"] = numpy_helper.to_array(constants[node.input[-1]]).flat
+            if sorted(each % 4 for each in given["axes"]) == [2, 3] and given["keepdims"]:
                 node.CopyFrom(
                     helper.make_node("GlobalAveragePool", node.input[:1], node.output, node.name)
                 )

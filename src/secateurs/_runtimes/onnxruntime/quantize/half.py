@@ -8,6 +8,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 from secateurs._data.calls import Call
+from secateurs._graph.onnx.foreign import foreign_values
 from secateurs._runtimes.onnxruntime.quantize.ranges import observe_extremes
 
 _LARGEST = float(np.finfo(np.float16).max)
@@ -18,7 +19,7 @@ def overflowing_values(model: ModelProto, calls: Sequence[Call]) -> set[str]:
     """Return the tensors that come near the end of float16's range, such as attention masks."""
     names = {name for node in model.graph.node for name in (*node.output, *node.input) if name}
     constants = {each.name: each for each in model.graph.initializer}
-    found = observe_extremes(model, names - constants.keys(), calls)
+    found = observe_extremes(model, names - constants.keys() - foreign_values(model), calls)
     found |= {
         x: numpy_helper.to_array(t)
         for x, t in constants.items()

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from secateurs._data.scratch import Scratch
 from secateurs._fit.weight_types import WeightType
+from secateurs._graph.onnx.protos import rename_values
 from secateurs._runtimes.onnxruntime.on_device import overflows
+from secateurs._runtimes.onnxruntime.quantize.control_flow import copy_for_subgraphs
 from secateurs._runtimes.onnxruntime.quantize.gates import remove_gates, restore_gates
 from secateurs._runtimes.onnxruntime.quantize.graph import shift_outputs
 from secateurs._runtimes.onnxruntime.quantize.large_files import is_large
@@ -106,6 +108,7 @@ def statically(
     """Quantize nodes with fixed ranges, unsigned because x86 runs signed ones in float."""
     # A node that computes integers, such as lengths, has no range.
     names, ranges = {node.name for node in nodes if node.output[0] in ranges}, dict(ranges)
+    copy_for_subgraphs(model.graph, ranges)
     gates = remove_gates(model.graph, names, ranges)
     if pads:
         pad_channels(model.graph, names, ranges)
@@ -171,7 +174,7 @@ def dynamically(model: ModelProto, layers: set[str], bits: int) -> ModelProto:
         reduce_range=bits < 8,
         nodes_to_quantize=sorted(layers),
         use_external_data_format=is_large(model),
-        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT, "EnableSubgraph": True},
     )
     model = onnx.load(file)
     _rename_new(model.graph, taken)
@@ -188,8 +191,7 @@ def _rename_new(graph: GraphProto, old_names: set[str]) -> None:
     renamed = {name: f"{name}_dynamic" for name in new}
     for node in graph.node:
         node.name = renamed.get(node.name, node.name)
-        for names in (node.input, node.output):
-            names[:] = [renamed.get(name, name) for name in names]
+    rename_values(graph, renamed)
 
 
 def rounding_loss(layer: FileLayer, ranges: Ranges, bits: int) -> float:

@@ -133,9 +133,15 @@ def match_layers(
     pairs = [path for path, module in model.named_modules() if isinstance(module, Factored)]
     origins = {f"{p}.{part}.weight": f"{p}.weight" for p in pairs for part in ("first", "second")}
 
-    layers = [
-        FileLayer(each.name.removeprefix("model."), each) for each in weights if not each.nodes
-    ]
+    # An export names a table as the module does, and a user's file as its node's module records.
+    keys = {
+        name: key
+        for path, module in model.named_modules()
+        for name in getattr(module, "onnx_names", ())
+        for key, _ in module.named_parameters(path)
+    }
+    tables = (each for each in weights if not each.nodes)
+    layers = [FileLayer(keys.get(x.name, x.name.removeprefix("model.")), x) for x in tables]
     for weight in (each for each in weights if each.nodes):
         own = _ModuleMatrix.of(weight.name, weight.matrix)
         if match := own.closest(matrices):
@@ -144,6 +150,8 @@ def match_layers(
             layers.append(FileLayer(origins.get(key, key), weight, match.macs, found, gains))
         elif match := own.closest(experts):
             layers.append(FileLayer(match.key, weight, match.macs))
+        elif keys:  # In a user's file it is a weight that nodes compute, as by a cast.
+            layers.append(FileLayer(weight.name, weight, weight.values.numel()))
     return layers
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import GraphProto, NodeProto, numpy_helper
 
+from secateurs._graph.onnx.protos import inputs_of
 from secateurs._runtimes.onnxruntime.quantize.graph import users_of
 
 
@@ -16,7 +17,7 @@ class Patterns:
     def __init__(self, graph: GraphProto) -> None:
         self.producers = {name: node for node in graph.node for name in node.output}
         self.constants = {each.name: each for each in graph.initializer}
-        self.readers = Counter(name for node in graph.node for name in node.input)
+        self.readers = Counter(name for node in graph.node for name in inputs_of(node))
         self.readers.update(each.name for each in graph.output)
 
     def inputs(self, name: str, op_type: str) -> list[str]:

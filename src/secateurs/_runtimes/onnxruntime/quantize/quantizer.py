@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
+import onnx
 from onnx import ModelProto
 from torch import Tensor
 
@@ -18,9 +20,16 @@ from secateurs._errors import summarise
 from secateurs._fit.output_loss import output_loss
 from secateurs._fit.statistics import LayerStatistics
 from secateurs._fit.weight_types import WeightType
+from secateurs._graph.onnx.interface import outline_of, restore_outline
+from secateurs._graph.onnx.protos import subgraphs
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.quantize import int8
-from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention
+from secateurs._runtimes.onnxruntime.quantize.attention import fuse_attention
+from secateurs._runtimes.onnxruntime.quantize.control_flow import (
+    branch_notes,
+    dynamic_only_nodes,
+    in_running_order,
+)
 from secateurs._runtimes.onnxruntime.quantize.equalization import equalize, find_groups
 from secateurs._runtimes.onnxruntime.quantize.formats import choose_types, in_int8, size_in
 from secateurs._runtimes.onnxruntime.quantize.graph import (
@@ -28,7 +37,6 @@ from secateurs._runtimes.onnxruntime.quantize.graph import (
     drop_unread_nodes,
     drop_unused,
     find_weights,
-    folded,
     pool_means,
     without,
 )
@@ -36,6 +44,7 @@ from secateurs._runtimes.onnxruntime.quantize.half import overflowing_values, to
 from secateurs._runtimes.onnxruntime.quantize.large_files import byte_size, save_model
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer, match_layers
 from secateurs._runtimes.onnxruntime.quantize.packing import pack, pack_lookups
+from secateurs._runtimes.onnxruntime.quantize.preparing import prepared
 from secateurs._runtimes.onnxruntime.quantize.projections import fuse_projections
 from secateurs._runtimes.onnxruntime.quantize.ranges import (
     clipped,
@@ -49,7 +58,8 @@ from secateurs._runtimes.onnxruntime.quantize.smoothing import (
     input_of,
 )
 from secateurs._runtimes.onnxruntime.quantize.ties import Ties, find_ties, store_once
-from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.onnxruntime.sessions import Session, write_calls
+from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_process
 from secateurs._runtimes.protocol import (
     DYNAMIC_INT8,
     FLOAT16,
@@ -73,8 +83,8 @@ class OnnxQuantizer:
         self, source: OnnxArtifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
     ) -> None:
         self._source, self._calls = source, [*chain(*map(source.predictor(False).parts, calls))]
-        self._shapes = declared_shapes(source.exported.file)
-        self._model = folded(source.exported.file)
+        self._outline = outline_of(onnx.load(source.exported.file, load_external_data=False))
+        self._model, self._shapes = prepared(source.exported)
         pool_means(self._model.graph, {name for name, x in self._shapes.items() if len(x) == 4})
         weights = find_weights(self._model.graph, [*source.model.parameters()])
         self.layers = match_layers(weights, source.model, self._calls[0], dict(statistics))
@@ -88,16 +98,16 @@ class OnnxQuantizer:
         self._model = without(self._model, {each.weight.name for each in self._lookups})
         for layer in self.layers:  # One node of the graph before would keep all of it in memory.
             layer.weight.nodes[:] = map(copy.deepcopy, layer.weight.nodes)
+        self._dynamic_only = dynamic_only_nodes(self._model.graph)
         self._smoothing: dict[int, Smoothing] = {}
         self._built: dict[Quantization, OnnxArtifact] = {}
         self._rounded = Spool[Tensor]()  # by the index in `layers`
 
-    @property
-    def recurrent(self) -> set[str]:
-        return {node.name for node in self._model.graph.node if node.op_type == "LSTM"}
-
     def calibrate(self, wanted: Quantization) -> Quantization | None:
-        if not self.suits(wanted.precision):
+        # Weights without an 8-bit kernel, such as a subgraph's filters, can still be stored so.
+        has_only_tables = self.layers and not any(each.weight.nodes for each in self.layers)
+        saves_size = has_only_tables and wanted.precision == DYNAMIC_INT8 and wanted.most_bytes
+        if not (self.suits(wanted.precision) or saves_size):
             return None
         if wanted.precision == FLOAT16:
             nodes = (
@@ -133,7 +143,7 @@ class OnnxQuantizer:
         if precision == STATIC_INT8:
             return convolved > _LEAST_MACS * total
         if precision == DYNAMIC_INT8:
-            return total - convolved > _LEAST_MACS * total or bool(self.recurrent)
+            return total - convolved > _LEAST_MACS * total or bool(self._dynamic_only)
         return bool(self.layers)
 
     def __call__(self, quantization: Quantization) -> OnnxArtifact:
@@ -142,7 +152,8 @@ class OnnxQuantizer:
         return self._built[quantization]
 
     def _build(self, quantization: Quantization) -> OnnxArtifact:
-        exported = replace(self._source.exported, folder=Scratch())
+        notes = (*self._source.notes, *branch_notes(self._model.graph))
+        exported = replace(self._source.exported, folder=Scratch(), notes=notes)
         model = copy.deepcopy(self._model)
         try:
             with quiet():
@@ -155,8 +166,9 @@ class OnnxQuantizer:
                         fuse_attention(model.graph, self._shapes)
                         fuse_projections(model.graph, self._shapes)
                 drop_unused(model.graph)
-                save_model(model, exported.file)
-                Session(exported.file, self._source.target).outputs(self._source.call)
+                restore_outline(model, self._outline)
+                save_model(in_running_order(model), exported.file)
+                self._try_out(exported.file, any(subgraphs(*model.graph.node)))
         except (OSError, MemoryError):
             raise
         except Exception as error:
@@ -166,6 +178,14 @@ class OnnxQuantizer:
         is_int8 = quantization.precision in (STATIC_INT8, DYNAMIC_INT8)
         keys = frozenset(layer.key for layer in self.int8_layers(quantization) if is_int8)
         return replace(self._source, exported=exported, quantization=quantization, int8_layers=keys)
+
+    def _try_out(self, file: Path, has_subgraphs: bool) -> None:
+        """The runtime's optimizer can abort on a subgraph, so another process opens that first."""
+        call, target = self._source.call, self._source.target
+        if has_subgraphs and target.runtime == "onnxruntime":
+            write_calls([call], inputs := (_scratch := Scratch()).path / "inputs.npz")
+            in_new_process([TimedFile(str(file), {})], inputs, target.threads)
+        Session(file, target).outputs(call)
 
     def int8_layers(self, quantization: Quantization) -> list[FileLayer]:
         """Return the layers that an int8 quantization multiplies in 8 bits."""
@@ -284,7 +304,8 @@ class OnnxQuantizer:
         if quantization.precision == DYNAMIC_INT8 and not any(
             "weight_ih" in key for key in in_float
         ):
-            products = products | self.recurrent
+            kept = {x.weight.name for x in {*self.layers} - {*self._allowed(quantization)}}
+            products = products | {x for x, own in self._dynamic_only.items() if own not in kept}
         # Always dynamic: with a bias, a static product has its weights unpacked in every call.
         if products:
             model = int8.dynamically(model, products, bits)

@@ -108,8 +108,6 @@ def test_from_pretrained_opens_the_folder_only_if_the_config_describes_it(
     np.testing.assert_allclose(found["outputs"][0], found["model"](ids).logits.detach(), atol=1e-5)
 
 
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["SentenceTransformer", "CrossEncoder"])
 def test_sentence_transformers_opens_the_folder_with_its_onnx_back_end(kind, tmp_path):

@@ -83,7 +83,7 @@ def sections(folder: Path, saved: Saved) -> list[Usage]:
 
 def _around(saved: Saved, before: Usage, after: str = "") -> Usage:
     """Join the lines that make `inputs`, the runtime's own, and those that read `outputs`."""
-    run, imports, bodies = saved.usage[0], list[str](), []
+    run, imports, bodies = saved.usage[0], list[str](), list[str]()
     for code in filter(None, (before.code, run.code, after)):
         head, _, body = (
             code.partition("\n\n") if code.startswith(("import", "from")) else ("", "", code)
@@ -98,9 +98,10 @@ def _around(saved: Saved, before: Usage, after: str = "") -> Usage:
 def _for_texts(folder: Path, saved: Saved, settings: dict[str, Any]) -> list[Usage]:
     longest, config = int(settings.get("max_length") or 0), read_settings(folder / CONFIG)
     prompts = settings.get("prompts") or search_prompts(read_settings(folder / EMBEDDER_CONFIG))
-    prompt = f"prompt = {prompts[0]!r}" if prompts else ""
-    prompt += f"  # for documents: {prompts[-1]!r}" if len({*(prompts or ())}) > 1 else ""
-    prompt += "\n" * bool(prompt)
+    prompt = ""
+    if prompts:
+        for_documents = f"  # for documents: {prompts[-1]!r}" * (prompts[0] != prompts[-1])
+        prompt = f"prompt = {prompts[0]!r}{for_documents}\n"
     pads, embeds = "attention_mask" in saved.inputs, "sentence_embedding" in saved.outputs
     limits = "padding=True, " * pads + "truncation=True" + f", max_length={longest}" * bool(longest)
     words, texts, after = "With a list of `texts`", "texts", ""

@@ -83,7 +83,7 @@ def outline_of(model: ModelProto) -> ModelProto:
 def restore_outline(model: ModelProto, outline: ModelProto) -> None:
     """Undo what tools have changed in the description and in the declared outputs."""
     for field in _DESCRIPTION:
-        model.ClearField(field)  # type: ignore[arg-type]
+        model.ClearField(field)
     model.MergeFrom(ModelProto(**{field: getattr(outline, field) for field in _DESCRIPTION}))
     model.graph.name, model.graph.doc_string = outline.graph.name, outline.graph.doc_string
     model.graph.ClearField("output")

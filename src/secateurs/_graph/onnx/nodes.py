@@ -119,8 +119,9 @@ class NodeModule(nn.Module):
             numbers = value.values[0] if value.is_scalar else value.values
         if place in SETTINGS.get(self.kind, ()):
             require(numbers is not None)
-            is_wrapped = isinstance(numbers, list) and place in SCALARS.get(self.kind, ())
-            return np.ravel(numbers).item() if is_wrapped else numbers
+            if isinstance(numbers, list) and place in SCALARS.get(self.kind, ()):
+                return np.ravel(numbers).item()
+            return numbers
         if place in TAKE_NUMBERS.get(self.kind, ()) and isinstance(numbers, int | float):
             other = 1 - place
             if self._sources[other] == "given" and isinstance(inputs[other], Tensor):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.inliner
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.external_data_helper import (
     ExternalDataInfo,
     load_external_data_for_model,
@@ -40,7 +40,7 @@ def read_file(file: Path) -> tuple[list[NodeProto], dict[str, np.ndarray], Inter
     outline = outline_of(model)
     if not (outline.graph.input and outline.graph.output):
         raise SecateursError(f"'{file}' is not an ONNX model with inputs and outputs.")
-    small, large = [], []
+    small, large = list[TensorProto](), list[TensorProto]()
     for each in model.graph.initializer:
         is_large = math.prod(each.dims) > _SMALL and each.data_type in NUMBERS
         (large if is_large else small).append(each)

@@ -69,7 +69,7 @@ def _rotations(model: nn.Module, context: int) -> tuple[Tensor, Tensor] | None:
         return None
     cos, sin = found[0](torch.zeros(1), torch.arange(context)[None])
     if getattr(found[0], "rope_type", None) == "longrope":
-        found[0].rope_type = "default"  # Within the context, it keeps the frequencies that it has.
+        vars(found[0])["rope_type"] = "default"  # Within the context, its frequencies stay.
     return cos[0].chunk(2, 1)[0].contiguous(), sin[0].chunk(2, 1)[0].contiguous()
 
 

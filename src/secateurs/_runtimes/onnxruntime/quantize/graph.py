@@ -253,7 +253,7 @@ def pool_means(graph: GraphProto, images: set[str]) -> None:
     constants = {each.name: each for each in graph.initializer}
     for node in graph.node:
         if node.op_type == "ReduceMean" and node.input[0] in images:
-            given = {"axes": [], "keepdims": 1} | attributes_of(node)
+            given: dict[str, Any] = {"axes": [], "keepdims": 1} | attributes_of(node)
             if node.input[-1] in constants:
                 given["axes"] = numpy_helper.to_array(constants[node.input[-1]]).flat
             if sorted(each % 4 for each in given["axes"]) == [2, 3] and given["keepdims"]:

@@ -11,12 +11,13 @@ from torch import nn
 from secateurs._api.audit_generators import measure_generators
 from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, as_call, checked_outputs
+from secateurs._data.devices import torch_threads
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, throwaway
 from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.protocol import FileModule
 from secateurs._runtimes.registry import generating_target, open_file, open_runtime
-from secateurs._runtimes.target import Target, as_own_target, torch_threads
+from secateurs._runtimes.target import Target, as_own_target
 from secateurs._runtimes.timing import Opener, Timing, time_side_by_side
 from secateurs._runtimes.workload import Workload
 

@@ -25,6 +25,7 @@ from secateurs._audit.own_metric import (
 from secateurs._audit.task_metrics.reporting import compare_or_explain
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Predictor
+from secateurs._data.devices import torch_threads
 from secateurs._data.overlap import OverlapCheck
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError
@@ -33,7 +34,6 @@ from secateurs._methods.baseline import Baseline
 from secateurs._methods.vocabulary.pieces import edited_tokenizer
 from secateurs._report.figures import Figures, merged
 from secateurs._runtimes.protocol import ModuleArtifact
-from secateurs._runtimes.target import torch_threads
 from secateurs._search.budget import WholeFrontier
 from secateurs._search.space import Candidate
 from secateurs._store.memo import remembering

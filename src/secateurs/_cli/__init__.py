@@ -6,7 +6,8 @@ from importlib import import_module
 from typer import Typer
 
 from secateurs._cli import arguments
-from secateurs._cli.console import run_and_exit
+from secateurs._cli.console import CommandOutput, run_and_exit
+from secateurs._cli.settings import require_valid
 from secateurs._errors import command_line_flags
 
 app = Typer(
@@ -34,9 +35,13 @@ for _name, _arguments in _COMMANDS.items():
 def _run(given: arguments.Arguments) -> None:
     """Hand the parsed arguments to the module in `commands` that has the command's name."""
     given.context.meta["started"] = time.monotonic()
-    module = f"secateurs._cli.commands.{given.context.command.name}"
+
+    def command() -> CommandOutput:
+        require_valid(given)
+        return import_module(f"secateurs._cli.commands.{given.context.command.name}").run(given)
+
     with command_line_flags(given.flags()):
-        run_and_exit(lambda: import_module(module).run(given), getattr(given, "json", False))
+        run_and_exit(command, getattr(given, "json", False))
 
 
 @app.callback(result_callback=_run)

@@ -1,5 +1,7 @@
-"""Working on the CPU for a model on Apple's `mps` device, which has no float64."""
+"""The device and the threads that work runs on. Apple's `mps` has no float64, so that is left."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -33,6 +35,16 @@ def _moved(model: Model, device: torch.device) -> Model:
             if isinstance(value, Tensor):
                 vars(module)[name] = value.to(device)
     return model.to(device)
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -14,13 +14,14 @@ import numpy as np
 from torch import nn
 
 from secateurs._data.calls import Call, Predictor
+from secateurs._data.devices import torch_threads
 from secateurs._errors import SecateursError, option
 from secateurs._fit.statistics import LayerStatistics
 from secateurs._progress import Progress
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.machine import CpuLoad, Machine, local_machine
 from secateurs._runtimes.saving import Saved, SaveOptions
-from secateurs._runtimes.target import Target, torch_threads
+from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import Opener, Run, Timing, TimingPair, time_side_by_side
 from secateurs._runtimes.workload import Workload
 

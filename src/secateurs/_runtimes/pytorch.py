@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call, Predictor
+from secateurs._data.devices import torch_threads
 from secateurs._data.models import own_copy, throwaway, weights_file
 from secateurs._errors import SecateursError, option, summarise
 from secateurs._runtimes.kernels import Kernel
@@ -18,7 +19,6 @@ from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime.artifact import save_export
 from secateurs._runtimes.protocol import ExportError, ModuleArtifact, ModuleRuntime
 from secateurs._runtimes.saving import Saved, SaveOptions
-from secateurs._runtimes.target import torch_threads
 from secateurs._runtimes.timing import Run, time_in_sequence
 from secateurs._runtimes.workload import Workload
 

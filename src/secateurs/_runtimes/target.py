@@ -1,12 +1,10 @@
-"""Where time is measured."""
+"""Where time is measured. This does not import torch, so a wrong flag is refused at once."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
-
-import torch
 
 from secateurs._errors import SecateursError, option_name, require_integer
 
@@ -59,12 +57,9 @@ class Target:
     def __post_init__(self) -> None:
         if self.runtime not in (names := (*(RUNTIMES | GENERATING_RUNTIMES),)):
             raise SecateursError(f"runtime must be one of {names}, but got {self.runtime!r}.")
-        try:
-            kind = torch.device(self.device).type
-        except (RuntimeError, TypeError):
-            kind = None
-        if kind not in ("cpu", "cuda"):
+        if not re.fullmatch(r"(cpu|cuda)(:(0|[1-9]\d*))?", str(self.device)):
             raise SecateursError(f"device must be 'cpu' or 'cuda', but got {self.device!r}.")
+        kind = str(self.device).partition(":")[0]
         require_integer("batch_size", self.batch_size, 1)
         if self.threads is not None:
             require_integer("threads", self.threads, 1)
@@ -125,13 +120,3 @@ def as_own_target(given: Any) -> Target:
             "A profile serves only shrink. To measure on that machine, run `on_device.py check`."
         )
     return target
-
-
-@contextmanager
-def torch_threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

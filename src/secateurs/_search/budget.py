@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from math import inf
+from typing import TYPE_CHECKING
 
 from secateurs._errors import require_number
-from secateurs._runtimes.timing import Timing
+
+if TYPE_CHECKING:  # It imports SciPy, for which a wrong flag should not wait.
+    from secateurs._runtimes.timing import Timing
 
 # The costs that a budget can limit. The first two are measured, and the others are counted.
 TIME, SIZE, MACS, PARAMS = "time", "size", "macs", "params"
@@ -64,7 +67,7 @@ class Budget:
         """The costs that it asks to lower."""
         return {*self.limited} or {TIME}
 
-    def time_load(self, timing: Timing) -> float:
+    def time_load(self, timing: "Timing") -> float:
         """Divide the measured time by the most that is allowed."""
         by_speedup = (self.speedup or 0) / timing.speedup
         return max(by_speedup, timing.latency_ms / (self.latency_ms or inf))
@@ -78,7 +81,7 @@ class Budget:
             and not (reached[name] >= asked if name == "speedup" else reached[name] <= asked)
         }
 
-    def is_within_noise(self, timing: Timing) -> bool:
+    def is_within_noise(self, timing: "Timing") -> bool:
         """Whether the timing's interval lies on both sides of the budget."""
         low, high = timing.speedup_interval
         return low < self.time_load(timing) * timing.speedup < high

@@ -12,12 +12,13 @@ from secateurs._audit.costs.layers import layer_figures
 from secateurs._audit.own_metric import function_name
 from secateurs._audit.subjects import Subject
 from secateurs._data.calls import Call
+from secateurs._data.devices import torch_threads
 from secateurs._data.models import count_parameters
 from secateurs._graph.surgery.apply import plain
 from secateurs._report.figures import Figures, ModelFigures, TargetFigures, merged
 from secateurs._runtimes.protocol import ExportError, FileModule, Runtime
 from secateurs._runtimes.registry import default_target, open_runtime
-from secateurs._runtimes.target import Target, torch_threads
+from secateurs._runtimes.target import Target
 from secateurs._runtimes.timing import Opener, Run, TimingPair, time_briefly, time_side_by_side
 from secateurs._runtimes.workload import Workload
 

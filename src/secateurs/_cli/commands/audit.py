@@ -8,8 +8,9 @@ from typing import Any
 
 from secateurs._api.audit import audit
 from secateurs._cli.arguments import AuditArguments
-from secateurs._cli.commands.common import metric_of, names_in, read_options, target_of
+from secateurs._cli.commands.common import metric_of, names_in, read_options
 from secateurs._cli.console import CommandOutput, Exit
+from secateurs._cli.settings import target_of
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples.batches import FileDataset
 from secateurs._inputs.examples.opening import open_examples, require_applicable, with_candidate

@@ -1,7 +1,7 @@
 """Turning the arguments that several commands share into the library's objects."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +13,20 @@ from secateurs._cli.arguments import (
     ProbeArguments,
     ShrinkArguments,
 )
+from secateurs._cli.settings import target_of, values_for
 from secateurs._inputs.examples.opening import open_examples
 from secateurs._inputs.models import Models, names_a_generator
 from secateurs._inputs.models.code import named_callable
 from secateurs._inputs.models.dummy_inputs import dummy_inputs
 from secateurs._inputs.options import ReadOptions
 from secateurs._progress import Progress
-from secateurs._runtimes.target import Target
 from secateurs._store.result import Result
-
-
-def target_of(given: Arguments) -> Target:
-    return Target(**_values_for(Target, given))
 
 
 def read_options(given: Arguments, specs: Sequence[str] = ()) -> ReadOptions:
     """`specs` names the models, if files among them can make this a job that generates."""
     generates = bool(target_of(given).new_tokens) or any(map(names_a_generator, specs))
-    return ReadOptions(**_values_for(ReadOptions, given), generates=generates)
-
-
-def _values_for(settings: type, given: Arguments) -> dict[str, Any]:
-    """The arguments that are also fields of the dataclass `settings`."""
-    names = {each.name for each in fields(settings)}
-    return {name: value for name, value in vars(given).items() if name in names}
+    return ReadOptions(**values_for(ReadOptions, given), generates=generates)
 
 
 def metric_of(given: ShrinkArguments | AuditArguments) -> Any:

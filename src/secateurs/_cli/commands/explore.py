@@ -7,6 +7,7 @@ from secateurs._api.exploring import Destination, run_explore
 from secateurs._cli.arguments import ExploreArguments
 from secateurs._cli.commands import searching
 from secateurs._cli.console import CommandOutput, Exit
+from secateurs._cli.settings import budget_of
 from secateurs._errors import SecateursError, option_name
 from secateurs._search.budget import WholeFrontier
 from secateurs._store import folder
@@ -15,7 +16,7 @@ from secateurs._store.locks import reserved
 
 
 def run(given: ExploreArguments) -> CommandOutput:
-    if budgets := searching.budget_of(given).given:
+    if budgets := budget_of(given).given:
         raise SecateursError(
             f"explore takes no budget, since it shows the whole trade-off. Leave out "
             f"{option_name(next(iter(budgets)))}, or pass it to `secateurs shrink`."

@@ -7,8 +7,9 @@ from torch import nn
 
 from secateurs._api.measure import measure
 from secateurs._cli.arguments import MeasureArguments
-from secateurs._cli.commands.common import example_inputs, read_options, target_of
+from secateurs._cli.commands.common import example_inputs, read_options
 from secateurs._cli.console import CommandOutput
+from secateurs._cli.settings import target_of
 from secateurs._data.calls import as_call
 from secateurs._inputs.models import Models, open_models
 from secateurs._progress import Progress

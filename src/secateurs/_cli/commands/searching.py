@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import nn
 from secateurs._api.job import Options
 from secateurs._audit.findings.subgroups import examples_for_groups, read_subgroups
 from secateurs._cli.arguments import ShrinkArguments
-from secateurs._cli.commands.common import metric_of, names_in, read_options, target_of
+from secateurs._cli.commands.common import metric_of, names_in, read_options
+from secateurs._cli.settings import target_of
 from secateurs._clock import Clock
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples.opening import open_examples, require_applicable
@@ -30,10 +31,6 @@ from secateurs._train.data import BATCH_SIZE
 from secateurs._train.rendezvous import process_count
 
 _MIN_HELD_OUT = 256
-
-
-def budget_of(given: ShrinkArguments) -> Budget:
-    return Budget(**{each.name: getattr(given, each.name) for each in fields(Budget)})
 
 
 def options_of(given: ShrinkArguments, budget: Budget) -> Options:

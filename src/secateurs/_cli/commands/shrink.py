@@ -12,8 +12,9 @@ from secateurs._api.job import Options
 from secateurs._api.shrink import run_shrink
 from secateurs._cli.arguments import ShrinkArguments
 from secateurs._cli.commands import searching
-from secateurs._cli.commands.common import saved_text, target_of
+from secateurs._cli.commands.common import saved_text
 from secateurs._cli.console import CommandOutput, Exit
+from secateurs._cli.settings import budget_of, target_of
 from secateurs._errors import BudgetError, SecateursError
 from secateurs._methods.edit import STALE_CONFIG
 from secateurs._report.report import figures_of
@@ -30,7 +31,7 @@ _CLOSEST = "closest"
 def run(given: ShrinkArguments) -> CommandOutput:
     output: Path = given.output
     folder.require_writable(output, given.force)
-    options = searching.options_of(given, searching.budget_of(given))
+    options = searching.options_of(given, budget_of(given))
     if given.deploy_only:  # With a target, the search cannot fall back to PyTorch.
         require_deployed_file(target := target_of(given))
         options = replace(options, target=target)

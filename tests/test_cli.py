@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -81,7 +82,7 @@ def test_shrink_saves_once_and_again_only_by_force():
     outcome = run(f"{SHRINK} --macs 0.5 -o small --json")
     assert outcome.exit_code == 0
     assert "labels from 'labels'" in outcome.stderr
-    report, plan = json.loads(outcome.stdout), Path("small/plan.json").read_text()
+    report, plan = json.loads(outcome.stdout), json.loads(Path("small/plan.json").read_text())
     assert report == json.loads(Path("small/report.json").read_text())
     assert report["candidate"]["accuracy"] > 0.8
     assert not Path("small.work").exists()
@@ -90,7 +91,8 @@ def test_shrink_saves_once_and_again_only_by_force():
     assert (refused.exit_code, "--force" in refused.stderr) == (1, True)
     again = run(f"{SHRINK} --macs 0.5 -o small --force --quiet")
     assert (again.exit_code, again.stderr) == (0, "")
-    assert Path("small/plan.json").read_text() == plan  # the same seed gives the same plan
+    timed = {"sizes": ANY, "readmes": ANY}  # All else is the same from the same seed.
+    assert json.loads(Path("small/plan.json").read_text()) == plan | timed
     assert "[1, 3, 6, 6]" in run("measure small small/model.onnx").stdout
 
 
@@ -203,3 +205,17 @@ def test_a_run_that_is_killed_resumes_and_gives_the_same_result():
     assert not Path("small.work").exists()
     run(f"{SHRINK} --macs 0.5 --methods prune -o whole")
     assert same_weights(sec.load("small", ResidualNet()), sec.load("whole", ResidualNet()))
+
+
+@pytest.mark.parametrize("slip", ["--speedup 0.5", "--runtime tensorflow", "--eval-data lost.npz"])
+def test_a_slip_in_the_flags_is_refused_before_torch_is_imported(slip):
+    arguments = f"shrink {MODEL} --data data.npz -o small {slip}".split()
+    code = f"""import sys
+from secateurs._cli import app
+try:
+    app({arguments})
+finally:
+    print("torch" in sys.modules)"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (1, "False\n")
+    assert slip.split()[1] in ended.stderr

@@ -226,7 +226,7 @@ def test_a_head_without_weights_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("resnet18", "not a model. Write timm:NAME"),
+        ("resnet18", "no file or folder 'resnet18'. Write timm:NAME"),
         ("timm:resnet18", "pip install '.[timm]'"),
         ("torchvision:nothing", "no image classifier 'nothing'"),
         ("absent.py:build", "no file 'absent.py'"),

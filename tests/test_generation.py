@@ -86,9 +86,9 @@ def test_a_size_budget_is_used_up_and_the_folder_runs(target, tmp_path):
     for weight in result.model.parameters():
         weight.data.add_(1)
     assert all(torch.equal(each, before[key]) for key, each in model.state_dict().items())
-    with pytest.warns(UserWarning, match="no longer match"):
+    with pytest.raises(sec.SecateursError, match="no longer match"):
         result.save(tmp_path)
-    assert deployed_bytes(tmp_path) == 0
+    assert deployed_bytes(tmp_path) == pytest.approx(report["candidate"]["size_mb"] * 1e6)
 
 
 def test_compensation_and_the_refit_lower_the_divergence(monkeypatch):

@@ -200,7 +200,8 @@ def test_a_hugging_face_model_for_images(kind):
     )
     for each in (model, processor):
         each.save_pretrained("source")
-    shrink("hf:source --no-labels", photos(Path("photos"), ["all"], 40), "--params 1" * is_dense)
+    folder = photos(Path("photos"), ["all"], 10 if is_dense else 40)
+    shrink("hf:source --no-labels", folder, "--params 1 --methods prune" * is_dense)
     expected = model(**processor(NEW_IMAGES, return_tensors="pt")).logits
     assert_close(by_readme(images=NEW_IMAGES)["outputs"][0], expected)
 

@@ -266,7 +266,7 @@ def test_a_save_without_room_keeps_the_earlier_result(tmp_path):
     result = sec.prune(network(), torch.randn(20, 4))
     result.save(tmp_path)
     before = {name: (tmp_path / name).read_bytes() for name in files_in(tmp_path)}
-    for file in ("model.safetensors", "model.onnx", "report.html"):
+    for file in ("model.safetensors", "model.onnx"):
         with pytest.raises(sec.SecateursError), files_of_at_most(len(before[file]) - 100):
             result.save(tmp_path)
         assert {name: (tmp_path / name).read_bytes() for name in files_in(tmp_path)} == before

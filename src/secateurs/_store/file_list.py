@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ def write_file_list(staging: Path) -> None:
         listing = {
             "files": [*files],
             "sizes": {name: file.stat().st_size for name, file in files.items() if name != PLAN},
-            "readmes": {name: _text(file) for name, file in files.items() if file.name == README},
+            "readmes": {name: _digest(file) for name, file in files.items() if file.name == README},
         }
         text = json.dumps(plan | listing, separators=(",", ":"))
         (staging / PLAN).write_text(text + "\n", encoding="utf-8")
@@ -75,16 +76,14 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 
 
 def _is_edited(folder: Path, name: str, plan: dict[str, Any]) -> bool:
-    """Whether this is a README that may hold the user's work. Version 0.2 kept no copy of it."""
+    """Whether this is a README that may hold the user's work. Version 0.2 kept no checksum."""
     if Path(name).name != README:
         return False
-    written, found = str(_entries(plan, "readmes").get(name, "")), _text(folder / name)
-    is_truncated = written.startswith(found) and not found.endswith("\n")
-    return found != written and not is_truncated
+    return _digest(folder / name) != _entries(plan, "readmes").get(name)
 
 
-def _text(file: Path) -> str:
-    return file.read_text(encoding="utf-8", errors="replace")
+def _digest(file: Path) -> str:
+    return sha256(file.read_bytes()).hexdigest()
 
 
 def _entries(plan: dict[str, Any], key: str) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from secateurs._graph.onnx.protos import attributes_of, inputs_of
 from secateurs._graph.onnx.sizes import MOST_SIZES, ON_SIZES, Sizes
 
 Operand = Tensor | Sizes | None
+_ONLY_STORED = torch.uint16, torch.uint32, torch.uint64  # torch cannot compute with them
 
 
 def plain_attributes(node: NodeProto) -> dict[str, Any]:
@@ -101,6 +102,7 @@ class NodeModule(nn.Module):
             return found
         with suppress(Unsupported):
             require(self.kind in OPERATORS and (self._count == 1 or self.kind == "Split"))
+            require(not any(isinstance(x, Tensor) and x.dtype in _ONLY_STORED for x in inputs))
             arguments = [self._argument(place, inputs) for place in range(len(inputs))]
             found = OPERATORS[self.kind](*arguments, **self.options)
             return found[0] if self.kind == "Split" and self._count == 1 else found
@@ -119,9 +121,10 @@ class NodeModule(nn.Module):
             numbers = value.values[0] if value.is_scalar else value.values
         if place in SETTINGS.get(self.kind, ()):
             require(numbers is not None)
-            if isinstance(numbers, list) and place in SCALARS.get(self.kind, ()):
-                return np.ravel(numbers).item()
-            return numbers
+            # Files give one number as a vector of one, and the other way round.
+            if place in SCALARS.get(self.kind, ()):
+                return np.ravel(numbers).item() if isinstance(numbers, list) else numbers
+            return numbers if isinstance(numbers, list) else [numbers]
         if place in TAKE_NUMBERS.get(self.kind, ()) and isinstance(numbers, int | float):
             other = 1 - place
             if self._sources[other] == "given" and isinstance(inputs[other], Tensor):
@@ -137,9 +140,11 @@ class Table(nn.Embedding):
     """Like Gather, it counts a negative index from the end."""
 
     def forward(self, input: Tensor) -> Tensor:
-        is_exported = torch.jit.is_tracing() or torch.compiler.is_exporting()  # as a Gather again
-        rows = input if is_exported else input.where(input >= 0, input + len(self.weight))
-        return super().forward(rows)
+        if torch.jit.is_tracing():  # Either exporter is to write a plain Gather again.
+            return self.weight[input]
+        if not torch.compiler.is_exporting():
+            input = input.where(input >= 0, input + len(self.weight))
+        return super().forward(input)
 
 
 class Padded(nn.Module):

@@ -29,11 +29,12 @@ def packed(node: NodeProto, opsets: dict[str, int]) -> str:
 
 @lru_cache(256)
 def _session(
-    content: str, types: tuple[int, ...]
+    content: str, types: tuple[int, ...], shapes: tuple[Any, ...]
 ) -> tuple[onnxruntime.InferenceSession, list[str]]:
     model = onnx.load_from_string(bytes.fromhex(content))
-    declared = dict(zip(names := [x.name for x in model.graph.input], types, strict=True))
-    inputs = [helper.make_tensor_value_info(x, kind, None) for x, kind in declared.items()]
+    names = [each.name for each in model.graph.input]
+    declared = dict(zip(names, zip(types, shapes, strict=True), strict=True))
+    inputs = [helper.make_tensor_value_info(name, *each) for name, each in declared.items()]
     replace_all(model.graph.input, inputs)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
@@ -45,10 +46,17 @@ def _session(
 def _run(inputs: Sequence[Tensor], content: str) -> list[Tensor]:
     """Run the node as one torch operator, so that it is recorded and its channels are pinned."""
     arrays = [*map(as_array, inputs)]
-    session, names = _session(
-        content, tuple(helper.np_dtype_to_tensor_dtype(x.dtype) for x in arrays)
-    )
-    return [torch.tensor(each) for each in session.run(None, dict(zip(names, arrays, strict=True)))]
+    types = tuple(helper.np_dtype_to_tensor_dtype(x.dtype) for x in arrays)
+
+    def run(*shapes: tuple[int, ...] | None) -> list[Tensor]:
+        session, names = _session(content, types, shapes)
+        outputs = session.run(None, dict(zip(names, arrays, strict=True)))
+        return [torch.tensor(each.view(each.dtype.name)) for each in outputs]  # not "ulonglong"
+
+    try:
+        return run(*[None] * len(arrays))
+    except Exception:  # Scan, and operators that are defined as functions, need known shapes.
+        return run(*(each.shape for each in arrays))
 
 
 def _keep_shapes(ctx: Any, inputs: Any, output: Any) -> None:

@@ -115,6 +115,13 @@ def _slice(
     return x[tuple(index)]
 
 
+def _power(base: Tensor | float, exponent: Tensor | float) -> Any:
+    """The result has the type of the base."""
+    is_whole = not torch.as_tensor(base).is_floating_point()
+    require(not (is_whole and torch.as_tensor(exponent).is_floating_point()))
+    return base**exponent
+
+
 def _split(
     x: Tensor, split: list[int] | None = None, axis: int = 0, num_outputs: int = 0
 ) -> Sequence[Tensor]:
@@ -232,7 +239,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
     "Div": _divide,
-    "Pow": lambda a, b: a**b,
+    "Pow": _power,
     "Sum": lambda *parts: reduce(torch.add, parts),
     "Max": lambda *parts: reduce(torch.maximum, parts),
     "Min": lambda *parts: reduce(torch.minimum, parts),

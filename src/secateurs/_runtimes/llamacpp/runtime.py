@@ -41,9 +41,9 @@ FILE_NAME = "model.gguf"
 _RUN = """from llama_cpp import Llama
 
 model = Llama(f"{{folder}}/model.gguf", n_ctx={context}, verbose=False)
-outputs = model{call}, max_tokens=128{sampling})
+outputs = model{call}, max_tokens={most}{sampling})
 answer = outputs["choices"][0]{text}"""
-_README_CONTEXT = 4096
+_README_CONTEXT, _README_TOKENS = 4096, 128
 # llama-cpp-python does not read the file's sampling settings, and has other names for these.
 _KEYWORDS = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
 
@@ -98,7 +98,8 @@ class LlamaCppRuntime(GeneratorRuntime):
         settings = architectures.sampling_of(model).items()
         sampling = "".join(f", {_KEYWORDS.get(name, name)}={value}" for name, value in settings)
         context = min(tokens.context_length or _README_CONTEXT, _README_CONTEXT)
-        code = _RUN.format(context=context, call=call, sampling=sampling, text=text)
+        most = min(_README_TOKENS, context // 4)  # Past GPT-2's positions, llama.cpp aborts.
+        code = _RUN.format(context=context, call=call, most=most, sampling=sampling, text=text)
         examples = [] if has_amx() else example_prompts(context)
         return Usage(words, code, ("llama-cpp-python",), examples)
 

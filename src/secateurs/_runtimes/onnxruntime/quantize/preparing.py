@@ -50,7 +50,9 @@ def _make_plain(model: ir.Model) -> None:
 
 def _with_inferred_shapes(file: Path) -> onnx.ModelProto:
     """Find out which dynamic lengths are equal, as the fusion of attention needs."""
-    inference = SymbolicShapeInference(2**31 - 1, False, False, 0)
+    inference = SymbolicShapeInference(
+        2**31 - 1, auto_merge=True, guess_output_rank=False, verbose=0
+    )
     # Its `infer_shapes` would keep nothing of a partial result, and write a file where we run.
     inference._preprocess(onnx.load(file, load_external_data=False))
     with suppress(Exception):  # It stops at an operator that it does not know.

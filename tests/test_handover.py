@@ -122,6 +122,14 @@ def test_an_embedder_is_its_whole_pipeline(pooling):
     assert report["metric_name"] == "cosine" and 0.99 < report["candidate"]["metric"] < 1
 
 
+def test_an_embedder_with_uniform_widths_opens_in_its_library():
+    embedder().save("source")
+    shrink("hf:source", "texts.txt", "--params 0.8 --uniform")
+    opened = SentenceTransformer("small", device="cpu")
+    assert opened[0].auto_model.config.intermediate_size < SIZES["intermediate_size"]
+    assert_close(by_readme(texts=NEW_TEXTS)["vectors"], opened.encode_query(NEW_TEXTS), 1e-4)
+
+
 def test_an_embedders_texts_get_its_prompts_or_those_that_are_given():
     (model := embedder()).save("source")
 

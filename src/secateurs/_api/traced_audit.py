@@ -170,7 +170,8 @@ class TracedAudit:
 
     def _batch_notes(self, artifact: ModuleArtifact) -> list[str]:
         """Say so if the artifact, which was judged at the timed batch size, is worse in batches."""
-        if not (artifact.int8_layers and self._divisible):
+        is_larger = self._baseline.calibration.batches[0].size > artifact.call.size
+        if not (artifact.int8_layers and self._divisible and is_larger):
             return []
         losses = (self._baseline.loss(artifact.predictor(x)) for x in (True, False))
         return batch_size_notes(artifact.call.size, *losses)

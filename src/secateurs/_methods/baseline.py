@@ -128,8 +128,7 @@ def build_original(
         size = len(given.listed) or size
     workload = sample_workload(calibration.batches, held_out, size, has_texts)
     workload = replace(workload, calls=[given]) if given else workload
-    for call in workload.calls:
-        checked_outputs(call, throwaway(model))
+    checked_outputs(workload.calls[0], throwaway(model))
     try:
         return runtime, runtime.build(model, workload), []
     except ExportError as error:

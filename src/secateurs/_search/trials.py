@@ -194,7 +194,8 @@ class Trials:
     def _time(self, trial: Trial) -> None:
         def measure() -> TimingPair:
             assert trial.artifact and self.original.artifact
-            return self.runtime.time(self.original.artifact, trial.artifact, not trial.candidate)
+            is_rough = not trial.candidate or trial is self.original  # whose speed-up is 1
+            return self.runtime.time(self.original.artifact, trial.artifact, is_rough)
 
         name = f"{next(self._numbers)}-{trial.rung.name}"
         trial.timings.append(timing := cached_timing(self._workdir, name, measure))

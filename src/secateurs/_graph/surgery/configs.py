@@ -175,6 +175,8 @@ def _runs_alike(small: nn.Module, edits: Edits, call: Call) -> bool:
     try:
         rebuilt = _build(small, edits).to(example.device, example.dtype).eval()
         rebuilt.load_state_dict(small.state_dict())
+        # What runs after the model, such as an embedder's pooling, is no part of its config.
+        vars(rebuilt).update({k: v for k, v in vars(small).items() if "_forward_hooks" in k})
         buffers = zip(rebuilt.buffers(), small.buffers(), strict=True)
         return all(close(new, old) for new, old in buffers) and (
             len({record(model, call).fingerprint() for model in (small, edited, rebuilt)}) == 1

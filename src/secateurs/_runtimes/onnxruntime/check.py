@@ -74,8 +74,8 @@ def check_axes(
     assumptions: Sequence[SizeAssumptions],
 ) -> dict[Axis, AxisCheck]:
     """Vary each axis alone, and then run the calls from the data, which vary several at once."""
-    growth = _affordable_growth(source)
-    checks = {axis: _check_axis(source, session, axis, assumptions, growth) for axis in axes}
+    growth, short = _affordable_growth(source), _short_lengths(source, session, axes)
+    checks = {x: _check_axis(source, session, x, assumptions, growth, short) for x in axes}
     if any(check.wrong_at for check in checks.values()):
         return checks
     for call in filter(session.takes, source.others):
@@ -95,6 +95,7 @@ def _check_axis(
     axis: Axis,
     assumptions: Sequence[SizeAssumptions],
     growth: float,
+    short: dict[Axis, int],
 ) -> AxisCheck:
     now = length(source.call, axis)
     in_data = {length(call, axis) for call in (source.call, *source.others)}
@@ -107,13 +108,23 @@ def _check_axis(
     for n in sorted((required | beyond | suspects) - {now}):
         if n > growth * now:
             break
-        result = _compare(source, session, _sample(source.call, {axis: n}))
+        result = _compare(source, session, _sample(source.call, short | {axis: n}))
         if result is _Comparison.DIFFERENT or (result is _Comparison.FILE_FAILS and n in required):
             return AxisCheck(wrong_at=n)
         if result is _Comparison.FILE_FAILS:
             refused_at = refused_at or n
     too_large = (n for n in suspects if n > max(growth * now, *in_data))
     return AxisCheck(refused_at=refused_at, unchecked_at=min(too_large, default=None))
+
+
+def _short_lengths(source: ExportSource, session: Session, axes: Sequence[Axis]) -> dict[Axis, int]:
+    """Return lengths that make a check quick, if the file is right at them."""
+    calls = source.call, *source.others
+    least = {x: 2 if is_batch(x) else min(length(call, x) for call in calls) for x in axes}
+    short = {axis: n for axis, n in least.items() if 1 < n < length(source.call, axis)}
+    call = _sample(source.call, short)
+    is_right = short and outputs_if_accepted(source.model, call) and matches(source, session, call)
+    return short if is_right else {}
 
 
 def _affordable_growth(source: ExportSource) -> float:

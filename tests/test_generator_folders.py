@@ -1,21 +1,25 @@
 """What a generator's folder carries over, how it is judged, and whether its README runs."""
 
 import copy
+import io
 import json
 import re
 import shutil
 import struct
 
 import gguf
+import jiwer
 import language_models as lm
 import llama_cpp
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import soundfile
 import tokenizers
 import torch
 import transformers
+from shared import shared_file
 from tokenizers import pre_tokenizers
 from typer.testing import CliRunner
 
@@ -261,7 +265,7 @@ def test_whisper_has_a_word_error_rate_and_its_readme_takes_a_long_recording(tmp
     clips.mkdir()
     soundfile.write(clips / "short.wav", noise, 16000, "FLOAT")
     (clips / "short.txt").write_text(heard(noise) + " more" * 7)  # 63 of its 70 words are heard.
-    long = np.concatenate([noise[:11520], np.zeros(140), noise[::-1][:12000]])
+    long = np.concatenate([noise, noise[::-1][:8000]])
     soundfile.write(clips / "long.wav", long, 16000, "FLOAT")
     (clips / "long.txt").write_text("It is too long for one window.")
 
@@ -271,8 +275,19 @@ def test_whisper_has_a_word_error_rate_and_its_readme_takes_a_long_recording(tmp
     judged = command("audit", f"hf:{source}", small, *data[:2], "--metric", "wer", "--json")
     assert json.loads(judged.stdout)["candidate"]["metric"] == pytest.approx(0.1)
     found = run_readme(small, "soundfile", monkeypatch, recording=clips / "long.wav")
-    pause = 11607  # within the silence
-    assert found["transcript"] == f"{heard(long[:pause])} {heard(long[pause:])}"
+    assert found["transcript"] == f"{heard(long[:16000])} {heard(long[16000:])}"
+
+
+@pytest.mark.slow
+def test_the_readme_of_a_real_whisper_loses_few_words_of_a_long_recording(tmp_path, monkeypatch):
+    table = pd.read_parquet(file := shared_file("data/librispeech-calibration.parquet"))[:40]
+    clips = [soundfile.read(io.BytesIO(each))[0] for each in table.audio]
+    soundfile.write(long := tmp_path / "long.flac", np.concatenate(clips), 16000)
+    options = "--data", file, "--max-examples", 8, "--size-mb", 100, "-o", tmp_path / "small"
+    assert command("shrink", "hf:openai/whisper-tiny", *options).exit_code == 0
+    found = run_readme(tmp_path / "small", "soundfile", monkeypatch, recording=long)["transcript"]
+    words = re.sub(r"[^A-Z' ]", "", found.upper().replace("-", " "))
+    assert jiwer.wer(" ".join(table.text), words) < 0.1
 
 
 @pytest.mark.parametrize("flag", ["--subgroup-column", "--label-column", "--max-length"])

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from secateurs._data.isolation import silenced
 from secateurs._extras import optional
 from secateurs._runtimes.registry import file_names
 from secateurs._store import folder
@@ -41,7 +42,8 @@ def source_files(spec: str, data: Iterable[Path | None]) -> dict[str, Path]:
     subfolders = [f"{each}/*" for each in (_TEMPLATES, *modules)]
     if not Path(name).is_dir():
         download = optional("huggingface_hub").snapshot_download
-        with suppress(OSError):  # Offline, the cache has all that the user's libraries have read.
+        # Offline, the cache has all that the user's libraries have read.
+        with suppress(OSError), silenced():
             download(name, allow_patterns=[*_SETTINGS], ignore_patterns="*/*")
             download(name, allow_patterns=subfolders)
     root = Path(optional("transformers.utils").cached_file(name, CONFIG)).parent

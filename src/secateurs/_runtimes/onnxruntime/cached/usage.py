@@ -38,7 +38,7 @@ caches = [x for x in decoder.get_inputs() if x.name.startswith("past")]
 forced = [{forced}]
 
 
-def generate(source):
+def generate(source, forced=forced, times=None):
     cross = dict(zip([x.name for x in encoder.get_outputs()], encoder.run(None, source)))
     past = {{x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in caches}}
     token, tokens = {first}, []
@@ -51,6 +51,8 @@ def generate(source):
             continue
         for name in ["suppress_tokens"] + ["begin_suppress_tokens"] * (not tokens):
             scores[np.isin(np.arange(len(scores)), settings.get(name) or [])] = -np.inf
+        if times and np.logaddexp.reduce(scores[times:]) > scores[:times].max():
+            scores[:times] = -np.inf  # The timestamps together are likelier than any word.
         if (token := int(scores.argmax())) in {ends}:
             break
         tokens.append(token)
@@ -69,14 +71,19 @@ _TRANSCRIBE = """processor = AutoProcessor.from_pretrained(folder)
 rate, window = processor.feature_extractor.sampling_rate, processor.feature_extractor.n_samples
 channels, own_rate = soundfile.read(recording, dtype="float32", always_2d=True)
 samples, texts = resample_poly(channels.mean(1), rate, own_rate), []
-while end := len(samples):
-    if end > window:  # The model hears one window at a time, so cut at a pause near its end.
-        size = window // 150
-        loudness = np.square(samples[: 150 * size]).reshape(150, size).mean(1)
-        end = (90 + loudness[90:135].argmin()) * size + size // 2
-    heard = processor.feature_extractor(samples[:end], sampling_rate=rate, return_tensors="np")
-    tokens = generate({"input_features": heard["input_features"]})
-    texts.append(processor.tokenizer.decode(tokens, skip_special_tokens=True).strip())
+times = (settings.get("no_timestamps_token_id") or np.inf) + 1  # Later tokens each count 20 ms.
+while len(samples):
+    heard = processor.feature_extractor(samples[:window], sampling_rate=rate, return_tensors="np")
+    source, end = {"input_features": heard["input_features"]}, window
+    if len(samples) <= window or times == np.inf:
+        tokens = generate(source)
+    else:  # The model may stop early, so the next window starts where its last sentence ended.
+        tokens = generate(source, [*forced[:-1], [times]], times)
+        ends = [n for n in range(1, len(tokens)) if tokens[n - 1] < times < tokens[n] - 50]
+        if ends:
+            tokens, end = tokens[: ends[-1]], (tokens[ends[-1]] - times) * rate // 50
+    words = [each for each in tokens if each < times]
+    texts.append(processor.tokenizer.decode(words, skip_special_tokens=True).strip())
     samples = samples[end:]
 transcript = " ".join(texts)"""
 _ANY_LANGUAGE = '*settings["lang_to_id"].values()'

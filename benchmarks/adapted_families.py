@@ -17,7 +17,7 @@ METHODS = ("resolution", "tokens")
 
 def run(family: str) -> dict:
     # No time is reported here, so the timings are made as short as they can be.
-    timing._LEAST_INSTANCES, timing._LEAST_ROUNDS = 2, 1
+    timing._LEAST_INSTANCES = 2
     timing._SECONDS_EACH_INSTANCE = timing._PATIENCE_SECONDS = 0
     name = families.small_member(family)
     options, shape = families.lighter(name)

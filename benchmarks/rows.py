@@ -168,6 +168,14 @@ JOBS = {
     "ResNet-18, predicted": ("device", "timm:resnet18.a1_in1k"),
 }
 
+# Each row is a model as the command line names it, or a repository and an ONNX file in it.
+CALLS = {
+    "ResNet-18": _FIRST_COMMAND,
+    "ResNet-50": "timm:resnet50.a1_in1k",
+    "DistilBERT": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "MiniLM, as an ONNX file": "Xenova/all-MiniLM-L6-v2:onnx/model.onnx",
+}
+
 AUDITS = ("ResNet-56", "Adult MLP", "GPT-2")
 GROWTH = ("1024", "10240")  # calibration examples
 INSPECTION = ("ResNet-50", "GPT-2")

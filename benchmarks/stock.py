@@ -8,11 +8,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-import pandas as pd
-
 from benchmarks import budgets, judge, quantization
 from benchmarks.rows import STOCK
-from benchmarks.tasks import Task, has_data, load_task, shared_folder
+from benchmarks.tasks import Task, has_data, load_task, write_photos
 
 _TIMINGS = 10
 
@@ -40,10 +38,7 @@ def _on_the_command_line(task_name: str, task: Task, arguments: str) -> dict:
     """Shrink from a folder of photographs without labels, as a newcomer would."""
     original_file, before = judge.original(task_name, task)
     with tempfile.TemporaryDirectory() as scratch:
-        (photos := Path(scratch, "photos")).mkdir()
-        table = pd.read_parquet(shared_folder() / "data/imagenet-calibration.parquet")
-        for number, image in enumerate(table.image):
-            (photos / f"{number}.jpg").write_bytes(image)
+        photos = write_photos(Path(scratch, "photos"))
         program = Path(sys.executable).with_name("secateurs")
         command = [program, "shrink", *arguments.split(), "--data", photos, "-o", "small", "--json"]
         start = time.perf_counter()

@@ -240,6 +240,16 @@ def _recipes(rows: Rows) -> Table:
         yield [f"`{name}`" if claim else "None", *cells.values()]
 
 
+def _calls(rows: Rows) -> Table:
+    columns = {"stock": "Stock script", "shrink": "`shrink`", "estimate": "Its estimate"}
+    columns |= {call: f"`{call}`" for call in ("inspect", "audit", "measure")}
+    columns |= {"help": "`--help`", "slip": "A wrong budget"}
+    yield ["Model", "`shrink` over stock", *columns.values(), "CPU"]
+    for name, row in _in_order(rows, defined.CALLS):
+        times = (f"{row[call]:.{int(row[call] < 3)}f} s" for call in columns)
+        yield [name, f"{row['shrink'] / row['stock']:.1f}", *times, row["cpu"]]
+
+
 def _audits(rows: Rows) -> Table:
     yield ["Model", "Examples", "Running both", "`audit`", "Added", "Peak memory"]
     for name, row in _in_order(rows, defined.AUDITS):
@@ -293,6 +303,7 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
     "training": ("benchmarks.md", _training),
     "published": ("benchmarks.md", _published),
     "recipes": ("benchmarks.md", _recipes),
+    "calls": ("benchmarks.md", _calls),
     "audits": ("benchmarks.md", _audits),
     "jobs": ("deployment.md", _jobs),
     "growth": ("benchmarks.md", _growth),

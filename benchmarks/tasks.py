@@ -211,3 +211,12 @@ def load_task(name: str) -> tuple[str, Task]:
     """Load a model whose name may be followed by a comma and a variant. Return the plain name."""
     model, _, variant = (name, "", "") if name in TASKS else name.partition(", ")
     return model, replace(TASKS[model](), **_VARIANTS[variant])
+
+
+def write_photos(folder: Path, count: int | None = None) -> Path:
+    """Write the calibration photographs as files, without labels."""
+    folder.mkdir()
+    table = pd.read_parquet(shared_folder() / "data/imagenet-calibration.parquet")
+    for number, image in enumerate(table.image[:count]):
+        (folder / f"{number}.jpg").write_bytes(image)
+    return folder

@@ -41,7 +41,7 @@ def _quick(quick_timing, monkeypatch):
 def timed_by_size(monkeypatch):
     """A made-up machine, on which a token takes as long as reading the file does."""
 
-    def time(self, original, built, is_rough=False):
+    def time(self, original, built, instances=None):
         speedup = original.size / built.size
         return TimingPair(
             Timing(10, 10, 1, (1, 1)),

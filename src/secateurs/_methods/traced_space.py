@@ -75,8 +75,8 @@ class TracedSpace:
         methods = [each for each in self.methods if each.cuts and (repairs or not each.repairs)]
         if not any([*map(self.decisions_of, methods)]):
             return Problem()
-        is_timed = TIME in self.budget.costs and not self.budget.is_empty
-        problem = self._problem(methods, self.latency(uncut, latency_ms) if is_timed else None)
+        latency = self.latency(uncut, latency_ms) if self.budget.is_timed else None
+        problem = self._problem(methods, latency)
         # MACs stand in for time, unless something is measured.
         stands_in = self.budget.macs and self.budget.counted.keys() == self.budget.costs
         if stands_in and uncut.target.device == "cpu" and not self.stages.has_own_widths:

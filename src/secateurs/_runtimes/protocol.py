@@ -22,7 +22,7 @@ from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.machine import CpuLoad, Machine, local_machine
 from secateurs._runtimes.saving import Saved, SaveOptions
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Opener, Run, Timing, TimingPair, time_side_by_side
+from secateurs._runtimes.timing import THOROUGH, Opener, Run, Timing, TimingPair, time_side_by_side
 from secateurs._runtimes.workload import Workload
 
 STATIC_INT8, DYNAMIC_INT8, INT4 = "static int8", "dynamic int8", "int4"
@@ -136,18 +136,20 @@ class Runtime:
         """Open a file from any tool, for `audit` and `measure`."""
         raise NotImplementedError
 
-    def time(self, original: Artifact, candidate: Artifact, is_rough: bool = False) -> TimingPair:
+    def time(
+        self, original: Artifact, candidate: Artifact, instances: int = THOROUGH
+    ) -> TimingPair:
         """Time both in turns. The candidate may be the original itself."""
         load, others = CpuLoad(self.target), [] if candidate is original else [candidate]
         with torch_threads(self.target.threads):
-            timings = self.timings(original, others, candidate.workload, is_rough)
+            timings = self.timings(original, others, candidate.workload, instances)
         return TimingPair(timings[0], timings[-1], was_busy=load.was_high())
 
     def timings(
-        self, original: Artifact, others: list[Artifact], workload: Workload, is_rough: bool
+        self, original: Artifact, others: list[Artifact], workload: Workload, instances: int
     ) -> list[Timing]:
         openers = [partial(x.runs, workload, x is original) for x in (original, *others)]
-        return time_side_by_side(openers, is_rough)
+        return time_side_by_side(openers, instances)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -18,7 +18,8 @@ Turn = tuple[float, list[list[float]]]
 Instance = list[list[Turn]]  # by round and by model, from one opening of the models
 
 # Where a model's memory happens to lie moves its time by some percent, so each is opened often.
-_ROUGH_INSTANCES, _LEAST_INSTANCES, _MOST_INSTANCES = 2, 4, 12
+ROUGH, SHORT, THOROUGH = 2, 4, 12  # the most instances of a timing
+_LEAST_INSTANCES = SHORT
 _SECONDS_EACH_INSTANCE = 0.4
 _PATIENCE_SECONDS = 10
 # A loop ends after so many calls or seconds. Slower models do not fit a cache, and settle at once.
@@ -70,8 +71,8 @@ class TimingPair:
         return self.candidate.speedup
 
 
-def time_side_by_side(openers: Sequence[Opener], is_rough: bool = False) -> list[Timing]:
-    return time_instances(lambda: take_turns([each() for each in openers]), is_rough)
+def time_side_by_side(openers: Sequence[Opener], most: int = THOROUGH) -> list[Timing]:
+    return time_instances(lambda: take_turns([each() for each in openers]), most)
 
 
 def time_briefly(openers: Sequence[Opener], seconds: float) -> list[Timing]:
@@ -80,12 +81,12 @@ def time_briefly(openers: Sequence[Opener], seconds: float) -> list[Timing]:
     return _summary([take_turns(models, seconds / _BRIEF_BLOCKS) for _ in range(_BRIEF_BLOCKS)])
 
 
-def time_instances(measure: Callable[[], Instance], is_rough: bool = False) -> list[Timing]:
-    """Measure instances until the speed-ups are precise, or only a few for a rough timing."""
-    give_up = time.perf_counter() + (0 if is_rough else _PATIENCE_SECONDS)
-    instances = [measure() for _ in range(_ROUGH_INSTANCES if is_rough else _LEAST_INSTANCES)]
+def time_instances(measure: Callable[[], Instance], most: int) -> list[Timing]:
+    """Measure instances until the speed-ups are precise, or there are `most`."""
+    give_up = time.perf_counter() + _PATIENCE_SECONDS
+    instances = [measure() for _ in range(min(most, _LEAST_INSTANCES))]
     while (
-        len(instances) < _MOST_INSTANCES
+        len(instances) < most
         and time.perf_counter() < give_up
         and _uncertainty(instances).max() > _PRECISE
     ):

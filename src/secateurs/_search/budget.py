@@ -67,6 +67,11 @@ class Budget:
         """The costs that it asks to lower."""
         return {*self.limited} or {TIME}
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether the cut is chosen by measured time."""
+        return TIME in self.costs and not self.is_empty
+
     def time_load(self, timing: "Timing") -> float:
         """Divide the measured time by the most that is allowed."""
         by_speedup = (self.speedup or 0) / timing.speedup

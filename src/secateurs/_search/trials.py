@@ -8,7 +8,7 @@ from itertools import count
 from secateurs._progress import Progress
 from secateurs._report.figures import Compression
 from secateurs._runtimes.protocol import Artifact, QuantizationError, Runtime
-from secateurs._runtimes.timing import TimingPair
+from secateurs._runtimes.timing import ROUGH, SHORT, THOROUGH, TimingPair
 from secateurs._search.budget import SIZE, TIME, Budget
 from secateurs._search.ladder import HARMLESS, Ladder, Rung
 from secateurs._search.pace import Pace, Work
@@ -195,7 +195,8 @@ class Trials:
         def measure() -> TimingPair:
             assert trial.artifact and self.original.artifact
             is_rough = not trial.candidate or trial is self.original  # whose speed-up is 1
-            return self.runtime.time(self.original.artifact, trial.artifact, is_rough)
+            instances = ROUGH if is_rough else THOROUGH if self.budget.is_timed else SHORT
+            return self.runtime.time(self.original.artifact, trial.artifact, instances)
 
         name = f"{next(self._numbers)}-{trial.rung.name}"
         trial.timings.append(timing := cached_timing(self._workdir, name, measure))

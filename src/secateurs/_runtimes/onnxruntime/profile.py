@@ -29,7 +29,7 @@ from secateurs._runtimes.onnxruntime.on_device import FLOAT, VERSION
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.protocol import Artifact, ModuleArtifact
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Timing, TimingPair
+from secateurs._runtimes.timing import THOROUGH, Timing, TimingPair
 from secateurs._runtimes.workload import Workload
 
 _NS_PER_BYTE = 0.1
@@ -128,9 +128,11 @@ class ProfileRuntime(OnnxRuntime):
             f"profile again from `secateurs probe --methods {method}`."
         )
 
-    def time(self, original: Artifact, candidate: Artifact, is_rough: bool = False) -> TimingPair:
+    def time(
+        self, original: Artifact, candidate: Artifact, instances: int = THOROUGH
+    ) -> TimingPair:
         assert isinstance(original, ModuleArtifact) and isinstance(candidate, ModuleArtifact)
-        here = super().time(original, candidate, is_rough)
+        here = super().time(original, candidate, instances)
         precision = candidate.quantization.precision if candidate.quantization else FLOAT
         if precision not in self._uncut:
             self._uncut[precision] = self._time_uncut(original, candidate, here)

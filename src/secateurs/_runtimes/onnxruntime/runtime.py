@@ -77,17 +77,19 @@ class OnnxRuntime(ModuleRuntime):
         return inputs_of(file, graph_of)
 
     def timings(
-        self, original: Artifact, others: list[Artifact], workload: Workload, is_rough: bool
+        self, original: Artifact, others: list[Artifact], workload: Workload, instances: int
     ) -> list[Timing]:
         assert isinstance(original, OnnxArtifact)
         if not self._on_cpu or original.size < _TIMED_APART_BYTES:
-            return super().timings(original, others, workload, is_rough)
+            return super().timings(original, others, workload, instances)
         files = [TimedFile(str(original.exported.file), original.constant_lengths(workload))]
         files += [
             TimedFile(str(x.exported.file), {}) for x in others if isinstance(x, OnnxArtifact)
         ]
         write_calls(workload.calls, inputs := (_scratch := Scratch()).path / "inputs.npz")
-        return time_instances(partial(in_new_process, files, inputs, self.target.threads), is_rough)
+        return time_instances(
+            partial(in_new_process, files, inputs, self.target.threads), instances
+        )
 
     def write_probe(
         self,

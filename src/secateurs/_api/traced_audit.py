@@ -40,6 +40,7 @@ from secateurs._store.memo import remembering
 
 _SEED = MOST_CALLS  # It follows the report's seeds, so that a metric's episodes are other ones.
 _CHECKED_BATCHES = 16  # on which a metric is tried before the work
+_COMPARED = 32  # examples, between two batch sizes
 _WITHOUT_TEXTS = (
     "The raw texts could not be read again, so the figures are for the original ids, where a "
     "dropped token is read as the longest kept one that it starts with. The saved tokenizer "
@@ -173,5 +174,5 @@ class TracedAudit:
         is_larger = self._baseline.calibration.batches[0].size > artifact.call.size
         if not (artifact.int8_layers and self._divisible and is_larger):
             return []
-        losses = (self._baseline.loss(artifact.predictor(x)) for x in (True, False))
+        losses = (self._baseline.loss(artifact.predictor(x), _COMPARED) for x in (True, False))
         return batch_size_notes(artifact.call.size, *losses)

@@ -31,10 +31,10 @@ def fix_batch_size(
     if not files or (first := next(batches, None)) is None:
         return batches, []
 
+    expected = subjects[0](first.call)
+
     def error() -> float:
-        return (
-            output_loss(subjects[0](first.call), subjects[1](first.call), first.call) / first.size
-        )
+        return output_loss(expected, subjects[1](first.call), first.call) / first.size
 
     in_batches = error()
     for file in files:

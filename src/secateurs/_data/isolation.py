@@ -41,6 +41,7 @@ def isolated(seed: int = 0) -> Iterator[None]:
     try:
         with (
             explaining_full_disk(),
+            _older_objects_frozen(),
             seeded(int(seed)),
             torch.inference_mode(False),
             torch.no_grad(),
@@ -51,6 +52,16 @@ def isolated(seed: int = 0) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """Spare each garbage collection the imported libraries' objects, which take half a second."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
 
 
 @contextmanager

@@ -39,7 +39,10 @@ def outcome(figures: Figures) -> list[str]:
         return [*lines, "The metric could not be measured for both models. See the notes."]
     ends = figures.drop_interval
     interval = f" (95% interval {metric.interval(ends)})" if ends and ends[0] != ends[1] else ""
-    if figures.metric_name == "agreement" and not (figures.generation or figures.ruinous):
+    is_agreement = figures.metric_name == "agreement" and not figures.generation
+    if is_agreement and not drop:
+        lines.append(f"None of the {figures.examples:,} answers changed.")
+    elif is_agreement and not figures.ruinous:
         where = worded(
             python="pass (examples, labels)",
             command_line="give the data labels, as class folders or a column",

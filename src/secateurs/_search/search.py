@@ -40,7 +40,11 @@ def nearly_lossless(trials: Trials) -> Trial:
     """Return the fastest uncut model whose outputs hardly move."""
     tried = [*trials.precisions(TIME, trials.hardly_moves)]
     close = [each for each in (trials.original, *tried) if trials.hardly_moves(each)]
-    return trials.start_from(max(close, key=lambda each: each.timing.speedup))
+    return trials.start_from(max(close, key=_speedup))
+
+
+def _speedup(trial: Trial) -> float:
+    return trial.timing.speedup
 
 
 def _with_exact_savings(trials: Trials, uncut: Trial) -> Trial:
@@ -57,7 +61,7 @@ def uncut_rungs(trials: Trials) -> list[Rung]:
     limited = trials.budget.limited
     if TIME not in limited and SIZE not in limited:
         return [nearly_lossless(trials).rung]
-    uncut = [trials.start_from(trials.original).rung]
+    uncut = [Rung()]
 
     def is_enough(trial: Trial) -> bool:
         """Once the budget is missed, each layer in float is paid for with a deeper cut."""
@@ -69,11 +73,13 @@ def uncut_rungs(trials: Trials) -> list[Rung]:
         is_first = [x.precision.keys() for x in uncut].count(trial.rung.precision.keys()) == 1
         return not is_first and outlook.best(outlook.rungs()).uncut != trial.rung
 
-    fastest = trials.original
+    fastest = None
     for trial in trials.precisions(SIZE if SIZE in limited else TIME, is_enough):
         uncut.append(trial.rung)
-        if trial.timing.speedup > fastest.timing.speedup:
-            fastest = trials.start_from(trial)
+        if (faster := max(fastest or trials.original, trial, key=_speedup)) is not fastest:
+            fastest = trials.start_from(faster)
+    if not fastest:
+        trials.start_from(trials.original)
     return uncut
 
 

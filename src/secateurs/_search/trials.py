@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count
 
 from secateurs._progress import Progress
 from secateurs._report.figures import Compression
 from secateurs._runtimes.protocol import Artifact, QuantizationError, Runtime
-from secateurs._runtimes.timing import ROUGH, SHORT, THOROUGH, TimingPair
+from secateurs._runtimes.timing import ROUGH, SHORT, TimingPair
 from secateurs._search.budget import SIZE, TIME, Budget
 from secateurs._search.ladder import HARMLESS, Ladder, Rung
 from secateurs._search.pace import Pace, Work
@@ -69,8 +70,14 @@ class Trials:
         self._trials: dict[frozenset, Trial] = {}
         self.count = 0  # of the calls of `measure`
         self._precisions: set[frozenset] = set()  # that have been tried
-        self.original = self._trials[Rung().key] = Trial(Rung())
-        self.finish(Rung())
+        self._original = self.finish(Rung())
+
+    @property
+    def original(self) -> Trial:
+        """It is timed alone only if nothing has been timed beside it yet."""
+        if not self._original.timings:
+            self._time(self._original)
+        return self._original
 
     def __iter__(self) -> Iterator[Trial]:
         return iter([*self._trials.values()])
@@ -137,7 +144,7 @@ class Trials:
         return trial.loss <= _SLIGHT * self.space.spread()
 
     def saves_anything(self, trial: Trial) -> bool:
-        is_smaller = trial.costs["size_mb"] < self.original.costs["size_mb"]
+        is_smaller = trial.costs["size_mb"] < self._original.costs["size_mb"]
         return trial.timing.speedup > 1 + NOISE or (is_smaller and SIZE in self.budget.costs)
 
     def measure(self, rung: Rung) -> None:
@@ -162,13 +169,14 @@ class Trials:
 
     def finish(self, rung: Rung, refines: bool = False) -> Trial:
         """Repair, build, time and score the rung."""
-        with self.pace.timing(rung.work if rung.config else Work.DRAFT):
+        with self.pace.timing(rung.work) if rung.config else nullcontext():
             candidate = self.space.finish(rung.config)
             trial = self._trials.setdefault(rung.key, Trial(rung))
             trial.candidate, trial.artifact = candidate, candidate.artifact
-            self.progress.say("Measuring the result" if rung.config else "Timing the original")
             trial.costs = self._counted(rung) | {"size_mb": candidate.artifact.size / 1e6}
-            self._time(trial)
+            if rung.config:
+                self.progress.say("Measuring the result")
+                self._time(trial)
             if refines:
                 self.refine(trial)
             trial.loss = self.space.loss(trial.candidate) if rung.config else 0
@@ -192,15 +200,20 @@ class Trials:
         return {name: own[name] / max(whole[name], 1) for name in self.budget.counted}
 
     def _time(self, trial: Trial) -> None:
+        original = self._original
+
         def measure() -> TimingPair:
-            assert trial.artifact and self.original.artifact
-            is_rough = not trial.candidate or trial is self.original  # whose speed-up is 1
-            instances = ROUGH if is_rough else THOROUGH if self.budget.is_timed else SHORT
-            return self.runtime.time(self.original.artifact, trial.artifact, instances)
+            assert trial.artifact and original.artifact
+            # Where a short timing leaves the choice in doubt, the search asks for another.
+            instances = SHORT if trial.candidate and trial is not original else ROUGH
+            return self.runtime.time(original.artifact, trial.artifact, instances)
 
         name = f"{next(self._numbers)}-{trial.rung.name}"
         trial.timings.append(timing := cached_timing(self._workdir, name, measure))
         trial.own_timings += [timing] * bool(trial.candidate)
+        if not original.timings:
+            original.timings.append(replace(timing, candidate=timing.original))
+            original.own_timings += original.timings
 
 
 def _in_words(trial: Trial) -> str:

@@ -99,11 +99,9 @@ def _write_tokenizer(tokenizer: Any, folder: Path, is_changed: bool) -> None:
 
 
 def _fits_config(model: Any, plan: Plan) -> bool:
-    """Whether the model's config builds a model that has just these tensors, and no reduction."""
+    """Whether the model's config builds a model that has just these tensors and outputs."""
     if any(
-        cut.placeholders
-        or cut.ranks
-        or not all(getattr(x, "renumbered", False) for x in cut.reductions)
+        cut.placeholders or cut.ranks or not all(x.fits_config for x in cut.reductions)
         for cut in plan._cuts
     ):
         return False

@@ -19,7 +19,14 @@ from secateurs._report.figures import Figures, ModelFigures, TargetFigures, merg
 from secateurs._runtimes.protocol import ExportError, FileModule, Runtime
 from secateurs._runtimes.registry import default_target, open_runtime
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Opener, Run, TimingPair, time_briefly, time_side_by_side
+from secateurs._runtimes.timing import (
+    SHORT,
+    Opener,
+    Run,
+    TimingPair,
+    time_briefly,
+    time_side_by_side,
+)
 from secateurs._runtimes.workload import Workload
 
 BUSY = (
@@ -101,8 +108,9 @@ def audit_costs(
             return merged(
                 figures, Figures(notes=(f"{error} So it was not timed beside the file.",))
             )
-        timer = time_side_by_side if target else partial(time_briefly, seconds=seconds)
-        timing = TimingPair(*timer([first, second]))
+        both = [first, second]
+        timings = time_side_by_side(both, SHORT) if target else time_briefly(both, seconds)
+        timing = TimingPair(*timings)
     return merged(
         figures,
         Figures(original=before, candidate=after),

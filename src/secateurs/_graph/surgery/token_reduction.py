@@ -39,7 +39,6 @@ class TokenReduction:
     """How many tokens each block of a chain passes on to the next."""
 
     method: ClassVar[str] = "tokens"
-    fits_config: ClassVar[bool] = False
 
     blocks: tuple[str, ...]
     # Before the first block, and after each but the last. Other inputs keep the same shares.
@@ -49,6 +48,11 @@ class TokenReduction:
     # one of a submodule, all the tokens are computed and unmerged.
     read: int
     by_attention: bool = True  # whether a token counts by the first one's attention, or by its size
+
+    @property
+    def fits_config(self) -> bool:
+        """If it only skips unread rows, the model that a config builds gives the same outputs."""
+        return self.counts[-1] == self.counts[0]
 
     def apply(self, model: nn.Module) -> Kept:
         for number, path in enumerate(self.blocks):

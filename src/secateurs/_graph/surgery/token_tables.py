@@ -30,7 +30,10 @@ class KeptVocabulary:
     renumbered: bool = False
     # For each original id, the kept token that is read in its place. It is saved with the weights.
     substitutes: Tensor | None = field(default=None, compare=False)
-    fits_config: bool = field(default=False, compare=False)  # once it has been renumbered
+
+    @property
+    def fits_config(self) -> bool:
+        return self.renumbered
 
     def rows(self, count: int) -> Tensor:
         """Return the new row of each of `count` original ids."""

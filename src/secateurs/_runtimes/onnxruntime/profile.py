@@ -29,7 +29,7 @@ from secateurs._runtimes.onnxruntime.on_device import FLOAT, VERSION
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.protocol import Artifact, ModuleArtifact
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import THOROUGH, Timing, TimingPair
+from secateurs._runtimes.timing import SHORT, Timing, TimingPair
 from secateurs._runtimes.workload import Workload
 
 _NS_PER_BYTE = 0.1
@@ -128,9 +128,7 @@ class ProfileRuntime(OnnxRuntime):
             f"profile again from `secateurs probe --methods {method}`."
         )
 
-    def time(
-        self, original: Artifact, candidate: Artifact, instances: int = THOROUGH
-    ) -> TimingPair:
+    def time(self, original: Artifact, candidate: Artifact, instances: int) -> TimingPair:
         assert isinstance(original, ModuleArtifact) and isinstance(candidate, ModuleArtifact)
         here = super().time(original, candidate, instances)
         precision = candidate.quantization.precision if candidate.quantization else FLOAT
@@ -155,7 +153,7 @@ class ProfileRuntime(OnnxRuntime):
         if candidate.model is not original.model or candidate.quantization.float_layers:
             everywhere = replace(candidate.quantization, float_layers=frozenset())
             candidate = self.quantizer(original, [original.call], {})(everywhere)
-            here = super().time(original, candidate)
+            here = super().time(original, candidate, SHORT)
         return _Uncut(here.speedup, len(candidate.int8_layers))
 
     def _moved(self, timing: Timing, gain: float) -> Timing:

@@ -60,8 +60,10 @@ def test_only_a_limit_that_was_given_is_judged(trained):
 
 
 def test_without_labels_changed_answers_are_not_called_lost_accuracy(trained):
-    summary = str(shrink(trained[0], trained[1], macs=0.7).report)
+    summary = str(shrink(trained[0], trained[1], macs=0.15).report)
     assert "not lost accuracy" in summary and "(examples, labels)" in summary
+    summary = str(shrink(trained[0], trained[1], macs=0.9).report)
+    assert "None of the 120 answers changed." in summary and "near ties" not in summary
 
 
 def test_a_ruined_result_warns_unless_max_drop_allows_it():

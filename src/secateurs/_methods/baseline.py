@@ -128,7 +128,10 @@ def build_original(
         size = len(given.listed) or size
     workload = sample_workload(calibration.batches, held_out, size, has_texts)
     workload = replace(workload, calls=[given]) if given else workload
-    checked_outputs(workload.calls[0], throwaway(model))
+    for number, call in enumerate(workload.calls):  # A timing would not explain an error.
+        checked_outputs(
+            call.resized(1) if number and workload.divisible else call, throwaway(model)
+        )
     try:
         return runtime, runtime.build(model, workload), []
     except ExportError as error:

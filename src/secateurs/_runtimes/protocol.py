@@ -22,7 +22,7 @@ from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.machine import CpuLoad, Machine, local_machine
 from secateurs._runtimes.saving import Saved, SaveOptions
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Opener, Run, Timing, TimingPair, time_side_by_side
+from secateurs._runtimes.timing import SHORT, Opener, Run, Timing, TimingPair, time_side_by_side
 from secateurs._runtimes.workload import Workload
 
 STATIC_INT8, DYNAMIC_INT8, INT4 = "static int8", "dynamic int8", "int4"
@@ -136,7 +136,7 @@ class Runtime:
         """Open a file from any tool, for `audit` and `measure`."""
         raise NotImplementedError
 
-    def time(self, original: Artifact, candidate: Artifact, instances: int) -> TimingPair:
+    def time(self, original: Artifact, candidate: Artifact, instances: int = SHORT) -> TimingPair:
         """Time both in turns. The candidate may be the original itself."""
         load, others = CpuLoad(self.target), [] if candidate is original else [candidate]
         with torch_threads(self.target.threads):

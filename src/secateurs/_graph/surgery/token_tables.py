@@ -30,10 +30,11 @@ class KeptVocabulary:
     renumbered: bool = False
     # For each original id, the kept token that is read in its place. It is saved with the weights.
     substitutes: Tensor | None = field(default=None, compare=False)
+    is_to_be_renumbered: bool = field(default=False, compare=False)
 
     @property
     def fits_config(self) -> bool:
-        return self.renumbered
+        return self.renumbered or self.is_to_be_renumbered
 
     def rows(self, count: int) -> Tensor:
         """Return the new row of each of `count` original ids."""

@@ -22,6 +22,7 @@ from secateurs._progress import Progress
 from secateurs._report.figures import Compression, Figures
 from secateurs._runtimes.generation import GeneratorArtifact, Weights
 from secateurs._runtimes.protocol import Artifact
+from secateurs._runtimes.timing import ROUGH
 from secateurs._search.allocator import Config, Problem
 from secateurs._search.budget import MACS, PARAMS, TIME, Budget
 from secateurs._search.space import Candidate
@@ -146,7 +147,7 @@ class GeneratorSpace:
             if (count := sum(shapes[key].numel() for key in suited)) < _LEAST_TO_TIME * total:
                 continue
             draft = self._draft(DecoderEdit(base_types | suited))
-            share = base_share / self.original.runtime.time(base, draft, True).speedup
+            share = base_share / self.original.runtime.time(base, draft, ROUGH).speedup
             times[kind.name] = max(base_time + (share - base_share) / count, 0.02 / total)
             if not base_types:
                 base, base_share, base_time, base_types = draft, share, times[kind.name], suited

@@ -128,7 +128,7 @@ class ProfileRuntime(OnnxRuntime):
             f"profile again from `secateurs probe --methods {method}`."
         )
 
-    def time(self, original: Artifact, candidate: Artifact, instances: int) -> TimingPair:
+    def time(self, original: Artifact, candidate: Artifact, instances: int = SHORT) -> TimingPair:
         assert isinstance(original, ModuleArtifact) and isinstance(candidate, ModuleArtifact)
         here = super().time(original, candidate, instances)
         precision = candidate.quantization.precision if candidate.quantization else FLOAT
@@ -153,7 +153,7 @@ class ProfileRuntime(OnnxRuntime):
         if candidate.model is not original.model or candidate.quantization.float_layers:
             everywhere = replace(candidate.quantization, float_layers=frozenset())
             candidate = self.quantizer(original, [original.call], {})(everywhere)
-            here = super().time(original, candidate, SHORT)
+            here = super().time(original, candidate)
         return _Uncut(here.speedup, len(candidate.int8_layers))
 
     def _moved(self, timing: Timing, gain: float) -> Timing:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import secateurs as sec
 from benchmarks import families
 from benchmarks.families import names, nets
-from secateurs._runtimes import timing
+from secateurs._runtimes import timing, turns
 
 __all__ = ["names", "run"]
 
@@ -18,7 +18,7 @@ METHODS = ("resolution", "tokens")
 def run(family: str) -> dict:
     # No time is reported here, so the timings are made as short as they can be.
     timing._LEAST_INSTANCES = 2
-    timing._SECONDS_EACH_INSTANCE = timing._PATIENCE_SECONDS = 0
+    turns._SECONDS_EACH_INSTANCE = timing._PATIENCE_SECONDS = 0
     name = families.small_member(family)
     options, shape = families.lighter(name)
     torch.manual_seed(0)

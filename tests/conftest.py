@@ -35,11 +35,11 @@ def _idle_machine(monkeypatch):
 @pytest.fixture
 def quick_timing(monkeypatch):
     """For tests that do not look at the times."""
-    monkeypatch.setattr("secateurs._runtimes.timing._SECONDS_EACH_INSTANCE", 0)
-    monkeypatch.setattr("secateurs._runtimes.timing._LOOP_CALLS", 1)
+    monkeypatch.setattr("secateurs._runtimes.turns._SECONDS_EACH_INSTANCE", 0)
+    monkeypatch.setattr("secateurs._runtimes.turns._LOOP_CALLS", 1)
     monkeypatch.setattr("secateurs._runtimes.timing._LEAST_INSTANCES", 2)
     monkeypatch.setattr("secateurs._runtimes.timing._PATIENCE_SECONDS", 0)
-    monkeypatch.setattr("secateurs._runtimes.timing._SECONDS_FOR_LAYERS", 0)
+    monkeypatch.setattr("secateurs._runtimes.turns._SECONDS_FOR_LAYERS", 0)
 
 
 @pytest.fixture(scope="session")

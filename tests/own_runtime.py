@@ -10,7 +10,7 @@ import torch
 from secateurs._data.calls import Call
 from secateurs._runtimes.protocol import FileModule, ModuleArtifact, ModuleRuntime
 from secateurs._runtimes.saving import Saved, Usage
-from secateurs._runtimes.timing import time_in_sequence
+from secateurs._runtimes.turns import time_in_sequence
 
 FILE = "model.chain"
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -15,7 +16,9 @@ import secateurs as sec
 from secateurs._data.calls import Call
 from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.quantize import int8
-from secateurs._runtimes.onnxruntime.quantize.graph import folded
+from secateurs._runtimes.onnxruntime.quantize.dynamic import dynamically
+from secateurs._runtimes.onnxruntime.quantize.editing import tidy, values_of
+from secateurs._runtimes.onnxruntime.quantize.preparing import prepared
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
@@ -64,17 +67,17 @@ def test_a_tensor_can_feed_static_and_dynamic_int8():
     parts = {"first": nn.Conv1d(64, 64, 3), "last": nn.Conv1d(64, 64, 3), "mix": mlp(64, 128, 64)}
     call = Call((torch.randn(8, 64, 9),), {})
     exported = export(Net(forward, **parts), call)
-    (wanted,), file = Session(exported.file, sec.Target()).outputs(call), folded(exported.file)
-    tensors = {name for node in file.graph.node for name in node.output} | {"input"}
+    (wanted,), file = Session(exported.file, sec.Target()).outputs(call), prepared(exported)[0]
+    tensors = {*values_of(file.graph)} - {*file.graph.initializers}
     ranges = clipped(observe_extremes(file, tensors, [call]), 0)
 
     def named(operator):
-        return {node.name for node in file.graph.node if node.op_type == operator}
+        return {node.name for node in file.graph if node.op_type == operator}
 
-    file = int8.dynamically(file, named("MatMul"), 7)
-    file = int8.statically(file, int8.static_nodes(file.graph, named("Conv")), ranges, 7)
+    dynamically(file.graph, named("MatMul"), 7)
+    file = int8.statically(file, int8.static_nodes(tidy(file).graph, named("Conv")), ranges, 7)
     assert named("QuantizeLinear") and named("DynamicQuantizeLinear")
-    onnx.save(file, exported.file)
+    ir.save(file, exported.file)
     (got,) = Session(exported.file, sec.Target()).outputs(call)
     assert (got - wanted).norm() < 0.05 * wanted.norm()
 

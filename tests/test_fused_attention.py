@@ -1,4 +1,5 @@
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -8,8 +9,9 @@ from torch import nn
 import secateurs as sec
 from secateurs._data.calls import Call
 from secateurs._runtimes.onnxruntime.export import export
-from secateurs._runtimes.onnxruntime.quantize.attention import declared_shapes, fuse_attention
-from secateurs._runtimes.onnxruntime.quantize.graph import folded
+from secateurs._runtimes.onnxruntime.quantize.attention import fuse_attention
+from secateurs._runtimes.onnxruntime.quantize.editing import tidy
+from secateurs._runtimes.onnxruntime.quantize.preparing import prepared
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.protocol import DYNAMIC_INT8, Quantization
 from secateurs._runtimes.workload import Workload
@@ -61,7 +63,9 @@ def kernels(model, kind="MultiHeadAttention"):
 @pytest.mark.parametrize("name", FUSED | LEFT)
 def test_the_kernel_computes_the_same_or_is_not_used(name):
     exported = export(Attending((FUSED | LEFT)[name]), Call((torch.rand(1, 5, 8),), {}))
-    fuse_attention((model := folded(exported.file)).graph, declared_shapes(exported.file))
+    model, shapes, _ = prepared(exported)
+    fuse_attention(model, shapes)
+    model = ir.to_proto(tidy(model))
     assert kernels(model) == (name in FUSED)
 
     x = torch.randn(3, 9, 8)

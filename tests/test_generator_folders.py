@@ -35,9 +35,10 @@ TEMPLATES = {"default": lm.TEMPLATE, "tool_use": "{{ tools | tojson }}{{ bos_tok
 
 def hurry(patch):
     patch.setattr("secateurs._runtimes.generation._FIRST_TOKEN_SECONDS", 0)
-    limits = {"_SECONDS_EACH_INSTANCE": 0, "_PATIENCE_SECONDS": 0, "_LOOP_CALLS": 1}
-    for name, value in (limits | {"_LEAST_INSTANCES": 2}).items():
-        patch.setattr(f"secateurs._runtimes.timing.{name}", value)
+    limits = {"turns._SECONDS_EACH_INSTANCE": 0, "turns._LOOP_CALLS": 1}
+    limits |= {"timing._PATIENCE_SECONDS": 0, "timing._LEAST_INSTANCES": 2}
+    for name, value in limits.items():
+        patch.setattr(f"secateurs._runtimes.{name}", value)
 
 
 @pytest.fixture(autouse=True)

@@ -216,9 +216,7 @@ def test_what_cannot_run_is_refused_before_the_data_is_read(options, message):
 def test_a_model_beyond_one_file_is_quantized_with_external_weights(
     options, tmp_path, monkeypatch, quick_timing
 ):
-    monkeypatch.setattr(
-        "secateurs._runtimes.onnxruntime.quantize.large_files._LARGEST_SINGLE_FILE", 0
-    )
+    monkeypatch.setattr("secateurs._runtimes.onnxruntime.quantize.files._LARGEST_SINGLE_FILE", 0)
     model = nn.Sequential(
         nn.Conv1d(16, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256, 256), nn.Linear(256, 8)
     )

@@ -33,6 +33,25 @@ def test_a_cnn_gives_what_it_gave_for_a_smaller_image_at_any_size(tmp_path):
     assert json.loads((tmp_path / "plan.json").read_text())["format"] == 3
 
 
+@pytest.mark.parametrize("reads_its_size", [False, True])
+def test_a_resize_of_the_input_is_written_into_the_file_without_an_export(
+    reads_its_size, tmp_path, monkeypatch
+):
+    def forward(net, x):
+        return net.body(x) * (x.shape[-1] / 32 if reads_its_size else 1)
+
+    exports, export = [], torch.onnx.export
+    monkeypatch.setattr("torch.onnx.export", lambda **x: exports.append(x) or export(**x))
+    model = Net(forward, body=enlivened(ResidualNet()))
+    result = resized(model, smooth_images(40), macs=0.57, target=sec.Target())
+    assert len(exports) == 1 + reads_its_size
+    result.save(tmp_path)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for given in (smooth_images(3, 32), smooth_images(2, 50)):
+        (got,) = session.run(None, {"input": given.numpy()})
+        assert got == pytest.approx(result.model(given).detach().numpy(), abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["hf", "timm", "torchvision", "dinov2", "own"])
 def test_a_vision_transformer_takes_its_old_size_with_fewer_patches(kind, tmp_path):
     model, images = vision_transformer(kind), smooth_images(24)

@@ -18,7 +18,8 @@ from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.protocol import FileModule
 from secateurs._runtimes.registry import generating_target, open_file, open_runtime
 from secateurs._runtimes.target import Target, as_own_target
-from secateurs._runtimes.timing import Opener, Timing, time_side_by_side
+from secateurs._runtimes.timing import Timing, time_side_by_side
+from secateurs._runtimes.turns import Opener
 from secateurs._runtimes.workload import Workload
 
 Timed = nn.Module | str | PathLike[str]

@@ -23,7 +23,7 @@ from secateurs._inputs.passages import (
 )
 from secateurs._runtimes.generation import TokenSettings
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import time_in_sequence
+from secateurs._runtimes.turns import time_in_sequence
 from secateurs._search.budget import Budget
 
 _TOKENS_EACH_EXAMPLE = 16  # of `max_examples`

@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from torch import nn
+
 from secateurs._audit.costs.timed import count_macs
 from secateurs._data.models import count_parameters
 from secateurs._fit.calibration import is_large
+from secateurs._graph.surgery.resize import Resize
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.costs import counts
 from secateurs._methods.costs.latency import LatencyModel, measure_latency
@@ -17,6 +20,7 @@ from secateurs._methods.faster_cuts import preferring_fast_cuts
 from secateurs._methods.protocol import Decision, EditRejected, Method
 from secateurs._methods.registry import applicable
 from secateurs._methods.repair import Repaired
+from secateurs._methods.resolution.trials import as_input_resize
 from secateurs._report.figures import Figures, merged
 from secateurs._runtimes.protocol import Artifact, ModuleArtifact, QuantizationError
 from secateurs._search.allocator import Config, Problem, Variable
@@ -121,7 +125,8 @@ class TracedSpace:
 
     def draft(self, config: Config) -> Artifact:
         edit, original = self.edit(config), self.baseline.artifact
-        model = edit.unrepaired()
+        if edited := self._by_editing(edit, model := edit.unrepaired()):
+            return edited
         artifact = None if SIZE in self.budget.costs else original.quick_draft(model)
         if artifact is None:
             artifact = original.with_model(model)
@@ -182,9 +187,10 @@ class TracedSpace:
         self._repaired[frozenset(config.items())] = repaired
         edit, notes = repaired.edit, [STALE_CONFIG] * repaired.edit.stale_config
         self._say("Building the cut model")
-        artifact = exported or self.baseline.artifact.with_model(repaired.model)
+        edited = None if is_refined else self._by_editing(edit, repaired.model)
+        artifact = edited or exported or self.baseline.artifact.with_model(repaired.model)
         artifact = replace(artifact, model=repaired.model)
-        if edit.quantization:
+        if edit.quantization and not edited:
             self._say(f"Quantizing to {edit.quantization.precision}")
             try:
                 quantizer = self.baseline.quantizer_for(
@@ -195,6 +201,16 @@ class TracedSpace:
                 edit, notes = replace(edit, quantization=None), [*notes, str(error)]
         figures = Figures(compression=edit.compression(), notes=(*notes,))
         return Candidate(config, artifact, merged(repaired.figures, figures))
+
+    def _by_editing(self, edit: Edit, model: nn.Module) -> ModuleArtifact | None:
+        """A resize changes no weight, so the uncut file of its precision may need only an edit."""
+        wanted, baseline, only = edit.quantization, self.baseline, edit.reductions[:1]
+        if edit.needs_repair or len(edit.reductions) != 1 or not isinstance(only[0], Resize):
+            return None
+        if not (resize := as_input_resize(edit.analysis.model, only[0], baseline.artifact.call)):
+            return None
+        uncut = baseline.quantizer(wanted) if wanted else baseline.artifact
+        return uncut.with_resize(model, resize)
 
     def _problem(self, methods: list[Method], latency: LatencyModel | None) -> Problem:
         owned = [(x, x.for_target(each, latency)) for x in methods for each in self.decisions_of(x)]

@@ -15,8 +15,9 @@ from secateurs._fit.weight_types import Rounded, WeightType
 from secateurs._runtimes.protocol import Artifact, ExportError, Runtime
 from secateurs._runtimes.saving import Saved, SaveOptions, Usage, copy_files
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Run, Timing, time_briefly
+from secateurs._runtimes.timing import Timing, time_briefly
 from secateurs._runtimes.tokenization import as_trained
+from secateurs._runtimes.turns import Run
 from secateurs._runtimes.workload import Workload
 
 _FIRST_TOKEN_SECONDS = 1.5

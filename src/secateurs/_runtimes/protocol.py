@@ -17,12 +17,14 @@ from secateurs._data.calls import Call, Predictor
 from secateurs._data.devices import torch_threads
 from secateurs._errors import SecateursError, option
 from secateurs._fit.statistics import LayerStatistics
+from secateurs._graph.surgery.resize import Resize
 from secateurs._progress import Progress
 from secateurs._runtimes.kernels import Kernel
 from secateurs._runtimes.machine import CpuLoad, Machine, local_machine
 from secateurs._runtimes.saving import Saved, SaveOptions
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import SHORT, Opener, Run, Timing, TimingPair, time_side_by_side
+from secateurs._runtimes.timing import SHORT, Timing, TimingPair, time_side_by_side
+from secateurs._runtimes.turns import Opener, Run
 from secateurs._runtimes.workload import Workload
 
 STATIC_INT8, DYNAMIC_INT8, INT4 = "static int8", "dynamic int8", "int4"
@@ -168,6 +170,10 @@ class ModuleArtifact(Artifact):
 
     def quick_draft(self, model: nn.Module) -> Self | None:
         """Build a model only to be timed, if there is a quicker way that gives the same time."""
+        return None
+
+    def with_resize(self, model: nn.Module, resize: Resize) -> Self | None:
+        """Edit this artifact into that of `model`, which only resizes an input, if it can be."""
         return None
 
     def predictor(self, divisible: bool) -> Predictor:

@@ -19,7 +19,7 @@ from secateurs._runtimes.latency_table import cached_times
 from secateurs._runtimes.onnxruntime.artifact import save_export
 from secateurs._runtimes.protocol import ExportError, ModuleArtifact, ModuleRuntime
 from secateurs._runtimes.saving import Saved, SaveOptions
-from secateurs._runtimes.timing import Run, time_in_sequence
+from secateurs._runtimes.turns import Run, time_in_sequence
 from secateurs._runtimes.workload import Workload
 
 

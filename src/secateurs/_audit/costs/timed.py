@@ -19,14 +19,8 @@ from secateurs._report.figures import Figures, ModelFigures, TargetFigures, merg
 from secateurs._runtimes.protocol import ExportError, FileModule, Runtime
 from secateurs._runtimes.registry import default_target, open_runtime
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import (
-    SHORT,
-    Opener,
-    Run,
-    TimingPair,
-    time_briefly,
-    time_side_by_side,
-)
+from secateurs._runtimes.timing import SHORT, TimingPair, time_briefly, time_side_by_side
+from secateurs._runtimes.turns import Opener, Run
 from secateurs._runtimes.workload import Workload
 
 BUSY = (

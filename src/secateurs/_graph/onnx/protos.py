@@ -14,13 +14,19 @@ def replace_all(field: Any, items: list[Any]) -> None:
     field.extend(items)
 
 
+def to_ir(model: ModelProto) -> onnx_ir.Model:
+    """The model is used up. onnx_ir has no maps, so values of that type lose it."""
+    for value in (*model.graph.output, *model.graph.value_info):
+        if "map_type" in str(value.type):
+            value.ClearField("type")
+    return onnx_ir.from_proto(model)
+
+
 def edited(model: ModelProto, edit: Callable[[onnx_ir.Model], object]) -> ModelProto:
-    """Edit the model, which is used up, in onnx_ir. That has no maps, so it is not shown them."""
-    graph = model.graph
-    maps = {n: copy.copy(x.type) for n, x in enumerate(graph.output) if "map_type" in str(x.type)}
-    for value in (x for x in (*graph.output, *graph.value_info) if "map_type" in str(x.type)):
-        value.ClearField("type")
-    edit(editable := onnx_ir.from_proto(model))
+    """Edit the model, which is used up, in onnx_ir."""
+    outputs = enumerate(model.graph.output)
+    maps = {n: copy.copy(x.type) for n, x in outputs if "map_type" in str(x.type)}
+    edit(editable := to_ir(model))
     model = onnx_ir.to_proto(editable)
     for place, kind in maps.items():
         model.graph.output[place].type.CopyFrom(kind)

@@ -4,12 +4,16 @@ import math
 import re
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor, nn
 
 from secateurs._data import trees
+from secateurs._data.calls import Call
+from secateurs._data.closeness import close
 from secateurs._data.isolation import quiet, seeded
+from secateurs._data.models import throwaway
 from secateurs._errors import summarise
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.integers import Integer, Integers
@@ -61,6 +65,25 @@ def working_resize(analysis: Analysis, image: Image, place: Place, size: Size) -
             if resize is choices[-1]:
                 raise
     raise AssertionError
+
+
+def as_input_resize(original: nn.Module, resize: Resize, call: Call) -> Resize | None:
+    """Return a resize of one of the model's own inputs, if that gives the same outputs."""
+
+    def outputs(each: Resize) -> list[Tensor]:
+        each.apply(model := throwaway(original))
+        with quiet(), seeded(0):
+            return call.outputs(model)
+
+    if resize.outputs or resize.takes_one_size or call.forward:
+        return None
+    for number, tensor in enumerate(trees.tensors(call)):
+        if tensor.shape[2:] == resize.before:
+            moved = replace(resize, module="", argument=number)
+            with suppress(Exception):  # The user's code may refuse a size in any way.
+                if all(map(close, outputs(moved), outputs(resize))):
+                    return moved
+    return None
 
 
 def _with_integers(analysis: Analysis, resize: Resize, image: Image) -> Resize:

@@ -17,17 +17,19 @@ from secateurs._data.models import own_copy, throwaway
 from secateurs._data.parts import Join, in_parts, join_for
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.surgery.resize import Resize
 from secateurs._runtimes.onnxruntime.deployed import deploy
 from secateurs._runtimes.onnxruntime.export import FILE_NAME, Export, export, traced_cnn
 from secateurs._runtimes.onnxruntime.exporters import opset_of
 from secateurs._runtimes.onnxruntime.given import GivenFile
 from secateurs._runtimes.onnxruntime.module import OnnxModule
+from secateurs._runtimes.onnxruntime.resizing import write_resized
 from secateurs._runtimes.onnxruntime.save_options import converted
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.protocol import ExportError, ModuleArtifact, Quantization
 from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Run
+from secateurs._runtimes.turns import Run
 from secateurs._runtimes.workload import Workload
 
 _OTHER_CALL = "model.onnx holds another call of the model than the one whose figures these are."
@@ -85,6 +87,18 @@ class OnnxArtifact(ModuleArtifact):
             return None
         exported = traced_cnn(model, self.call)
         return replace(self, model=model, exported=exported) if exported else None
+
+    def with_resize(self, model: nn.Module, resize: Resize) -> Self | None:
+        exported = replace(self.exported, folder=Scratch())
+        if isinstance(exported, GivenFile):
+            return None
+        if not write_resized(self.exported.file, resize, exported.file):
+            return None
+        resized = replace(self, model=model, exported=exported)
+        with suppress(Exception):  # A file may refuse some sizes that its model takes.
+            resized.session().outputs(self.call)
+            return resized
+        return None
 
     def runs(self, workload: Workload, at_its_best: bool = False) -> list[Run]:
         """With its axes fixed, the runtime folds the shape arithmetic and fuses more operators."""

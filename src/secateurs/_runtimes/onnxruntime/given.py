@@ -1,6 +1,5 @@
 """A user's own ONNX file, which stands in for the export of its module until that is cut."""
 
-import onnx
 import torch
 from torch import nn
 
@@ -9,7 +8,7 @@ from secateurs._data.scratch import Scratch
 from secateurs._graph.onnx.graph import OnnxGraph
 from secateurs._runtimes.onnxruntime.export import Export
 from secateurs._runtimes.onnxruntime.exporters import write_captured
-from secateurs._runtimes.onnxruntime.quantize.large_files import save_model
+from secateurs._runtimes.onnxruntime.quantize.files import copy_model
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.target import Target
 
@@ -24,5 +23,5 @@ def given_file(model: nn.Module, call: Call) -> GivenFile | None:
         return None
     is_float16 = any(each.dtype == torch.float16 for each in model.parameters())
     given = GivenFile(Scratch(), (), write_captured, is_float16=is_float16)
-    save_model(onnx.load(model.file, "protobuf"), given.file)  # with any weights from beside it
+    copy_model(model.file, given.file)
     return given if Session(given.file, Target()).takes(call) else None

@@ -19,7 +19,7 @@ from secateurs._runtimes.onnxruntime.counts import onnx_counts
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.protocol import DeclaredInput, FileModule
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Opener
+from secateurs._runtimes.turns import Opener
 
 
 class OnnxModule(FileModule):

@@ -15,8 +15,8 @@ from secateurs._runtimes.latency_table import kernels_to_time
 from secateurs._runtimes.onnxruntime import on_device
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
+from secateurs._runtimes.onnxruntime.quantize.files import copy_model
 from secateurs._runtimes.onnxruntime.quantize.int8 import overflow_probe
-from secateurs._runtimes.onnxruntime.quantize.large_files import save_model
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
 from secateurs._runtimes.onnxruntime.sessions import write_calls
 from secateurs._runtimes.protocol import Quantization, QuantizationError
@@ -37,7 +37,7 @@ def write_probe(
     models, in_int8 = {on_device.FLOAT: on_device.ORIGINAL}, set[str]()
     for precision, artifact in _quantized(original, precisions, progress):
         models[precision] = f"{precision.replace(' ', '-')}.onnx"
-        save_model(onnx.load(artifact.exported.file), folder / models[precision])
+        copy_model(artifact.exported.file, folder / models[precision])
         in_int8.update(artifact.int8_layers)
     progress.say("Writing the layers")
     layers = {"layers-float.onnx": _write_layers(original, (), folder / "layers-float.onnx")}

@@ -39,7 +39,8 @@ from secateurs._runtimes.protocol import (
     ModuleRuntime,
 )
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import Timing, repeat_briefly, time_in_sequence, time_instances
+from secateurs._runtimes.timing import Timing, time_instances
+from secateurs._runtimes.turns import repeat_briefly, time_in_sequence
 from secateurs._runtimes.workload import Workload
 
 # A larger model's time varies between processes, and is worth the second that starting one takes.

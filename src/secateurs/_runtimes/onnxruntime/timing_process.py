@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from secateurs._errors import SecateursError
 from secateurs._runtimes.onnxruntime.on_device import open_session, read_calls, runner
-from secateurs._runtimes.timing import Instance, take_turns
+from secateurs._runtimes.turns import Instance, take_turns
 
 
 class TimedFile(NamedTuple):

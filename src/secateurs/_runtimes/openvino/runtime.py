@@ -8,7 +8,7 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from onnx import ModelProto
+import onnx_ir as ir
 from torch import nn
 
 from secateurs._data.calls import Call
@@ -44,7 +44,7 @@ from secateurs._runtimes.protocol import (
 )
 from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
 from secateurs._runtimes.target import Target
-from secateurs._runtimes.timing import time_in_sequence
+from secateurs._runtimes.turns import time_in_sequence
 from secateurs._runtimes.workload import Workload
 
 _RUN = """import openvino
@@ -110,19 +110,15 @@ class _StaticQuantizer(OnnxQuantizer):
         return any(layer.weight.nodes for layer in self.layers)
 
     def _with_int8_layers(
-        self,
-        model: ModelProto,
-        convolutions: set[str],
-        products: set[str],
-        quantization: Quantization,
-    ) -> ModelProto:
-        nodes = [node for node in model.graph.node if node.name in products]
-        ranges = clipped(self._extremes, quantization.clip) if convolutions else {}
+        self, model: ir.Model, convolutions: set[str], products: set[str], wanted: Quantization
+    ) -> ir.Model:
+        nodes = [node for node in model.graph if node.name in products]
+        ranges = clipped(self._extremes, wanted.clip) if convolutions else {}
         if nodes:  # Smoothing has changed their inputs.
-            names = {name for node in nodes for name in (node.input[0], node.output[0])}
-            ranges |= clipped(observe_extremes(model, names, self._calls), quantization.clip)
+            names = {x.name for node in nodes for x in (node.inputs[0], node.outputs[0])}
+            ranges |= clipped(observe_extremes(model, names, self._calls), wanted.clip)
         linked = int8.static_nodes(model.graph, convolutions)
-        return int8.statically(model, [*linked, *nodes], ranges, quantization.weight_bits)
+        return int8.statically(model, [*linked, *nodes], ranges, wanted.weight_bits)
 
 
 class OpenVinoRuntime(ModuleRuntime):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
 from secateurs._data.decoders import has_encoder, within_window
 from secateurs._data.models import throwaway
 from secateurs._extras import optional
-from secateurs._graph.onnx.protos import replace_all
 from secateurs._runtimes.generation import Source
 from secateurs._runtimes.onnxruntime.cached.attention import (
     CachedAttention,
@@ -21,7 +21,7 @@ from secateurs._runtimes.onnxruntime.cached.attention import (
     multi_head,
 )
 from secateurs._runtimes.onnxruntime.cached.operators import DOMAIN, replace_layers
-from secateurs._runtimes.onnxruntime.quantize.graph import drop_unread_nodes, drop_unused
+from secateurs._runtimes.onnxruntime.quantize.editing import MICROSOFT, tidy
 
 DECODER, ENCODER = "model.onnx", "encoder.onnx"
 PAST, PRESENT, CROSS = "past_key_values", "present", "cross"
@@ -33,7 +33,7 @@ Shapes = Mapping[str, list[int | str]]
 
 @dataclass(frozen=True)
 class Graphs:
-    files: dict[str, onnx.ModelProto]
+    files: dict[str, ir.Model]
     attentions: list[tuple[int, int, int]]  # without an encoder: the heads, key heads and head size
     context: int = 0  # without an encoder: the most tokens that the graph takes
 
@@ -167,7 +167,7 @@ def _export(
     example: list[Tensor],
     inputs: Shapes,
     outputs: Shapes,
-) -> onnx.ModelProto:
+) -> ir.Model:
     dynamic = {
         name: {axis: each for axis, each in enumerate(shape) if isinstance(each, str)}
         for name, shape in inputs.items()
@@ -183,24 +183,17 @@ def _export(
         autograd_inlining=False,
         dynamo=False,
     )
-    written = onnx.load_from_string(content.getvalue())
-    for each in written.graph.output:
-        each.CopyFrom(
-            onnx.helper.make_tensor_value_info(
-                each.name, onnx.TensorProto.FLOAT, outputs[each.name]
-            )
-        )
-    for node in written.graph.node:
-        node.doc_string = ""
-        if node.op_type == "MultiHeadAttention" and len(node.input) == 4:
-            node.input[3:] = [
-                "",
-                "",
-                node.input[3],
-            ]  # The bias follows two inputs that are left out.
-    drop_unread_nodes(written.graph)
-    drop_unused(written.graph)
-    opsets = {each.domain: each.version for each in written.opset_import} | {"com.microsoft": 1}
-    kept = [onnx.helper.make_opsetid(*each) for each in opsets.items() if each[0] != DOMAIN]
-    replace_all(written.opset_import, kept)
-    return written
+    written = ir.from_proto(onnx.load_from_string(content.getvalue()))
+    for node in written.graph:
+        node.doc_string = None
+        for value in node.outputs:
+            value.type = value.shape = None
+        if node.op_type == "MultiHeadAttention" and len(node.inputs) == 4:
+            node.resize_inputs(6)  # The bias follows two inputs that are left out.
+            node.replace_input_with(5, node.inputs[3])
+            node.replace_input_with(3, None)
+    for value in written.graph.outputs:
+        value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(outputs[value.name])
+    written.opset_imports.pop(DOMAIN, None)
+    written.opset_imports[MICROSOFT] = 1
+    return tidy(written)

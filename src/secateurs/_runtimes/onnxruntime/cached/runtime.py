@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from secateurs._data.decoders import (
     context_length,
@@ -43,7 +43,13 @@ from secateurs._runtimes.onnxruntime.cached.session import (
     open_decoder,
 )
 from secateurs._runtimes.onnxruntime.cached.usage import usage_of
-from secateurs._runtimes.onnxruntime.cached.weights import DATA_FILE, FLOAT, TYPES, DataFile
+from secateurs._runtimes.onnxruntime.cached.weights import (
+    DATA_FILE,
+    FLOAT,
+    TYPES,
+    DataFile,
+    weight_of,
+)
 from secateurs._runtimes.saving import Usage
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.tokenization import as_trained
@@ -119,12 +125,12 @@ class _DecoderWriter:
 
     def write(self, model: Any, tokenizer: Any, weights: Weights, folder: Path) -> None:
         graphs, layers = self._traced(model), {key: x for x, key in weight_keys(model).items()}
-        nodes = (node for each in graphs.files.values() for node in each.graph.node)
-        tables = {node.attribute[0].s.decode() for node in nodes if node.op_type == LOOKUP}
+        nodes = (node for each in graphs.files.values() for node in each.graph)
+        tables = {weight_of(node) for node in nodes if node.op_type == LOOKUP}
         with (folder / DATA_FILE).open("wb") as stream:
             data = DataFile(stream, layers, weights)
             for name, graph in graphs.files.items():
-                onnx.save(data.filled(graph, tables), folder / name)
+                ir.save(data.filled(graph, tables), folder / name)
         if graphs.attentions:
             text = json.dumps(self._genai_config(model, tokenizer, graphs), indent=2)
             (folder / GENAI_CONFIG).write_text(text + "\n", encoding="utf-8")
@@ -146,7 +152,7 @@ class _DecoderWriter:
 
     def _genai_config(self, model: Any, tokenizer: Any, graphs: Graphs) -> dict[str, Any]:
         (heads, key_heads, size), ends = graphs.attentions[0], end_tokens(model, tokenizer) or [0]
-        logits = graphs.files[DECODER].graph.output[0].type.tensor_type.shape
+        width = graphs.files[DECODER].graph.outputs[0].shape[2]
         decoder = {
             "filename": DECODER,
             "session_options": {"provider_options": []},
@@ -164,9 +170,9 @@ class _DecoderWriter:
         given, context = sampling_settings(model), graphs.context
         search = {name: given[name] for name in _SEARCH if name in given}
         # genai masks the padding in a prompt, so no token that a chat holds may stand for it.
-        tokens["pad_token_id"] = logits.dim[2].dim_value
+        tokens["pad_token_id"] = width
         return {
             "model": {"type": "decoder", "context_length": context, "decoder": decoder}
-            | {"vocab_size": logits.dim[2].dim_value, **tokens},
+            | {"vocab_size": width, **tokens},
             "search": {"max_length": context, "past_present_share_buffer": True, **search},
         }

@@ -1,13 +1,11 @@
 """Giving the traced graphs their matrices, which all lie in one file of external data."""
 
-import copy
 from collections.abc import Mapping
 from typing import BinaryIO
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import GraphProto, TensorProto, helper
 from torch import nn
 
 from secateurs._data.decoders import matrix_of
@@ -15,7 +13,7 @@ from secateurs._fit.weight_types import WeightType
 from secateurs._runtimes.generation import Weights
 from secateurs._runtimes.onnxruntime.cached.operators import DOMAIN, LOOKUP
 from secateurs._runtimes.onnxruntime.quantize.blocks import StoredMatrix, block_type, stored_arrays
-from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter
+from secateurs._runtimes.onnxruntime.quantize.editing import GraphWriter, replace_value, tidy
 
 DATA_FILE = "model.onnx.data"
 FLOAT = WeightType("float32", 32)
@@ -28,51 +26,52 @@ class DataFile:
 
     def __init__(self, stream: BinaryIO, layers: Mapping[str, nn.Module], weights: Weights) -> None:
         self._stream, self._layers, self._weights = stream, layers, weights
-        self._stored: dict[str, tuple[WeightType, list[TensorProto]]] = {}
+        self._stored: dict[str, tuple[WeightType, list[ir.ExternalTensor]]] = {}
 
-    def filled(self, traced: onnx.ModelProto, tables: set[str]) -> onnx.ModelProto:
+    def filled(self, traced: ir.Model, tables: set[str]) -> ir.Model:
         """Replace the nodes that name a weight. `tables` are those that some graph looks up."""
-        graph = (model := copy.deepcopy(traced)).graph
-        write = ConstantWriter(graph, "weights")
-        for node in (each for each in write.rewriting() if each.domain == DOMAIN):
-            key, x, output = node.attribute[0].s.decode(), node.input[0], node.output[0]
-            kind, names = self._initializers(graph, key, key in tables)
-            stored = StoredMatrix(write, names, kind, *matrix_of(self._layers[key]).shape)
-            if kind is FLOAT and node.op_type == LOOKUP:
-                write("Gather", names[0], x, output=output)
+        graph = (model := traced.clone()).graph
+        write = GraphWriter(graph, "weights")
+        for node in [each for each in graph if each.domain == DOMAIN]:
+            key, x = weight_of(node), node.inputs[0]
+            kind, arrays = self._initializers(graph, key, key in tables)
+            stored = StoredMatrix(write, arrays, kind, *matrix_of(self._layers[key]).shape)
+            if node.op_type == LOOKUP:
+                y = write("Gather", arrays[0], x) if kind is FLOAT else stored.look_up(x)
             elif kind is FLOAT:  # The runtime transposes a table once, as it opens the file.
-                matrix = write("Transpose", names[0]) if key in tables else names[0]
-                write("MatMul", x, matrix, output=output)
-            elif node.op_type == LOOKUP:
-                stored.look_up(x, output)
+                y = write(
+                    "MatMul", x, write("Transpose", arrays[0]) if key in tables else arrays[0]
+                )
             else:
-                stored.multiply(node, rounds_inputs=True)
-        return model
+                y = stored.multiply(x, rounds_inputs=True)
+            replace_value(node.outputs[0], y)
+        return tidy(model)
 
     def _initializers(
-        self, graph: GraphProto, key: str, is_table: bool
-    ) -> tuple[WeightType, list[str]]:
+        self, graph: ir.Graph, key: str, is_table: bool
+    ) -> tuple[WeightType, list[ir.Value]]:
         if key not in self._stored:
             rounded, matrix = self._weights(key), matrix_of(self._layers[key])
             arrays = stored_arrays(rounded) if rounded else [_floats(matrix, is_table)]
             tensors = [self._written(f"{key}.{n}", each) for n, each in enumerate(arrays)]
             self._stored[key] = rounded.type if rounded else FLOAT, tensors
         kind, tensors = self._stored[key]
-        if all(each.name != tensors[0].name for each in graph.initializer):
-            graph.initializer.extend(tensors)
-        return kind, [each.name for each in tensors]
+        for each in (x for x in tensors if x.name not in graph.initializers):
+            graph.register_initializer(ir.val(each.name, const_value=each))
+        return kind, [graph.initializers[each.name] for each in tensors]
 
-    def _written(self, name: str, array: np.ndarray) -> TensorProto:
+    def _written(self, name: str, array: np.ndarray) -> ir.ExternalTensor:
         self._stream.write(bytes(-self._stream.tell() % _ALIGNMENT))
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        tensor = TensorProto(
-            name=name, data_type=kind, dims=array.shape, data_location=TensorProto.EXTERNAL
-        )
-        place = {"location": DATA_FILE, "offset": self._stream.tell(), "length": array.nbytes}
-        for key, value in place.items():
-            tensor.external_data.add(key=key, value=str(value))
+        place, kind = self._stream.tell(), ir.DataType.from_numpy(array.dtype)
         self._stream.write(array.data)
-        return tensor
+        shape = ir.Shape(array.shape)
+        return ir.ExternalTensor(DATA_FILE, place, array.nbytes, kind, shape=shape, name=name)
+
+
+def weight_of(node: ir.Node) -> str:
+    """Return the key of the matrix that one of our own operators names."""
+    (attribute,) = node.attributes.values()
+    return attribute.as_string()
 
 
 def _floats(matrix: torch.Tensor, is_table: bool) -> np.ndarray:

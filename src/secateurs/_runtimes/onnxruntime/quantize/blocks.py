@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 import torch.nn.functional as F
-from onnx import NodeProto, TensorProto
 from torch import Tensor
 
 from secateurs._fit.weight_types import Rounded, WeightType
-from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter
+from secateurs._runtimes.onnxruntime.quantize.editing import MICROSOFT, GraphWriter
 
 _IN_INT8 = 4  # MatMulNBits' accuracy level at which it rounds each block of its input to 8 bits
 
@@ -45,21 +45,18 @@ def _as_bytes(codes: Tensor, kind: WeightType) -> Tensor:
 class StoredMatrix:
     """Writes the nodes that read a matrix, whose `stored_arrays` are in the graph."""
 
-    write: ConstantWriter
-    names: Sequence[str]
+    write: GraphWriter
+    arrays: Sequence[ir.Value]
     type: WeightType
     rows: int
     columns: int
 
-    def multiply(self, node: NodeProto, rounds_inputs: bool) -> None:
-        """Compute the node's output as the product of its first input and the matrix."""
-        codes, steps, zeros = self.names
-        inputs = node.input[0], codes, self._as_float(steps), zeros
-        self.write(
+    def multiply(self, x: ir.Value, rounds_inputs: bool) -> ir.Value:
+        codes, steps, zeros = self.arrays
+        return self.write(
             "MatMulNBits",
-            *inputs,
-            output=node.output[0],
-            domain="com.microsoft",
+            *(x, codes, self._as_float(steps), zeros),
+            domain=MICROSOFT,
             N=self.rows,
             K=self.columns,
             bits=code_bits(self.type),
@@ -67,22 +64,21 @@ class StoredMatrix:
             accuracy_level=_IN_INT8 if rounds_inputs else 0,
         )
 
-    def look_up(self, ids: str, output: str) -> None:
+    def look_up(self, ids: ir.Value) -> ir.Value:
         """Unpack only the rows with these ids."""
         write = self.write
-        codes, steps, zeros = (self._as_float(write("Gather", each, ids)) for each in self.names)
+        codes, steps, zeros = (self._as_float(write("Gather", each, ids)) for each in self.arrays)
         if code_bits(self.type) == 8 and self.type.block == self.columns:
             # A row is one block, so nothing is reshaped and the runtime can still infer the shapes.
-            write("Mul", write("Sub", write("Squeeze", codes, [-2]), zeros), steps, output=output)
-        else:
-            shape = write("Concat", write("Shape", ids), [self.columns], axis=0)
-            write("Reshape", self._values(codes, steps, zeros), shape, output=output)
+            return write("Mul", write("Sub", write("Squeeze", codes, [-2]), zeros), steps)
+        shape = write("Concat", write("Shape", ids), [self.columns], axis=0)
+        return write("Reshape", self._values(codes, steps, zeros), shape)
 
-    def unpack(self) -> str:
+    def unpack(self) -> ir.Value:
         """Compute the whole matrix, which the runtime does once as it opens the file."""
-        return self._values(*map(self._as_float, self.names))
+        return self._values(*map(self._as_float, self.arrays))
 
-    def _values(self, codes: str, steps: str, zeros: str) -> str:
+    def _values(self, codes: ir.Value, steps: ir.Value, zeros: ir.Value) -> ir.Value:
         write, block = self.write, self.type.block
         blocks = stored_zeros = math.ceil(self.columns / block)
         if code_bits(self.type) == 4:
@@ -94,11 +90,11 @@ class StoredMatrix:
         values = write("Reshape", values, [-1, blocks * block])
         return write("Slice", values, [0], [self.columns], [1]) if self.columns % block else values
 
-    def _halves(self, x: str) -> str:
+    def _halves(self, x: ir.Value) -> ir.Value:
         write = self.write
         x = write("Unsqueeze", x, [-1])
         high = write("Floor", write("Mul", x, np.float32(1 / 16)))
         return write("Concat", write("Sub", x, write("Mul", high, np.float32(16))), high, axis=-1)
 
-    def _as_float(self, x: str) -> str:
-        return self.write("Cast", x, to=TensorProto.FLOAT)
+    def _as_float(self, x: ir.Value) -> ir.Value:
+        return self.write("Cast", x, to=ir.DataType.FLOAT.value)

@@ -19,7 +19,7 @@ from secateurs._fit.weight_types import Rounded, WeightType, to_nearest
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.surgery.factored import Factored
 from secateurs._graph.trace.replay import Programs
-from secateurs._runtimes.onnxruntime.quantize.graph import Weight
+from secateurs._runtimes.onnxruntime.quantize.weights import Weight
 
 _SAME_SIGNATURE = 1e-3
 

@@ -1,15 +1,13 @@
 """Quantizing one float ONNX file, in any precision and with any layers left in float."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import ModelProto
+import onnx_ir as ir
 from torch import Tensor
 
 from secateurs._data.calls import Call
@@ -19,31 +17,18 @@ from secateurs._data.spool import Spool
 from secateurs._errors import summarise
 from secateurs._fit.output_loss import output_loss
 from secateurs._fit.statistics import LayerStatistics
-from secateurs._fit.weight_types import WeightType
-from secateurs._graph.onnx.interface import outline_of, restore_outline
-from secateurs._graph.onnx.protos import subgraphs
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.quantize import int8
 from secateurs._runtimes.onnxruntime.quantize.attention import fuse_attention
-from secateurs._runtimes.onnxruntime.quantize.control_flow import (
-    branch_notes,
-    dynamic_only_nodes,
-    in_running_order,
-)
+from secateurs._runtimes.onnxruntime.quantize.control_flow import branch_notes
+from secateurs._runtimes.onnxruntime.quantize.dynamic import dynamic_only_nodes, dynamically
+from secateurs._runtimes.onnxruntime.quantize.editing import tidy
 from secateurs._runtimes.onnxruntime.quantize.equalization import equalize, find_groups
+from secateurs._runtimes.onnxruntime.quantize.files import save_model
 from secateurs._runtimes.onnxruntime.quantize.formats import choose_types, in_int8, size_in
-from secateurs._runtimes.onnxruntime.quantize.graph import (
-    add_constant,
-    drop_unread_nodes,
-    drop_unused,
-    find_weights,
-    pool_means,
-    without,
-)
-from secateurs._runtimes.onnxruntime.quantize.half import overflowing_values, to_float16
-from secateurs._runtimes.onnxruntime.quantize.large_files import byte_size, save_model
+from secateurs._runtimes.onnxruntime.quantize.half import overflowing_values, to_float16, touches
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer, match_layers
-from secateurs._runtimes.onnxruntime.quantize.packing import pack, pack_lookups
+from secateurs._runtimes.onnxruntime.quantize.packing import pack
 from secateurs._runtimes.onnxruntime.quantize.preparing import prepared
 from secateurs._runtimes.onnxruntime.quantize.projections import fuse_projections
 from secateurs._runtimes.onnxruntime.quantize.ranges import (
@@ -58,6 +43,7 @@ from secateurs._runtimes.onnxruntime.quantize.smoothing import (
     input_of,
 )
 from secateurs._runtimes.onnxruntime.quantize.ties import Ties, find_ties, store_once
+from secateurs._runtimes.onnxruntime.quantize.weights import find_weights, shift_outputs
 from secateurs._runtimes.onnxruntime.sessions import Session, write_calls
 from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_process
 from secateurs._runtimes.protocol import (
@@ -83,25 +69,18 @@ class OnnxQuantizer:
         self, source: OnnxArtifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
     ) -> None:
         self._source, self._calls = source, [*chain(*map(source.predictor(False).parts, calls))]
-        self._outline = outline_of(onnx.load(source.exported.file, load_external_data=False))
-        self._model, self._shapes = prepared(source.exported)
-        pool_means(self._model.graph, {name for name, x in self._shapes.items() if len(x) == 4})
+        self._model, self._shapes, self._outline = prepared(source.exported)
         weights = find_weights(self._model.graph, [*source.model.parameters()])
         self.layers = match_layers(weights, source.model, self._calls[0], dict(statistics))
         self._floors: dict[str, float] = {}
-        if groups := find_groups(self._model.graph, self.layers):
-            names = {name for group in groups for name in group.tensors}
+        if groups := find_groups(self.layers):
+            names = {value.name for group in groups for value in group.tensors}
             extremes = observe_channels(self._model, names, self._calls, axis=1)
-            self.layers, self._floors = equalize(self._model.graph, self.layers, groups, extremes)
-        # A large table is kept out of the graph, which is copied and saved many times.
-        self._lookups = [x for x in self._ties if x.weight.is_large_lookup and not self._ties[x]]
-        self._model = without(self._model, {each.weight.name for each in self._lookups})
-        for layer in self.layers:  # One node of the graph before would keep all of it in memory.
-            layer.weight.nodes[:] = map(copy.deepcopy, layer.weight.nodes)
+            self.layers, self._floors = equalize(self.layers, groups, extremes)
         self._dynamic_only = dynamic_only_nodes(self._model.graph)
         self._smoothing: dict[int, Smoothing] = {}
         self._built: dict[Quantization, OnnxArtifact] = {}
-        self._rounded = Spool[Tensor]()  # by the index in `layers`
+        self._rounded = Spool[list[Tensor]]()  # by the index in `layers`
 
     def calibrate(self, wanted: Quantization) -> Quantization | None:
         # Weights without an 8-bit kernel, such as a subgraph's filters, can still be stored so.
@@ -110,13 +89,8 @@ class OnnxQuantizer:
         if not (self.suits(wanted.precision) or saves_size):
             return None
         if wanted.precision == FLOAT16:
-            nodes = (
-                (x.key, name)
-                for x in self.layers
-                for node in x.weight.nodes
-                for name in (*node.input, *node.output)
-            )
-            overflowing = {key for key, name in nodes if name in self._overflowing}
+            nodes = ((x.key, node) for x in self.layers for node in x.weight.nodes)
+            overflowing = {key for key, node in nodes if touches(node, self._overflowing)}
             return replace(wanted, weight_bits=16, float_layers=wanted.float_layers | overflowing)
         overflows = self._source.target.portable or int8.products_overflow()
         best = replace(wanted, weight_bits=7 if overflows else 8)
@@ -154,7 +128,7 @@ class OnnxQuantizer:
     def _build(self, quantization: Quantization) -> OnnxArtifact:
         notes = (*self._source.notes, *branch_notes(self._model.graph))
         exported = replace(self._source.exported, folder=Scratch(), notes=notes)
-        model = copy.deepcopy(self._model)
+        model = self._model.clone()  # which shares the weights
         try:
             with quiet():
                 if quantization.precision == FLOAT16:
@@ -162,13 +136,10 @@ class OnnxQuantizer:
                 else:
                     convert = self._packed if quantization.precision == INT4 else self._in_int8
                     model = convert(model, quantization)
-                    if self.fuses_attention:
-                        fuse_attention(model.graph, self._shapes)
-                        fuse_projections(model.graph, self._shapes)
-                drop_unused(model.graph)
-                restore_outline(model, self._outline)
-                save_model(in_running_order(model), exported.file)
-                self._try_out(exported.file, any(subgraphs(*model.graph.node)))
+                    for fuse in (fuse_attention, fuse_projections) * self.fuses_attention:
+                        fuse(tidy(model), self._shapes)
+                save_model(tidy(model), exported.file, self._outline)
+                self._try_out(exported.file, bool([*model.graph.subgraphs()]))
         except (OSError, MemoryError):
             raise
         except Exception as error:
@@ -204,7 +175,7 @@ class OnnxQuantizer:
         others = [each for each in layers if each not in known]
         ranges = clipped(self._extremes, quantization.clip) if others else {}
         known = {**known, **{x: int8.rounding_loss(x, ranges, bits) for x in others}}
-        places = {node.name: number for number, node in enumerate(self._model.graph.node)}
+        places = {node.name: number for number, node in enumerate(self._model.graph)}
         layers.sort(key=lambda each: places[each.weight.nodes[0].name])
         return [LayerLoss(each.key, known[each], each.macs) for each in layers]
 
@@ -215,27 +186,10 @@ class OnnxQuantizer:
                 for layer, tables in self._ties.items()
                 if [node.op_type for node in layer.weight.nodes] == ["MatMul"] and not tables
             ]
-            names = {*map(input_of, products)} - {
-                each.name for each in self._model.graph.initializer
-            }
-            extremes = observe_channels(self._runnable(), names, self._calls) if names else {}
-            self._smoothing[bits] = choose_smoothing(self._model.graph, products, extremes, bits)
+            names = {*map(input_of, products)} - {*self._model.graph.initializers}
+            extremes = observe_channels(self._model, names, self._calls) if names else {}
+            self._smoothing[bits] = choose_smoothing(products, extremes, bits)
         return self._smoothing[bits]
-
-    def _runnable(self) -> ModelProto:
-        """Return the float graph with its large tables, which are in 8 bits to save memory."""
-        if not self._lookups:
-            return self._model
-        model = copy.deepcopy(self._model)
-        self._add_lookups(model, {each: in_int8(each) for each in self._lookups})
-        return model
-
-    def _add_lookups(self, model: ModelProto, types: Mapping[FileLayer, WeightType]) -> None:
-        for table in self._lookups:
-            if table in types:
-                pack_lookups(model.graph, table, types[table])
-            else:
-                add_constant(model.graph, table.weight.name, table.weight.values.numpy())
 
     def _allowed(self, quantization: Quantization) -> list[FileLayer]:
         """Return the layers that may be quantized. Tied layers stay in float together."""
@@ -256,88 +210,87 @@ class OnnxQuantizer:
 
     @cached_property
     def _extremes(self) -> dict[str, np.ndarray]:
-        graph = self._model.graph
         layers = {node.name for layer in self.layers for node in layer.weight.nodes}
-        names = {
-            x for node in int8.static_nodes(graph, layers) for x in (*node.input, *node.output)
-        }
-        names -= {"", *(each.name for each in graph.initializer)}
-        found = observe_extremes(self._runnable(), names, self._calls)
-        return {
-            name: ends.clip(min=self._floors.get(name, -np.inf)) for name, ends in found.items()
-        }
+        nodes = int8.static_nodes(self._model.graph, layers)
+        values = (x for node in nodes for x in (*node.inputs, *node.outputs) if x and x.name)
+        names = {each.name for each in values if not each.is_initializer()}
+        found = observe_extremes(self._model, names, self._calls)
+        return {name: x.clip(min=self._floors.get(name, -np.inf)) for name, x in found.items()}
 
-    def _in_int8(self, model: ModelProto, quantization: Quantization) -> ModelProto:
+    def _in_int8(self, model: ir.Model, quantization: Quantization) -> ir.Model:
         layers, bits = self.int8_layers(quantization), quantization.weight_bits
-        allowed, smoothing = self._allowed(quantization), self._smoothed(bits)
-        self._add_lookups(model, {x: in_int8(x) for x in self._lookups if x in allowed})
-        divide_inputs(model.graph, smoothing, layers)
+        divide_inputs(model.graph, self._smoothed(bits), layers)
         for layer in layers:
-            smooth, number = smoothing.of(layer), self.layers.index(layer)
-            if layer.statistics and not self._rounded.has(number):
-                self._rounded[number] = int8.rounded_weights(smooth, bits, bool(self._ties[layer]))
-            if smooth is not layer or layer.statistics:
-                rounded = self._rounded[number] if layer.statistics else None
-                int8.set_weights(model.graph, smooth, rounded)
+            value = model.graph.initializers[layer.weight.name]
+            # One layer's float weights are made at a time, as it is quantized.
+            values, shape = partial(self._int8_weights, layer, bits), value.const_value.shape
+            value.const_value = ir.LazyTensor(values, ir.DataType.FLOAT, shape)
+            for node in value.consumers() if layer.statistics else ():
+                shift_outputs(node, self._rounding(layer, bits)[1])
         nodes = [node for layer in layers for node in layer.weight.nodes]
         convolutions = {node.name for node in nodes if node.op_type == "Conv"}
         products = {node.name for node in nodes} - convolutions
-        drop_unused(model.graph)
-        model = self._with_int8_layers(model, convolutions, products, quantization)
+        model = self._with_int8_layers(tidy(model), convolutions, products, quantization)
         store_once(model.graph, self._ties)
-        drop_unused(model.graph)
-        left = {each.name for each in model.graph.initializer}
-        rest = [x for x in allowed if x.weight.name in left and x not in layers]
+        left = tidy(model).graph.initializers
+        rest = [x for x in self._allowed(quantization) if x.weight.name in left and x not in layers]
         rest = [x for x in rest if x.weight.is_looked_up or quantization.most_bytes is not None]
         worth = {x: in_int8(x) for x in rest if size_in(x, in_int8(x)) < size_in(x, None)}
         pack(model.graph, worth, {}, fast=False)
         return model
 
+    def _int8_weights(self, layer: FileLayer, bits: int) -> ir.Tensor:
+        if layer.statistics:
+            return ir.Tensor(layer.weight.shaped(self._rounding(layer, bits)[0]))
+        return ir.Tensor(self._smoothed(bits).of(layer).weight.values.numpy())
+
+    def _rounding(self, layer: FileLayer, bits: int) -> list[Tensor]:
+        """Return the rounded matrix, and the change of the bias that undoes its mean effect."""
+        if not self._rounded.has(number := self.layers.index(layer)):
+            smooth = self._smoothed(bits).of(layer)
+            matrix = int8.rounded_weights(smooth, bits, bool(self._ties[layer]))
+            self._rounded[number] = [matrix, smooth.mean_effect(smooth.weight.matrix - matrix)]
+        return self._rounded[number]
+
     def _with_int8_layers(
-        self,
-        model: ModelProto,
-        convolutions: set[str],
-        products: set[str],
-        quantization: Quantization,
-    ) -> ModelProto:
-        bits, in_float = quantization.weight_bits, quantization.float_layers
-        if quantization.precision == DYNAMIC_INT8 and not any(
-            "weight_ih" in key for key in in_float
-        ):
-            kept = {x.weight.name for x in {*self.layers} - {*self._allowed(quantization)}}
+        self, model: ir.Model, convolutions: set[str], products: set[str], wanted: Quantization
+    ) -> ir.Model:
+        is_recurrent_kept = any("weight_ih" in key for key in wanted.float_layers)
+        if wanted.precision == DYNAMIC_INT8 and not is_recurrent_kept:
+            kept = {x.weight.name for x in {*self.layers} - {*self._allowed(wanted)}}
             products = products | {x for x, own in self._dynamic_only.items() if own not in kept}
         # Always dynamic: with a bias, a static product has its weights unpacked in every call.
-        if products:
-            model = int8.dynamically(model, products, bits)
-        if convolutions:
-            linked = int8.static_nodes(model.graph, convolutions)
-            ranges = clipped(self._extremes, quantization.clip)
-            model = int8.statically(model, linked, ranges, bits, pads=True)
-        return model
+        dynamically(model.graph, products, wanted.weight_bits)
+        if not convolutions:
+            return model
+        linked = int8.static_nodes(tidy(model).graph, convolutions)
+        ranges = clipped(self._extremes, wanted.clip)
+        return int8.statically(model, linked, ranges, wanted.weight_bits, pads=True)
 
     @cached_property
     def _overflowing(self) -> set[str]:
-        return overflowing_values(self._runnable(), self._calls)
+        return overflowing_values(self._model, self._calls)
 
-    def _in_float16(self, model: ModelProto, quantization: Quantization) -> ModelProto:
-        self._add_lookups(model, {})
+    def _in_float16(self, model: ir.Model, quantization: Quantization) -> ir.Model:
         allowed = self._allowed(quantization)
         kept = [node.name for x in self.layers if x not in allowed for node in x.weight.nodes]
-        drop_unread_nodes((model := to_float16(model, self._overflowing, kept)).graph)
-        return model
+        return to_float16(model, self._overflowing, kept)
 
-    def _packed(self, model: ModelProto, quantization: Quantization) -> ModelProto:
+    @cached_property
+    def _float_size(self) -> int:
+        save_model(self._model, (scratch := Scratch()).path / "model.onnx", self._outline)
+        return sum(each.stat().st_size for each in scratch.path.iterdir())
+
+    def _packed(self, model: ir.Model, quantization: Quantization) -> ir.Model:
         allowed = self._allowed(quantization)
         stored, room = [layer for layer in allowed if layer in self._ties], quantization.most_bytes
         if room is not None:
             tied = [table for tables in self._ties.values() for table in tables]
-            whole = byte_size(model) + sum(size_in(each, None) for each in self._lookups)
-            room -= whole - sum(size_in(layer, None) for layer in (*stored, *tied))
+            room -= self._float_size - sum(size_in(layer, None) for layer in (*stored, *tied))
         chosen = zip(stored, choose_types(stored, room), strict=True)
-        types = {layer: kind for layer, kind in chosen if kind}
-        self._add_lookups(model, types)
-        types = {layer: kind for layer, kind in types.items() if layer not in self._lookups}
-        pack(model.graph, types, self._ties, quantization.is_timed)
+        pack(
+            model.graph, {x: kind for x, kind in chosen if kind}, self._ties, quantization.is_timed
+        )
         store_once(model.graph, self._ties)
         return model
 

@@ -1,18 +1,16 @@
 """Calibrating the ranges of a file's activations."""
 
-import copy
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import ModelProto
 from torch import Tensor
 
 from secateurs._data.calls import Call
 from secateurs._data.scratch import Scratch
-from secateurs._graph.onnx.protos import replace_all
-from secateurs._runtimes.onnxruntime.quantize.large_files import save_model
+from secateurs._runtimes.onnxruntime.quantize.editing import values_of
+from secateurs._runtimes.onnxruntime.quantize.files import save_apart
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.target import Target
 
@@ -23,7 +21,7 @@ _CHUNK = 1024  # values, of which only the least and the greatest are kept
 
 
 def observe_extremes(
-    model: ModelProto, names: set[str], calls: Sequence[Call]
+    model: ir.Model, names: set[str], calls: Sequence[Call]
 ) -> dict[str, np.ndarray]:
     """Return each float tensor's least and greatest value in every chunk, as (2, chunks)."""
 
@@ -35,7 +33,7 @@ def observe_extremes(
 
 
 def observe_channels(
-    model: ModelProto, names: set[str], calls: Sequence[Call], axis: int = -1
+    model: ir.Model, names: set[str], calls: Sequence[Call], axis: int = -1
 ) -> dict[str, np.ndarray]:
     """Return the extremes of the channels on `axis`, as (2, examples, channels)."""
 
@@ -47,16 +45,13 @@ def observe_channels(
 
 
 def _observe(
-    model: ModelProto, names: set[str], calls: Sequence[Call], arrange: Callable[[Tensor], Tensor]
+    model: ir.Model, names: set[str], calls: Sequence[Call], arrange: Callable[[Tensor], Tensor]
 ) -> dict[str, np.ndarray]:
     """Take the extremes along the second axis of what `arrange` returns."""
-    outputs, scratch = [copy.deepcopy(each) for each in model.graph.output], Scratch()
-    wanted = [*map(onnx.helper.make_empty_tensor_value_info, sorted(names))]
-    replace_all(model.graph.output, wanted)
-    try:
-        save_model(model, file := scratch.path / "open.onnx")
-    finally:
-        replace_all(model.graph.output, outputs)
+    model, file = model.clone(), (_scratch := Scratch()).path / "open.onnx"
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(map(values_of(model.graph).get, sorted(names)))
+    save_apart(model, file)
     session = Session(file, Target())
     found: dict[str, list[Tensor]] = {}
     for call in calls:

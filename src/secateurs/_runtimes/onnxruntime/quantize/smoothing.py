@@ -9,12 +9,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 import torch
-from onnx import GraphProto, NodeProto, helper, numpy_helper
 from torch import Tensor
 
-from secateurs._graph.onnx.protos import replace_all
-from secateurs._runtimes.onnxruntime.quantize.graph import add_constant, users_of
+from secateurs._runtimes.onnxruntime.quantize.editing import (
+    GraphWriter,
+    array_of,
+    nodes_of,
+    operands,
+    stored_shape,
+)
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
 _STRENGTHS: tuple[float, ...] = (0.35, 0.5, 0.65, 0.8)  # how much of the outliers the weights get
@@ -37,14 +42,14 @@ class Smoothing:
 
 
 def input_of(layer: FileLayer) -> str:
-    return layer.weight.nodes[0].input[0]
+    return layer.weight.nodes[0].inputs[0].name
 
 
 def choose_smoothing(
-    graph: GraphProto, layers: Iterable[FileLayer], extremes: Mapping[str, np.ndarray], bits: int
+    layers: Iterable[FileLayer], extremes: Mapping[str, np.ndarray], bits: int
 ) -> Smoothing:
     """`extremes` holds each channel's least and greatest value, as (2, examples, channels)."""
-    readers, users = defaultdict(list), users_of(graph)
+    readers = defaultdict(list)
     for layer in filter(lambda each: input_of(each) in extremes, layers):
         readers[input_of(layer)].append(layer)
     plain, best = {}, {}
@@ -56,46 +61,36 @@ def choose_smoothing(
         plain[name], best[name] = losses[0], (options[number], losses[number])
     whole, chosen, predicted = sum(map(sum, plain.values())), {}, dict[FileLayer, float]()
     for name, (scales, after) in best.items():
-        is_free = _norm_before(graph, name, users[name], _nodes_of(readers[name])) is not None
+        is_free = _norm_before([each.weight.nodes[0] for each in readers[name]]) is not None
         if sum(plain[name]) - sum(after) > (0 if is_free else _WORTH_A_NODE * whole):
             chosen[name] = scales
         predicted.update(zip(readers[name], after if name in chosen else plain[name], strict=True))
     return Smoothing(chosen, predicted)
 
 
-def divide_inputs(graph: GraphProto, smoothing: Smoothing, layers: Sequence[FileLayer]) -> None:
+def divide_inputs(graph: ir.Graph, smoothing: Smoothing, layers: Sequence[FileLayer]) -> None:
     """Scale these layers' inputs: in the norm that makes one if no other node reads it, or else by
     a Mul. Their weights must be set to match."""
-    users, stored = users_of(graph), {each.name: each for each in graph.initializer}
-    before: dict[str, NodeProto] = {}  # by the name of a node, the Mul that precedes it
+    write, nodes = GraphWriter(graph, "smoothed"), nodes_of(graph)
     for name, scales in smoothing.scales.items():
-        readers = _nodes_of(x for x in layers if x in smoothing.losses and input_of(x) == name)
-        if norm := _norm_before(graph, name, users[name], readers):
-            for place in range(1, len(norm.input)):
-                values = numpy_helper.to_array(stored[norm.input[place]]) / scales.numpy()
-                norm.input[place] = add_constant(graph, f"{name}_smoothed{place}", values)
-        elif nodes := [node for node in users[name] if node.name in readers]:
-            factors = add_constant(graph, f"{name}_factors", scales.reciprocal().numpy())
-            smooth = f"{name}_smoothed"
-            before[nodes[0].name] = helper.make_node("Mul", [name, factors], [smooth], smooth)
-            for node in nodes:
-                node.input[0] = smooth
-    replace_all(graph.node, [x for node in graph.node for x in (before.get(node.name), node) if x])
+        own = (x for x in layers if x in smoothing.losses and input_of(x) == name)
+        if not (readers := [nodes[each.weight.nodes[0].name] for each in own]):
+            continue
+        if norm := _norm_before(readers):
+            for place, vector in enumerate(norm.inputs[1:], 1):
+                norm.replace_input_with(place, write.constant(array_of(vector) / scales.numpy()))
+        else:
+            smooth = write("Mul", readers[0].inputs[0], scales.reciprocal().numpy())
+            for node in readers:
+                node.replace_input_with(0, smooth)
 
 
-def _nodes_of(layers: Iterable[FileLayer]) -> set[str]:
-    return {layer.weight.nodes[0].name for layer in layers}
-
-
-def _norm_before(
-    graph: GraphProto, name: str, users: list[NodeProto], readers: set[str]
-) -> NodeProto | None:
-    is_private = all(node.name in readers or node.op_type == "Shape" for node in users)
-    if not (readers and is_private) or any(each.name == name for each in graph.output):
-        return None
-    vectors = {each.name for each in graph.initializer if len(each.dims) == 1}
-    norms = (node for node in graph.node if node.op_type == "LayerNormalization")
-    return next((x for x in norms if x.output[0] == name and vectors >= {*x.input[1:]}), None)
+def _norm_before(readers: list[ir.Node]) -> ir.Node | None:
+    value = readers[0].inputs[0]
+    is_private = all(node in readers or node.op_type == "Shape" for node in value.consumers())
+    vectors = operands(value, "LayerNormalization")[1:]
+    is_scalable = vectors and all(len(stored_shape(each)) == 1 for each in vectors)
+    return value.producer() if is_private and is_scalable and not value.is_graph_output() else None
 
 
 def _candidate_scales(ends: Tensor, layers: list[FileLayer]) -> list[Tensor]:

@@ -4,13 +4,15 @@ Constant folding gives the output layer a transposed copy of the table. Here the
 from that copy instead, by nodes that the runtime folds when it opens the file.
 """
 
-import numpy as np
-import onnx
-import torch
-from onnx import GraphProto
+from collections.abc import Mapping
 
-from secateurs._runtimes.onnxruntime.quantize.graph import ConstantWriter, Weight
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from secateurs._runtimes.onnxruntime.quantize.editing import GraphWriter, replace_value
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
+from secateurs._runtimes.onnxruntime.quantize.weights import Weight
 
 Ties = dict[FileLayer, list[FileLayer]]
 
@@ -28,23 +30,22 @@ def find_ties(layers: list[FileLayer]) -> Ties:
     return ties
 
 
-def store_once(graph: GraphProto, ties: Ties) -> None:
+def store_once(graph: ir.Graph, ties: Ties) -> None:
     """Compute each tied table that the file still stores from its layer's float or int8 weight."""
-    write, stored = ConstantWriter(graph, "tied"), {each.name for each in graph.initializer}
+    write, stored = GraphWriter(graph, "tied"), graph.initializers
     for layer, tables in ties.items():
         for table in (each.weight for each in tables if each.weight.name in stored):
             rows = write(
                 "Transpose", _in_float(write, layer.weight, stored), perm=layer.weight.axes
             )
-            write("Reshape", rows, list(table.values.shape), output=table.name)
-    write.finish()
+            replace_value(stored[table.name], write("Reshape", rows, list(table.values.shape)))
 
 
-def _in_float(write: ConstantWriter, weight: Weight, stored: set[str]) -> str:
-    """Dequantize a weight from the tensors that ONNX Runtime's quantizer left, if it took it."""
-    if (codes := f"{weight.name}_quantized") not in stored:
-        return weight.name
+def _in_float(write: GraphWriter, weight: Weight, stored: Mapping[str, ir.Value]) -> ir.Value:
+    """Both int8 quantizers give a weight's codes and scales these names."""
+    if not (codes := stored.get(f"{weight.name}_quantized")):
+        return stored[weight.name]
     per_output = np.where(np.arange(weight.values.ndim) == weight.axes[0], -1, 1).tolist()
-    scales = write("Reshape", f"{weight.name}_scale", per_output)
+    scales = write("Reshape", stored[f"{weight.name}_scale"], per_output)
     # The runtime would run a DequantizeLinear in every call.
-    return write("Mul", write("Cast", codes, to=onnx.TensorProto.FLOAT), scales)
+    return write("Mul", write("Cast", codes, to=ir.DataType.FLOAT.value), scales)

@@ -55,8 +55,9 @@ def _draw_frontier(row: dict) -> None:
 
 def _draw_pruning() -> None:
     points = _points()
-    figure, legend = Figure((10, 3.4), layout="constrained"), {}
-    for model, axes in zip(_MODELS, figure.subplots(1, len(_MODELS)), strict=True):
+    models = [x for x in _MODELS if any(name == x and "original" in row for name, _, row in points)]
+    figure, legend = Figure((4 + 2 * len(models), 3.8), layout="constrained"), {}
+    for model, axes in zip(models, figure.subplots(1, len(models), squeeze=False)[0], strict=True):
         own = [(tool, row) for name, tool, row in points if name == model]
         for tool in dict.fromkeys([*_STYLES, *(tool for tool, _ in own)]):
             rows = [row for name, row in own if name == tool]
@@ -75,5 +76,5 @@ def _draw_pruning() -> None:
         axes.set(title=model, xlabel="Measured speed-up")
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("Test accuracy (%)")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(ROOT / "docs/accuracy.png", dpi=110)

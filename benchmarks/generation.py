@@ -54,11 +54,12 @@ def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Pat
     start = time.perf_counter()
     if isinstance(tool, dict):
         held_out = {"eval_data": data[:1], "tokenizer": tokenizer, "target": target}
+        budget, given, route = _budget(tool), model, ""
+        if budget.pop("from_file", False):
+            given, held_out["tokenizer"], route = original / "model.gguf", None, "From GGUF: "
         with watching_memory() as figures:
-            result = closest(
-                partial(sec.shrink, model, data, methods="auto", **_budget(tool), **held_out)
-            )
-        figures["chose"] = _chosen(result.report.to_dict())
+            result = closest(partial(sec.shrink, given, data, **budget, **held_out))
+        figures["chose"] = route + _chosen(result.report.to_dict())
         result.save(folder)
     else:
         figures = {}

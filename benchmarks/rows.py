@@ -132,6 +132,7 @@ SIMULATION = {
 GENERATION = {
     "135M IQ4_XS": ("SmolLM2-135M", "llama.cpp", "IQ4_XS"),
     "135M size_mb=91": ("SmolLM2-135M", "llama.cpp", {"size_mb": 91}),
+    "135M from GGUF": ("SmolLM2-135M", "llama.cpp", {"size_mb": 91, "from_file": True}),
     "135M Q4_K_M": ("SmolLM2-135M", "llama.cpp", "Q4_K_M"),
     "135M size_mb=105.5": ("SmolLM2-135M", "llama.cpp", {"size_mb": 105.5}),
     "360M genai": ("SmolLM2-360M", "onnxruntime", "onnxruntime-genai"),

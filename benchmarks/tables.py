@@ -150,7 +150,7 @@ def _generation(rows: Rows) -> Table:
     for name, row in _in_order(rows, defined.GENERATION):
         model, runtime, tool = defined.GENERATION[name]
         if isinstance(tool, dict):
-            ((budget, amount),) = tool.items()
+            budget, amount = next(iter(tool.items()))
             asked = f"{amount[0]} times that row's" if isinstance(amount, tuple) else amount
             tool = f"**secateurs**, `{budget}` {asked}"
         if "word_errors" in row:

@@ -109,8 +109,8 @@ def test_uneven_widths_heads_and_a_removed_block(target):
 
 @BOTH
 def test_every_type_computes_what_its_rounded_weights_do(target):
-    model = lm.decoder(width=256, intermediate_size=256)
     form, rounded = open_generating_runtime(target), {}
+    model = lm.decoder(width=256, blocks=max(2, -(-len(form.types) // 7)), intermediate_size=256)
     layers = {key: module for module, key in weight_keys(model).items()}
     for number, (key, layer) in enumerate(layers.items()):
         rounded[key] = to_nearest(
@@ -120,7 +120,7 @@ def test_every_type_computes_what_its_rounded_weights_do(target):
     assert {each.type for each in rounded.values()} == {*form.types}
     files = written(model, target, rounded.get)
     assert error_of(files, model) < 0.04  # from rounding the activations to 8 bits
-    stored = sum(each.codes.numel() * each.type.bits / 8 for each in rounded.values())
+    stored = sum(each.values().numel() * each.type.bits / 8 for each in rounded.values())
     assert files.size - stored < 80_000  # which a second copy of the tied table would exceed
 
 

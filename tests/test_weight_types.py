@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from secateurs._fit.rounding import compensation, with_compensation
+from secateurs._fit.rounding import compensation, held_out_damping, with_compensation
 from secateurs._fit.weight_types import Rounded, WeightType, to_nearest
-from secateurs._runtimes.llamacpp.packing import TYPES, packed
+from secateurs._runtimes.llamacpp.packing import TYPES as GGUF_TYPES
+from secateurs._runtimes.llamacpp.packing import packed
 from secateurs._runtimes.onnxruntime.cached.weights import TYPES as ONNX_TYPES
+
+CODEBOOKS, TYPES = (tuple(x for x in GGUF_TYPES if bool(x.codec) == has) for has in (True, False))
 
 
 def named(types):
@@ -50,6 +53,25 @@ def test_compensation_lowers_the_error_of_the_outputs(kind):
     )
     nearest, compensated = (((each.values() - matrix) @ inputs.T).norm() for each in both)
     assert compensated < 0.7 * nearest
+
+
+@named(CODEBOOKS)
+def test_a_codebook_has_its_bits_and_gains_from_compensation_between_its_tiles(kind):
+    inputs, matrix = correlated_inputs(1024), torch.randn(16, 1024)
+    gram = inputs.T @ inputs
+    nearest = to_nearest(matrix, kind, gram.diagonal())
+    compensated = with_compensation(matrix, kind, compensation(gram, kind.tile, 0.01))
+    assert packed(compensated).numel() * 8 == kind.bits * matrix.numel()
+    assert (nearest.values() - matrix).norm() < 2 / 2**kind.bits * matrix.norm()
+    errors = [((each.values() - matrix) @ inputs.T).norm() for each in (nearest, compensated)]
+    assert errors[1] < 0.7 * errors[0]
+
+
+def test_the_damping_grows_as_the_rows_get_fewer():
+    rows = correlated_inputs(128) + torch.randn(2048, 128)
+    held_out = rows[1024:].T @ rows[1024:]
+    many, few = (held_out_damping(rows[:n].T @ rows[:n], held_out) for n in (1024, 48))
+    assert many < 0.2 < few
 
 
 @named(TYPES[:6] + ONNX_TYPES[:1])

@@ -11,11 +11,11 @@ from torch import nn
 from secateurs._api.exploring import Destination, run_explore
 from secateurs._api.frontier import Frontier
 from secateurs._api.job import Options
+from secateurs._api.stored_job import opened
 from secateurs._audit.own_metric import MetricFunction
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._errors import SecateursError, option
-from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.protection import Protect
 from secateurs._runtimes.target import Target
 from secateurs._search.budget import Budget, WholeFrontier
@@ -55,7 +55,7 @@ def explore(
     Ctrl-C ends the search, which then returns the results that are finished, with a warning.
 
     Args:
-        model: Any module, or the path of an ONNX file. It is not changed.
+        model: Any module, or the path of an ONNX or a GGUF file. It is not changed.
         data: As in `shrink`.
         minutes: The time that the call may take. At most twelve results are made.
         methods: As in `shrink`.
@@ -90,7 +90,7 @@ def explore(
             "explore takes no budget, since it shows the whole trade-off. "
             f"Pass {option(name, value)} to the frontier's pick, or to shrink."
         )
-    frontier, was_stopped = run_explore(as_module(model), data, options, Destination())
+    frontier, was_stopped = run_explore(opened(model), data, options, Destination())
     if was_stopped:
         warnings.warn("explore was stopped, and returns only the finished results.", stacklevel=2)
     return frontier

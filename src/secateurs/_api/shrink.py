@@ -11,6 +11,7 @@ from torch import nn
 from secateurs._api.generator_job import GeneratorJob
 from secateurs._api.job import Job, Options
 from secateurs._api.results import best_result
+from secateurs._api.stored_job import StoredJob, opened
 from secateurs._api.traced_job import TracedJob
 from secateurs._audit.own_metric import MetricFunction
 from secateurs._data.batches import Unpack
@@ -18,11 +19,11 @@ from secateurs._data.calls import Forward
 from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
 from secateurs._errors import BudgetError
-from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.protection import Protect
 from secateurs._methods.edit import STALE_CONFIG
 from secateurs._report.report import figures_of
 from secateurs._report.sentences import ruin
+from secateurs._runtimes.stored import ModelInFile
 from secateurs._runtimes.target import Target
 from secateurs._search.budget import Budget
 from secateurs._search.search import search
@@ -70,7 +71,7 @@ def shrink(
     outputs hardly move, or for a target that generates a file of about the size of Q4_K_M.
 
     Args:
-        model: Any module, or the path of an ONNX file. It is not changed.
+        model: Any module, or the path of an ONNX or a GGUF file. It is not changed.
         data: A `Dataset`, an iterable of batches, a tensor or array of examples, or a tuple
             `(examples, labels)`. Labels are optional, and never choose or repair the cut. Or a
             function of a model that returns such data, which also gets the cut model.
@@ -124,7 +125,7 @@ def shrink(
         UserWarning: Without `max_drop`, the result has surely lost over 10 points, or the like.
     """
     options = Options.of(locals(), Budget(speedup, latency_ms, macs, params, size_mb, max_drop))
-    result = run_shrink(as_module(model), data, options)
+    result = run_shrink(opened(model), data, options)
     figures = figures_of(result.report)
     for message in (ruin(figures), STALE_CONFIG * (STALE_CONFIG in figures.notes)):
         if message:
@@ -155,6 +156,8 @@ def read_job(model: nn.Module, data: Any, options: Options) -> Job:
     generates = options.target is not None and options.target.new_tokens
     options = _for_pipeline(model, options) if is_pipeline(model) else options
     with isolated(options.seed):
+        if isinstance(model, ModelInFile):
+            return StoredJob(model, data, options)
         return GeneratorJob(model, data, options) if generates else TracedJob(model, data, options)
 
 

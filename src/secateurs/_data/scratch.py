@@ -58,3 +58,11 @@ def temporary_folder_error(error: BaseException) -> SecateursError:
         f"A file could not be written ({summarise(error)}). secateurs keeps its temporary files "
         f"in '{folder}'. Free some space there, or set TMPDIR to a folder with more room."
     )
+
+
+def require_disk(needed: float) -> None:
+    if (free := shutil.disk_usage(folder := tempfile.gettempdir()).free) < needed:
+        raise SecateursError(
+            f"This job needs about {needed / 1e9:.3g} GB of temporary files, but '{folder}' has "
+            f"{free / 1e9:.3g} GB free. Free some space, or set TMPDIR to a folder with more room."
+        )

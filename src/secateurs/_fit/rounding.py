@@ -4,6 +4,7 @@ GPTQ (Frantar et al., 2023) rounds column by column, and lets the remaining colu
 error. It needs the Gram matrix of the layer's inputs. SQuant (Guo et al., 2022) needs no data.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,8 @@ from secateurs._fit.moments import column_scales, damped_cholesky
 from secateurs._fit.precision import exact_products
 from secateurs._fit.weight_types import Rounded, Scales, WeightType, fit_scales, in_steps, inverse
 
-_COLUMNS_AT_ONCE = 64
+_COLUMNS_AT_ONCE, _PROBES = 64, 256
+_DAMPINGS = (0.03, 0.1, 0.3, 1.0, 3.0)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,29 @@ def compensation(gram: Tensor, tile: int, damping: float) -> Compensation:
 
 
 @exact_products()
+def held_out_damping(fitted: Tensor, held_out: Tensor) -> float:
+    """Return the damping with which rounding for one Gram matrix errs least by the other.
+
+    Rounding errors are taken as noise, which the compensation then passes on.
+    """
+    scales, order = column_scales(fitted.diagonal()).sort()
+    fitted, held_out = (
+        x[order[:, None], order] / scales / scales[:, None] for x in (fitted, held_out)
+    )
+    noise = torch.randn(_PROBES, len(scales), generator=torch.Generator().manual_seed(0)) * scales
+    best, least = _DAMPINGS[len(_DAMPINGS) // 2], math.inf
+    for damping in _DAMPINGS if held_out.any() else ():
+        lower = damped_cholesky(fitted, damping)
+        errors = torch.linalg.solve_triangular(
+            lower, noise * lower.diagonal(), upper=False, left=False
+        )
+        if not (loss := float((errors @ held_out * errors).sum())) < least:
+            break
+        best, least = damping, loss
+    return best
+
+
+@exact_products()
 def with_compensation(matrix: Tensor, kind: WeightType, how: Compensation) -> Rounded:
     """Round by GPTQ. `how` must have been made for the type's tile.
 
@@ -55,6 +80,8 @@ def with_compensation(matrix: Tensor, kind: WeightType, how: Compensation) -> Ro
     errors of the tiles before it.
     """
     work = matrix.mT[..., how.order, :].contiguous()  # A finished row holds its error.
+    if kind.codec:
+        return _encoded_by_tiles(work, kind, how)
     levels, scales = torch.empty_like(work), {}
     for start in range(0, len(how.order), kind.tile):
         tile = slice(start, start + kind.tile)
@@ -71,6 +98,20 @@ def with_compensation(matrix: Tensor, kind: WeightType, how: Compensation) -> Ro
     codes = kind.codes_of(levels)[..., how.order.argsort(), :].mT.contiguous()
     parts = zip(*(scales[first] for first in sorted(scales)), strict=True)
     return Rounded(kind, codes, Scales(*(torch.cat(each, -1) for each in parts)))
+
+
+def _encoded_by_tiles(work: Tensor, kind: WeightType, how: Compensation) -> Rounded:
+    """A codec takes a whole tile at once, so errors are made up for only between the tiles."""
+    assert kind.codec
+    stored = {}
+    for start in range(0, len(how.order), kind.tile):
+        tile = slice(start, start + kind.tile)
+        columns, places = how.order[tile].sort()
+        wanted = work[tile] + how.transfer[tile, :start] @ work[:start]
+        importance = how.importance[how.order[tile]] @ how.transfer[tile, tile].square()
+        stored[int(columns[0])] = codes = kind.codec.encode(wanted[places].T, importance[places])
+        work[tile] -= kind.codec.decode(codes).T[places.argsort()]
+    return Rounded.encoded(kind, torch.cat([stored[first] for first in sorted(stored)], 1))
 
 
 def _round_tile(

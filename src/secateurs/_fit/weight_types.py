@@ -10,7 +10,7 @@ has everything that belongs to it.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,15 @@ from torch import Tensor
 
 _STRETCHES = (0.9, 0.94, 0.97, 1.0, 1.03, 1.07, 1.12, 1.2)  # of a block, over the levels' range
 _FINE_LEVELS = 64  # With more, no weight is clipped.
+
+
+class Codec(Protocol):
+    """A runtime's own quantizer, for a type that has a codebook in place of levels."""
+
+    def encode(self, matrix: Tensor, importance: Tensor) -> Tensor:
+        """Return the bytes of each row."""
+
+    def decode(self, stored: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class WeightType:
     superblock: int = 0
     scale_range: tuple[int, int] = (0, 0)
     is_fitted: bool = True  # If not, the largest weight sets the step, which stays in float32.
+    codec: Codec | None = None
 
     @property
     def tile(self) -> int:
@@ -88,10 +98,16 @@ class Rounded:
     """A matrix that is rounded to a type."""
 
     type: WeightType
-    codes: Tensor  # each weight's index in the type's levels, as bytes
+    codes: Tensor  # each weight's index in the type's levels, or what its codec has encoded
     scales: Scales
 
+    @staticmethod
+    def encoded(kind: WeightType, stored: Tensor) -> "Rounded":
+        return Rounded(kind, stored, Scales(*torch.empty(4, len(stored), 0)))
+
     def values(self) -> Tensor:
+        if self.type.codec:
+            return self.type.codec.decode(self.codes)
         table, codes = torch.tensor(self.type.levels).float(), self.type.in_blocks(self.codes)
         levels = table.index_select(0, codes.flatten().int()).view(codes.shape)
         step, offset = (each[..., None] for each in self.scales.by_block())
@@ -114,6 +130,8 @@ class Rounded:
 
 def to_nearest(matrix: Tensor, kind: WeightType, importance: Tensor) -> Rounded:
     """Round each weight on its own. `importance` weights the columns' squared errors."""
+    if kind.codec:
+        return Rounded.encoded(kind, kind.codec.encode(matrix, importance))
     scales = fit_scales(matrix, kind, importance)
     return Rounded(kind, kind.codes_of(kind.nearest_levels(in_steps(matrix, kind, scales))), scales)
 

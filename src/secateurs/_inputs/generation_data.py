@@ -11,7 +11,6 @@ import torch
 from secateurs._audit.generation import MOST_TOKENS
 from secateurs._clock import Clock
 from secateurs._data.decoders import Passage, has_encoder
-from secateurs._data.models import count_parameters
 from secateurs._errors import SecateursError, option, option_name
 from secateurs._fit.precision import rounded_products
 from secateurs._inputs.passages import (
@@ -62,21 +61,22 @@ def reader_for(tokens: TokenSettings, model: Any, target: Target) -> PassageRead
     )
 
 
-def token_limit(model: Any, max_examples: int, clock: Clock) -> int:
+def token_limit(parameters: int, max_examples: int, clock: Clock) -> int:
     """Return how many tokens calibrate. With a time limit, as many as a timed product allows."""
     most = max(_TOKENS_EACH_EXAMPLE * max_examples, _LEAST_TOKENS)
     if not clock.is_limited:
         return most
     return max(
-        min(most, int(_SHARE_OF_THE_TIME * clock.left / seconds_each_token(model))), _LEAST_TOKENS
+        min(most, int(_SHARE_OF_THE_TIME * clock.left / seconds_each_token(parameters))),
+        _LEAST_TOKENS,
     )
 
 
-def seconds_each_token(model: Any) -> float:
+def seconds_each_token(parameters: int) -> float:
     rows, matrix = torch.ones(256, 1024), torch.ones(1024, 1024)
     with rounded_products(math.inf):
         seconds = min(time_in_sequence([lambda: rows @ matrix])[0]) / 1e3
-    return _WORK_EACH_TOKEN * count_parameters(model) * seconds / (256 * 1024**2) / _EFFICIENCY
+    return _WORK_EACH_TOKEN * parameters * seconds / (256 * 1024**2) / _EFFICIENCY
 
 
 def split_data(
@@ -117,7 +117,7 @@ def split_data(
         notes.append("data was too small to set any aside, so these texts also chose the result.")
     calibration = take(rest, tokens, most)
     if warning := warning_if_short(calibration, target.prompt_tokens + (target.new_tokens or 0)):
-        warnings.warn(warning, stacklevel=6)
+        warnings.warn(warning, stacklevel=7)
         notes.append(warning)
     first = take(iter(calibration), min(_SENSITIVITY_TOKENS, max(tokens // 4, _LEAST_TOKENS)))
     return Split(calibration, first, validation or calibration, held_out, origin, (*notes,))

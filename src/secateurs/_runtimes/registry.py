@@ -11,6 +11,7 @@ from secateurs._errors import SecateursError, option
 from secateurs._runtimes.generation import GeneratorRuntime
 from secateurs._runtimes.onnxruntime.profile import ProfileRuntime
 from secateurs._runtimes.protocol import DeclaredInput, FileModule, ModuleRuntime, Runtime
+from secateurs._runtimes.stored import RewritingRuntime
 from secateurs._runtimes.target import GENERATING_RUNTIMES, NEW_TOKENS, RUNTIMES, Target
 
 
@@ -22,6 +23,20 @@ def open_runtime(target: Target) -> ModuleRuntime:
 
 def open_generating_runtime(target: Target) -> GeneratorRuntime:
     return resolve_name(GENERATING_RUNTIMES[target.runtime])(target)
+
+
+def rewriting_runtime_of(file: Path) -> str | None:
+    """Return the runtime that can shrink this file without a module."""
+    owner = _owner(file, GENERATING_RUNTIMES)
+    can_rewrite = owner and issubclass(resolve_name(GENERATING_RUNTIMES[owner]), RewritingRuntime)
+    return owner if can_rewrite else None
+
+
+def open_rewriting_runtime(file: Path, target: Target) -> RewritingRuntime:
+    own = rewriting_runtime_of(file) or ""
+    if target.runtime not in (own, Target.runtime):
+        raise SecateursError(f"'{file}' runs only with {option('runtime', own)}.")
+    return resolve_name(GENERATING_RUNTIMES[own])(replace(target, runtime=own))
 
 
 def file_names() -> list[tuple[str, ...]]:

@@ -13,6 +13,7 @@ from secateurs._errors import summarise
 from secateurs._report.report import Report, figures_of
 from secateurs._report.sentences import outcome
 from secateurs._runtimes.saving import Usage
+from secateurs._runtimes.stored import ModelInFile
 from secateurs._store.libraries import pretrained_part
 
 README = "README.md"
@@ -57,7 +58,7 @@ def _name_of(model: nn.Module) -> str:
         name = Path(name).resolve().name
     if isinstance(timm := getattr(model, "pretrained_cfg", None), dict):
         name = ".".join(filter(None, map(timm.get, ("architecture", "tag"))))
-    if hasattr(model, "onnx_interface"):
+    if hasattr(model, "onnx_interface") or isinstance(model, ModelInFile):
         name = Path(str(model.file)).name
     return re.sub(r"[`\s]+", " ", name) or type(model).__name__
 

@@ -21,6 +21,7 @@ from secateurs._report.report import Report, figures_of, with_note, without_meas
 from secateurs._runtimes.protocol import Artifact
 from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.saving import SaveOptions, Usage
+from secateurs._runtimes.stored import ModelInFile
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.workload import Workload
 from secateurs._store import folder, plan_file
@@ -43,7 +44,8 @@ class Result:
     """A smaller model, with what was cut and what that cost.
 
     Attributes:
-        model: An instance of the original's class, in eval mode, with smaller tensors.
+        model: An instance of the original's class, in eval mode, with smaller tensors. For a GGUF
+            file it is None.
         plan: What was taken out.
         report: The figures before and after.
         tokenizer: The one that was given, if any. After "vocabulary", it avoids dropped tokens.
@@ -58,12 +60,17 @@ class Result:
         tokenizer: Any = None,
     ) -> None:
         plan_file.attach(model, plan)
-        self.model, self.plan, self.report, self.tokenizer = model, plan, report, tokenizer
+        self.model: Any = None if isinstance(model, ModelInFile) else model
+        self.plan, self.report, self.tokenizer = plan, report, tokenizer
         self._artifact = replace(artifact, model=model)
         self._measured_weights, self._is_saved_elsewhere = weights_checksum(model), False
 
+    @property
+    def _module(self) -> nn.Module:
+        return self._artifact.model if self.model is None else self.model
+
     def __repr__(self) -> str:
-        return f"Result({type(self.model).__name__}, {self.plan!r})\n{self.report!r}"
+        return f"Result({type(self._module).__name__}, {self.plan!r})\n{self.report!r}"
 
     def save(
         self,
@@ -98,7 +105,7 @@ class Result:
             opset: The version of ONNX's operators, if not the exporter's own.
             metadata: Entries for the file's metadata. Each value is written as its `str`.
         """
-        call = None if inputs is None else as_call(inputs, self.model, forward)
+        call = None if inputs is None else as_call(inputs, self._module, forward)
         if call is None and forward is not None:
             call = replace(self._artifact.call, forward=forward)
         metadata = {} if metadata is None else metadata
@@ -123,12 +130,12 @@ def save_with(
     """Save the result together with the files that `add_files` writes into a given folder."""
     if result._is_saved_elsewhere:
         return
-    if not fits_result(result.plan, result.model):
+    if not fits_result(result.plan, result._module):
         raise SecateursError(
             "The model's layers have changed since the cut, so its plan could not rebuild it. "
             "Change the original's layers first, and then cut it."
         )
-    if deploy_only:
+    if deploy_only := deploy_only or result.model is None:
         require_deployed_file(result._artifact.target)
     problems: list[str] = []
     with isolated():
@@ -153,7 +160,7 @@ def require_deployed_file(target: Target) -> None:
 
 def _write(result: Result, staging: Path, options: SaveOptions, deploy_only: bool) -> list[str]:
     """Write the result's files, and return the warnings for the user."""
-    model, artifact = result.model, replace(result._artifact, model=result.model)
+    model, artifact = result._module, replace(result._artifact, model=result._module)
     tokenizer = result.tokenizer or pipeline_tokenizer(model)
     write_library_files(model, result.plan, tokenizer, staging, not deploy_only)
     (staging / folder.PLAN).write_text(plan_file.to_json(result.plan), encoding="utf-8")

@@ -12,6 +12,7 @@ from torch import nn
 from secateurs._data.scratch import Scratch
 from secateurs._report.report import Report, figures_of
 from secateurs._runtimes.protocol import Artifact
+from secateurs._runtimes.stored import ModelInFile
 from secateurs._store import folder, plan_file
 from secateurs._store.file_list import require_whole
 from secateurs._store.load import rebuilt
@@ -57,7 +58,8 @@ class StoredResult(Result):
     def _opened(self) -> Result:
         require_whole(self._path)
         original, tokenizer = self._origin.original, self._origin.tokenizer
-        model = rebuilt(self._path, original.model, plan_file.attached(original.model))
+        if not isinstance(model := original.model, ModelInFile):
+            model = rebuilt(self._path, model, plan_file.attached(model))
         self._origin.place(model)
         used = figures_of(self.report).compression
         artifact = original.saved_in(self._path, model, bool(used and used.quantization))

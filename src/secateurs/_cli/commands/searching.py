@@ -17,12 +17,14 @@ from secateurs._clock import Clock
 from secateurs._errors import SecateursError
 from secateurs._inputs.examples.opening import open_examples, require_applicable
 from secateurs._inputs.generation_files import read_for_generation
-from secateurs._inputs.models import open_module
+from secateurs._inputs.models import open_models, open_module
 from secateurs._inputs.models.preprocessing import Preprocessing, save_preprocessing
 from secateurs._inputs.models.source_files import copy_source_files, source_files
 from secateurs._inputs.task_files import as_data, for_calibration, task_arguments
 from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
+from secateurs._runtimes.registry import rewriting_runtime_of
+from secateurs._runtimes.stored import ModelInFile
 from secateurs._runtimes.target import Target
 from secateurs._search.budget import Budget
 from secateurs._store import folder
@@ -75,9 +77,14 @@ def _read_inputs(
 ) -> tuple[nn.Module, Any, Options, Preprocessing]:
     progress = options.progress
     progress.say("Loading the model and the data")
-    model, models = open_module(given.model, reading := read_options(given))
+    if is_stored := rewriting_runtime_of(Path(given.model)):
+        models = open_models([given.model], reading := read_options(given, [given.model]))
+        model: nn.Module = ModelInFile(Path(given.model))
+        models = replace(models, preprocessing=Preprocessing())  # The file has its own tokenizer.
+    else:
+        model, models = open_module(given.model, reading := read_options(given))
     if reading.generates:
-        if (tokenizer := models.preprocessing.processor) is None:
+        if (tokenizer := models.preprocessing.processor) is None and not is_stored:
             raise SecateursError(
                 "Generation needs the model's tokenizer, so name the model with hf:."
             )

@@ -14,9 +14,10 @@ from torch import Tensor
 from secateurs._data.decoders import Passage, in_float32, matrix_of
 from secateurs._data.spool import Spool
 from secateurs._fit.decoder.stack import Context, Stack, linear_layers, watching
-from secateurs._fit.moments import Gram, column_scales, damped_cholesky, damping_for
+from secateurs._fit.decoder.type_losses import factored, type_losses
+from secateurs._fit.moments import Gram, damped_cholesky, damping_for
 from secateurs._fit.precision import exact_products
-from secateurs._fit.weight_types import WeightType, to_nearest
+from secateurs._fit.weight_types import WeightType
 from secateurs._progress import Progress
 
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 24, 256
@@ -147,9 +148,9 @@ def _add_block(
     shape = stack.shapes[number]
     for name, own in moments.items():
         matrix, gram = matrix_of(stack.blocks[number].get_submodule(name)), own.gram(tokens)
-        factor = _factored(gram, damping_for(len(gram), own.count))
+        factor = factored(gram, damping_for(len(gram), own.count))
         rows = own.outputs / own.outputs.sum().clamp_min(1e-30)
-        found.losses[stack.key(number, name)] = _type_losses(
+        found.losses[stack.key(number, name)] = type_losses(
             matrix, rows, factor, types, _SAMPLED_ROWS
         )
         if width_step and shape.producers and name == shape.last:
@@ -176,31 +177,9 @@ def _add_tables(
         matrix = matrix_of(module)
         rows = torch.bincount(ids.clamp(max=len(matrix) - 1), minlength=len(matrix)) / len(ids)
         with exact_products():
-            factor = _factored(grams[key], damping_for(width, len(ids)))
-            found.losses[key] = _type_losses(matrix, rows, factor, types, _SAMPLED_TOKENS)
+            factor = factored(grams[key], damping_for(width, len(ids)))
+            found.losses[key] = type_losses(matrix, rows, factor, types, _SAMPLED_TOKENS)
     found.table_grams = grams
-
-
-def _factored(gram: Tensor, damping: float) -> Tensor:
-    scales = column_scales(gram.diagonal()[None])[0]
-    return damped_cholesky((gram / scales / scales[:, None])[None], damping)[0].mul_(
-        scales[:, None]
-    )
-
-
-def _type_losses(
-    matrix: Tensor, rows: Tensor, factor: Tensor, types: Sequence[WeightType], count: int
-) -> dict[str, float]:
-    """Round a sample of the rows. After compensation, a column's error counts by its pivot."""
-    importance = factor.diagonal().square()
-    sizes = torch.linalg.vector_norm(matrix, dim=1).square().clamp_min(1e-30)
-    chances = (rows * sizes).clamp_min(1e-30)
-    drawn = torch.multinomial(chances, count, replacement=True)
-    sample, losses = matrix[drawn].contiguous(), {}
-    for kind in (each for each in types if matrix.shape[1] % each.tile == 0):
-        errors = (to_nearest(sample, kind, importance).values() - sample).square() @ importance
-        losses[kind.name] = float((errors / sizes[drawn]).mean() * chances.sum())
-    return losses
 
 
 def _width_curve(matrix: Tensor, factor: Tensor, step: int) -> tuple[list[int], dict[int, float]]:

@@ -156,23 +156,23 @@ class Decisions:
         found, numbers = self._found, {key: n for n, key in enumerate(self._shapes)}
         for key, types in self._types.items():
             losses = {n: found.losses.get(key, {}).get(x.name, 0) for n, x in enumerate(types, 1)}
-            yield Variable(key, "quantize", _curve(losses))
+            yield Variable(key, "quantize", kl_curve(losses))
         for key in dict.fromkeys(self._width_keys.values()):
             own = [found.width_losses[n] for n, each in self._width_keys.items() if each == key]
             widths = set(own[0]).intersection(*own)
             numbers[key] = len(numbers)
             yield Variable(
-                key, "prune", _curve({w: _CUT_ERROR * sum(x[w] for x in own) for w in widths})
+                key, "prune", kl_curve({w: _CUT_ERROR * sum(x[w] for x in own) for w in widths})
             )
         for block in self._removable():
             inner = [numbers[key] for key, n in self._block_of.items() if n == block]
             inner += [numbers[key]] if (key := f"width/{block}") in numbers else []
             losses = {0: _CUT_ERROR * found.removal_losses[block], 1: 0}
-            yield Variable(f"block/{block}", "prune", _curve(losses, tuple(inner)))
+            yield Variable(f"block/{block}", "prune", kl_curve(losses, tuple(inner)))
         if smaller := self._allowed.vocabularies:
             losses = {len(kept.ids): loss for kept, loss in smaller}
             losses[len(matrix_of(self._stack.table))] = 0
-            yield Variable(_VOCABULARY, _VOCABULARY, _curve(losses))
+            yield Variable(_VOCABULARY, _VOCABULARY, kl_curve(losses))
 
     def _removable(self) -> list[int]:
         """The first block stays, and so does the half that matters more."""
@@ -183,7 +183,7 @@ class Decisions:
         return blocks[: len(blocks) // 2] if self._allowed.removes_blocks else []
 
 
-def _curve(kl_by_option: Mapping[int, float], inner: tuple[int, ...] = ()) -> LossCurve:
+def kl_curve(kl_by_option: Mapping[int, float], inner: tuple[int, ...] = ()) -> LossCurve:
     """The search's loss for a language model is twice the KL divergence."""
     options = sorted(kl_by_option)
     return LossCurve(

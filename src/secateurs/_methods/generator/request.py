@@ -1,7 +1,7 @@
 """What `methods=` and the budget mean for a model that generates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from secateurs._data.decoders import matrix_of
@@ -47,19 +47,22 @@ class GeneratorMethods:
     def prunes(self) -> bool:
         return bool(self.names & {AUTO, "prune"}) and not (self.uniform or self.asked.is_empty)
 
-    def budget(self, stack: Stack, float_size: int, float_bits: float) -> Budget:
-        """Return the user's, or without one about the size of Q4_K_M."""
+    def budget(self, size: int, width: int, weights: Mapping[float, int]) -> Budget:
+        """Return the user's, or about the size of Q4_K_M. `weights` counts them by their bits."""
         if not self.asked.is_empty:
             return self.asked
-        has_k_types = matrix_of(stack.table).shape[1] % _K_TILE == 0
-        bits = _Q4_K_M_BITS if has_k_types else _Q4_K_M_FALLBACK_BITS
-        weights = sum({key: matrix_of(x).numel() for x, key in stack.keys.items()}.values())
-        return Budget(size_mb=(float_size - weights * (float_bits - bits) / 8) / 1e6)
+        wanted = _Q4_K_M_FALLBACK_BITS if width % _K_TILE else _Q4_K_M_BITS
+        saved = sum(count * max(bits - wanted, 0) / 8 for bits, count in weights.items())
+        return Budget(size_mb=(size - saved) / 1e6)
 
-    def types(self, offered: Sequence[WeightType]) -> list[WeightType]:
-        """The name "int8" stands for the 8-bit types, and "int4" for all of them."""
+    def types(self, offered: Sequence[WeightType], parameters: int) -> list[WeightType]:
+        """The name "int8" stands for the 8-bit types, and "int4" for all of them.
+
+        Codebooks are slow to search and to decode, so only a tight size budget gets them.
+        """
+        is_tight = (self.asked.size_mb or math.inf) < parameters * _SMALL_BITS / 8e6
         if "int4" in self.names or (AUTO in self.names and self.asked.costs & {TIME, SIZE}):
-            return [*offered]
+            return [each for each in offered if is_tight or not each.codec]
         return [each for each in offered if each.bits >= 8 and "int8" in self.names]
 
     def width_step(self, stack: Stack, types: list[WeightType]) -> int | None:

@@ -4,6 +4,7 @@ Two streams of hidden states go through the blocks: the original's, and that of 
 so far. Each block's last layer is refitted to bring the second back to the first.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -17,11 +18,11 @@ from secateurs._data.models import count_parameters, throwaway
 from secateurs._data.spool import Spool
 from secateurs._fit.decoder.sensitivity import Sensitivity
 from secateurs._fit.decoder.stack import Context, Stack, linear_layers, narrowing, watching
-from secateurs._fit.moments import Gram, damping_for
+from secateurs._fit.moments import Gram
 from secateurs._fit.precision import rounded_products
 from secateurs._fit.repair.refit import is_for_validation
 from secateurs._fit.repair.ridge import Fold, best_fit
-from secateurs._fit.rounding import Compensation, compensation, with_compensation
+from secateurs._fit.rounding import Compensation, compensation, held_out_damping, with_compensation
 from secateurs._fit.weight_types import Rounded, Scales, WeightType, to_nearest
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._methods.generator.decisions import DecoderEdit
@@ -30,6 +31,7 @@ from secateurs._progress import Progress
 from secateurs._store.workdir import Workdir
 
 _TABLE_ROWS_AT_ONCE = 16384
+_MANY_PASSAGES = 8
 
 
 @dataclass
@@ -173,7 +175,8 @@ class Rounder:
         known: dict[tuple[str, int], Compensation] = {}
         for name, kind in early.items():
             if (key := (shape.inputs[name], kind.tile)) not in known:
-                known = {key: self._compensation(grams[key[0]].total()[0], kind)}
+                fitted, held_out = (each.total()[0] for each in grams[key[0]])
+                known = {key: _compensation(fitted, held_out, kind)}
             rounded[name] = with_compensation(
                 matrix_of(block.get_submodule(name)), kind, known[key]
             )
@@ -190,17 +193,28 @@ class Rounder:
         }
         return {"rounded": packed, "refitted": refitted}
 
-    def _grams(self, number: int, names: set[str], streams: _Streams) -> dict[str, Gram]:
-        """Collect these layers' inputs while the original's stream goes through the block."""
-        block, grams = (
-            self.stack.blocks[number],
-            {name: Gram(may_keep_rows=False) for name in sorted(names)},
-        )
-        layers = {name: linear_layers(block)[name] for name in grams}
-        with watching(layers, lambda name, x, _: grams[name].add(x.flatten(0, -2)[None])):
+    def _grams(self, number: int, names: set[str], streams: _Streams) -> dict[str, list[Gram]]:
+        """Collect these layers' inputs, in two folds, while the original's stream advances."""
+        block = self.stack.blocks[number]
+        grams = {name: [Gram(may_keep_rows=False) for _ in range(2)] for name in sorted(names)}
+        seen = Counter[str]()
+
+        def add(name: str, inputs: Tensor, _: Tensor) -> None:
+            rows = inputs.flatten(0, -2)
+            is_held_out = self._is_held_out(seen[name], len(rows))
+            for fold, own in zip(grams[name], (~is_held_out, is_held_out), strict=True):
+                fold.add(rows[own][None])
+            seen[name] += 1
+
+        with watching({name: linear_layers(block)[name] for name in grams}, add):
             _advance(streams.original, streams.contexts, number, block)
-        self.group.average([strip for each in grams.values() for strip in each.strips()])
+        self.group.average([x for folds in grams.values() for each in folds for x in each.strips()])
         return grams
+
+    def _is_held_out(self, passage: int, tokens: int) -> Tensor:
+        """A text's tokens are alike, so whole texts are held out, unless there are too few."""
+        has_many = len(self.passages) >= _MANY_PASSAGES * self.group.size
+        return is_for_validation(torch.arange(tokens) // (tokens if has_many else 16) + passage)
 
     def _fit_last(
         self, number: int, block: nn.Module, kind: WeightType | None, streams: _Streams
@@ -217,10 +231,8 @@ class Rounder:
             ):
                 # The next norm divides by the size of the state, which at the first token is huge.
                 weight = target[0].square().mean(1).clamp_min(1e-12).reciprocal()
-                stretch = torch.arange(len(weight)) // 16 + n
-                for fold, rows in zip(
-                    folds, (~is_for_validation(stretch), is_for_validation(stretch)), strict=True
-                ):
+                is_held_out = self._is_held_out(n, len(weight))
+                for fold, rows in zip(folds, (~is_held_out, is_held_out), strict=True):
                     fold.add(x[:, rows], (target - output)[:, rows], weight[rows])
             self.group.average(
                 [x for f in folds for x in (*f.gram.strips(), f.cross) if x is not None]
@@ -230,16 +242,17 @@ class Rounder:
             del fit
             rounded = None
             if kind:
-                gram = folds.pop().gram.total().add_(folds.pop().gram.total())[0, :-1, :-1]
-                rounded = with_compensation(matrix, kind, self._compensation(gram, kind))
+                fitted, held_out = (folds.pop(0).gram.total()[0, :-1, :-1] for _ in range(2))
+                rounded = with_compensation(matrix, kind, _compensation(fitted, held_out, kind))
             change = (rounded.values() if rounded else matrix) - before
             for n, x in enumerate(inputs):
                 streams.rounded[n] = streams.rounded[n] + x @ change.T
         return matrix, rounded
 
-    def _compensation(self, gram: Tensor, kind: WeightType) -> Compensation:
-        tokens = sum(len(each.ids) for each in self.passages)
-        return compensation(gram, kind.tile, damping_for(len(gram), tokens))
+
+def _compensation(fitted: Tensor, held_out: Tensor, kind: WeightType) -> Compensation:
+    damping = held_out_damping(fitted, held_out)
+    return compensation(fitted.add_(held_out), kind.tile, damping)
 
 
 def _advance(

@@ -1,10 +1,9 @@
 """The search space of a generator: the types of its matrices and its cuts, made block by block."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import numpy as np
 from torch import nn
 
 from secateurs._audit.generation import score_tokens
@@ -17,18 +16,16 @@ from secateurs._graph.surgery.plan import Plan
 from secateurs._methods.generator.cutting import cut_model
 from secateurs._methods.generator.decisions import Allowed, Decisions, DecoderEdit, per_token_keys
 from secateurs._methods.generator.rounding import RoundedWeights
+from secateurs._methods.generator.type_times import type_times
 from secateurs._methods.vocabulary.pieces import edited_tokenizer
 from secateurs._progress import Progress
 from secateurs._report.figures import Compression, Figures
 from secateurs._runtimes.generation import GeneratorArtifact, Weights
 from secateurs._runtimes.protocol import Artifact
-from secateurs._runtimes.timing import ROUGH
 from secateurs._search.allocator import Config, Problem
 from secateurs._search.budget import MACS, PARAMS, TIME, Budget
 from secateurs._search.space import Candidate
 from secateurs._store.workdir import Workdir
-
-_LEAST_TO_TIME = 0.2  # the share of the weights that a type must suit
 
 
 @dataclass
@@ -126,39 +123,19 @@ class GeneratorSpace:
         return self._written(model, edit, blank)
 
     def _type_times(self) -> dict[str, float]:
-        """The share of the original's time for a token that one weight of each type takes.
-
-        Each type is timed as a whole model, since a few layers would stay in the CPU's cache.
-        """
         per_token, allowed = per_token_keys(self.stack), self._predicted[1]
         shapes = {key: matrix_of(x).shape for x, key in self.stack.keys.items() if key in per_token}
-        total = sum(each.numel() for each in shapes.values())
-        times = {allowed.float_type.name: 1 / total}
-        # The others are timed beside the first, which opens sooner than the original does.
-        base, base_share, base_time, base_types = (
+        return type_times(
             self.original,
-            1.0,
-            1 / total,
-            dict[str, WeightType](),
+            self.original.runtime,
+            lambda types: self._draft(DecoderEdit(types)),
+            shapes,
+            allowed.types,
+            self.progress,
         )
-        in_order = sorted(allowed.types, key=lambda each: (each.tile, -each.bits))
-        for kind in self.progress.over(in_order, "Timing the types"):
-            suited = {key: kind for key, shape in shapes.items() if shape[1] % kind.tile == 0}
-            if (count := sum(shapes[key].numel() for key in suited)) < _LEAST_TO_TIME * total:
-                continue
-            draft = self._draft(DecoderEdit(base_types | suited))
-            share = base_share / self.original.runtime.time(base, draft, ROUGH).speedup
-            times[kind.name] = max(base_time + (share - base_share) / count, 0.02 / total)
-            if not base_types:
-                base, base_share, base_time, base_types = draft, share, times[kind.name], suited
-        timed = [each for each in (*allowed.types, allowed.float_type) if each.name in times]
-        known = np.array(sorted((each.bits, times[each.name]) for each in timed)).T
-        return {x.name: float(np.interp(x.bits, *known)) for x in allowed.types} | times
 
     def _compression(self, edit: DecoderEdit) -> Compression:
-        bits = min((each.bits for each in edit.types.values()), default=None)
         methods = ["prune"] * bool(edit.widths or edit.removed) + ["vocabulary"] * bool(edit.tokens)
-        methods += ["int4" if bits < 8 else "int8"] if bits else []
         changes = []
         if edit.widths:
             ends = sorted({min(edit.widths.values()), max(edit.widths.values())})
@@ -169,10 +146,13 @@ class GeneratorSpace:
         if edit.tokens:
             rows = len(matrix_of(self.stack.table))
             changes.append(f"The vocabulary keeps {len(edit.tokens.ids):,} of {rows:,} tokens.")
-        types = {key: kind.name for key, kind in sorted(edit.types.items())}
-        return Compression(
-            (*methods,),
-            quantization="block-wise" if types else None,
-            changes=(*changes,) or None,
-            weight_types=types or None,
-        )
+        used = types_used(edit.types)
+        return replace(used, methods=(*methods, *used.methods), changes=(*changes,) or None)
+
+
+def types_used(types: Mapping[str, WeightType]) -> Compression:
+    if not types:
+        return Compression()
+    method = "int4" if min(each.bits for each in types.values()) < 8 else "int8"
+    names = {key: kind.name for key, kind in sorted(types.items())}
+    return Compression((method,), quantization="block-wise", weight_types=names)

@@ -44,7 +44,8 @@ def architecture_of(model: Any) -> str:
     if (name := _ARCHITECTURES.get(config.model_type)) is None:
         raise SecateursError(
             f"GGUF is written for the model types {', '.join(_ARCHITECTURES)}, but this one is "
-            f"'{config.model_type}'. {_USE_ONNX}"
+            f"'{config.model_type}'. Shrink its 16-bit GGUF file instead, which works for any "
+            "architecture. llama.cpp's convert_hf_to_gguf.py writes one."
         )
     widths, hidden = _widths(model), model.get_input_embeddings().weight.shape[1]
     is_even, has_all_heads = len({*widths}) == 1, widths[0][0] * _head_size(config) == hidden

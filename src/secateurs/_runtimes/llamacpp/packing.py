@@ -1,12 +1,23 @@
 """GGUF's types of tensors, and the bytes of their blocks."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from secateurs._extras import optional
 from secateurs._fit.weight_types import Rounded, Scales, WeightType
+from secateurs._runtimes.llamacpp.ggml import GgmlCodec
 
+FILE_NAME = "model.gguf"
+_CODEBOOKS = {
+    "IQ2_XXS": 2.0625,
+    "IQ2_XS": 2.3125,
+    "IQ2_S": 2.5625,
+    "IQ3_XXS": 3.0625,
+    "IQ3_S": 3.4375,
+}
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -16,6 +27,7 @@ def _signed(bits: int) -> tuple[int, ...]:
 
 F16 = WeightType("F16", 16)
 TYPES = (
+    *(WeightType(x, bits, superblock=256, codec=GgmlCodec(x)) for x, bits in _CODEBOOKS.items()),
     WeightType("Q2_K", 2.625, tuple(range(4)), 16, "free", 256, (0, 15)),
     WeightType("Q3_K", 3.4375, _signed(3), 16, "none", 256, (-32, 31)),
     WeightType("IQ4_XS", 4.25, _NONLINEAR, 32, "none", 256, (-32, 31)),
@@ -32,8 +44,26 @@ TYPES = (
 )
 
 
+def stored_size(kind: str, count: int) -> int:
+    """Return the bytes of so many weights."""
+    gguf = optional("gguf")
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return count // block * size
+
+
+def file_type(counts: Counter[str]) -> int:
+    """Name a file by the type that holds most of its weights."""
+    most, kinds = (
+        f"MOSTLY_{counts.most_common(1)[0][0]}",
+        optional("gguf").LlamaFileType.__members__,
+    )
+    return kinds.get(most) or kinds.get(f"{most}_M") or kinds["MOSTLY_F16"]
+
+
 def packed(matrix: Rounded) -> Tensor:
     """Return the bytes of each row."""
+    if matrix.type.codec:
+        return matrix.codes.contiguous()
     count = matrix.codes.numel() // matrix.type.tile
     codes = matrix.codes.reshape(count, -1)
     scales = Scales(*(each.reshape(count, -1) for each in matrix.scales))

@@ -1,6 +1,7 @@
 """llama.cpp as a runtime, and the writing of `model.gguf`."""
 
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from secateurs._runtimes.generation import (
     CHAT,
     Generator,
     GeneratorFile,
-    GeneratorRuntime,
     Source,
     TokenSettings,
     Weights,
@@ -23,9 +23,17 @@ from secateurs._runtimes.generation import (
 )
 from secateurs._runtimes.llamacpp import architectures
 from secateurs._runtimes.llamacpp.architectures import FileTensor
-from secateurs._runtimes.llamacpp.packing import F16, TYPES, packed
+from secateurs._runtimes.llamacpp.packing import (
+    F16,
+    FILE_NAME,
+    TYPES,
+    file_type,
+    packed,
+    stored_size,
+)
+from secateurs._runtimes.llamacpp.rewriting import GgufWeights
 from secateurs._runtimes.llamacpp.session import GgufModel, has_amx, open_gguf
-from secateurs._runtimes.llamacpp.trial import require_runnable
+from secateurs._runtimes.llamacpp.trial import parts_of, require_runnable
 from secateurs._runtimes.llamacpp.vocabulary import (
     add_special_tokens,
     add_vocabulary,
@@ -33,10 +41,9 @@ from secateurs._runtimes.llamacpp.vocabulary import (
     pieces_of,
 )
 from secateurs._runtimes.saving import Usage
+from secateurs._runtimes.stored import RewritingRuntime
 from secateurs._runtimes.target import Target
 from secateurs._runtimes.tokenization import chat_templates
-
-FILE_NAME = "model.gguf"
 
 _RUN = """from llama_cpp import Llama
 
@@ -46,9 +53,10 @@ answer = outputs["choices"][0]{text}"""
 _README_CONTEXT, _README_TOKENS = 4096, 128
 # llama-cpp-python does not read the file's sampling settings, and has other names for these.
 _KEYWORDS = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
+_KEYWORDS |= {name: name for name in ("top_p", "min_p", "top_k")}
 
 
-class LlamaCppRuntime(GeneratorRuntime):
+class LlamaCppRuntime(RewritingRuntime):
     file_names, float_type, types = (FILE_NAME,), F16, TYPES
     renumbers_tokens = needs_tokenizer = True
 
@@ -65,6 +73,9 @@ class LlamaCppRuntime(GeneratorRuntime):
     def require_runnable(self, file: Path) -> None:
         require_runnable(file)
 
+    def stored_weights(self, file: Path) -> GgufWeights:
+        return GgufWeights(file, self.target.threads)
+
     def open(self, file: Path, tokens: TokenSettings | None = None) -> GeneratorFile:
         loaded, pieces = GgufModel(file), _pieces(tokens)
         own = loaded.pieces if pieces else []
@@ -79,7 +90,9 @@ class LlamaCppRuntime(GeneratorRuntime):
                 f"'{file}' has another vocabulary than the original, so the two cannot be compared."
             )
         opener = partial(self.generator, file, tokens)
-        return GeneratorFile(opener, file.stat().st_size, loaded.parameters)
+        return GeneratorFile(
+            opener, sum(x.stat().st_size for x in parts_of(file)), loaded.parameters
+        )
 
     def vocabulary(self, file: Path) -> TokenSettings:
         if not (loaded := GgufModel(file)).pieces:
@@ -95,8 +108,11 @@ class LlamaCppRuntime(GeneratorRuntime):
         if "default" in chat_templates(tokens.tokenizer):
             words = "To answer the text `prompt`, through the model's chat template:"
             call, text = f".create_chat_completion({CHAT}", '["message"]["content"]'
-        settings = architectures.sampling_of(model).items()
-        sampling = "".join(f", {_KEYWORDS.get(name, name)}={value}" for name, value in settings)
+        written, sampling = GgufModel(folder / FILE_NAME, only_tokenizer=True), ""
+        for name, keyword in _KEYWORDS.items():
+            with suppress(ValueError):  # Only a number goes into the code.
+                value = written.setting(f"general.sampling.{name}") or ""
+                sampling += f", {keyword}={(int if name == 'top_k' else float)(value)}"
         context = min(tokens.context_length or _README_CONTEXT, _README_CONTEXT)
         most = min(_README_TOKENS, context // 4)  # Past GPT-2's positions, llama.cpp aborts.
         code = _RUN.format(context=context, call=call, most=most, sampling=sampling, text=text)
@@ -153,14 +169,10 @@ class _GgufWriter:
             if each.module is not None:
                 rounded, shape = weights(keys[each.module]), matrix_of(each.module).shape
                 kind = (rounded.type if rounded else F16).name
-            block, size = gguf.GGML_QUANT_SIZES[stored := gguf.GGMLQuantizationType[kind]]
-            writer.add_tensor_info(
-                each.name, shape, np.float32, shape.numel() // block * size, stored
-            )
+            size, stored = stored_size(kind, shape.numel()), gguf.GGMLQuantizationType[kind]
+            writer.add_tensor_info(each.name, shape, np.float32, size, stored)
             counts[kind] += shape.numel()
-        most = f"MOSTLY_{counts.most_common(1)[0][0]}"
-        kinds = gguf.LlamaFileType.__members__
-        writer.add_file_type(kinds.get(most) or kinds.get(f"{most}_M") or kinds["MOSTLY_F16"])
+        writer.add_file_type(file_type(counts))
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()

@@ -4,7 +4,7 @@ import ctypes
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch import Tensor
 from secateurs._errors import SecateursError
 from secateurs._extras import optional
 from secateurs._runtimes.generation import Generator, Source
+from secateurs._runtimes.llamacpp.ggml import Node
 
 _BATCH = 512
 _TEMPLATE = b"tokenizer.chat_template"
@@ -98,6 +99,11 @@ class GgufModel:
         decode = partial(bytes.decode, errors="replace")
         return {decode(name): decode(text) for name, text in templates.items() if text}
 
+    def setting(self, key: str) -> str | None:
+        text = ctypes.create_string_buffer(64)
+        length = self.library.llama_model_meta_val_str(self.handle, key.encode(), text, len(text))
+        return text.value.decode(errors="replace") if length >= 0 else None
+
     def get_vocab(self) -> dict[str, int]:
         return self._with_attribute(~self.library.LLAMA_TOKEN_ATTR_UNUSED)
 
@@ -134,9 +140,32 @@ class GgufModel:
         return render([messages], bos_token=first, eos_token=last, **options)[0][0]
 
 
+class Observer:
+    """Is asked about each node of llama.cpp's graph, and sees those that it wants once computed."""
+
+    def __init__(self, wants: Callable[[Node], bool], see: Callable[[Node], object]) -> None:
+        errors = self._errors = list[BaseException]()
+
+        def call(address: int, is_asked: bool, _: Any) -> bool:
+            try:
+                if is_asked:
+                    return not errors and wants(Node.from_address(address))
+                see(Node.from_address(address))
+            except BaseException as error:  # ctypes would swallow it, and Ctrl-C too
+                errors.append(error)
+            return not errors
+
+        self.callback = optional("llama_cpp").ggml_backend_sched_eval_callback(call)
+
+    def raise_error(self) -> None:
+        if self._errors:
+            raise self._errors.pop()
+
+
 class LlamaGenerator(Generator):
-    def __init__(self, file: Path, threads: int | None) -> None:
+    def __init__(self, file: Path, threads: int | None, observer: Observer | None = None) -> None:
         self.model, self._capacity, self._length = GgufModel(file), 0, 0
+        self._observer = observer
         self._threads = threads or psutil.cpu_count(logical=False) or 1
         self._library = self.model.library
         self._batch = self._library.llama_batch_init(_BATCH, 0, 1)
@@ -150,10 +179,12 @@ class LlamaGenerator(Generator):
         return self._decode([token], all_logits=False)[0]
 
     def rewind(self, length: int) -> None:
-        self._library.llama_memory_seq_rm(
-            self._library.llama_get_memory(self._context), 0, length, -1
-        )
-        self._length = length
+        """A recurrent state cannot go back, so it goes on until the context is full."""
+        memory = self._library.llama_get_memory(self._context)
+        if self._library.llama_memory_seq_rm(memory, 0, length, -1):
+            self._length = length
+        elif length and self._length >= self._capacity:
+            self.rewind(0)
 
     def logits(self, ids: Sequence[int], source: Source) -> Tensor:
         self._reset(len(ids))
@@ -165,6 +196,8 @@ class LlamaGenerator(Generator):
                 options = library.llama_context_default_params()
                 options.n_ctx = self._capacity = max(capacity, _BATCH)
                 options.n_threads = options.n_threads_batch = self._threads
+                if self._observer:
+                    options.cb_eval = self._observer.callback
                 self._context = library.llama_init_from_model(self.model.handle, options)
             if not self._context:
                 raise SecateursError(f"llama.cpp has no memory for a cache of {capacity:,} tokens.")
@@ -179,7 +212,10 @@ class LlamaGenerator(Generator):
                 batch.token[n], batch.pos[n] = token, self._length + n
                 batch.n_seq_id[n], batch.seq_id[n][0] = 1, 0
                 batch.logits[n] = all_logits or n == len(part) - 1
-            if status := self._library.llama_decode(self._context, batch):
+            status = self._library.llama_decode(self._context, batch)
+            if self._observer:
+                self._observer.raise_error()
+            if status:
                 raise SecateursError(f"llama.cpp could not decode the tokens (status {status}).")
             self._length += len(part)
             shape = len(part) if all_logits else 1, self.model.size

@@ -16,13 +16,32 @@ _SECONDS, _BYTES_EACH_SECOND = 60, 1e7
 _CAUSE = re.compile(r"GGML_ASSERT.*|error loading.*|gguf_\w+: .*")
 
 
-def require_runnable(file: Path) -> None:
+def parts_of(file: Path) -> list[Path]:
+    """Return all the files of a model that is split, which llama.cpp finds by their names."""
     if not file.is_file():
         raise SecateursError(f"There is no GGUF file '{file}'.")
+    if not (split := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", file.name)):
+        return [file]
+    parts = [file.with_name(f"{split[1]}-{n + 1:05}{split[2]}") for n in range(int(split[3]))]
+    if missing := next((each for each in parts if not each.is_file()), None):
+        raise SecateursError(
+            f"'{file}' is one of {len(parts)} parts, but '{missing.name}' is missing. Put all of "
+            "them in one folder."
+        )
+    if parts and parts[0] != file:
+        raise SecateursError(f"'{file}' is a later part of a model. Name the first: '{parts[0]}'.")
+    return parts or [file]
+
+
+def _size_of(file: Path) -> int:
+    return sum(each.stat().st_size for each in parts_of(file))
+
+
+def require_runnable(file: Path) -> None:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     environment |= {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-P", "-m", __name__, str(file)]
-    seconds, cause = _SECONDS + file.stat().st_size / _BYTES_EACH_SECOND, "it does not finish"
+    seconds, cause = _SECONDS + _size_of(file) / _BYTES_EACH_SECOND, "it does not finish"
     with suppress(subprocess.TimeoutExpired):
         ended = subprocess.run(command, capture_output=True, env=environment, timeout=seconds)
         if not ended.returncode:
@@ -40,7 +59,7 @@ def _runs(file: Path) -> bool:
     with suppress(ImportError, OSError, ValueError):  # Not every system has this limit.
         import resource
 
-        resource.setrlimit(resource.RLIMIT_DATA, (_SPARE_BYTES + file.stat().st_size,) * 2)
+        resource.setrlimit(resource.RLIMIT_DATA, (_SPARE_BYTES + _size_of(file),) * 2)
     library = optional("llama_cpp")
     library.llama_backend_init()
     options, settings = library.llama_model_default_params(), library.llama_context_default_params()

@@ -1,9 +1,7 @@
 """`explore` as a user calls it, with each of its results then measured on the test set."""
 
 import json
-import tempfile
 import time
-from pathlib import Path
 from statistics import median
 
 import secateurs as sec
@@ -21,18 +19,16 @@ def run(name: str) -> dict:
     frontier = sec.explore(task.model, task.calibration, **FRONTIER[name])
     seconds, points = time.time() - start, []
     original_file, before = judge.original(name, task)
-    with tempfile.TemporaryDirectory() as scratch:
-        frontier.save(scratch)  # which keeps the times at which the files were written
-        for file in Path(scratch).glob("*/model.onnx"):
-            report = json.loads(file.with_name("report.json").read_bytes())
-            point = {
-                "chose": budgets.chosen(report["compression"]),
-                "speedup": median(judge.speedups(original_file, file, task, 1)),
-                "size_mb": file.stat().st_size / 1e6,
-                "result": judge.file_quality(file, task),
-                "seconds": file.with_name("plan.json").stat().st_mtime - start,
-            }
-            points.append(point)
+    for file in (each._path / "model.onnx" for each in frontier.results):
+        report = json.loads(file.with_name("report.json").read_bytes())
+        point = {
+            "chose": budgets.chosen(report["compression"]),
+            "speedup": median(judge.speedups(original_file, file, task, 1)),
+            "size_mb": file.stat().st_size / 1e6,
+            "result": judge.file_quality(file, task),
+            "seconds": file.with_name("report.json").stat().st_mtime - start,
+        }
+        points.append(point)
     points.sort(key=lambda point: point["speedup"])
     times = {"seconds": seconds, "pass_seconds": budgets.pass_seconds(task)}
     return {"original": before, "points": points} | times

@@ -125,6 +125,28 @@ def test_explore_and_max_drop(tmp_path, monkeypatch):
     assert shrink(original, max_drop=1e-3).report.to_dict()["divergence"] <= 1e-3
 
 
+@pytest.mark.parametrize("from_file", [True, False])
+def test_without_data_a_language_model_is_calibrated_on_its_own_samples(from_file, tmp_path):
+    options = {"target": SHORT, "max_examples": 64, "progress": False}
+    if from_file:
+        result = sec.shrink(write_gguf(tmp_path / "model.gguf", "olmoe"), **options)
+    else:
+        result = sec.shrink(lm.decoder(), tokenizer=lm.byte_level_tokenizer(), **options)
+    report = result.report.to_dict()
+    assert "own samples" in str(result.report) and report["evaluated_on"] == "held_out"
+    assert report["calibration_examples"] >= 8 and 0 < report["divergence"] < 0.05
+
+
+def test_without_data_any_other_model_is_told_what_to_bring(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(sec.SecateursError, match="needs data: a few hundred examples"):
+        sec.shrink(lm.decoder())
+    with pytest.raises(sec.SecateursError, match="that its encoder reads"):
+        sec.shrink(lm.t5(), target=SHORT)
+    ended = CliRunner().invoke(app, "shrink timm:resnet18 -o unused")
+    assert ended.exit_code == 1 and "needs --data" in ended.output
+
+
 def test_a_second_run_resumes_and_writes_the_same_file(tmp_path, monkeypatch):
     original = write_gguf(tmp_path / "model.gguf", "granite")
     shrink(original, 0.4, workdir=tmp_path / "work").save(tmp_path / "first")

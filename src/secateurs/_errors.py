@@ -90,3 +90,10 @@ def summarise(error: BaseException) -> str:
     """Another library's error in one line, to quote inside ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def no_data(what: str = "the images, texts or arrays that it will be given") -> SecateursError:
+    return SecateursError(
+        f"This model needs {option_name('data')}: a few hundred examples of {what}. They need no "
+        "labels. Only a language model with a target that generates can do without."
+    )

@@ -6,6 +6,7 @@ from typing import Any
 from secateurs._errors import SecateursError, summarise
 
 _EXTRAS = {
+    "compressed_tensors": "vllm",
     "gguf": "llamacpp",
     "huggingface_hub": "hf",
     "jiwer": "metrics",

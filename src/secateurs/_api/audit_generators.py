@@ -15,7 +15,7 @@ from secateurs._audit.tokenizers import token_faults
 from secateurs._data.calls import Call
 from secateurs._data.decoders import require_generator
 from secateurs._data.models import count_parameters, throwaway, unwrapped
-from secateurs._errors import SecateursError, option_name
+from secateurs._errors import SecateursError, option, option_name
 from secateurs._fit.decoder.stack import Stack
 from secateurs._inputs.generation_data import reader_for, sample_note
 from secateurs._inputs.passages import take
@@ -44,6 +44,8 @@ _UNCHECKED = (
 
 def measure_generators(models: Sequence[Any], source: Any, target: Target) -> list[Timing]:
     source, runtime = source if isinstance(source, Mapping) else {}, _runtime_for(models, target)
+    if not runtime.is_timed:
+        raise SecateursError(f"Nothing is timed with {option('runtime', target.runtime)}.")
     first = models[0]
     has_encoder = (
         runtime.has_encoder(Path(first))
@@ -91,14 +93,17 @@ def audit_generators(
     )
     scored = generators[0] if module is None else Stack(module, passages[0])
     faults = token_faults(tokens, own, passages) if own else []
-    quality = comparison.figures(scored, generators, target, progress, faults)
-    progress.say("Timing the models in turns")
-    load = CpuLoad(target)
-    timing = TimingPair(*_timings(files, target, source), was_busy=load.was_high())
+    timed = target if runtime.is_timed else None
+    quality = comparison.figures(scored, generators, timed, progress, faults)
     before, after = (ModelFigures(params=x.parameters, size_mb=x.size / 1e6) for x in files)
     notes = *sample_note(passages, rest), *[_UNCHECKED] * borrows
     costs = Figures(original=before, candidate=after, notes=notes)
-    return Report(merged(quality, costs, timing_figures(timing, runtime, Workload([Call((), {})]))))
+    if timed:
+        progress.say("Timing the models in turns")
+        load = CpuLoad(target)
+        timing = TimingPair(*_timings(files, target, source), was_busy=load.was_high())
+        costs = merged(costs, timing_figures(timing, runtime, Workload([Call((), {})])))
+    return Report(merged(quality, costs))
 
 
 def _runtime_for(models: Sequence[Any], target: Target) -> GeneratorRuntime:

@@ -24,7 +24,7 @@ from secateurs._train.state import Augment
 
 def explore(
     model: nn.Module | str | PathLike[str],
-    data: Any,
+    data: Any = None,
     *,
     minutes: float | None = None,
     methods: Sequence[str] = "auto",

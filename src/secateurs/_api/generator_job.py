@@ -1,6 +1,7 @@
 """The job of a model that generates. It is too large to trace, so the work goes by blocks."""
 
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -17,11 +18,12 @@ from secateurs._data.calls import Call
 from secateurs._data.decoders import has_encoder, matrix_of, require_generator
 from secateurs._data.models import count_parameters, require_finite_weights, throwaway, unwrapped
 from secateurs._data.scratch import require_disk
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, no_data
 from secateurs._fit.decoder.sensitivity import Sensitivity, measure_sensitivity
 from secateurs._fit.decoder.stack import Stack
 from secateurs._fit.precision import rounded_products
 from secateurs._graph.protection import protected_names
+from secateurs._inputs.own_samples import sample_module
 from secateurs._inputs.passages import token_count
 from secateurs._inputs.task_data import checked_tokenizer
 from secateurs._methods.generator.cutting import vocabularies, with_own_weights
@@ -45,8 +47,10 @@ from secateurs._train.coordinator import Coordinator
 from secateurs._train.rendezvous import join_processes, process_count
 
 _TOKENS_FOR_THE_REST = 4096  # The other stages take about as long as rounding on so many tokens.
+_ENCODER_RUNS = 6  # for each passage, with the cross-attention that reads its outputs
 # The rounded weights, a draft, the finished file and the float module, beside the float file.
 _BYTES_EACH_WEIGHT = 7
+_KERNEL_ROWS = 32
 
 
 class GeneratorJob:
@@ -60,10 +64,16 @@ class GeneratorJob:
         self._protected = protected_names(options.protect, given, self._model)
         tokens = self._runtime.vocabulary_of(self._model, self._tokenizer)
         self._parameters = count_parameters(self._model)
-        self._texts = GeneratorTexts(tokens, self._model, self._parameters, data, options)
+        if data is None and has_encoder(self._model):
+            raise no_data("the texts or recordings that its encoder reads")
+        sample = partial(sample_module, self._model)
+        self._texts = GeneratorTexts(tokens, self._model, sample, self._parameters, data, options)
         self._tokens, self._split = tokens, self._texts.split
         example = self._split.calibration[0]
-        self._stack = Stack(self._model, replace(example, ids=example.ids[:8]))
+        self._types = self._methods.types(self._runtime.types, self._parameters)
+        is_checkpoint = self._runtime.is_checkpoint
+        self._stack = Stack(self._model, replace(example, ids=example.ids[:8]), is_checkpoint)
+        self._protected |= self._in_float_for_a_server() if is_checkpoint else set()
         self._require_disk()
 
     def digest(self) -> str:
@@ -71,7 +81,10 @@ class GeneratorJob:
 
     def start(self, report_examples: int | None = None) -> Coordinator:
         passages, progress = self._split.calibration, self.options.progress
-        self._pace = self._texts.pace(_TOKENS_FOR_THE_REST)
+        start = progress.clock.elapsed
+        self._stack.enter(passages[0])
+        encoder = _ENCODER_RUNS * (progress.clock.elapsed - start) * has_encoder(self._model)
+        self._pace = self._texts.pace(_TOKENS_FOR_THE_REST, encoder)
         is_shared = len(passages) >= process_count()
         group = join_processes(self._model, self._job()) if is_shared else ProcessGroup()
         folder = writable_folder(self.options.workdir)
@@ -98,7 +111,11 @@ class GeneratorJob:
                 f"{original.file_name} cannot express this model: {'; and '.join(faults)}. Use "
                 "ONNX Runtime with new_tokens instead."
             )
-        sizes = {key: matrix_of(x).numel() for x, key in self._stack.keys.items()}
+        sizes = {
+            key: matrix_of(x).numel()
+            for x, key in self._stack.keys.items()
+            if key not in self._protected
+        }
         width, weights = matrix_of(self._stack.table).shape[1], sum(sizes.values())
         self._space = GeneratorSpace(
             original,
@@ -150,10 +167,7 @@ class GeneratorJob:
 
     def _predict(self) -> tuple[Sensitivity, Allowed]:
         stack, passages, methods = self._stack, self._split.calibration, self._methods
-        types, progress = (
-            methods.types(self._runtime.types, self._parameters),
-            self.options.progress,
-        )
+        types, progress = self._types, self.options.progress
         step = methods.width_step(stack, types)
 
         def measure() -> Sensitivity:
@@ -170,11 +184,32 @@ class GeneratorJob:
         is_uneven = self._original.writer.holds_uneven_widths
         removes = step is not None and not has_encoder(self._model)
         return found, Allowed(
-            types, self._runtime.float_type, self._protected, is_uneven, removes, smaller
+            types,
+            self._runtime.float_type,
+            self._protected,
+            is_uneven,
+            removes,
+            smaller,
+            self._runtime.is_checkpoint,
         )
 
+    def _in_float_for_a_server(self) -> set[str]:
+        """Return the tables, the layers that are too narrow for its kernels, and such experts."""
+        stack = self._stack
+        if stack.experts and any(each.with_activations == "int8" for each in self._types):
+            raise SecateursError(
+                "transformers cannot read experts in W8A8, so the result could not be judged. Use "
+                "the method 'float8', or 'auto'."
+            )
+        keys = {key for x, key in stack.keys.items() if len(matrix_of(x)) % _KERNEL_ROWS}
+        if any(key.rsplit(".", 2)[0] in self._protected or key in keys for key in stack.experts):
+            keys.update(stack.experts)
+        return keys | {stack.keys[stack.table], stack.keys[stack.head]}
+
     def _checked_copy(self, given: Any) -> Any:
-        self._methods = generator_methods(self.options)
+        self._methods = generator_methods(
+            self.options, self._runtime, not self._runtime.is_checkpoint
+        )
         require_generator(unwrapped(given) if isinstance(given, nn.Module) else given)
         if self._tokenizer is None and self._runtime.needs_tokenizer:
             raise SecateursError(

@@ -1,6 +1,7 @@
 """What the jobs of all generators share: their options, their texts, and judging by those."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from secateurs._api.job import Options
@@ -11,12 +12,19 @@ from secateurs._clock import in_words
 from secateurs._data.decoders import Passage
 from secateurs._errors import SecateursError, option
 from secateurs._inputs import generation_data
+from secateurs._inputs.own_samples import NOTE, Sampler, own_samples
 from secateurs._inputs.passages import take, token_count
 from secateurs._methods.generator.request import GeneratorMethods
 from secateurs._report.figures import Figures, merged
-from secateurs._runtimes.generation import GeneratorArtifact, Scorer, TokenSettings
+from secateurs._runtimes.generation import (
+    GeneratorArtifact,
+    GeneratorRuntime,
+    Scorer,
+    TokenSettings,
+)
 from secateurs._runtimes.stored import StoredArtifact
 from secateurs._runtimes.target import as_target
+from secateurs._search.budget import TIME, WholeFrontier
 from secateurs._search.pace import Pace, Work
 
 _TOKENS_FOR_LOSS = 512
@@ -24,14 +32,26 @@ _TOKENS_FOR_LOSS = 512
 _Files = GeneratorArtifact | StoredArtifact
 
 
-def generator_methods(options: Options) -> GeneratorMethods:
-    """Refuse the options that no generator takes."""
+def generator_methods(
+    options: Options, runtime: GeneratorRuntime, can_cut: bool
+) -> GeneratorMethods:
+    """Refuse the options that this generator cannot take."""
+    budget, name = options.budget, option("runtime", runtime.target.runtime)
+    if not runtime.is_timed and (TIME in budget.limited or isinstance(budget, WholeFrontier)):
+        raise SecateursError(
+            f"Nothing is timed with {name}. Use shrink, with a budget in size or drop."
+        )
+    if not can_cut and (budget.counted or options.method_names & {"prune", "vocabulary"}):
+        raise SecateursError(
+            "A GGUF file, or a checkpoint for vLLM, is only quantized, so its MACs, parameters and "
+            "vocabulary stay. To cut those, first shrink the model in PyTorch."
+        )
     if options.training.steps or options.training.criterion:
         raise SecateursError(
             "Training and the published pruning methods do not go with a target that "
             "generates. Use them in a first call without it, and then pass that result's model."
         )
-    methods = GeneratorMethods(options.method_names, options.budget, options.uniform)
+    methods = GeneratorMethods(options.method_names, budget, options.uniform or not can_cut)
     for name in ("forward", "unpack", "queries", "subgroups"):
         if getattr(options, name) is not None:
             raise SecateursError(
@@ -42,7 +62,13 @@ def generator_methods(options: Options) -> GeneratorMethods:
 
 class GeneratorTexts:
     def __init__(
-        self, tokens: TokenSettings, model: Any, parameters: int, data: Any, options: Options
+        self,
+        tokens: TokenSettings,
+        model: Any,
+        sample: Sampler,
+        parameters: int,
+        data: Any,
+        options: Options,
     ) -> None:
         """`model` is None for a file."""
         self._tokens, self._parameters, self._options = tokens, parameters, options
@@ -51,7 +77,10 @@ class GeneratorTexts:
         self._metric = read_metric(options.metric, self._reader.transcribes)
         options.progress.say("Sampling the texts")
         limit = generation_data.token_limit(parameters, most, options.progress.clock)
-        self.split = generation_data.split_data(
+        if is_own := data is None:
+            wanted = generation_data.tokens_read(limit, options.budget, options.eval_data)
+            data = own_samples(sample, tokens, self._reader.window, wanted, options.progress)
+        split = generation_data.split_data(
             self._reader,
             data,
             options.eval_data,
@@ -61,11 +90,15 @@ class GeneratorTexts:
             most,
             options.seed,
         )
+        self.split = replace(split, notes=(*[NOTE] * is_own, *split.notes))
         self.for_loss = take(iter(self.split.validation), _TOKENS_FOR_LOSS)
         self.settings = self.split.held_out, self._metric, options.show_examples
 
-    def pace(self, further_tokens: int) -> Pace:
-        """Estimate the time. The other stages take as long as rounding on `further_tokens`."""
+    def pace(self, further_tokens: int, each_passage: float = 0) -> Pace:
+        """Estimate the time. The other stages take as long as rounding on `further_tokens`.
+
+        `each_passage` is the seconds that an encoder adds for each.
+        """
         each_token, progress = (
             generation_data.seconds_each_token(self._parameters),
             self._options.progress,
@@ -73,7 +106,10 @@ class GeneratorTexts:
         rounding, rest = (
             each_token * x for x in (token_count(self.split.calibration), further_tokens)
         )
-        progress.tell(f"Estimated time: about {in_words(rounding + rest)} for a result.")
+        rounding += each_passage * len(self.split.calibration)
+        rest += each_passage * len(self.split.held_out)
+        whole = progress.clock.elapsed + rounding + rest
+        progress.tell(f"Estimated time: about {in_words(whole)} for a result.")
         return Pace({Work.REPAIRED: rounding, Work.REPORT: rest / 2}, progress.clock)
 
     def drop(self, scored: Scorer, original: _Files, candidate: _Files) -> Drop:
@@ -90,7 +126,11 @@ class GeneratorTexts:
         self, scored: Scorer, original: _Files, candidate: _Files, faults: Sequence[str]
     ) -> Figures:
         split, generators = self.split, (original.generator(), candidate.generator())
-        settings = self._target, self._options.progress, faults
+        settings = (
+            self._target if original.runtime.is_timed else None,
+            self._options.progress,
+            faults,
+        )
         facts = Figures(
             evaluated_on=split.origin,
             calibration_examples=len(split.calibration),

@@ -31,8 +31,9 @@ def audited(job: Job, trials: Trials, trial: Trial) -> Figures:
             "The budget lies inside the interval of the timing, so noise prevents a firm "
             "verdict. Time the result again with secateurs.measure when the machine is idle."
         )
+    timing = timing_figures(trial.timing, trials.runtime, artifact.workload)
     return merged(
-        timing_figures(trial.timing, trials.runtime, artifact.workload),
+        timing if trials.runtime.is_timed else Figures(),
         trial.candidate.figures,
         Figures(original=before, candidate=after, notes=(*notes,)),
         job.audit(trial.candidate),
@@ -48,11 +49,12 @@ def best_result(job: Job, trials: Trials, found: Found) -> Result:
         if not misses or trial is found.ranked[-1]:
             break
         notes.append(
-            f"A candidate at {trial.timing.speedup:.2f}x passed the search, but had a drop of "
+            f"A candidate of {_gains(figures)} passed the search, but had a drop of "
             f"{misses['max_drop']:.3g} on the report's examples. So those took part in the choice."
         )
     if found.drops:
-        figures = merged(figures, _frontier(found.drops, trial, figures, budget))
+        searched = _frontier(found.drops, trial, figures, budget)
+        figures = merged(figures, searched if figures.speedup else Figures(notes=searched.notes))
     if found.before_cliff:
         notes[:0] = _cliff_notes(audited(job, trials, found.before_cliff), figures, budget)
     asked = Figures(
@@ -74,15 +76,19 @@ def best_result(job: Job, trials: Trials, found: Found) -> Result:
     return result
 
 
+def _gains(figures: Figures) -> str:
+    size = f"{figures.candidate.size_mb:.3g} MB"
+    return f"{figures.speedup:.2f}x at {size}" if figures.speedup else size
+
+
 def _cliff_notes(looser: Figures, chosen: Figures, budget: Budget) -> list[str]:
     """Say what a budget that is just a little looser would lose, if that is clearly less."""
     if looser.drop is None or not chosen.drop_bounds or looser.drop >= chosen.drop_bounds[0]:
         return []
     metric = verdict_format(chosen)
     return [
-        f"This budget lies just past a cliff: {looser.speedup:.2f}x at "
-        f"{looser.candidate.size_mb:.3g} MB would lose {metric.with_unit(looser.drop)}, not "
-        f"{metric.amount(chosen.drop or 0)}."
+        f"This budget lies just past a cliff: {_gains(looser)} would lose "
+        f"{metric.with_unit(looser.drop)}, not {metric.amount(chosen.drop or 0)}."
     ]
 
 

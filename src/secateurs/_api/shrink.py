@@ -18,7 +18,7 @@ from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
-from secateurs._errors import BudgetError
+from secateurs._errors import BudgetError, no_data
 from secateurs._graph.protection import Protect
 from secateurs._methods.edit import STALE_CONFIG
 from secateurs._report.report import figures_of
@@ -34,7 +34,7 @@ from secateurs._train.state import Augment
 
 def shrink(
     model: nn.Module | str | PathLike[str],
-    data: Any,
+    data: Any = None,
     *,
     speedup: float | None = None,
     latency_ms: float | None = None,
@@ -74,7 +74,8 @@ def shrink(
         model: Any module, or the path of an ONNX or a GGUF file. It is not changed.
         data: A `Dataset`, an iterable of batches, a tensor or array of examples, or a tuple
             `(examples, labels)`. Labels are optional, and never choose or repair the cut. Or a
-            function of a model that returns such data, which also gets the cut model.
+            function of a model that returns such data, which also gets the cut model. Without it,
+            a language model that generates is calibrated on its own samples.
         speedup: How many times as fast as the original, measured on `target`.
         latency_ms: The most time for one call, measured on `target`.
         macs: The share of multiply-adds to keep.
@@ -158,6 +159,8 @@ def read_job(model: nn.Module, data: Any, options: Options) -> Job:
     with isolated(options.seed):
         if isinstance(model, ModelInFile):
             return StoredJob(model, data, options)
+        if data is None and not generates:
+            raise no_data()
         return GeneratorJob(model, data, options) if generates else TracedJob(model, data, options)
 
 

@@ -53,8 +53,8 @@ class StoredJob:
         """Refuse what cannot work, and divide the data."""
         runtime = open_rewriting_runtime(model.file, as_target(options.target))
         self.options = options = replace(options, target=runtime.target)
-        self._methods = generator_methods(options)
-        _require_only_rounding(options)
+        self._methods = generator_methods(options, runtime, can_cut=False)
+        _require_suitable(options)
         runtime.require_runnable(model.file)
         options.progress.say("Finding the file's matrices")
         weights, tokens = runtime.stored_weights(model.file), runtime.vocabulary(model.file)
@@ -70,7 +70,9 @@ class StoredJob:
         keys = _unprotected(options.protect, [*weights.matrices])
         self._types = {key: own for key in keys if (own := suited(weights.matrices[key], offered))}
         self._require_room(self._types)
-        self._texts = GeneratorTexts(tokens, None, weights.parameters, data, options)
+        self._texts = GeneratorTexts(
+            tokens, None, weights.sample, weights.parameters, data, options
+        )
 
     def digest(self) -> str:
         return fingerprint([*self._job(), *self._texts.settings])
@@ -142,12 +144,7 @@ class StoredJob:
         require_disk(grams + _BYTES_EACH_WEIGHT * weights.parameters)
 
 
-def _require_only_rounding(options: Options) -> None:
-    if options.budget.counted or options.method_names & {"prune", "vocabulary"} or options.uniform:
-        raise SecateursError(
-            "A GGUF file is only quantized, so its MACs, parameters and vocabulary stay. To cut "
-            "those, start from the model in PyTorch."
-        )
+def _require_suitable(options: Options) -> None:
     if options.tokenizer is not None:
         raise SecateursError(
             f"A GGUF file has its own tokenizer. Leave out {option_name('tokenizer')}."

@@ -44,6 +44,7 @@ _ROWS_AT_ONCE = 64
 _AT_CHANCE = (
     "The original gets no word right, so the transcripts are probably not those of the audio."
 )
+_UNTIMED = "It was not timed, since its runtime does not run here. transformers gave these figures."
 _CHECKED_TOKENS, _FAITHFUL = 24, 2e-3  # a mean KL divergence that 16-bit arithmetic stays below
 
 
@@ -180,13 +181,14 @@ class Comparison:
         self,
         scored: Scorer,
         generators: tuple[Generator, Generator],
-        target: Target,
+        target: Target | None,
         progress: Progress,
         faults: Sequence[str],
     ) -> Figures:
         """`scored` is the original too, in the form that predicts the texts most exactly.
 
-        `faults` are those of the candidate's tokenizer, end tokens and chat templates.
+        `faults` are those of the candidate's tokenizer, end tokens and chat templates. Without
+        a target, nothing is timed.
         """
         scores = score_tokens(scored, generators[1], self.passages, progress)
         answers = [*answer_prompts(generators, self.passages, self.tokens, self.window, progress)]
@@ -205,6 +207,8 @@ class Comparison:
             figures = replace(figures, notes=(note, *figures.notes))
         if figures.generation and not self.show_examples:
             figures = replace(figures, generation=replace(figures.generation, answers=()))
+        if target is None:
+            return merged(figures, Figures(notes=(_UNTIMED,)))
         progress.say("Timing the first token")
         first = time_first_token(generators, target, self.passages[0].source)[1]
         # The ratio is a median over paired rounds, so the original's time is derived from it.

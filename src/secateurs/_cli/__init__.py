@@ -49,8 +49,8 @@ def main() -> None:
     """Shrink a trained PyTorch network to a measured budget.
 
     A model is timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, file.py:callable or
-    package.module:callable, or an ONNX file. For audit and measure it may also be a GGUF file or
-    a saved folder.
+    package.module:callable, or an ONNX or GGUF file. For audit and measure it may also be a
+    saved folder.
 
     \b
     Examples:

@@ -71,11 +71,12 @@ class ShrinkArguments(Arguments):
           --eval-data test.npz --size-mb 1 --methods prune,int8 -o small/
       secateurs shrink hf:my-chat-model/ --data chats.jsonl --size-mb 230 \\
           --runtime llama.cpp -o small/
+      secateurs shrink model-bf16.gguf --data chats.jsonl --size-mb 700 -o small/
     """
 
     model: o.Model
-    data: o.Data
     output: o.Output
+    data: o.DataOrNone = None
     speedup: Annotated[float | None, Option(help="Budget: this many times as fast.")] = None
     latency_ms: Annotated[float | None, Option(help="Budget: the latency of one call.")] = None
     macs: Annotated[float | None, Option(help="Budget: the fraction of multiply-adds kept.")] = None

@@ -8,7 +8,8 @@ from typer import Argument, Option
 Model = Annotated[
     str,
     Argument(
-        help="timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, file.py:callable or an .onnx file."
+        help="timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, file.py:callable, or an .onnx or "
+        ".gguf file."
     ),
 ]
 Output = Annotated[
@@ -23,6 +24,13 @@ Weights = Annotated[
 ]
 Data = Annotated[
     Path, Option(metavar="PATH", help="Images in a folder, or a table, text or NumPy file.")
+]
+DataOrNone = Annotated[
+    Path | None,
+    Option(
+        metavar="PATH",
+        help="Images in a folder, or a table, text or NumPy file. A generator can write its own.",
+    ),
 ]
 OneExample = Annotated[Path | None, Option(metavar="PATH", help="Data to take an example from.")]
 InputShape = Annotated[
@@ -79,9 +87,7 @@ MaxLength = Annotated[int | None, Option(min=2, help="Truncate texts to this man
 
 Runtime = Annotated[
     str,
-    Option(
-        metavar="NAME", help="The runtime to time in: onnxruntime, openvino, torch or llama.cpp."
-    ),
+    Option(metavar="NAME", help="The runtime: onnxruntime, openvino, torch, llama.cpp or vllm."),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="Time on cpu, or on a GPU such as cuda:0.")]
 BatchSize = Annotated[int, Option(min=1, help="Examples in one timed call.")]

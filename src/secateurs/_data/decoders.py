@@ -1,5 +1,6 @@
 """The parts of a Hugging Face model that generates text, and the sequences that it reads."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -35,6 +36,11 @@ def require_generator(model: Any) -> None:
 
 def has_encoder(model: Any) -> bool:
     return bool(model.config.is_encoder_decoder)
+
+
+def cache_argument(model: Any) -> str:
+    """Return the name under which the model takes its KV cache, which transformers has changed."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def token_table(model: Any) -> Any:

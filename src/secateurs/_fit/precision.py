@@ -78,7 +78,11 @@ def fast_products(analysis: Analysis, calibration: Calibration) -> AbstractConte
 
 def rounded_products(parameters: float) -> AbstractContextManager[None]:
     """Round to bfloat16 in the block if a language model is large. Such models were trained so."""
-    return _products_in("bf16") if parameters * _TOKENS_EACH_EXAMPLE > LARGE_MACS else nullcontext()
+    return _products_in("bf16") if is_large_generator(parameters) else nullcontext()
+
+
+def is_large_generator(parameters: float) -> bool:
+    return parameters * _TOKENS_EACH_EXAMPLE > LARGE_MACS
 
 
 @contextmanager

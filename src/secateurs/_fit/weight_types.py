@@ -8,7 +8,7 @@ has everything that belongs to it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
@@ -40,7 +40,13 @@ class WeightType:
     superblock: int = 0
     scale_range: tuple[int, int] = (0, 0)
     is_fitted: bool = True  # If not, the largest weight sets the step, which stays in float32.
+    has_bfloat16_steps: bool = False  # that are exact in float16 too
     codec: Codec | None = None
+    # The method that asks for this type, if inputs are rounded to it too. Each row is one block.
+    with_activations: str | None = None
+
+    def for_rows_of(self, columns: int) -> "WeightType":
+        return replace(self, block=columns) if self.with_activations else self
 
     @property
     def tile(self) -> int:
@@ -153,6 +159,7 @@ def fit_scales(matrix: Tensor, kind: WeightType, importance: Tensor) -> Scales:
     blocks, weights = kind.in_blocks(matrix), kind.in_blocks(importance).unsqueeze(-3)
     if not kind.is_fitted:
         step = blocks.abs().amax(-1) / kind.levels[-1]
+        step = _half(step.bfloat16()) if kind.has_bfloat16_steps else step
         return Scales(step, torch.zeros_like(step), torch.ones_like(step), torch.ones_like(step))
     weights = weights / weights.sum(-1, keepdim=True).clamp_min(1e-30)
     fits = (_with_offset if kind.offset != "none" else _symmetric)(blocks, weights, kind)
@@ -162,6 +169,7 @@ def fit_scales(matrix: Tensor, kind: WeightType, importance: Tensor) -> Scales:
     if kind.offset == "zero point":
         return Scales(_half(step), (offset * inverse(step)).round(), ones, _half(step))
     if not kind.superblock:
+        step = step.bfloat16() if kind.has_bfloat16_steps else step
         return Scales(_half(step), _half(offset), ones, ones)
     (step, step_unit), (offset, offset_unit) = (_as_integers(x, kind) for x in (step, offset))
     return Scales(step, offset, step_unit, offset_unit)

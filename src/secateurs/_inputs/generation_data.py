@@ -79,6 +79,17 @@ def seconds_each_token(parameters: int) -> float:
     return _WORK_EACH_TOKEN * parameters * seconds / (256 * 1024**2) / _EFFICIENCY
 
 
+def _held_out_tokens(tokens: int) -> int:
+    return min(_HELD_OUT_TOKENS, max(tokens // 4, _LEAST_TOKENS))
+
+
+def tokens_read(tokens: int, budget: Budget, eval_data: Any, spare: int = 0) -> int:
+    """Add the tokens that are set aside, for the search and the report, to those that calibrate."""
+    return tokens + (budget.wants_fastest + (eval_data is None)) * (
+        _held_out_tokens(tokens) + spare
+    )
+
+
 def split_data(
     reader: PassageReader,
     data: Any,
@@ -89,13 +100,9 @@ def split_data(
     most: int,
     seed: int,
 ) -> Split:
-    held_tokens = min(_HELD_OUT_TOKENS, max(tokens // 4, _LEAST_TOKENS))
-    parts = budget.wants_fastest + (eval_data is None)
-    pool = take(
-        reader.shuffled(data, "data", seed),
-        tokens + parts * (held_tokens + reader.window),
-        2 * most + 2,
-    )
+    held_tokens = _held_out_tokens(tokens)
+    wanted = tokens_read(tokens, budget, eval_data, reader.window)
+    pool = take(reader.shuffled(data, "data", seed), wanted, 2 * most + 2)
     if not pool:
         raise SecateursError(f"{option_name('data')} holds no text of two tokens or more.")
     rest, share, notes = iter(pool), len(pool) // 4, list[str]()

@@ -11,9 +11,9 @@ import numpy as np
 from secateurs._search.allocator import Config, Problem, Shares, allocate
 from secateurs._search.budget import MACS, TIME
 
-_STEP = 0.95  # from one share of the time to the next. Finer steps find the same cuts.
+TIME_STEP = 0.95  # from one share of the time to the next. Finer steps find the same cuts.
 _MOST_LOSS = 1.25  # times the least predicted loss, since the user has asked for MACs
-_TIME_EXPONENT = 2  # Saving 1% of the time is worth 2% more loss.
+TIME_EXPONENT = 2  # Saving 1% of the time is worth 2% more loss.
 
 
 def preferring_fast_cuts(problem: Problem, nominal: Problem, limits: Shares) -> Problem:
@@ -29,9 +29,9 @@ def preferring_fast_cuts(problem: Problem, nominal: Problem, limits: Shares) -> 
     if not (plain.fits and plain.loss > 0):
         return problem
     best, time = problem, time_of(plain.config)
-    least = plain.loss * time**_TIME_EXPONENT
+    least = plain.loss * time**TIME_EXPONENT
     while True:
-        time *= _STEP
+        time *= TIME_STEP
         first = allocate(nominal, {TIME: time})
         # A cut below the budget's MACs would be faster only because it is deeper.
         if not first.fits or first.shares[MACS] < limits[MACS]:
@@ -43,5 +43,5 @@ def preferring_fast_cuts(problem: Problem, nominal: Problem, limits: Shares) -> 
         found = allocate(bounded, limits)
         if not (found.fits and found.loss <= _MOST_LOSS * plain.loss):
             return best
-        if (score := found.loss * time_of(found.config) ** _TIME_EXPONENT) < least:
+        if (score := found.loss * time_of(found.config) ** TIME_EXPONENT) < least:
             best, least = bounded, score

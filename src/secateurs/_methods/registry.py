@@ -30,7 +30,7 @@ METHODS: tuple[type[Method], ...] = (
     Float16,
 )
 AUTO = "auto"
-NAMES = (AUTO, *dict.fromkeys(each.name for each in METHODS))
+NAMES = (AUTO, *dict.fromkeys(each.name for each in METHODS), "float8")
 
 
 def read_methods(given: Any, known: Sequence[str] = NAMES) -> frozenset[str]:

@@ -25,13 +25,13 @@ def has_limit(figures: Figures) -> bool:
 def outcome(figures: Figures) -> list[str]:
     """Say what was gained and what changed, without judging it."""
     old, new = figures.original, figures.candidate
-    if not (figures.speedup and old.size_mb and new.size_mb):
+    if not ((figures.speedup or figures.generation) and old.size_mb and new.size_mb):
         return []
     sizes = " instead of ".join(
         f"{each:.3g} MB" if each < 1000 else f"{each:,.0f} MB"
         for each in (new.size_mb, old.size_mb)
     )
-    gains = f"{figures.speedup:.2f}x as fast, in {sizes}"
+    gains = f"{figures.speedup:.2f}x as fast, in {sizes}" if figures.speedup else sizes
     methods = figures.compression.methods if figures.compression else ()
     lines = [f"{gains}, by {' + '.join(methods)}." if methods else "The model is unchanged."]
     metric, drop = verdict_format(figures), figures.drop

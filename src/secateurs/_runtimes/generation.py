@@ -83,6 +83,9 @@ class GeneratorRuntime(Runtime):
     types: ClassVar[Sequence[WeightType]]
     renumbers_tokens: ClassVar[bool] = False  # whether a cut vocabulary is written without its gaps
     needs_tokenizer: ClassVar[bool] = False
+    # A checkpoint is built from its config, so nothing is cut. Its tables stay in float, and layers
+    # that read one input get one type, since a server fuses them.
+    is_checkpoint: ClassVar[bool] = False
 
     def writer(self, model: Any, tokenizer: Any, source: Source) -> Writer:
         raise NotImplementedError
@@ -103,6 +106,10 @@ class GeneratorRuntime(Runtime):
 
     def has_encoder(self, file: Path) -> bool:
         return False
+
+    def install(self, written: Path, folder: Path) -> None:
+        """Put what a writer wrote into a result's folder."""
+        copy_files(written.iterdir(), folder)
 
     def usage(self, model: Any, tokens: TokenSettings, folder: Path) -> Usage:
         raise NotImplementedError
@@ -154,6 +161,10 @@ class GeneratorArtifact(Artifact):
     def file_name(self) -> str:
         return self.runtime.file_names[0]
 
+    @property
+    def replaces_weights(self) -> bool:
+        return self.runtime.is_checkpoint
+
     def generator(self) -> Generator:
         return self.runtime.generator(self.folder.path / self.file_name, self.tokens)
 
@@ -172,8 +183,8 @@ class GeneratorArtifact(Artifact):
 
     def save(self, folder: Path, options: SaveOptions) -> Saved:
         options.require_none()
-        size = copy_files(self.folder.path.iterdir(), folder)
-        return Saved(size, [self.runtime.usage(self.model, self.tokens, folder)])
+        self.runtime.install(self.folder.path, folder)
+        return Saved(self.size, [self.runtime.usage(self.model, self.tokens, folder)])
 
     def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
         files = filter(Path.is_file, (folder / name for name in self.runtime.file_names))

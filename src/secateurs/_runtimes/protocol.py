@@ -91,6 +91,11 @@ class Artifact:
         raise NotImplementedError
 
     @property
+    def replaces_weights(self) -> bool:
+        """Whether its folder cannot hold the float weights too."""
+        return False
+
+    @property
     def notes(self) -> Sequence[str]:
         """Limits of the artifact that the report must name."""
         return ()
@@ -118,6 +123,7 @@ class Runtime:
     """Builds artifacts, times them and opens their files. The defaults suit this machine."""
 
     file_names: ClassVar[tuple[str, ...]] = ()  # in a result's folder. The first is opened.
+    is_timed: ClassVar[bool] = True  # If not, what `time` returns is never shown.
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -67,6 +67,9 @@ class StoredWeights(Protocol):
     def watched(self, keys: Collection[str], watch: Callable[[Product], object]) -> Generator:
         """Open the file so that `watch` sees each use of the matrices that are then in `keys`."""
 
+    def sample(self, start: list[int], count: int, length: int) -> list[list[int]]:
+        """Continue these tokens in `count` ways, by drawing from the model's predictions."""
+
     def write(self, types: Mapping[str, WeightType], parts: Parts, folder: Path) -> None: ...
 
 
@@ -93,6 +96,10 @@ class StoredArtifact(Artifact):
     @property
     def size(self) -> int:
         return self.file.stat().st_size if self.folder else self.weights.size
+
+    @property
+    def replaces_weights(self) -> bool:
+        return True
 
     def generator(self) -> Generator:
         return self.runtime.generator(self.file, None)

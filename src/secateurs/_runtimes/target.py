@@ -17,6 +17,7 @@ RUNTIMES = {
 GENERATING_RUNTIMES = {
     "onnxruntime": "secateurs._runtimes.onnxruntime.cached.runtime:CachedOnnxRuntime",
     "llama.cpp": "secateurs._runtimes.llamacpp.runtime:LlamaCppRuntime",
+    "vllm": "secateurs._runtimes.vllm.runtime:VllmRuntime",
 }
 NEW_TOKENS = 64
 
@@ -26,7 +27,7 @@ class Target:
     """The runtime and the input on which speed is measured.
 
     Attributes:
-        runtime: "onnxruntime", "openvino", "torch" or "llama.cpp".
+        runtime: "onnxruntime", "openvino", "torch", "llama.cpp" or "vllm", which is not timed.
         device: "cpu", or a GPU such as "cuda:0".
         batch_size: How many examples one timed call takes.
         threads: The CPU threads for one call. None leaves the runtime's own default.

@@ -1,7 +1,7 @@
 """From limits on the predicted costs to the config that should lose least within them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Problem:
     whole: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the uncut model's options
     # The methods that reduce the input. They need no repair, and their losses were measured.
     reductions: frozenset[str] = frozenset()
+    preferred: Shares = field(default_factory=dict)  # further limits, wherever they can be kept
 
     def limits(self, shares: Shares) -> Limits:
         pairs = [(self.costs[name], share) for name, share in shares.items() if share < 1]
@@ -66,6 +67,10 @@ def allocate(
     problem: Problem, shares: Shares, left_out: frozenset[str] = frozenset()
 ) -> Allocation:
     """Return the cut that keeps at most these shares of the costs, and should lose least."""
+    if problem.preferred:
+        plain = replace(problem, preferred={})
+        found = allocate(plain, {**problem.preferred, **shares}, left_out)
+        return found if found.fits else allocate(plain, shares, left_out)
     variables, limits = problem.variables, problem.limits(shares) if problem.variables else []
     if not limits:
         return Allocation(fits=all(share >= 1 for share in shares.values()))

@@ -132,7 +132,7 @@ class Trials:
                     break
                 if not self.saves_anything(trial):
                     is_first = rung.key == first
-                    self.notes += [f"{_in_words(trial)}, so that was not used."] * is_first
+                    self.notes += [f"{self._in_words(trial)}, so that was not used."] * is_first
                     del self._trials[rung.key]
                     break
                 yield trial
@@ -182,7 +182,7 @@ class Trials:
             trial.loss = self.space.loss(trial.candidate) if rung.config else 0
         trial.loss = math.inf if math.isnan(trial.loss) else trial.loss
         if rung.config:
-            self.progress.tell(f"{_in_words(trial)}, at {trial.costs['size_mb']:.4g} MB")
+            self.progress.tell(f"{self._in_words(trial)}, at {trial.costs['size_mb']:.4g} MB")
             self.ladder.reweight(rung.cut, trial.loss - self._trials[rung.uncut.key].loss)
         return trial
 
@@ -215,12 +215,14 @@ class Trials:
             original.timings.append(replace(timing, candidate=timing.original))
             original.own_timings += original.timings
 
-
-def _in_words(trial: Trial) -> str:
-    used = trial.compression
-    form = used.quantization or "float"
-    form += f" with {len(used.float_layers)} layers in float" if used.float_layers else ""
-    return (
-        f"In {form} the {'cut ' * bool(trial.rung.cut.config)}model ran "
-        f"{trial.timing.speedup:.2f}x as fast, with outputs that moved by {trial.loss**0.5:.1%}"
-    )
+    def _in_words(self, trial: Trial) -> str:
+        used = trial.compression
+        form = used.quantization or "float"
+        form += f" with {len(used.float_layers)} layers in float" if used.float_layers else ""
+        speed = (
+            f"ran {trial.timing.speedup:.2f}x as fast, with" if self.runtime.is_timed else "gave"
+        )
+        return (
+            f"In {form} the {'cut ' * bool(trial.rung.cut.config)}model {speed} outputs that "
+            f"moved by {trial.loss**0.5:.1%}"
+        )

@@ -135,7 +135,7 @@ def save_with(
             "The model's layers have changed since the cut, so its plan could not rebuild it. "
             "Change the original's layers first, and then cut it."
         )
-    if deploy_only := deploy_only or result.model is None:
+    if deploy_only := deploy_only or result._artifact.replaces_weights:
         require_deployed_file(result._artifact.target)
     problems: list[str] = []
     with isolated():

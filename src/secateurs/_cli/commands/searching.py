@@ -14,7 +14,7 @@ from secateurs._cli.arguments import ShrinkArguments
 from secateurs._cli.commands.common import metric_of, names_in, read_options
 from secateurs._cli.settings import target_of
 from secateurs._clock import Clock
-from secateurs._errors import SecateursError
+from secateurs._errors import SecateursError, no_data
 from secateurs._inputs.examples.opening import open_examples, require_applicable
 from secateurs._inputs.generation_files import read_for_generation
 from secateurs._inputs.models import open_models, open_module
@@ -76,6 +76,8 @@ def _read_inputs(
     given: ShrinkArguments, options: Options
 ) -> tuple[nn.Module, Any, Options, Preprocessing]:
     progress = options.progress
+    if given.data is None and not read_options(given, [given.model]).generates:
+        raise no_data()
     progress.say("Loading the model and the data")
     if is_stored := rewriting_runtime_of(Path(given.model)):
         models = open_models([given.model], reading := read_options(given, [given.model]))
@@ -99,6 +101,7 @@ def _read_inputs(
             models.preprocessing,
         )
 
+    assert given.data
     for_data = for_calibration(reading, given.data) if given.eval_data else reading
     data = open_examples(given.data, model, models.preprocessing, for_data, progress)
     eval_data = None

@@ -4,6 +4,7 @@ The gradient of a token that is drawn from the model's own distribution gives th
 information. It is passed back one block at a time, from inputs that the forward pass left on disk.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from secateurs._fit.decoder.stack import Context, Stack, linear_layers, watching
 from secateurs._fit.decoder.type_losses import factored, type_losses
 from secateurs._fit.moments import Gram, damped_cholesky, damping_for
 from secateurs._fit.precision import exact_products
-from secateurs._fit.weight_types import WeightType
+from secateurs._fit.weight_types import WeightType, to_nearest
 from secateurs._progress import Progress
 
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 24, 256
@@ -44,6 +45,14 @@ class _Moments:
 
     def __init__(self) -> None:
         self._inputs, self.outputs, self.count = Gram(may_keep_rows=False), torch.zeros(()), 0
+        self.rounded_inputs: dict[str, float] = Counter()  # twice the divergence, by type
+
+    def add_rounding(self, kind: WeightType, inputs: Tensor, gradients: Tensor) -> None:
+        """Add what rounding the inputs costs, given the gradients at the inputs."""
+        rows = inputs.flatten(0, -2)
+        rounded = to_nearest(rows, kind.for_rows_of(rows.shape[1]), torch.ones(rows.shape[1]))
+        errors = (rounded.values() - rows) * gradients.flatten(0, -2)
+        self.rounded_inputs[kind.name] += float(errors.square().sum())
 
     def add(self, inputs: Tensor, gradients: Tensor) -> None:
         squares = gradients.flatten(0, -2).square()
@@ -82,7 +91,7 @@ def measure_sensitivity(
         for number in progress.over(backwards, "Measuring each block's sensitivity"):
             with in_float32(stack.blocks[number]):
                 gradients, moments = _through_block(
-                    stack, number, states(number), gradients, contexts, found
+                    stack, number, states(number), gradients, contexts, found, types
                 )
                 _add_block(found, stack, number, moments, tokens, types, width_step)
     _add_tables(found, stack, head, gradients, passages, types)
@@ -113,6 +122,7 @@ def _through_block(
     gradients: list[Tensor],
     contexts: Spool[Context],
     found: Sensitivity,
+    types: Sequence[WeightType],
 ) -> tuple[list[Tensor], dict[str, _Moments]]:
     block, earlier, removal = stack.blocks[number], [], 0.0
     layers = {name: linear_layers(block)[name] for name in stack.shapes[number].inputs}
@@ -129,6 +139,8 @@ def _through_block(
         )
         for name, each in zip(layers, inner, strict=True):
             moments[name].add(seen[name][0], each)
+            for kind in (x for x in types if x.with_activations and each.numel()):
+                moments[name].add_rounding(kind, seen[name][0], each @ matrix_of(layers[name]))
         removal += float((gradient * (output - state).detach()).sum(-1).square().sum())
         earlier.append(outer)
     found.removal_losses[number] = removal / (2 * sum(each.shape[1] for each in states))
@@ -150,9 +162,10 @@ def _add_block(
         matrix, gram = matrix_of(stack.blocks[number].get_submodule(name)), own.gram(tokens)
         factor = factored(gram, damping_for(len(gram), own.count))
         rows = own.outputs / own.outputs.sum().clamp_min(1e-30)
-        found.losses[stack.key(number, name)] = type_losses(
-            matrix, rows, factor, types, _SAMPLED_ROWS
-        )
+        losses = type_losses(matrix, rows, factor, types, _SAMPLED_ROWS)
+        for kind, twice in own.rounded_inputs.items():
+            losses[kind] += twice / (2 * tokens)
+        found.losses[stack.key(number, name)] = losses
         if width_step and shape.producers and name == shape.last:
             curve = _width_curve(matrix * rows.sqrt()[:, None], factor, width_step)
             found.orders[number], found.width_losses[number] = curve

@@ -22,6 +22,7 @@ from secateurs._data.decoders import (
     weight_keys,
 )
 from secateurs._data.models import throwaway
+from secateurs._fit.decoder.experts import unstack
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Cut
 
@@ -53,11 +54,13 @@ class BlockShape:
 
 
 class Stack:
-    def __init__(self, model: Any, example: Passage) -> None:
+    def __init__(self, model: Any, example: Passage, unstacks: bool = False) -> None:
         model = throwaway(model).eval().requires_grad_(False)
         self.model: Any = model
         self.paths, self.blocks = map(list, zip(*blocks_of(self.model).items(), strict=True))
+        experts = unstack(model) if unstacks else set()
         self.keys = weight_keys(model)
+        self.experts = [key for layer, key in self.keys.items() if layer in experts]
         self.head: Any = cast(Any, model).get_output_embeddings()
         self.table, self._example = token_table(self.model), example
         inside = {id(x) for block in self.blocks for x in (*block.parameters(), *block.buffers())}

@@ -25,7 +25,7 @@ def type_losses(
     chances = (rows * sizes).clamp_min(1e-30)
     drawn = torch.multinomial(chances, count, replacement=True)
     sample, losses = matrix[drawn].contiguous(), {}
-    for kind in (each for each in types if matrix.shape[1] % each.tile == 0):
+    for kind in (x.for_rows_of(len(factor)) for x in types if len(factor) % x.tile == 0):
         importance = pivots
         if kind.codec:  # Within a tile, it makes up for nothing.
             tiles = (slice(n, n + kind.tile) for n in range(0, len(factor), kind.tile))

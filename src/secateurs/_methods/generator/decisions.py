@@ -49,6 +49,7 @@ class Allowed:
     uneven_widths: bool
     removes_blocks: bool
     vocabularies: Sequence[tuple[KeptVocabulary, float]] = ()  # each with its loss
+    fuses_layers: bool = False  # whether those that read one input must have one type
 
 
 class Decisions:
@@ -59,6 +60,18 @@ class Decisions:
             stack.key(n, name): n for n, shape in enumerate(stack.shapes) for name in shape.inputs
         }
         self._tables = {stack.keys[stack.table], stack.keys[stack.head]}
+        # The matrix whose decision each follows.
+        self._leaders = {key: key for key in self._shapes} | {
+            stack.key(n, name): stack.key(n, first)
+            for n, shape in enumerate(stack.shapes if allowed.fuses_layers else ())
+            for name, first in shape.inputs.items()
+        }
+        self._leaders |= dict.fromkeys(stack.experts, next(iter(stack.experts), ""))
+        self._protected = {self._leaders.get(key) for key in allowed.protected}
+        self._losses: dict[str, dict[str, float]] = {}  # of the types that suit all its followers
+        for key, own in sensitivity.losses.items():
+            total = self._losses.get(self._leaders[key], dict.fromkeys(own, 0))
+            self._losses[self._leaders[key]] = {x: total[x] + own[x] for x in total if x in own}
         self._types = {key: self._types_of(key) for key in self._shapes}
         self._width_keys = self._narrowable()
 
@@ -75,10 +88,9 @@ class Decisions:
                 shares = [x for x in self._scaled_by(key) if x in places]
                 lengths = [Length(0, ((places[x], 1 / whole[places[x]]),)) for x in shares]
                 if prices:
-                    charged[places[key]] = np.array(
-                        [0, *(prices[x.name] for x in self._types[key])]
-                    )
-                    lengths.append(Length(0, ((places[key], 1),)))
+                    place = places[self._leaders[key]]
+                    charged[place] = np.array([0, *(prices[x.name] for x in self._types[key])])
+                    lengths.append(Length(0, ((place, 1),)))
                 terms.append((float(self._shapes[key].numel()), lengths))
             rest = total and total - Cost(terms, len(whole)).with_charges(charged)(whole)
             return Cost([*terms, (rest, [])], len(whole)).with_charges(charged)
@@ -96,6 +108,7 @@ class Decisions:
         # An encoder costs no time for a token, so it would stay in float. It goes with the rest.
         if any(key in config for key in self._shapes):
             config = {**dict.fromkeys(self._shapes.keys() - self._found.losses.keys(), 1), **config}
+        config = {**config, **{key: config[x] for key, x in self._leaders.items() if x in config}}
         types = {}
         for key in (
             x for x in self._shapes if x in config and self._block_of.get(x) not in removed
@@ -106,14 +119,14 @@ class Decisions:
             # A type whose tiles do not fit the narrowed layer gives way to the next finer one.
             finer = self._types[key][config[key] - 1 : -1]
             if kind := next((each for each in finer if columns % each.tile == 0), None):
-                types[key] = kind
+                types[key] = kind.for_rows_of(columns)
         kept = (x for x, _ in self._allowed.vocabularies if len(x.ids) == config.get(_VOCABULARY))
         return DecoderEdit(types, widths, removed, next(kept, None))
 
     def _types_of(self, key: str) -> list[WeightType]:
         """List the matrix's types, the lossiest first and float last."""
-        allowed, losses = self._allowed, self._found.losses.get(key)
-        if key in allowed.protected:
+        allowed, losses = self._allowed, self._losses.get(self._leaders[key])
+        if self._leaders[key] in self._protected:
             types = []
         elif losses is None:  # An encoder runs once, and is not measured, so it keeps 8 bits.
             types = [
@@ -153,9 +166,11 @@ class Decisions:
         return [f"block/{block}", *([self._width_keys[block]] if is_narrowed else [])]
 
     def _variables(self) -> Iterator[Variable]:
-        found, numbers = self._found, {key: n for n, key in enumerate(self._shapes)}
-        for key, types in self._types.items():
-            losses = {n: found.losses.get(key, {}).get(x.name, 0) for n, x in enumerate(types, 1)}
+        leaders = [key for key, leader in self._leaders.items() if key == leader]
+        found, numbers = self._found, {key: n for n, key in enumerate(leaders)}
+        for key in leaders:
+            own = self._losses.get(key, {})
+            losses = {n: own.get(x.name, 0) for n, x in enumerate(self._types[key], 1)}
             yield Variable(key, "quantize", kl_curve(losses))
         for key in dict.fromkeys(self._width_keys.values()):
             own = [found.width_losses[n] for n, each in self._width_keys.items() if each == key]

@@ -12,9 +12,10 @@ from secateurs._fit.weight_types import WeightType
 from secateurs._methods.registry import AUTO, require_budget_for
 from secateurs._search.budget import SIZE, TIME, Budget
 
-_METHODS = {AUTO, "prune", "int8", "int4", "vocabulary"}
+_METHODS = {AUTO, "prune", "int8", "int4", "float8", "vocabulary"}
 _SMALL_BITS = 4.5  # Under a size budget that allows so many bits a weight, no cut can pay.
 _FLOAT_STEP = 16
+_ALL_IN_8_BITS = 9.1  # with their scales, and some room for the rest of the file
 # The bits for each weight in llama.cpp's Q4_K_M, whose own types need rows that 256 divides.
 _Q4_K_M_BITS, _Q4_K_M_FALLBACK_BITS, _K_TILE = 4.9, 6.1, 256
 
@@ -52,6 +53,7 @@ class GeneratorMethods:
         if not self.asked.is_empty:
             return self.asked
         wanted = _Q4_K_M_FALLBACK_BITS if width % _K_TILE else _Q4_K_M_BITS
+        wanted = wanted if self.names & {AUTO, "int4"} else _ALL_IN_8_BITS
         saved = sum(count * max(bits - wanted, 0) / 8 for bits, count in weights.items())
         return Budget(size_mb=(size - saved) / 1e6)
 
@@ -60,6 +62,15 @@ class GeneratorMethods:
 
         Codebooks are slow to search and to decode, so only a tight size budget gets them.
         """
+        # Rounding the inputs too costs accuracy, so that is done only for a method named alone.
+        if both := [each for each in offered if self.names == {each.with_activations}]:
+            return both
+        if "float8" in self.names:
+            raise SecateursError(
+                f"For a model that generates, 'float8' needs {option('runtime', 'vllm')}, and no "
+                "other method beside it."
+            )
+        offered = [each for each in offered if not each.with_activations]
         is_tight = (self.asked.size_mb or math.inf) < parameters * _SMALL_BITS / 8e6
         if "int4" in self.names or (AUTO in self.names and self.asked.costs & {TIME, SIZE}):
             return [each for each in offered if is_tight or not each.codec]

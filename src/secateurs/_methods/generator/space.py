@@ -9,6 +9,7 @@ from torch import nn
 from secateurs._audit.generation import score_tokens
 from secateurs._data.decoders import Passage, matrix_of, weight_keys
 from secateurs._data.models import count_parameters
+from secateurs._fit.decoder.experts import stacked_experts
 from secateurs._fit.decoder.sensitivity import Sensitivity
 from secateurs._fit.decoder.stack import Stack
 from secateurs._fit.weight_types import Rounded, WeightType
@@ -16,14 +17,18 @@ from secateurs._graph.surgery.plan import Plan
 from secateurs._methods.generator.cutting import cut_model
 from secateurs._methods.generator.decisions import Allowed, Decisions, DecoderEdit, per_token_keys
 from secateurs._methods.generator.rounding import RoundedWeights
-from secateurs._methods.generator.type_times import type_times
+from secateurs._methods.generator.type_times import (
+    preferring_fast_types,
+    type_times,
+    weighs_time,
+)
 from secateurs._methods.vocabulary.pieces import edited_tokenizer
 from secateurs._progress import Progress
 from secateurs._report.figures import Compression, Figures
 from secateurs._runtimes.generation import GeneratorArtifact, Weights
 from secateurs._runtimes.protocol import Artifact
 from secateurs._search.allocator import Config, Problem
-from secateurs._search.budget import MACS, PARAMS, TIME, Budget
+from secateurs._search.budget import MACS, PARAMS, Budget
 from secateurs._search.space import Candidate
 from secateurs._store.workdir import Workdir
 
@@ -61,9 +66,14 @@ class GeneratorSpace:
         if not repairs:
             return Problem()
         decisions, times = self._decisions, dict[str, float]()
-        if TIME in self.budget.costs:
+        runtime, parameters = self.original.runtime, count_parameters(uncut.model)
+        if not runtime.is_timed:
+            times = {each.name: each.bits for each in (*runtime.types, runtime.float_type)}
+        elif weighs_time(self.budget, parameters):
             times = self.workdir.remember("types", self._type_times, dict, dict)
-        return decisions.problem(times, uncut.size, count_parameters(uncut.model))
+        problem = decisions.problem(times, uncut.size, parameters)
+        is_timed = runtime.is_timed and times
+        return preferring_fast_types(problem, self.budget, uncut.size) if is_timed else problem
 
     def accepts(self, config: Config) -> bool:
         return True
@@ -76,6 +86,9 @@ class GeneratorSpace:
         macs = sum(
             matrix_of(x).numel() for x, key in weight_keys(model).items() if key in per_token
         )
+        for experts in stacked_experts(model).values() if self.stack.experts else ():
+            used = experts.config.num_experts_per_tok
+            macs += used * sum(each[0].numel() for each in experts.parameters())
         return {MACS: macs, PARAMS: count_parameters(model)}
 
     def draft(self, config: Config) -> GeneratorArtifact:
@@ -114,11 +127,13 @@ class GeneratorSpace:
 
     def _draft(self, edit: DecoderEdit) -> GeneratorArtifact:
         model = self._cut(edit, {})[0]
-        shapes = {key: matrix_of(module).shape for module, key in weight_keys(model).items()}
+        layers = *self.stack.keys.items(), *weight_keys(model).items()
+        shapes = {key: matrix_of(module).shape for module, key in layers}
+        seeds = {key: n for n, key in enumerate(shapes)}
 
         def blank(key: str) -> Rounded | None:
             kind, (rows, columns) = edit.types.get(key), shapes[key]
-            return Rounded.blank(kind, rows, columns, seed=[*shapes].index(key)) if kind else None
+            return Rounded.blank(kind, rows, columns, seeds[key]) if kind else None
 
         return self._written(model, edit, blank)
 
@@ -153,6 +168,7 @@ class GeneratorSpace:
 def types_used(types: Mapping[str, WeightType]) -> Compression:
     if not types:
         return Compression()
-    method = "int4" if min(each.bits for each in types.values()) < 8 else "int8"
+    least = min(types.values(), key=lambda each: each.bits)
+    method = least.with_activations or ("int4" if least.bits < 8 else "int8")
     names = {key: kind.name for key, kind in sorted(types.items())}
     return Compression((method,), quantization="block-wise", weight_types=names)

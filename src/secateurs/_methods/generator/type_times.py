@@ -2,16 +2,43 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from secateurs._fit.precision import is_large_generator
 from secateurs._fit.weight_types import WeightType
+from secateurs._methods.faster_cuts import TIME_EXPONENT, TIME_STEP
 from secateurs._progress import Progress
 from secateurs._runtimes.generation import GeneratorRuntime
 from secateurs._runtimes.protocol import Artifact
 from secateurs._runtimes.timing import ROUGH
+from secateurs._search.allocator import Problem, allocate
+from secateurs._search.budget import SIZE, TIME, Budget
 
 _LEAST_TO_TIME = 0.2  # the share of the weights that a type must suit
+
+
+def weighs_time(budget: Budget, parameters: int) -> bool:
+    """Under a size budget too, unless the model is so small that overheads set its time."""
+    return TIME in budget.costs or (budget.costs == {SIZE} and is_large_generator(parameters))
+
+
+def preferring_fast_types(problem: Problem, budget: Budget, size: int) -> Problem:
+    """For a budget in size alone, also limit the time, as far as that is worth its loss."""
+    if budget.costs != {SIZE} or not budget.size_mb:
+        return problem
+    limit = {SIZE: budget.size_mb * 1e6 / size}
+    found, scores = allocate(problem, limit), dict[float, float]()
+    while found.fits and found.config:
+        time = found.shares[TIME]
+        scores[time] = found.loss * time**TIME_EXPONENT
+        if scores[time] > 2 * min(scores.values()):
+            break
+        found = allocate(problem, limit | {TIME: time * TIME_STEP})
+    if not scores:
+        return problem
+    return replace(problem, preferred={TIME: min(scores, key=scores.__getitem__) / TIME_STEP**0.25})
 
 
 def type_times(

@@ -16,7 +16,11 @@ from secateurs._fit.weight_types import Rounded, Scales, WeightType, to_nearest
 from secateurs._methods.generator.decisions import kl_curve
 from secateurs._methods.generator.rounding import RoundedWeights
 from secateurs._methods.generator.space import types_used
-from secateurs._methods.generator.type_times import type_times
+from secateurs._methods.generator.type_times import (
+    preferring_fast_types,
+    type_times,
+    weighs_time,
+)
 from secateurs._methods.stored.inputs import Inputs, collect_inputs
 from secateurs._methods.stored.sensitivity import StoredSensitivity, measure_sensitivity
 from secateurs._progress import Progress
@@ -79,7 +83,7 @@ class StoredSpace:
             key: [matrices[key].count * x.bits / 8 for x in own] for key, own in options.items()
         }
         costs = {SIZE: cost(sizes, uncut.size)}
-        if TIME in self.budget.costs:
+        if weighs_time(self.budget, self.original.weights.parameters):
             each: dict[str, float] = self.workdir.remember("types", self._type_times, dict, dict)
             names = {key: [x.name for x in own[:-1]] for key, own in options.items()}
             stored = self.original.runtime.float_type.name
@@ -88,6 +92,7 @@ class StoredSpace:
                 key: [work[key] * each[x] for x in (*own, stored)] for key, own in names.items()
             }
             costs[TIME] = cost(times, 1)
+            return preferring_fast_types(Problem(variables, costs, whole), self.budget, uncut.size)
         return Problem(variables, costs, whole)
 
     def accepts(self, config: Config) -> bool:

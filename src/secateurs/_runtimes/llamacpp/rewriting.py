@@ -73,6 +73,9 @@ class GgufWeights:
 
         return LlamaGenerator(self.file, self._threads, Observer(wants, see))
 
+    def sample(self, start: list[int], count: int, length: int) -> list[list[int]]:
+        return LlamaGenerator(self.file, self._threads).sample(start, count, length)
+
     def write(self, types: Mapping[str, WeightType], parts: Parts, folder: Path) -> None:
         gguf, offset, entries, counts = self._gguf, 0, [], Counter[str]()
         for name, tensor in self._tensors.items():

@@ -190,38 +190,61 @@ class LlamaGenerator(Generator):
         self._reset(len(ids))
         return self._decode(ids, all_logits=True)
 
+    def sample(self, start: list[int], count: int, length: int) -> list[list[int]]:
+        """Write `count` texts side by side, so that each weight is read once for all of them."""
+        self._open(count * length, count)
+        texts = [start.copy() for _ in range(count)]
+        for place in range(length - 1):
+            logits = self._run([(x[place], place, n, True) for n, x in enumerate(texts)])
+            if place + 1 >= len(start):
+                for text, token in zip(texts, logits.softmax(1).multinomial(1), strict=True):
+                    text.append(int(token))
+        return texts
+
     def _reset(self, capacity: int) -> None:
         if capacity > self._capacity:
-            with _library() as library:
-                options = library.llama_context_default_params()
-                options.n_ctx = self._capacity = max(capacity, _BATCH)
-                options.n_threads = options.n_threads_batch = self._threads
-                if self._observer:
-                    options.cb_eval = self._observer.callback
-                self._context = library.llama_init_from_model(self.model.handle, options)
-            if not self._context:
-                raise SecateursError(f"llama.cpp has no memory for a cache of {capacity:,} tokens.")
-            weakref.finalize(self, _freed, "llama_free", self._context, self.model)
+            self._open(max(capacity, _BATCH), 1)
         self.rewind(0)
 
-    def _decode(self, ids: Sequence[int], all_logits: bool) -> Tensor:
-        batch, found = self._batch, []
-        for start in range(0, len(ids), _BATCH):
-            batch.n_tokens = len(part := ids[start : start + _BATCH])
-            for n, token in enumerate(part):
-                batch.token[n], batch.pos[n] = token, self._length + n
-                batch.n_seq_id[n], batch.seq_id[n][0] = 1, 0
-                batch.logits[n] = all_logits or n == len(part) - 1
-            status = self._library.llama_decode(self._context, batch)
+    def _open(self, capacity: int, sequences: int) -> None:
+        with _library() as library:
+            options = library.llama_context_default_params()
+            options.n_ctx = self._capacity = capacity
+            options.n_seq_max = sequences
+            options.n_threads = options.n_threads_batch = self._threads
             if self._observer:
-                self._observer.raise_error()
-            if status:
-                raise SecateursError(f"llama.cpp could not decode the tokens (status {status}).")
+                options.cb_eval = self._observer.callback
+            self._context = library.llama_init_from_model(self.model.handle, options)
+        if not self._context:
+            raise SecateursError(f"llama.cpp has no memory for a cache of {capacity:,} tokens.")
+        weakref.finalize(self, _freed, "llama_free", self._context, self.model)
+
+    def _decode(self, ids: Sequence[int], all_logits: bool) -> Tensor:
+        found = []
+        for start in range(0, len(ids), _BATCH):
+            part, first = ids[start : start + _BATCH], self._length
             self._length += len(part)
-            shape = len(part) if all_logits else 1, self.model.size
-            logits = np.ctypeslib.as_array(self._library.llama_get_logits(self._context), shape)
-            found.append(torch.from_numpy(logits.copy()))  # The next call overwrites it.
+            places = enumerate(part, first)
+            found.append(
+                self._run([(x, n, 0, all_logits or n + 1 == self._length) for n, x in places])
+            )
         return found[0] if len(found) == 1 else torch.cat(found)
+
+    def _run(self, entries: list[tuple[int, int, int, bool]]) -> Tensor:
+        """Each entry is a token, its position, its sequence, and whether its logits are wanted."""
+        batch = self._batch
+        batch.n_tokens = len(entries)
+        for n, entry in enumerate(entries):
+            batch.token[n], batch.pos[n], batch.seq_id[n][0], batch.logits[n] = entry
+            batch.n_seq_id[n] = 1
+        status = self._library.llama_decode(self._context, batch)
+        if self._observer:
+            self._observer.raise_error()
+        if status:
+            raise SecateursError(f"llama.cpp could not decode the tokens (status {status}).")
+        shape = sum(each[3] for each in entries), self.model.size
+        logits = np.ctypeslib.as_array(self._library.llama_get_logits(self._context), shape)
+        return torch.from_numpy(logits.copy())  # The next call overwrites it.
 
 
 class Renumbered(Generator):

@@ -1,6 +1,5 @@
 """Tracing a model into graphs with a KV cache, whose matrices are only named."""
 
-import inspect
 import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from secateurs._data.decoders import has_encoder, within_window
+from secateurs._data.decoders import cache_argument, has_encoder, within_window
 from secateurs._data.models import throwaway
 from secateurs._extras import optional
 from secateurs._runtimes.generation import Source
@@ -111,7 +110,6 @@ def _decoder_only(model: Any, attention: CachedAttention, logits: Shapes, contex
 def _with_encoder(model: Any, source: Source, logits: Shapes) -> Graphs:
     """The encoder's file ends in each block's keys and values, which no new token changes."""
     transformers, ids = optional("transformers"), torch.ones(1, _NEW, dtype=torch.long)
-    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else PAST
     states = model.get_encoder()(**source)[0][:, :1]
 
     def decode(
@@ -123,7 +121,10 @@ def _with_encoder(model: Any, source: Source, logits: Shapes) -> Graphs:
             for number, (key, value) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
                 part.update(key, value, number)
                 part.layers[number].keys, part.layers[number].values = key, value
-        options = {cache_name: transformers.EncoderDecoderCache(*parts), "use_cache": True}
+        options = {
+            cache_argument(model): transformers.EncoderDecoderCache(*parts),
+            "use_cache": True,
+        }
         output = model(decoder_input_ids=ids, encoder_outputs=(states,), **options)
         own, cross = (
             [x for each in part.layers for x in (each.keys, each.values)] for part in parts

@@ -21,7 +21,7 @@ test-lowest: $(LOWEST)/installed
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest $(TESTS)
 
 test-gpu: .venv/installed-test
-	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/pytest tests/test_gpu.py tests/test_pytorch.py
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ from secateurs._runtimes.onnxruntime.cached.session import open_decoder
 from secateurs._runtimes.registry import open_generating_runtime
 from secateurs._runtimes.workload import Workload
 
-TARGETS = {"llama.cpp": sec.Target(runtime="llama.cpp"), "onnxruntime": sec.Target(new_tokens=64)}
+TARGETS = {x: sec.Target(runtime=x, new_tokens=64) for x in ("llama.cpp", "onnxruntime", "vllm")}
 
 
 def names() -> list[str]:
@@ -48,7 +48,7 @@ def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Pat
         quality.calibration(tokenizer),
         cache_file("generation", f"{model_name} {runtime}"),
     )
-    if not original.exists():
+    if not original.exists() and runtime != "vllm":
         files = _in_float(model, tokenizer, {}, target)
         shutil.copytree(files.folder.path, original)
     start = time.perf_counter()
@@ -73,6 +73,10 @@ def _language_model(model_name: str, runtime: str, tool: dict | str, folder: Pat
             generator = open_gguf(file, None)
             if isinstance(tool, dict):
                 figures["perplexity"] = peers.perplexities(file, generator, tokenizer)
+        elif runtime == "vllm":
+            size = sum(x.stat().st_size for x in folder.glob("*.safetensors"))
+            opened = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            speeds, generator = {}, quality.InTorch(opened)
         else:
             size = sum(each.stat().st_size for each in folder.glob("model.onnx*"))
             speeds, generator = (

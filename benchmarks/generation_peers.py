@@ -1,5 +1,7 @@
-"""llama.cpp's and onnxruntime-genai's own quantizers, and timing in genai's own loop."""
+"""The runtimes' own quantizers for language models, and timing in genai's own loop."""
 
+import json
+import os
 import re
 import subprocess
 import sys
@@ -22,6 +24,11 @@ _CHUNKS = 2
 def quantize(peer: str, hub: str, original: Path, data: list, tokenizer, folder: Path) -> None:
     """llama.cpp's programs must be on the PATH. They get the same calibration text."""
     folder.mkdir()
+    if peer == "llm-compressor":
+        (ids := folder / "ids.json").write_text(json.dumps(data))
+        script = Path(__file__).with_name("llm_compressor.py")
+        _run(os.environ["SECATEURS_LLMCOMPRESSOR_PYTHON"], "-P", script, hub, ids, folder)
+        return
     if peer == GENAI:
         builder = [
             sys.executable,

@@ -45,7 +45,7 @@ def calibration(tokenizer) -> list[list[int]]:
     return windows("valid", tokenizer, _CALIBRATION_TOKENS // WINDOW) + chats
 
 
-class _InTorch:
+class InTorch:
     def __init__(self, model) -> None:
         self._model = model.float()
 
@@ -59,7 +59,7 @@ def of_generator(model_name: str, model, tokenizer, generator) -> dict:
         "dolly": _chats(_lines("dolly-chat")[-TEST_CHATS:], tokenizer),
     }
     if not (file := cache_file("generation", model_name, ".pt")).exists():
-        score = _InTorch(model).logits
+        score = InTorch(model).logits
         torch.save(
             {
                 name: [score(x, {}).log_softmax(1).half() for x in own]
@@ -74,6 +74,8 @@ def of_generator(model_name: str, model, tokenizer, generator) -> dict:
             old, new = old.float().log_softmax(1), generator.logits(ids, {}).log_softmax(1)
             divergences.append((old.exp() * (old - new)).sum(1))
         figures[name] = torch.cat(divergences).mean().item()
+    if isinstance(generator, InTorch):  # It has no cache, so the questions would take too long.
+        return figures
     return figures | {
         "lambada": _lambada(generator, tokenizer),
         "arc_easy": _arc(generator, tokenizer),

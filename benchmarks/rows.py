@@ -136,13 +136,22 @@ GENERATION = {
     "135M Q4_K_M": ("SmolLM2-135M", "llama.cpp", "Q4_K_M"),
     "135M size_mb=105.5": ("SmolLM2-135M", "llama.cpp", {"size_mb": 105.5}),
     "360M genai": ("SmolLM2-360M", "onnxruntime", "onnxruntime-genai"),
-    "360M speedup=3": ("SmolLM2-360M", "onnxruntime", {"speedup": 3}),
+    "360M as small": ("SmolLM2-360M", "onnxruntime", {"size_mb": (1, "360M genai")}),
+    "360M GPTQ": ("SmolLM2-360M", "vllm", "llm-compressor"),
+    "360M for vLLM": ("SmolLM2-360M", "vllm", {"size_mb": (1, "360M GPTQ")}),
     "360M Q4_K_M": ("SmolLM2-360M", "llama.cpp", "Q4_K_M"),
     "360M faster": ("SmolLM2-360M", "llama.cpp", {"speedup": (1.15, "360M Q4_K_M")}),
     "1.7B Q4_K_M": ("SmolLM2-1.7B", "llama.cpp", "Q4_K_M"),
     "1.7B as small": ("SmolLM2-1.7B", "llama.cpp", {"size_mb": (1, "1.7B Q4_K_M")}),
+    "1.7B IQ3_M": ("SmolLM2-1.7B", "llama.cpp", "IQ3_M"),
+    "1.7B at 3 bits": ("SmolLM2-1.7B", "llama.cpp", {"size_mb": (1, "1.7B IQ3_M")}),
+    "1.7B IQ2_M": ("SmolLM2-1.7B", "llama.cpp", "IQ2_M"),
+    "1.7B at 2 bits": ("SmolLM2-1.7B", "llama.cpp", {"size_mb": (1, "1.7B IQ2_M")}),
     "Whisper speedup=2": ("Whisper", "onnxruntime", {"speedup": 2}),
 }
+
+# Each row is a model, and the options of `shrink` for PyTorch on the CPU.
+PYTORCH = {"ResNet-50": ("ResNet-50", {})}
 
 FRONTIER = {"ResNet-50": {"minutes": 10}}  # a model, and the options of `explore`
 

@@ -112,6 +112,16 @@ def _stock(rows: Rows) -> Table:
         ]
 
 
+def _pytorch(rows: Rows) -> Table:
+    yield ["Model", "Original", "By hand", "secateurs", "Chose", "Time", "CPU"]
+    for name, row in _in_order(rows, defined.PYTORCH):
+        stock, ours = (
+            f"{_quality(x['result'])} at {x['speedup']:.2f}x" for x in (row["stock"], row)
+        )
+        time, before = f"{row['seconds']:.0f} s", _quality(row["original"])
+        yield [name, before, stock, f"**{ours}**", row["chose"], time, row["cpu"]]
+
+
 def _repeats(rows: Rows) -> Table:
     yield ["Model", "Asked", "Chose", "Speed-up, reported", "Timed again", "Result", "CPU"]
     for name, row in _in_order(rows, defined.REPEATS):
@@ -160,12 +170,10 @@ def _generation(rows: Rows) -> Table:
             ]
         else:
             quality = [f"{row[key]:.4f}" for key in ("wikitext", "dolly")]
-            quality += [f"{row[key]:.0%}" for key in ("lambada", "arc_easy")]
-        costs = (
-            f"{row['size_mb']:.1f} MB",
-            f"{row['speedup']:.2f}x",
-            f"{row['tokens_per_second']:.0f}",
-        )
+            quality += [f"{row[key]:.0%}" if key in row else "" for key in ("lambada", "arc_easy")]
+        costs = [f"{row['size_mb']:.1f} MB", "", ""]
+        if "speedup" in row:
+            costs[1:] = f"{row['speedup']:.2f}x", f"{row['tokens_per_second']:.0f}"
         own = (
             [f"{row['seconds']:.0f} s", f"{row['peak_gb']:.1f} GB"] if "chose" in row else [""] * 2
         )
@@ -296,6 +304,7 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
     "repeats": ("benchmarks.md", _repeats),
     "simulation": ("benchmarks.md", _simulation),
     "generation": ("benchmarks.md", _generation),
+    "pytorch": ("benchmarks.md", _pytorch),
     "frontier": ("benchmarks.md", _frontier),
     "budgets": ("benchmarks.md", _budgets),
     "peers": ("benchmarks.md", _peers),

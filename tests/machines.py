@@ -8,7 +8,7 @@ from nets import size
 from secateurs._audit.costs.timed import count_macs
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.protocol import Runtime
-from secateurs._runtimes.pytorch import TorchRuntime
+from secateurs._runtimes.pytorch.runtime import TorchRuntime
 from secateurs._runtimes.timing import Timing, TimingPair
 
 

@@ -68,7 +68,7 @@ class ChainArtifact(ModuleArtifact):
         size = (folder / FILE).write_bytes(self.content)
         return Saved(size, [Usage("In NumPy:", f"weights = numpy.load(folder + '/{FILE}')")])
 
-    def saved_in(self, folder, model, is_quantized):
+    def saved_in(self, folder, model, precision):
         return self.with_model(model)
 
 

@@ -93,13 +93,13 @@ def test_shrink_saves_once_and_again_only_by_force():
     assert (again.exit_code, again.stderr) == (0, "")
     timed = {"sizes": ANY, "readmes": ANY}  # All else is the same from the same seed.
     assert json.loads(Path("small/plan.json").read_text()) == plan | timed
-    assert "[1, 3, 6, 6]" in run("measure small small/model.onnx").stdout
+    assert "[1, 3, 6, 6]" in run(f"measure {MODEL} small --runtime torch").stdout
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("-o small", "Give a budget"),
+        ("-o small --methods prune", "needs a budget"),
         ("--macs 2 -o small", "--macs must be"),
         ("--macs 0.5 -o small --protect heed", "--protect heed matches no module"),
         ("--macs 0.5 -o small --uniform", "--uniform makes a cut"),

@@ -26,7 +26,7 @@ def no_long_work(monkeypatch):
         ([X[:0]], {}, "empty"),
         (TensorDataset(X[:0]), {}, "empty"),
         (X, {"eval_data": []}, "eval_data is empty"),
-        (None, {}, "must be a Dataset"),
+        (None, {}, "needs data: a few hundred examples"),
         ("photos/", {}, "must be a Dataset"),
         (X[:, :5], {}, r"rejected the inputs \(float32\[2, 5\]\).*shapes"),
         (X, {"eval_data": X[:, :5]}, "rejected"),

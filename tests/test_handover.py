@@ -197,7 +197,13 @@ def test_a_language_model_keeps_the_sources_files_but_no_data_and_no_pickle():
     assert_close(by_readme(texts=NEW_TEXTS[2:])["outputs"][0], logits, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["ViTForImageClassification", "BeitForSemanticSegmentation"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "ViTForImageClassification",
+        pytest.param("BeitForSemanticSegmentation", marks=pytest.mark.slow),
+    ],
+)
 def test_a_hugging_face_model_for_images(kind):
     settings = SIZES | {"image_size": 16, "patch_size": 4, "num_labels": 5}
     if is_dense := "Segmentation" in kind:

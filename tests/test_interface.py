@@ -31,7 +31,7 @@ def test_every_public_name_and_option_is_documented(name):
         parameters = inspect.signature(public).parameters.values()
         assert all(f"{each.name}:" in public.__doc__ for each in parameters)
         options = [each for each in parameters if each.default is not each.empty]
-        assert all(each.kind == each.KEYWORD_ONLY for each in options)
+        assert all(each.kind == each.KEYWORD_ONLY for each in options if each.name != "data")
 
 
 def test_the_architecture_page_quotes_the_real_code():

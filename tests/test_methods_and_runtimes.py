@@ -51,8 +51,9 @@ def space(request, trained):
     def stop(trials, _):
         raise SearchReachedError(trials.space)
 
-    # On a CPU, "auto" leaves float16 out.
-    methods = ["auto", "float16"] if request.param == "onnxruntime" else "auto"
+    # On a CPU, "auto" leaves 16 bits out for so small a model. test_pytorch.py has the rest.
+    named = {"onnxruntime": ["float16"], "torch": ["float16", "bfloat16"]}
+    methods = ["auto", *named.get(request.param, ())]
     options = {"methods": methods, "target": TARGETS[request.param], "progress": False}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SearchReachedError) as caught:
         patch.setattr("secateurs._api.shrink.search", stop)
@@ -80,7 +81,9 @@ def test_a_runtime_runs_sizes_and_times_the_original(space, trained, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", [each for each in METHODS if not each.reduces_input], ids=lambda kind: kind.__name__
+    "kind",
+    [x for x in METHODS if not x.reduces_input and x.name not in ("compile", "float8")],
+    ids=lambda kind: kind.__name__,
 )
 def test_a_method_on_a_runtime(space, kind, trained, tmp_path):
     method = next((each for each in space.methods if type(each) is kind), None)

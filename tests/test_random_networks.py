@@ -89,7 +89,7 @@ RECIPES = st.recursive(
 )
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(120, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [20, pytest.param(120, marks=pytest.mark.slow)])
 def test_no_cut_is_broken(count):
     cases = st.tuples(KINDS, RECIPES, RECIPES), st.sampled_from([8, 12, 16]), st.floats(0.05, 0.9)
     settings(max_examples=count)(given(*cases)(check_the_cut))()

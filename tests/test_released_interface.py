@@ -15,15 +15,18 @@ pytestmark = pytest.mark.usefixtures("quick_timing")
 
 RELEASE = Path(__file__).with_name("released") / "0.1.0"
 INTERFACE = json.loads((RELEASE.with_name("0.2.0") / "interface.json").read_text())
-# The defaults whose upgrade steps CHANGELOG.md gives.
+# The defaults whose upgrade steps CHANGELOG.md gives, and what has become optional.
 for name, option, default in [
     ("shrink", "methods", "'auto'"),
+    ("shrink", "data", "None"),
+    ("explore", "data", "None"),
     ("Target.__init__", "portable", "True"),
 ]:
     next(x for x in INTERFACE["signatures"][name] if x["name"] == option)["default"] = default
 for command in ("shrink", "explore"):
     INTERFACE["commands"][command]["--methods"]["default"] = "auto"
     INTERFACE["commands"][command]["--portable"]["default"] = "True"
+    INTERFACE["commands"][command]["--data"]["required"] = False
 REPORTS = sorted(RELEASE.glob("**/report*.json"))
 
 

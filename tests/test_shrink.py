@@ -104,7 +104,7 @@ def test_only_what_forward_returns_is_pinned(tmp_path):
     assert shrink(model, x, params=0.6).model.head.in_features == 16
     result = shrink(model, x, params=0.3, forward=lambda m, x: {"scores": m(x)["logits"]})
     assert result.model.head.in_features < 16
-    result.save(tmp_path)
+    result.save(tmp_path, opset=20)
     assert b"scores" in (tmp_path / "model.onnx").read_bytes()
 
 

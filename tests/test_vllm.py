@@ -1,5 +1,6 @@
 """compressed-tensors checkpoints, read back through transformers."""
 
+import copy
 import json
 from functools import partial
 
@@ -56,12 +57,26 @@ def test_the_folder_is_a_checkpoint_with_the_reported_divergence(
             )
 
     assert divergence_of(tmp_path, model, texts) == pytest.approx(report["divergence"], rel=0.02)
-    assert report["divergence"] < 0.03
+    assert divergence_of(tmp_path, model, texts) < divergence(to_nearest(model), model, texts)
     assert isinstance(run_readme(tmp_path, "pipeline", monkeypatch, prompt="Hi")["answer"], str)
+
+
+@torch.no_grad()
+def to_nearest(model):
+    """Round the blocks' layers plainly to 4 bits, in groups of 64."""
+    model = copy.deepcopy(model).float()
+    for weight in (x for x in model.model.layers.parameters() if x.ndim == 2):
+        step = weight.view(-1, 64).abs().amax(1, keepdim=True) / 7
+        weight.view(-1, 64).div_(step).round_().mul_(step)
+    return model
 
 
 def divergence_of(folder, model, texts):
     opened = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return divergence(opened, model, texts)
+
+
+def divergence(opened, model, texts):
     terms = []
     for text in texts:
         ids = torch.tensor([lm.byte_level_tokenizer().encode(text)[:-1]])

@@ -15,6 +15,7 @@ _EXTRAS = {
     "sentence_transformers": "hf",
     "soundfile": "audio",
     "timm": "timm",
+    "torchao": "float8",
     "transformers": "hf",
 }
 

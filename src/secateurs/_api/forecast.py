@@ -17,6 +17,7 @@ from secateurs._graph.trace.sites import Site
 
 # Of an export with its check: a fixed part, and parts for each operator and each byte.
 _EXPORT = 0.8, 0.016, 1.5e-8
+_COMPILER = 20, 0.1  # seconds in all, and for each operator
 _TIMING = 2.5, 5e-8  # a fixed part, and one for each byte, since the models are opened often
 _EACH_OPERATOR = 1.5e-4  # that Python spends on one operator of one batch, in a repair
 _MATRIX = 384
@@ -42,10 +43,14 @@ class Forecast:
     def timing(self) -> float:
         return _TIMING[0] + _TIMING[1] * self._bytes + 50 * self.example
 
+    @property
+    def compiling(self) -> float:
+        return _COMPILER[0] + _COMPILER[1] * len(self.analysis.trace.nodes)
+
     def quantization(self, examples: int) -> float:
         """Calibrating a quantizer, and rounding the weights."""
         count = min(examples, max(32, 4096 * self.analysis.call.size / self._typical_rows))
-        return self._collecting(count) + 1.5 * self.build
+        return (self._collecting(count) + 1.5 * self.build) * self.exports
 
     def statistics(self, examples: int) -> float:
         """Collecting them, and ranking the units."""

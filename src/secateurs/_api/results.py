@@ -57,6 +57,13 @@ def best_result(job: Job, trials: Trials, found: Found) -> Result:
         figures = merged(figures, searched if figures.speedup else Figures(notes=searched.notes))
     if found.before_cliff:
         notes[:0] = _cliff_notes(audited(job, trials, found.before_cliff), figures, budget)
+    if trial.rung.precision and trial.rung.cut.config and trials.runtime.target.runtime == "torch":
+        uncut = trials.of(trial.rung.uncut)
+        assert uncut is not None
+        notes.append(
+            f"The uncut model in {uncut.compression.quantization} is {uncut.timing.speedup:.2f}x "
+            f"as fast, and the cut adds {trial.timing.speedup / uncut.timing.speedup:.2f}x to that."
+        )
     asked = Figures(
         budget=budget.given,
         budget_met=not misses,

@@ -18,7 +18,7 @@ from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
 from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
-from secateurs._errors import BudgetError, no_data
+from secateurs._errors import BudgetError
 from secateurs._graph.protection import Protect
 from secateurs._methods.edit import STALE_CONFIG
 from secateurs._report.report import figures_of
@@ -84,8 +84,9 @@ def shrink(
         max_drop: The most that the metric may fall, in its own units. Alone, it asks for the
             fastest model within that. Without labels, the metric is agreement with the original.
         methods: "auto" for every method that suits the model, the budget and the target. Or any
-            of "prune", "lowrank", "int8", "int4", "float16", "resolution", "tokens" and
-            "vocabulary". "auto" leaves out the last, but can stand beside it.
+            of "prune", "lowrank", "int8", "int4", "float16", "bfloat16", "float8", "compile",
+            "resolution", "tokens" and "vocabulary". "auto" leaves out the last, but can stand
+            beside it.
         minutes: The time that the call may take. It uses fewer examples and tries less, so as to
             end by then with the best so far. Time that is left goes into a better repair.
         metric: A name such as "accuracy", or a function of a model and the held-out data that
@@ -159,8 +160,6 @@ def read_job(model: nn.Module, data: Any, options: Options) -> Job:
     with isolated(options.seed):
         if isinstance(model, ModelInFile):
             return StoredJob(model, data, options)
-        if data is None and not generates:
-            raise no_data()
         return GeneratorJob(model, data, options) if generates else TracedJob(model, data, options)
 
 

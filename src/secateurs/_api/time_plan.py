@@ -55,6 +55,7 @@ class TimePlan:
     def seconds(self) -> dict[Work, float]:
         known, examples = self.forecast, self.examples
         measuring = known.timing + self.validated * known.example
+        measuring += known.compiling * any(each.name == "compile" for each in self.methods)
         reduced = known.build + measuring + known.quantization(examples) * self.quantizes
         training = self.options.training.steps * _TRAINING_STEP * known.example
         has_drafts = not {TIME, SIZE}.isdisjoint(self.options.budget.limited)

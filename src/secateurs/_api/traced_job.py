@@ -16,6 +16,7 @@ from secateurs._api.traced_audit import TracedAudit
 from secateurs._api.traced_inputs import read_inputs
 from secateurs._audit.drop import Drop, check_metric
 from secateurs._data.batches import Batch
+from secateurs._errors import no_data
 from secateurs._graph.surgery.token_tables import KeptVocabulary
 from secateurs._methods.baseline import Baseline, build_original
 from secateurs._methods.costs.latency_floor import warn_of_latency_floor
@@ -57,6 +58,8 @@ class TracedJob:
         self._runtime = open_runtime(as_target(options.target))
         selected = self._request.select(self._runtime)
         check_metric(options.metric)
+        if data is None:
+            raise no_data()
         self._extensions = Extensions(model, options)
         inputs = read_inputs(model, data, options, self._extensions)
         self._analysis, self._calibration, self._held_out = inputs
@@ -126,7 +129,7 @@ class TracedJob:
             self._pace.timing(Work.STATISTICS)(collect),
             progress,
             options.tokenizer,
-            may_use_4_bits=Int4 in usable and bool(budget.given),
+            {each.name for each in usable if each is not Int4 or budget.given},
         )
         self._audit = TracedAudit(baseline, self._held_out, options)
         self._audit.require_measurable_drop()

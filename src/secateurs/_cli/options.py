@@ -103,8 +103,8 @@ Methods = Annotated[
     Option(
         metavar="auto|A,B",
         help="auto takes every method that suits the model, the budget and the target. "
-        "Or name any of prune, lowrank, int8, int4, float16, resolution, "
-        "tokens and vocabulary. auto leaves out the last, but can stand beside it.",
+        "Or name any of prune, lowrank, int8, int4, float16, bfloat16, float8, compile, "
+        "resolution, tokens and vocabulary. auto leaves out the last, but can stand beside it.",
     ),
 ]
 Metric = Annotated[

@@ -8,6 +8,7 @@ import random
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from secateurs._data.scratch import explaining_full_disk
 
 _WORTH_COLLECTING_BYTES = 32e6
+_is_inside = ContextVar("inside a public call", default=False)
 
 
 @contextmanager
@@ -58,9 +60,11 @@ def isolated(seed: int = 0) -> Iterator[None]:
 def _older_objects_frozen() -> Iterator[None]:
     """Spare each garbage collection the imported libraries' objects, which take half a second."""
     with ExitStack() as stack:
-        if not gc.get_freeze_count():
+        # Counting them is slow too, and every training step comes through here.
+        if not (_is_inside.get() or gc.get_freeze_count()):
             gc.freeze()
             stack.callback(gc.unfreeze)
+        stack.callback(_is_inside.reset, _is_inside.set(True))
         yield
 
 

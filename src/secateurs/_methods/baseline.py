@@ -1,7 +1,7 @@
 """The original model with all that has been measured of it, which every method starts from."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -21,7 +21,7 @@ from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.trace.replay import Programs
 from secateurs._progress import Progress
-from secateurs._runtimes.protocol import ExportError, ModuleArtifact, ModuleRuntime, Quantizer
+from secateurs._runtimes.protocol import INT4, ExportError, ModuleArtifact, ModuleRuntime, Quantizer
 from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.workload import sample_workload
 from secateurs._store.memo import remembering
@@ -40,7 +40,7 @@ class Baseline:
     collect_statistics: Callable[[], Statistics]
     progress: Progress
     tokenizer: Any = None
-    may_use_4_bits: bool = False
+    methods: Collection[str] = ()  # the names of those that the search may use
 
     @cached_property
     def original_outputs(self) -> Predictor:
@@ -98,7 +98,9 @@ class Baseline:
         return self._for_rounding(self.artifact)
 
     def _for_rounding(self, artifact: ModuleArtifact) -> dict[str, LayerStatistics]:
-        amounts = _FOR_4_BITS if self.may_use_4_bits else _FOR_8_BITS
+        if not self.runtime.rounds_weights:
+            return {}
+        amounts = _FOR_4_BITS if INT4 in self.methods else _FOR_8_BITS
         batches = self.calibration.enough_for(self.analysis, *amounts)
         count = sum(batch.size for batch in batches)
         programs = Programs(plain(artifact.model), bfloat16=self.bfloat16)
@@ -138,7 +140,7 @@ def build_original(
         if not may_use_torch:
             flag = worded(python="target=Target(runtime='torch')", command_line="--runtime torch")
             raise SecateursError(
-                f"{error} To measure in PyTorch instead, which cannot quantize, pass {flag}."
+                f"{error} To measure in PyTorch instead, which has no int8, pass {flag}."
             ) from error
         note = f"{error} Size and latency are those in PyTorch."
     runtime = open_runtime(replace(target, runtime="torch"))

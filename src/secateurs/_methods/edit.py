@@ -61,7 +61,7 @@ class Edit:
     def methods(self) -> list[str]:
         used = {"prune": self.is_pruned, "lowrank": bool(self.ranks)}
         used |= {reduction.method: True for reduction in self.reductions}
-        quantized = [self.quantization.precision.split()[-1]] if self.quantization else []
+        quantized = self.quantization.methods if self.quantization else []
         return [name for name in used if used[name]] + quantized
 
     @property
@@ -85,7 +85,7 @@ class Edit:
             described,
             quantization=used.precision,
             float_layers=tuple(sorted(used.float_layers)),
-            weight_bits=None if used.precision == INT4 else used.weight_bits,
+            weight_bits=None if used.precision == INT4 else used.weight_bits or None,
         )
 
     def unrepaired(self) -> nn.Module:

@@ -56,7 +56,6 @@ class Method:
     # the statistics. Naming it for a model that it does not suit is an error.
     reduces_input: ClassVar[bool] = False
     has_exact_savings: ClassVar[bool] = False  # which change no output, and need no budget
-    is_automatic: ClassVar[bool] = True  # whether "auto" may select it
 
     def __init__(self, baseline: Baseline, budget: Budget) -> None:
         self.baseline, self.budget = baseline, budget
@@ -68,6 +67,11 @@ class Method:
     ) -> str | None:
         """Return why the method cannot go with these options. Naming it is then an error."""
         return None
+
+    @classmethod
+    def is_automatic(cls, runtime: ModuleRuntime, original: Artifact | None) -> bool:
+        """Whether "auto" may select it."""
+        return True
 
     @classmethod
     def obstacle(cls, analysis: Analysis) -> str | None:

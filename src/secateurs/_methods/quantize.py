@@ -9,11 +9,16 @@ from typing import ClassVar
 
 import numpy as np
 
+from secateurs._errors import option
 from secateurs._graph.analysis import Analysis
 from secateurs._methods.edit import Edit
 from secateurs._methods.protocol import Decision, Method
 from secateurs._runtimes.protocol import (
+    BFLOAT16,
+    COMPILE,
+    COMPILED,
     DYNAMIC_INT8,
+    FLOAT8,
     FLOAT16,
     INT4,
     STATIC_INT8,
@@ -38,11 +43,17 @@ class _Quantize(Method):
     def conflict(
         cls, runtime: ModuleRuntime, uniform: bool, original: Artifact | None
     ) -> str | None:
+        if cls.name in (BFLOAT16, FLOAT8, COMPILE) and BFLOAT16 not in runtime.precisions:
+            return f"The method '{cls.name}' needs {option('runtime', 'torch')}."
         return runtime.why_not_quantize(cls.name, original)
+
+    @classmethod
+    def is_automatic(cls, runtime: ModuleRuntime, original: Artifact | None) -> bool:
+        return runtime.prefers(cls.name, original)
 
     def decisions(self, analysis: Analysis) -> list[Decision]:
         size, decisions = self.budget.size_mb, []
-        for precision in self.precisions:
+        for precision in self._offered():
             wanted = Quantization(
                 precision,
                 frozenset(analysis.protected),
@@ -50,14 +61,16 @@ class _Quantize(Method):
                 is_timed=TIME in self.budget.costs,
             )
             try:
-                is_offered = precision in self.baseline.runtime.precisions
-                if is_offered and (first := self.baseline.quantizer.calibrate(wanted)):
+                if first := self.baseline.quantizer.calibrate(wanted):
                     decisions.append(self._with_float_fallbacks(first))
             except QuantizationError as error:
                 self.notes.append(str(error))
         if not decisions and not self.notes:
             self.notes.append(f"The model has no layer that {self.name} can quantize.")
         return decisions
+
+    def _offered(self) -> list[str]:
+        return [each for each in self.precisions if each in self.baseline.runtime.precisions]
 
     def _with_float_fallbacks(self, first: Quantization) -> Decision:
         layers = self.baseline.quantizer.layer_losses(first)
@@ -102,3 +115,31 @@ class Int4(_Quantize):
 class Float16(_Quantize):
     name, precisions, saves = "float16", (FLOAT16,), frozenset({TIME, SIZE})
     subject = "converting to float16"
+
+
+class BFloat16(_Quantize):
+    name, precisions, saves = BFLOAT16, (BFLOAT16,), frozenset({TIME, SIZE})
+    subject = "converting to bfloat16"
+
+
+class Float8(_Quantize):
+    name, saves, subject = FLOAT8, frozenset({TIME, SIZE}), "converting to float8"
+
+    def _offered(self) -> list[str]:
+        """Scaling the activations is fast only once the compiler has fused it."""
+        return [COMPILED * (COMPILE in self.baseline.methods) + FLOAT8]
+
+
+class Compile(_Quantize):
+    """It takes 16 bits if those are allowed, and the original's type if they lose too much."""
+
+    name, saves, subject = COMPILE, frozenset({TIME}), "compiling"
+
+    def _offered(self) -> list[str]:
+        narrow = [each for each in (BFLOAT16, FLOAT16) if each in self.baseline.methods]
+        return [COMPILED + each for each in (*narrow[:1], "float")]
+
+    def decisions(self, analysis: Analysis) -> list[Decision]:
+        options = dict(enumerate(each.detail[0] for each in super().decisions(analysis)))
+        numbers = np.arange(len(options) + 1)
+        return [Decision("precision/compiled", numbers, 0 * numbers, None, options)]

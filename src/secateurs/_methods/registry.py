@@ -10,7 +10,7 @@ from secateurs._methods.channels.method import Channels
 from secateurs._methods.depth import Depth
 from secateurs._methods.lowrank import LowRank
 from secateurs._methods.protocol import Method
-from secateurs._methods.quantize import Float16, Int4, Int8
+from secateurs._methods.quantize import BFloat16, Compile, Float8, Float16, Int4, Int8
 from secateurs._methods.resolution.method import Resolution
 from secateurs._methods.tokens.method import Tokens
 from secateurs._methods.vocabulary.method import Vocabulary
@@ -28,9 +28,12 @@ METHODS: tuple[type[Method], ...] = (
     Int8,
     Int4,
     Float16,
+    BFloat16,
+    Float8,
+    Compile,
 )
 AUTO = "auto"
-NAMES = (AUTO, *dict.fromkeys(each.name for each in METHODS), "float8")
+NAMES = (AUTO, *dict.fromkeys(each.name for each in METHODS))
 
 
 def read_methods(given: Any, known: Sequence[str] = NAMES) -> frozenset[str]:
@@ -67,9 +70,9 @@ class MethodRequest:
             )
             if is_named and conflict:
                 raise SecateursError(conflict)
-            is_offered = AUTO in self.names and method.is_automatic and not conflict
-            # A CPU computes float16 in float32, so there it is only for checking the file.
-            is_offered &= method is not Float16 or runtime.target.device != "cpu"
+            is_offered = AUTO in self.names and not conflict
+            # Without a budget, precisions are all there is to try, whatever the model.
+            is_offered &= method.is_automatic(runtime, None if self.budget.is_empty else original)
             is_offered &= not (
                 self.budget.is_empty and method.cuts and not method.has_exact_savings
             )

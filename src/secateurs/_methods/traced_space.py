@@ -71,7 +71,7 @@ class TracedSpace:
 
     def precisions(self, cost: str) -> Iterator[list[Config]]:
         for method in (each for each in self.methods if not each.cuts):
-            if cost in method.saves or SIZE not in self.budget.costs:
+            if method.saves & {cost, *self.budget.limited} or SIZE not in self.budget.costs:
                 for decision in self.decisions_of(method):
                     yield [{decision.key: option} for option in decision.options[:-1].tolist()]
 
@@ -124,6 +124,9 @@ class TracedSpace:
         return {MACS: count_macs(model, self.analysis.call), PARAMS: count_parameters(model)}
 
     def draft(self, config: Config) -> Artifact:
+        return self._draft(config).only_to_time()
+
+    def _draft(self, config: Config) -> ModuleArtifact:
         edit, original = self.edit(config), self.baseline.artifact
         if edited := self._by_editing(edit, model := edit.unrepaired()):
             return edited
@@ -135,7 +138,7 @@ class TracedSpace:
         if not (wanted := edit.quantization):
             return artifact
         # The finished file uses up whatever room is left, so a draft is made as small as can be.
-        smallest = replace(wanted, most_bytes=wanted.most_bytes and 0)
+        smallest = replace(wanted, most_bytes=wanted.most_bytes and 0, is_draft=True)
         try:
             return self.baseline.runtime.quantizer(artifact, [artifact.call], {})(smallest)
         except QuantizationError:

@@ -186,7 +186,7 @@ class GeneratorArtifact(Artifact):
         self.runtime.install(self.folder.path, folder)
         return Saved(self.size, [self.runtime.usage(self.model, self.tokens, folder)])
 
-    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+    def saved_in(self, folder: Path, model: nn.Module, precision: str | None) -> Self:
         files = filter(Path.is_file, (folder / name for name in self.runtime.file_names))
         copy_files(files, (own := Scratch()).path)
         return replace(self, model=model, folder=own)

@@ -28,7 +28,8 @@ from secateurs._runtimes.turns import Opener, Run
 from secateurs._runtimes.workload import Workload
 
 STATIC_INT8, DYNAMIC_INT8, INT4 = "static int8", "dynamic int8", "int4"
-FLOAT16 = "float16"
+FLOAT16, BFLOAT16, FLOAT8 = "float16", "bfloat16", "float8"
+COMPILE, COMPILED = "compile", "compiled "  # a method, and what it puts before a precision
 
 
 class ExportError(SecateursError):
@@ -49,6 +50,12 @@ class Quantization:
     clip: float = 0.0  # the share of extreme activations that static ranges leave out
     most_bytes: float | None = None  # with a limit on the size, all other weights are packed too
     is_timed: bool = False
+    is_draft: bool = False  # whether only its time and size matter
+
+    @property
+    def methods(self) -> list[str]:
+        name = self.precision.split()[-1]
+        return [name] * (name != "float") + [COMPILE] * self.precision.startswith(COMPILED)
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,7 @@ class Artifact:
     workload: Workload
     target: Target
     quantization: Quantization | None = None
+    is_for_target: bool = True  # If not, no runtime was asked for, and nothing was measured.
 
     @property
     def file_name(self) -> str:
@@ -107,6 +115,10 @@ class Artifact:
         """
         raise NotImplementedError
 
+    def handed_over(self, model: nn.Module) -> nn.Module:
+        """Give the result's own module, in place, a precision that no other file holds."""
+        return model
+
     def with_model(self, model: nn.Module) -> Self:
         """Build another float model in the same way, or raise `ExportError`."""
         raise NotImplementedError
@@ -114,7 +126,7 @@ class Artifact:
     def save(self, folder: Path, options: SaveOptions) -> Saved:
         raise NotImplementedError
 
-    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+    def saved_in(self, folder: Path, model: nn.Module, precision: str | None) -> Self:
         """Return the artifact that a result of the same job has saved there."""
         raise NotImplementedError
 
@@ -178,6 +190,10 @@ class ModuleArtifact(Artifact):
         """Build a model only to be timed, if there is a quicker way that gives the same time."""
         return None
 
+    def only_to_time(self) -> Self:
+        """Let go of what a timing does not need, since the search keeps all its drafts."""
+        return self
+
     def with_resize(self, model: nn.Module, resize: Resize) -> Self | None:
         """Edit this artifact into that of `model`, which only resizes an input, if it can be."""
         return None
@@ -230,6 +246,7 @@ class ModuleRuntime(Runtime):
     precisions: tuple[str, ...] = ()
     operator_ns: float = 1500  # the rough overhead of running one operator
     fuses_convolutions: bool = False  # with their norm, residual sum and ReLU
+    rounds_weights: bool = True  # whether its quantizer needs the layers' statistics
 
     def build(self, model: nn.Module, workload: Workload, tokenizer: Any = None) -> ModuleArtifact:
         raise NotImplementedError
@@ -258,6 +275,10 @@ class ModuleRuntime(Runtime):
             f"{option('runtime', self.target.runtime)}. Measure on onnxruntime, or keep to the "
             "methods 'prune' and 'lowrank'."
         )
+
+    def prefers(self, method: str, original: Artifact | None) -> bool:
+        """Whether "auto" tries this precision's method. A CPU computes float16 in float32."""
+        return method != FLOAT16 or self.target.device != "cpu"
 
     def quantizer(
         self,

@@ -62,6 +62,7 @@ class Saved:
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    loading: Usage | None = None  # in place of the usual lines for `secateurs.load`
 
 
 def copy_files(files: Iterable[Path], folder: Path) -> int:

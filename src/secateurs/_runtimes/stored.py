@@ -116,7 +116,7 @@ class StoredArtifact(Artifact):
         size = copy_files([(_whole := self._in_one_file()).file], folder)
         return Saved(size, [self.runtime.usage(self.model, self.tokens, folder)])
 
-    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+    def saved_in(self, folder: Path, model: nn.Module, precision: str | None) -> Self:
         copy_files([folder / self.file_name], (own := Scratch()).path)
         return replace(self, folder=own)
 

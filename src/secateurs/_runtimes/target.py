@@ -12,7 +12,7 @@ from secateurs._errors import SecateursError, option_name, require_integer
 RUNTIMES = {
     "onnxruntime": "secateurs._runtimes.onnxruntime.runtime:OnnxRuntime",
     "openvino": "secateurs._runtimes.openvino.runtime:OpenVinoRuntime",
-    "torch": "secateurs._runtimes.pytorch:TorchRuntime",
+    "torch": "secateurs._runtimes.pytorch.runtime:TorchRuntime",
 }
 GENERATING_RUNTIMES = {
     "onnxruntime": "secateurs._runtimes.onnxruntime.cached.runtime:CachedOnnxRuntime",

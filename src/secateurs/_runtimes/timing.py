@@ -59,6 +59,12 @@ class TimingPair:
         return self.candidate.speedup
 
 
+def faster(timing: Timing, gain: float) -> Timing:
+    low, high = timing.speedup_interval
+    times = timing.latency_ms / gain, timing.p95_ms / gain
+    return Timing(*times, timing.speedup * gain, (low * gain, high * gain))
+
+
 def time_side_by_side(openers: Sequence[Opener], most: int = THOROUGH) -> list[Timing]:
     return time_instances(lambda: take_turns([each() for each in openers]), most)
 

@@ -14,6 +14,7 @@ from secateurs._errors import SecateursError, summarise
 from secateurs._graph.onnx.graph import as_module
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Cut, Plan, Shapes, fits_result, state_shapes
+from secateurs._graph.surgery.precision import read_precision
 from secateurs._store import folder, plan_file
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,9 +37,11 @@ def load(path: str | PathLike[str], model: Any) -> Any:
             changed. Or the path of the ONNX file that was shrunk.
 
     Returns:
-        The small model, in eval mode, on the device and in the floating type of `model`.
+        The small model, in eval mode, on the device and in the floating type of `model`. A result
+        in bfloat16, float16 or float8 computes in that, but takes and returns that type.
     """
-    return rebuilt(Path(path), as_module(model), None)
+    small = rebuilt(Path(path), as_module(model), None)
+    return read_precision(folder.current(Path(path))).apply(small)
 
 
 def rebuilt(path: Path, model: Model, done: Plan | None) -> Model:

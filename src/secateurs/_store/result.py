@@ -44,8 +44,8 @@ class Result:
     """A smaller model, with what was cut and what that cost.
 
     Attributes:
-        model: An instance of the original's class, in eval mode, with smaller tensors. For a GGUF
-            file it is None.
+        model: An instance of the original's class, in eval mode, with smaller tensors. For
+            PyTorch it may compute in 16 bits, and for a GGUF file it is None.
         plan: What was taken out.
         report: The figures before and after.
         tokenizer: The one that was given, if any. After "vocabulary", it avoids dropped tokens.
@@ -59,7 +59,7 @@ class Result:
         artifact: Artifact,
         tokenizer: Any = None,
     ) -> None:
-        plan_file.attach(model, plan)
+        plan_file.attach(model := artifact.handed_over(model), plan)
         self.model: Any = None if isinstance(model, ModelInFile) else model
         self.plan, self.report, self.tokenizer = plan, report, tokenizer
         self._artifact = replace(artifact, model=model)
@@ -89,10 +89,10 @@ class Result:
         An earlier result there is replaced, and your own files in the folder are left as they are.
         If `model` has been trained since the cut, its present weights are saved, and the report
         loses the figures that no longer hold. If the runtime's file cannot be made, that is an
-        error, and the folder stays as it was. A result for PyTorch that does not export to ONNX is
-        saved with a warning. For a target that generates, the runtime's own files take the place
-        of `model.onnx`, which the options from `inputs` on are for. Of several processes that
-        shared the work, only the first writes.
+        error, and the folder stays as it was. A result for `runtime="torch"` gets a
+        `model.onnx` only if an option from `inputs` on is given. For a target that generates, the
+        runtime's own files take the place of `model.onnx`, which those options are for. Of several
+        processes that shared the work, only the first writes.
 
         Args:
             path: The folder.
@@ -116,7 +116,7 @@ class Result:
 def unmeasured_result(model: nn.Module, plan: Plan, report: Report, example: Call) -> Result:
     """Return a result that has no runtime's file yet."""
     artifact = open_runtime(Target(runtime="torch")).build(model, Workload([example]))
-    return Result(model, plan, report, artifact)
+    return Result(model, plan, report, replace(artifact, is_for_target=False))
 
 
 def save_with(
@@ -170,8 +170,9 @@ def _write(result: Result, staging: Path, options: SaveOptions, deploy_only: boo
     report, problems = result.report, []
     with explaining_full_disk():  # an export writes to TMPDIR, and not to this folder
         if checksum != result._measured_weights:
-            problems += [_NO_LONGER_QUANTIZED] * bool(artifact.quantization)
             report, artifact = without_measurements(report), artifact.with_model(own_copy(model))
+            if result._artifact.quantization and not artifact.quantization:
+                problems.append(_NO_LONGER_QUANTIZED)
         saved = artifact.save(staging, options)
     figures = figures_of(report)
     if saved.size and figures.candidate.size_mb:
@@ -180,7 +181,7 @@ def _write(result: Result, staging: Path, options: SaveOptions, deploy_only: boo
     problems += [*saved.warnings, *failures]
     notes = [each for each in saved.notes if each not in figures.notes]
     report = reduce(with_note, [*notes, *problems], report)
-    write_readme(staging, model, report, usage + [_IN_TORCH] * (not deploy_only))
+    write_readme(staging, model, report, usage + [saved.loading or _IN_TORCH] * (not deploy_only))
     for name in (folder.REPORT, folder.PAGE):
         try:
             report.save(staging / name)

@@ -62,7 +62,7 @@ class StoredResult(Result):
             model = rebuilt(self._path, model, plan_file.attached(model))
         self._origin.place(model)
         used = figures_of(self.report).compression
-        artifact = original.saved_in(self._path, model, bool(used and used.quantization))
+        artifact = original.saved_in(self._path, model, used.quantization if used else None)
         if hasattr(tokenizer, "save_pretrained"):
             tokenizer = type(tokenizer).from_pretrained(self._path / folder.PROCESSOR)
         return Result(model, self.plan, self.report, artifact, tokenizer)

@@ -42,7 +42,7 @@ def unstack(model: Any) -> set[nn.Module]:
 
 
 def _layer_of(matrix: Tensor) -> nn.Linear:
-    layer = nn.Linear(*matrix.T.shape, bias=False, device="meta")
+    layer = nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta")
     layer.weight = nn.Parameter(matrix, requires_grad=False)
     return layer
 

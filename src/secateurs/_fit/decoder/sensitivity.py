@@ -4,7 +4,7 @@ The gradient of a token that is drawn from the model's own distribution gives th
 information. It is passed back one block at a time, from inputs that the forward pass left on disk.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ class _Moments:
 
     def __init__(self) -> None:
         self._inputs, self.outputs, self.count = Gram(may_keep_rows=False), torch.zeros(()), 0
-        self.rounded_inputs: dict[str, float] = Counter()  # twice the divergence, by type
+        self.rounded_inputs = defaultdict[str, float](float)  # twice the divergence, by type
 
     def add_rounding(self, kind: WeightType, inputs: Tensor, gradients: Tensor) -> None:
         """Add what rounding the inputs costs, given the gradients at the inputs."""

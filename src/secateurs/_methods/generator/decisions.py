@@ -169,8 +169,8 @@ class Decisions:
         leaders = [key for key, leader in self._leaders.items() if key == leader]
         found, numbers = self._found, {key: n for n, key in enumerate(leaders)}
         for key in leaders:
-            own = self._losses.get(key, {})
-            losses = {n: own.get(x.name, 0) for n, x in enumerate(self._types[key], 1)}
+            by_type = self._losses.get(key, {})
+            losses = {n: by_type.get(x.name, 0) for n, x in enumerate(self._types[key], 1)}
             yield Variable(key, "quantize", kl_curve(losses))
         for key in dict.fromkeys(self._width_keys.values()):
             own = [found.width_losses[n] for n, each in self._width_keys.items() if each == key]

@@ -44,7 +44,11 @@ class _Ranked:
 
 class Vocabulary(ReductionMethod):
     name, subject = "vocabulary", "cutting the vocabulary"
-    saves, is_automatic = frozenset({TIME, SIZE, MACS, PARAMS}), False
+    saves = frozenset({TIME, SIZE, MACS, PARAMS})
+
+    @classmethod
+    def is_automatic(cls, runtime: object, original: object) -> bool:
+        return False
 
     @classmethod
     def conflict(

@@ -88,6 +88,10 @@ class OnnxArtifact(ModuleArtifact):
         exported = traced_cnn(model, self.call)
         return replace(self, model=model, exported=exported) if exported else None
 
+    def only_to_time(self) -> Self:
+        """A profile predicts from the module's layers."""
+        return self if self.target.profile else replace(self, model=nn.Module())
+
     def with_resize(self, model: nn.Module, resize: Resize) -> Self | None:
         exported = replace(self.exported, folder=Scratch())
         if isinstance(exported, GivenFile):
@@ -139,10 +143,10 @@ class OnnxArtifact(ModuleArtifact):
         # The measured file has been checked on the data, so a new one gets the same axes.
         return export(own_copy(self.model), self.call, self.exported, options.opset), notes
 
-    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+    def saved_in(self, folder: Path, model: nn.Module, precision: str | None) -> Self:
         exported = replace(self.exported, folder=Scratch())
         copy_files(folder.glob(f"{FILE_NAME}*"), exported.folder.path)
-        quantization = Quantization("as saved") if is_quantized else None
+        quantization = Quantization(precision) if precision else None
         return replace(self, model=model, exported=exported, quantization=quantization)
 
     def predictor(self, divisible: bool) -> "_FilePredictor":

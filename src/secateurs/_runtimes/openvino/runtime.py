@@ -90,7 +90,7 @@ class OpenVinoArtifact(OnnxArtifact):
             size = write_ir((exported := with_save_options(exported, options)).file, folder)
         return saved_call(exported.file, size, _RUN, "openvino", [*notes, *exported.notes])
 
-    def saved_in(self, folder: Path, model: nn.Module, is_quantized: bool) -> Self:
+    def saved_in(self, folder: Path, model: nn.Module, precision: str | None) -> Self:
         copy_files((folder / x for x in OpenVinoRuntime.file_names), (finished := Scratch()).path)
         return replace(self, model=model, finished=finished)
 

@@ -84,7 +84,7 @@ class CheckpointWriter:
     ) -> dict[str, Tensor]:
         """The numbers of the rows go through the conversion, to show where each is stored."""
         count, rows = stack.shape[:2]
-        numbers, found = torch.arange(count * rows).view(count, rows, 1), {}
+        numbers, found = torch.arange(count * rows).view(count, rows, 1), dict[str, Tensor]()
         for name, own in as_stored(model, key, numbers).items():
             part = matrices[int(own[0]) // rows].rows(own[:, 0] % rows)
             found |= {name + suffix: x for suffix, x in self._parts(part).items()}

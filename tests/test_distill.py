@@ -217,3 +217,19 @@ def test_bad_options_are_named(options, message):
     arguments = {"student": mlp(8, 4, 3), "teacher": mlp(8, 8, 3), "data": torch.randn(50, 8)}
     with pytest.raises(sec.SecateursError, match=message):
         distill(**arguments | options)
+
+
+def test_training_is_judged_on_examples_that_the_repair_has_not_fitted():
+    """With fewer examples than units, the repair is far better on its own than on new ones."""
+    model, (x, new) = mlp(16, 256, 256, 32), torch.randn(2, 150, 16)
+    options = {"params": 0.3, "eval_data": new, "augment": torch.randn_like}
+    repaired = shrink(model, x, params=0.3, eval_data=new).report.to_dict()
+    trained = shrink(model, x, steps=300, **options).report.to_dict()
+    assert trained["output_error"] < 0.9 * repaired["output_error"]
+    assert trained["training"]["loss_after"] < trained["training"]["loss_before"]
+
+
+def test_the_summary_says_so_if_training_is_discarded():
+    model, x = mlp(16, 64, 4), torch.randn(300, 16)
+    result = shrink(model, x, params=0.9, steps=10, augment=lambda x: 0 * x + 1e3)
+    assert "was discarded" in str(result.report) and "It was trained" not in str(result.report)

@@ -92,7 +92,7 @@ class Extensions:
         processes = join_processes(analysis.model, chain(shared, calibration.batches))
         progress = self._progress if processes.is_leader else Progress(shown=False)
         if self._pool:
-            train_data = self._pool.split(held_out.set_aside, calibration.batches)
+            train_data = self._pool.split(held_out.set_aside, calibration)
             self._config = self._training.config(train_data, self._seed, processes)
             require_trainable(analysis.model, self._config, analysis.protected)
         seed = int(torch.randint(2**31, ()))

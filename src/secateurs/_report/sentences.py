@@ -138,7 +138,11 @@ def facts(figures: Figures) -> list[str]:
         lines.append(compression(figures.compression))
     if training := figures.training:
         recipes = f", with {', '.join(training.recipes)}" if training.recipes else ""
-        lines.append(f"It was trained for {training.steps:,} steps{recipes}.")
+        steps = f"{training.steps:,} steps{recipes}"
+        if training.loss_before is not None and training.loss_before == training.loss_after:
+            lines.append(f"The last training, of {steps}, gained nothing and was discarded.")
+        else:
+            lines.append(f"It was trained for {steps}.")
     lines += _budget(figures)
     if figures.target:
         lines.append(timing(figures.target, figures.speedup_interval))

@@ -14,6 +14,7 @@ from secateurs._data.batches import Batch
 from secateurs._data.sampling import MOST_EXAMPLES_READ
 from secateurs._data.sources import Source
 from secateurs._data.spool import Spool
+from secateurs._fit.calibration import Calibration
 
 BATCH_SIZE = 32
 _MOST_HELD_OUT = 512
@@ -85,18 +86,23 @@ class ExamplePool:
                 break
 
     def split(
-        self, unseen: Iterable[Batch] = (), fitted: Iterable[Batch] = (), hold_out: bool = True
+        self,
+        unseen: Iterable[Batch] = (),
+        calibration: Calibration | None = None,
+        hold_out: bool = True,
     ) -> TrainData:
         """Split the examples into training and validation. A stream must have been read first.
 
-        `unseen` examples are left out altogether. `fitted` examples have served calibration, and
-        are held out only if there are too few others.
+        `unseen` examples are left out altogether. Those that the repair fits are held out only if
+        there are too few others, since on those it would seem better than any training.
         """
         items = self._index_and_shape or {n: (n, "") for n in range(self.source.count or 0)}
-        excluded, calibrated = set(_indices(unseen)), set(_indices(fitted))
+        excluded, fitted = set(_indices(unseen)), set[int]()
+        if calibration:
+            fitted = {*_indices(calibration.batches)} - {*_indices(calibration.validation)}
         slots = np.random.default_rng(self._seed).permutation(len(items)).tolist()
         slots = [slot for slot in slots if items[slot][0] not in excluded]
-        slots.sort(key=lambda slot: items[slot][0] in calibrated)
+        slots.sort(key=lambda slot: items[slot][0] in fitted)
         held = min(_MOST_HELD_OUT, max(1, len(slots) // 10)) if hold_out else 0
         held_out, rest = Spool.of(self._fetch(slots[:held])), slots[held:] or slots
 

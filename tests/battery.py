@@ -39,8 +39,8 @@ def check_trains(result, inputs, training=True, rate=1e-2):
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 
-def check_reloads(result, fresh, inputs, folder):
-    result.save(folder)
+def check_reloads(result, fresh, inputs, folder, **options):
+    result.save(folder, **options)
     with torch.no_grad():
         for parameter in fresh.parameters():
             parameter.normal_()

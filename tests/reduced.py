@@ -89,7 +89,7 @@ def check_is_ordinary(result, original, inputs, folder):
     with torch.no_grad():
         found, expected = outputs(model, inputs), outputs(original, inputs)
     assert [each.shape for each in found] == [each.shape for each in expected]
-    result.save(folder)
+    result.save(folder, opset=20)
     others = copy.deepcopy(model), pickle.loads(pickle.dumps(model)), sec.load(folder, original)
     for other in others:
         torch.testing.assert_close(outputs(other, inputs), found, rtol=1e-4, atol=1e-5)

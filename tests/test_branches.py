@@ -62,7 +62,7 @@ def test_an_idle_branch_goes_whole(name, tmp_path):
     assert set(result.plan.removed) == model.state_dict().keys() - result.model.state_dict().keys()
     assert size(result.model) <= 0.6 * size(model)
     check_trains(result, data)
-    check_reloads(result, with_an_idle_branch(name)[0], data, tmp_path)
+    check_reloads(result, with_an_idle_branch(name)[0], data, tmp_path, opset=20)
     check_onnx(result, data[:3], tmp_path)
     again = sec.prune(copy.deepcopy(result.model), data[:2])
     check_reloads(again, with_an_idle_branch(name)[0], data, tmp_path)

@@ -150,6 +150,5 @@ def test_a_model_that_does_not_export(tmp_path):
         shrink(model, x, speedup=2, target=None)
     result = shrink(model, x, macs=0.5, target=None)
     assert result.report.to_dict()["target"]["runtime"] == "torch"
-    with pytest.warns(UserWarning, match="no model.onnx"):
-        result.save(tmp_path)
+    result.save(tmp_path)
     assert same_weights(sec.load(tmp_path, model), result.model)

@@ -93,7 +93,7 @@ def test_shrink_saves_once_and_again_only_by_force():
     assert (again.exit_code, again.stderr) == (0, "")
     timed = {"sizes": ANY, "readmes": ANY}  # All else is the same from the same seed.
     assert json.loads(Path("small/plan.json").read_text()) == plan | timed
-    assert "[1, 3, 6, 6]" in run(f"measure {MODEL} small --runtime torch").stdout
+    assert "[1, 3, 6, 6]" in run(f"measure {MODEL} small --runtime torch --data data.npz").stdout
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from battery import check_reloads, check_trains, without_onnx
+from battery import check_reloads, check_trains
 from nets import mlp, shrink, size
 from torch import nn
 
@@ -114,8 +114,7 @@ def test_shrink_removes_the_expert_that_is_never_chosen(kind, tmp_path):
     assert result.report.to_dict()["candidate"]["params"] == size(result.model)
     assert error(result.model, model) < 1e-3
     check_trains(result, x)
-    with without_onnx():
-        check_reloads(result, mixture(kind), x, tmp_path)
+    check_reloads(result, mixture(kind), x, tmp_path)
 
 
 @pytest.mark.parametrize("kind", [Looped, Grouped])

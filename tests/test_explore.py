@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -240,7 +241,7 @@ def test_the_command_keeps_its_points_when_stopped_and_goes_on(monkeypatch, tmp_
     assert (tmp_path / "out/frontier.html").is_file()
     finished = CliRunner().invoke(app, [*command, "--json"])
     assert (finished.exit_code, len(keys), len(set(keys))) == (0, 5, 4)
-    assert all((tmp_path / "out" / x / "model.onnx").is_file() for x in json.loads(finished.stdout))
+    assert all(Path("out", x, "model.safetensors").is_file() for x in json.loads(finished.stdout))
     assert not (tmp_path / "out.work").exists()
     for flags, message in [
         (["--seed", "1"], "another model, data or options"),

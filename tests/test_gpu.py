@@ -94,7 +94,7 @@ def test_shrink_measures_on_the_gpu_and_names_it(name, tmp_path):
     measured_on = result.report.to_dict()["target"]
     assert (measured_on["runtime"], measured_on["device"]) == (name, "cuda:0")
     assert torch.cuda.get_device_name(0) in measured_on.values()
-    result.save(tmp_path)
+    result.save(tmp_path, opset=20)
     result.model.cpu()
     check_onnx(result, images[:3], tmp_path)
 

@@ -83,7 +83,7 @@ def test_frozen_layers_stay_frozen(trained):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-def test_models_keep_their_type(trained, dtype, tmp_path, no_export):
+def test_models_keep_their_type(trained, dtype, tmp_path):
     model, images = copy.deepcopy(trained[0]).to(dtype), trained[1][:200]
     check_cut(model, images[:2].to(dtype), at_least=0.4)
     result = shrink(model, images, macs=0.5)

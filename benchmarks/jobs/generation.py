@@ -98,6 +98,6 @@ def run(name: str, quick: bool) -> dict:
         "uncached": variables["generate"](result.model, use_cache=False).tolist(),
     }
     if quick:
-        result.save("small")
+        result.save("small", opset=20)
         figures["report"] = json.loads(Path("small/report.json").read_text())
     return figures

@@ -89,8 +89,11 @@ class OnnxArtifact(ModuleArtifact):
         return replace(self, model=model, exported=exported) if exported else None
 
     def only_to_time(self) -> Self:
-        """A profile predicts from the module's layers."""
-        return self if self.target.profile else replace(self, model=nn.Module())
+        """The module keeps only its shapes, unless a profile must run it to predict the time."""
+        model = throwaway(self.model)
+        for weight in () if self.target.profile else model.parameters():
+            weight.data = weight.new_zeros(()).expand_as(weight)
+        return replace(self, model=model)
 
     def with_resize(self, model: nn.Module, resize: Resize) -> Self | None:
         exported = replace(self.exported, folder=Scratch())

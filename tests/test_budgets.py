@@ -74,7 +74,9 @@ def machine(monkeypatch):
     return Machine(monkeypatch, fixed_ms=3)
 
 
-WIDE = mlp(8, 512, 512, 3), torch.randn(60, 8)
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    WIDE = mlp(8, 512, 512, 3), torch.randn(60, 8)
 
 
 @pytest.mark.parametrize("budget", [{"speedup": 2}, {"latency_ms": 5}])

@@ -47,7 +47,7 @@ def calibration(tokenizer) -> list[list[int]]:
 
 class InTorch:
     def __init__(self, model) -> None:
-        self._model = model.float()
+        self._model = model
 
     def logits(self, ids: list[int], source: dict) -> Tensor:
         return self._model(torch.tensor([ids])).logits[0]
@@ -59,7 +59,7 @@ def of_generator(model_name: str, model, tokenizer, generator) -> dict:
         "dolly": _chats(_lines("dolly-chat")[-TEST_CHATS:], tokenizer),
     }
     if not (file := cache_file("generation", model_name, ".pt")).exists():
-        score = InTorch(model).logits
+        score = InTorch(model.float()).logits
         torch.save(
             {
                 name: [score(x, {}).log_softmax(1).half() for x in own]

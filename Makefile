@@ -4,7 +4,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 LOWEST ?= build/lowest
 TESTS ?= --numprocesses auto --maxprocesses 4 -m "not slow"
 
-.PHONY: demo test test-gpu test-all test-lowest lint benchmarks
+.PHONY: demo test test-gpu test-all test-lowest lint benchmarks benchmarks-gpu
 
 demo: .venv/installed
 	$(BIN)/secateurs demo
@@ -31,6 +31,9 @@ lint: .venv/installed-test .venv/installed-lint
 
 benchmarks: .venv/installed-benchmarks
 	$(BIN)/python -m benchmarks
+
+benchmarks-gpu: .venv/installed-benchmarks
+	$(BIN)/python -m benchmarks gpu --only .
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

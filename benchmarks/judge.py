@@ -4,8 +4,11 @@ import json
 import subprocess
 import sys
 import tempfile
+import timeit
 import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import torch
@@ -117,6 +120,12 @@ def speedups(original_file: Path, file: Path, task: Task, processes: int) -> lis
         np.savez(feed := Path(scratch, "feed.npz"), **feed_of(task.timed))
         command = [sys.executable, "-m", "benchmarks.retime", original_file, file, feed]
         return [float(subprocess.check_output(command, cwd=ROOT)) for _ in range(processes)]
+
+
+def speedups_in_turns(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """Return the speed-up of each call over the first, from 10 rounds of 20 calls each."""
+    rounds = [[median(timeit.repeat(x, number=1, repeat=20)) for x in calls] for _ in range(10)]
+    return [median(each[0] / each[n] for each in rounds) for n in range(1, len(calls))]
 
 
 def drop(before: float, after: float, task: Task) -> float:

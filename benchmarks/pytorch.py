@@ -4,8 +4,8 @@ import copy
 import re
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 
@@ -13,8 +13,6 @@ import secateurs as sec
 from benchmarks import budgets, judge
 from benchmarks.rows import PYTORCH
 from benchmarks.tasks import TASKS, has_data
-
-_ROUNDS, _CALLS = 10, 20
 
 
 def names() -> list[str]:
@@ -29,17 +27,11 @@ def run(name: str) -> dict:
         task.model, task.calibration, target=target, eval_data=[task.timed], **options
     )
     seconds = time.perf_counter() - start
-    with tempfile.TemporaryDirectory() as scratch:
-        result.save(scratch)
-        code = re.findall(r"```python\n(.*?)```", Path(scratch, "README.md").read_text(), re.S)[-1]
-        found = {"original": task.model, "args": (), "kwargs": task.timed}
-        exec(code.replace('"."', repr(scratch)), found)
-    models = task.model, _by_hand(task.model), found["model"]
+    models = task.model, by_hand(task.model), from_the_readme(result, task.model, task.timed)
     with torch.inference_mode():
-        rounds = [[_seconds(each, task.timed) for each in models] for _ in range(_ROUNDS)]
+        speedups = judge.speedups_in_turns([partial(each, **task.timed) for each in models])
         # Compiled models are judged one example at a time, as they are timed.
         quality = [judge.module_quality(_one_by_one(each), task) for each in models]
-    speedups = [median(each[0] / each[n] for each in rounds) for n in (1, 2)]
     return {
         "original": quality[0],
         "stock": {"result": quality[1], "speedup": speedups[0]},
@@ -50,11 +42,23 @@ def run(name: str) -> dict:
     }
 
 
-def _by_hand(model):
-    narrow = copy.deepcopy(model).to(torch.bfloat16, memory_format=torch.channels_last)
-    compiled = torch.compile(narrow, options={"freezing": True})
+def from_the_readme(result: sec.Result, original, inputs: dict):
+    with tempfile.TemporaryDirectory() as scratch:
+        result.save(scratch)
+        code = re.findall(r"```python\n(.*?)```", Path(scratch, "README.md").read_text(), re.S)[-1]
+        found = {"original": original, "args": (), "kwargs": inputs}
+        exec(code.replace('"."', repr(scratch)), found)
+    return found["model"]
+
+
+def by_hand(model):
     as_its_own = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
-    return lambda **inputs: compiled(**{name: x.to(**as_its_own) for name, x in inputs.items()})
+    narrow = copy.deepcopy(model).to(**as_its_own)
+    options = {"freezing": True, "triton.cudagraphs": next(model.parameters()).is_cuda}
+    compiled = torch.compile(narrow, options=options)
+    return lambda **inputs: compiled(
+        **{name: x.to(**as_its_own) if x.ndim == 4 else x for name, x in inputs.items()}
+    )
 
 
 def _one_by_one(model):
@@ -63,12 +67,3 @@ def _one_by_one(model):
         return torch.cat([judge.logits(model(**dict(zip(batch, x, strict=True)))) for x in rows])
 
     return run
-
-
-def _seconds(model, inputs: dict) -> float:
-    times = []
-    for _ in range(_CALLS):
-        start = time.perf_counter()
-        model(**inputs)
-        times.append(time.perf_counter() - start)
-    return median(times)

@@ -153,6 +153,36 @@ GENERATION = {
 # Each row is a model, and the options of `shrink` for PyTorch on the CPU.
 PYTORCH = {"ResNet-50": ("ResNet-50", {})}
 
+# Each row is a model, the batch size at which a GPU target is timed, and the options of `shrink`.
+# Without a batch size, the GPU only does the work.
+GPU = {
+    **{
+        f"{model}, batch {size}": (model, size, {})
+        for model in ("ResNet-50", "ViT-B", "BERT-base")
+        for size in (1, 64)
+    },
+    "ViT-B, batch 64, cut": (
+        "ViT-B",
+        64,
+        {"macs": 0.52, "methods": ("prune", "resolution", "float8", "compile")},
+    ),
+    "ResNet-18, trained": ("ResNet-18", None, {"macs": 0.6, "steps": 1500, "methods": "prune"}),
+    "Llama of 1B, rounded": ("Llama of 1B", None, {}),
+}
+
+# Each row is a model, and the options of `shrink`.
+PROCESSES = {
+    "ResNet-56": {"macs": 0.5, "steps": 600, "methods": "prune"},
+    "SmolLM2-135M": {"size_mb": 91},
+}
+
+# Each row is a model, and the budget: a speed-up, or so many times the speed of stock int8.
+LITERT = {
+    "MobileNetV3": ("MobileNetV3", {"speedup": 1.8}),
+    "EfficientNet-B0": ("EfficientNet-B0", {"speedup": 2.4}),
+    "ResNet-18": ("ResNet-18", {"times_stock": 1.3}),
+}
+
 FRONTIER = {"ResNet-50": {"minutes": 10}}  # a model, and the options of `explore`
 
 # Each row is a training recipe, and the figure that its paper claims to improve.

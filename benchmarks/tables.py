@@ -1,6 +1,7 @@
 """The tables of the docs, built from the rows' JSON files."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks import rows as defined
@@ -112,14 +113,33 @@ def _stock(rows: Rows) -> Table:
         ]
 
 
-def _pytorch(rows: Rows) -> Table:
-    yield ["Model", "Original", "By hand", "secateurs", "Chose", "Time", "CPU"]
-    for name, row in _in_order(rows, defined.PYTORCH):
+def _beside(peer: str, names: Iterable[str], rows: Rows) -> Table:
+    yield ["Model", "Original", peer, "secateurs", "Chose", "Time", "CPU"]
+    for name, row in _in_order(rows, names):
         stock, ours = (
             f"{_quality(x['result'])} at {x['speedup']:.2f}x" for x in (row["stock"], row)
         )
         time, before = f"{row['seconds']:.0f} s", _quality(row["original"])
         yield [name, before, stock, f"**{ours}**", row["chose"], time, row["cpu"]]
+
+
+def _gpu(rows: Rows) -> Table:
+    yield ["Row", "By hand", "secateurs", "Chose", "Time"]
+    for name in defined.GPU:
+        row = rows.get(name, {})
+        speeds = (f"{row[key]:.2f}x" if key in row else "" for key in ("by_hand", "speedup"))
+        time = f"{row['seconds']:.0f} s" if row else "Not measured"
+        yield [name, *speeds, row.get("chose", ""), time]
+
+
+def _processes(rows: Rows) -> Table:
+    yield ["Model", "Budget", "One process", "Two processes", "Gain", "CPU"]
+    for name, row in _in_order(rows, defined.PROCESSES):
+        options, runs = defined.PROCESSES[name], (row["one"], row["two"])
+        form = "{:.2%}" if "steps" in options else "KL {:.4f}"
+        cells = (f"{form.format(x['result'])} in {x['seconds']:.0f} s" for x in runs)
+        gain = f"{runs[0]['seconds'] / runs[1]['seconds']:.2f}x"
+        yield [name, _budget_and_minutes(options), *cells, gain, row["cpu"]]
 
 
 def _repeats(rows: Rows) -> Table:
@@ -304,7 +324,10 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
     "repeats": ("benchmarks.md", _repeats),
     "simulation": ("benchmarks.md", _simulation),
     "generation": ("benchmarks.md", _generation),
-    "pytorch": ("benchmarks.md", _pytorch),
+    "pytorch": ("benchmarks.md", partial(_beside, "By hand", defined.PYTORCH)),
+    "gpu": ("benchmarks.md", _gpu),
+    "litert": ("benchmarks.md", partial(_beside, "Stock int8", defined.LITERT)),
+    "processes": ("benchmarks.md", _processes),
     "frontier": ("benchmarks.md", _frontier),
     "budgets": ("benchmarks.md", _budgets),
     "peers": ("benchmarks.md", _peers),

@@ -62,9 +62,8 @@ def ctc_tokenizer(folder):
 def tiny_bert(head, **options):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.BertConfig(
-        vocab_size=len(WORDS), num_hidden_layers=1, initializer_range=0.5, **sizes, **options
-    )
+    settings = {"num_hidden_layers": 1, "initializer_range": 0.5} | sizes | options
+    config = transformers.BertConfig(vocab_size=len(WORDS), **settings)
     return getattr(transformers, f"Bert{head}")(config).eval()
 
 

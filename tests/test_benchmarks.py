@@ -18,7 +18,7 @@ def test_the_tables_in_the_docs_are_those_of_the_rows():
 
 def test_every_row_names_its_commit_and_machine_and_has_a_place_in_its_table():
     files = list(store.RESULTS.glob("*/*.json"))
-    assert {file.parent.name for file in files} == tables.TABLES.keys()
+    assert {file.parent.name for file in files} | {"gpu"} == tables.TABLES.keys()
     for file in files:
         row, suite = json.loads(file.read_text()), file.parent.name
         assert row["commit"] and row["machine"], file

@@ -351,5 +351,6 @@ def test_a_model_on_mps_is_worked_on_the_cpu_and_returned_on_mps(call, monkeypat
 
     model = Net(forward, net=mlp(8, 16, 3), is_on="mps")
     monkeypatch.setattr(Net, "to", to)
-    monkeypatch.setattr("secateurs._data.devices.device_of", lambda net: torch.device(net.is_on))
+    for module in "_data.devices", "_api.traced_job", "_api.prune", "_api.distill":
+        monkeypatch.setattr(f"secateurs.{module}.device_of", lambda net: torch.device(net.is_on))
     assert (call(model).is_on, model.is_on) == ("mps", "mps")

@@ -1,17 +1,20 @@
-"""Work on a GPU, run by `make test-gpu`. The tests with a mocked runtime need none."""
+"""Work on a GPU, run by `make test-gpu`. Those without a mark need none."""
 
 import copy
 from types import SimpleNamespace
 from unittest import mock
 
+import onnx
 import onnxruntime
 import pytest
 import torch
 from battery import check_onnx
-from nets import Net, ResidualNet, blobs, mlp, size
+from nets import Net, ResidualNet, blobs, enlivened, mlp, shrink, size
+from onnx import numpy_helper
 
 import secateurs as sec
 from secateurs._data.calls import Call
+from secateurs._runtimes.onnxruntime import sessions
 from secateurs._runtimes.onnxruntime.axes import resized
 from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.sessions import Session
@@ -67,6 +70,81 @@ def test_plain_tensor_attributes_change_device_with_the_weights():
 def test_inputs_are_resized_on_their_own_device():
     (x,) = resized(Call((torch.ones(2, 3, device="meta"),), {}), {((0, 0),): 5}).args
     assert x.is_meta and x.shape == (5, 3)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "meta", "graphics"])
+def test_a_work_device_that_cannot_be_used_is_named(device):
+    model, x = mlp(4, 16, 2), torch.randn(40, 4)
+    calls = (
+        (sec.shrink, [x]),
+        (sec.explore, [x]),
+        (sec.audit, [model, x]),
+        (sec.distill, [model, x]),
+    )
+    for call, arguments in calls:
+        with pytest.raises(sec.SecateursError, match=f"work_device='{device}' cannot be used"):
+            call(model, *arguments, work_device=device)
+
+
+def with_memory_for(examples):
+    def forward(net, x):
+        if len(x) > examples:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return net.layers(x)
+
+    return Net(forward, layers=mlp(8, 64, 64, 4))
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_when_memory_runs_out_batches_get_smaller(steps):
+    model = with_memory_for(5)
+    result = shrink(model, torch.randn(200, 8), params=0.5, steps=steps)
+    assert size(result.model) <= 0.5 * size(model)
+
+
+def test_a_model_that_never_fits_gets_the_remedy():
+    with pytest.raises(sec.SecateursError, match="work_device='cpu'"):
+        shrink(with_memory_for(0), torch.randn(200, 8), params=0.5)
+
+
+@pytest.mark.usefixtures("quick_timing")
+@pytest.mark.parametrize("method", ["int8", "float16"])
+def test_a_file_for_a_gpu_keeps_to_what_tensorrt_takes(method, monkeypatch, tmp_path):
+    on_the_cpu = sessions.open_on_target
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+    monkeypatch.setattr(Session, "bound", lambda *_: lambda: None)
+    monkeypatch.setattr(
+        sessions, "open_on_target", lambda file, _, *more, **named: on_the_cpu(file, sec.Target())
+    )
+    head = torch.nn.LayerNorm(6), mlp(6, 256, 256, 4)
+    model = enlivened(torch.nn.Sequential(ResidualNet(), *head))
+    x, target = blobs(100)[0], sec.Target(device="cuda:0")
+    options = {"methods": method, "target": target, "work_device": "cpu", "progress": False}
+    sec.shrink(model, x, size_mb=2.6e-6 * size(model), **options).save(tmp_path)
+
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+    kinds = {node.op_type for node in graph.node}
+    assert {node.domain for node in graph.node} == {""}
+    assert "LayerNormalization" in kinds
+    assert not any("Integer" in x or x.startswith(("QLinear", "Dynamic")) for x in kinds)
+    zeros = [constants[x.input[2]] for x in graph.node if x.op_type.endswith("uantizeLinear")]
+    assert bool(zeros) == (method == "int8")
+    assert all(each.dtype == "int8" and not each.any() for each in zeros)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=[CPU])
+    (found,) = session.run(None, {graph.input[0].name: x.numpy()})
+    expected = model(x).detach()
+    assert (torch.from_numpy(found) - expected).norm() < 0.05 * expected.norm()
+
+
+@needs_gpu
+@pytest.mark.usefixtures("quick_timing")
+def test_work_on_the_gpu_gives_a_model_on_the_cpu_that_is_as_good(trained):
+    model, x = trained[0], trained[1]
+    results = [shrink(model, x, macs=0.5, steps=5, work_device=each) for each in ("cpu", None)]
+    assert all(each.is_cpu for each in results[1].model.parameters())
+    on_cpu, on_gpu = ((each.model(x) - model(x)).norm().item() for each in results)
+    assert on_gpu < 1.5 * on_cpu
 
 
 @needs_gpu

@@ -57,7 +57,7 @@ def space(request, trained):
     options = {"methods": methods, "target": TARGETS[request.param], "progress": False}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SearchReachedError) as caught:
         patch.setattr("secateurs._api.shrink.search", stop)
-        sec.shrink(trained[0], trained[1][:120], size_mb=0.02, **options)
+        sec.shrink(trained[0], trained[1][:300], size_mb=0.02, **options)
     return caught.value.args[0]
 
 

@@ -6,10 +6,13 @@ from typing import Any
 from secateurs._errors import SecateursError, summarise
 
 _EXTRAS = {
+    "ai_edge_litert": "litert",
+    "ai_edge_quantizer": "litert",
     "compressed_tensors": "vllm",
     "gguf": "llamacpp",
     "huggingface_hub": "hf",
     "jiwer": "metrics",
+    "litert_torch": "litert",
     "llama_cpp": "llamacpp",
     "openvino": "openvino",
     "sentence_transformers": "hf",

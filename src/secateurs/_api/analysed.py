@@ -5,14 +5,14 @@ from typing import Any
 from torch import nn
 
 from secateurs._data.calls import Forward, as_call, checked_outputs
-from secateurs._data.devices import to_working_device
+from secateurs._data.devices import with_float64
 from secateurs._data.models import own_copy, require_finite_weights, throwaway
 from secateurs._graph.analysis import Analysis, analyse
 from secateurs._graph.protection import Protect
 
 
 def checked_copy(model: nn.Module) -> nn.Module:
-    duplicate = to_working_device(own_copy(model))
+    duplicate = with_float64(own_copy(model))
     require_finite_weights(duplicate)
     return duplicate
 

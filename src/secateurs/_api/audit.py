@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
 
+import torch
 from torch import nn
 
 from secateurs._api.audit_generators import audit_generators
+from secateurs._api.work_device import chosen_device, move_for_work
 from secateurs._audit.audit_data import AuditData, open_audit_data
 from secateurs._audit.batch_size import fix_batch_size
 from secateurs._audit.checks import CheckContext, read_checks, run_checks
@@ -25,8 +28,10 @@ from secateurs._audit.own_metric import MetricFunction
 from secateurs._audit.subjects import Subject, open_subjects
 from secateurs._audit.task_metrics.reporting import compare_with_task_metric
 from secateurs._data.batches import Reader, Unpack
-from secateurs._data.calls import Forward, as_call
+from secateurs._data.calls import Call, Forward, as_call
+from secateurs._data.devices import read_work_device
 from secateurs._data.isolation import isolated
+from secateurs._data.models import throwaway
 from secateurs._data.sources import is_shuffled
 from secateurs._errors import SecateursError, can_pass, option, require_integer, require_number
 from secateurs._inputs.examples.batches import data_notes
@@ -62,13 +67,14 @@ def audit(
     forward: Forward | None = None,
     unpack: Unpack | None = None,
     show_examples: bool | Sequence[str] = False,
+    work_device: str | torch.device | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Report:
     """Run two models on the same examples, and report what the second one loses and saves.
 
     Args:
-        original: A module, or the path of an ONNX or a GGUF file from any tool. It is not
+        original: A module, or the path of an ONNX, LiteRT or GGUF file from any tool. It is not
             changed. GGUF files and cached decoders get the audit for generation.
         candidate: The same, for the model that might replace it.
         data: Examples that chose neither model, in any form that `shrink` takes. Without labels,
@@ -96,12 +102,15 @@ def audit(
         unpack: A function from a batch to `(inputs, labels)`, or the two keys that hold them.
         show_examples: Whether the report shows the inputs of the most harmed examples; or a text
             for each example, to show in their place.
+        work_device: Where modules are compared and checked, such as "cpu" or "cuda:1". By default
+            a GPU if there is one. They are timed, and given to a metric function, where they are.
         seed: For all random choices.
         progress: Whether to show progress on standard error.
     """
     require_number("max_drop", max_drop, lambda drop: drop >= 0, "a number, at least 0")
     require_integer("seed", seed, 0)
     as_own_target(target)
+    device = read_work_device(work_device)
     if generating := generating_target((original, candidate), target):
         unsuited = {"task": task, "queries": queries, "subgroups": subgroups, "ood_data": ood_data}
         unsuited |= {"checks": checks or None, "forward": forward, "unpack": unpack}
@@ -120,6 +129,7 @@ def audit(
                 bool(show_examples),
                 seed,
                 shown,
+                device,
             )
     check_metric(metric)
     require_no_prompt(target)
@@ -185,16 +195,17 @@ def audit(
             timed = as_call(target.inputs, subjects[0].module, forward)
             subjects[0](timed), subjects[1](timed)
 
+        working = [_for_work(each, feed.example(1), device, shown) for each in subjects]
         start = time.perf_counter()
         batches = feed.batches
         if feed.source.divisible:
-            batches, batch_notes = fix_batch_size(subjects, batches, timed.size)
+            batches, batch_notes = fix_batch_size(working, batches, timed.size)
             notes += batch_notes
         batches = shown.over(batches, "Comparing the two models")
         is_lenient = callable(metric) and not asked.subgroups
         compare = partial(compare_leniently if is_lenient else compare_strictly, task=task)
         quality, measurements = compare_with_task_metric(
-            task_data.scoring, subjects[0], subjects[1], batches, asked, compare
+            task_data.scoring, working[0], working[1], batches, asked, compare
         )
         _require_used(asked, quality)
         seconds = _SHARE_FOR_TIMING * (time.perf_counter() - start)
@@ -204,9 +215,18 @@ def audit(
         shown.say("Measuring the costs")
         parts.append(audit_costs(subjects, timed, target, seconds))
         setting = CheckContext(
-            subjects, measurements.task if measurements else None, feed, ood_batches, seed
+            working, measurements.task if measurements else None, feed, ood_batches, seed
         )
         return Report(merged(*parts, run_checks(wanted, setting, shown)))
+
+
+def _for_work(
+    subject: Subject, call: Call, device: torch.device | None, progress: Progress
+) -> Subject:
+    if subject.is_file or chosen_device(device, subject.module) in (None, subject.placement[0]):
+        return subject
+    move_for_work([copy := throwaway(subject.module)], subject.adapted(call), device, (), progress)
+    return replace(subject, module=copy)
 
 
 def _check_order(data: Any, asked: AuditOptions) -> list[str]:

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from secateurs._audit.costs.timed import timing_figures
@@ -14,6 +15,7 @@ from secateurs._audit.generation import MOST_TOKENS, Comparison, read_metric
 from secateurs._audit.tokenizers import token_faults
 from secateurs._data.calls import Call
 from secateurs._data.decoders import require_generator
+from secateurs._data.devices import default_work_device
 from secateurs._data.models import count_parameters, throwaway, unwrapped
 from secateurs._errors import SecateursError, option, option_name
 from secateurs._fit.decoder.stack import Stack
@@ -25,6 +27,7 @@ from secateurs._report.report import Report
 from secateurs._runtimes.generation import (
     GeneratorFile,
     GeneratorRuntime,
+    Scorer,
     Source,
     TokenSettings,
     decoding,
@@ -69,6 +72,7 @@ def audit_generators(
     show_examples: bool,
     seed: int,
     progress: Progress,
+    device: torch.device | None,
 ) -> Report:
     runtime = _runtime_for(models, target)
     module = None if _is_path(models[0]) else _module(models[0])
@@ -91,7 +95,9 @@ def audit_generators(
     comparison = Comparison(
         passages, tokens, reader.window, metric, max_drop, show_examples, reader.transcribes
     )
-    scored = generators[0] if module is None else Stack(module, passages[0])
+    scored: Scorer = generators[0]
+    if module is not None:
+        scored = Stack(module, passages[0], device or default_work_device(module))
     faults = token_faults(tokens, own, passages) if own else []
     timed = target if runtime.is_timed else None
     quality = comparison.figures(scored, generators, timed, progress, faults)

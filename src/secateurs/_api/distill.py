@@ -5,13 +5,16 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import nn
 
 from secateurs._api.analysed import checked_copy
+from secateurs._api.work_device import in_smaller_batches, move_for_work
 from secateurs._data.batches import Reader, Unpack
 from secateurs._data.calls import Forward
-from secateurs._data.devices import to_users_device
+from secateurs._data.devices import device_of, moved, read_work_device
 from secateurs._data.isolation import isolated
+from secateurs._data.models import own_copy
 from secateurs._data.sources import open_source
 from secateurs._data.spool import Spool
 from secateurs._errors import require_integer
@@ -21,7 +24,7 @@ from secateurs._papers.options import read_train_options
 from secateurs._progress import Progress
 from secateurs._store.plan_file import attached
 from secateurs._store.workdir import writable_folder
-from secateurs._train.data import BATCH_SIZE, ExamplePool
+from secateurs._train.data import ExamplePool
 from secateurs._train.phase import Phase, train_phase
 from secateurs._train.rendezvous import join_processes
 from secateurs._train.rollouts import Rollouts, as_collector, collected, train_on_rollouts
@@ -43,6 +46,7 @@ def distill(
     unpack: Unpack | None = None,
     protect: Protect = None,
     workdir: str | PathLike[str] | None = None,
+    work_device: str | torch.device | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Model:
@@ -62,6 +66,7 @@ def distill(
         unpack: A function from a batch to `(inputs, labels)`, or the two keys that hold them.
         protect: The student's modules, or patterns of their names, whose tensors stay as they are.
         workdir: A folder for checkpoints, from which the same call resumes exactly.
+        work_device: Where the training runs, as in `shrink`.
         seed: For the order of the examples and all other random choices.
         progress: Whether to show progress on standard error.
 
@@ -70,30 +75,36 @@ def distill(
     """
     options = read_train_options(steps, augment, recipes)
     require_integer("seed", seed, 0)
-    with Progress(progress).never_silent(), isolated(seed):
+    asked, shown = read_work_device(work_device), Progress(progress)
+    with shown.never_silent(), isolated(seed):
         trained, read = checked_copy(student), Reader(checked_copy(teacher), forward, unpack)
+        protected = protected_names(protect, student, trained)
+        if collect := as_collector(data):
+            data = collected(collect, read.model, seed)
+        source, functions = open_source(data, read, "data"), (collect, options.own_augment)
+        device = move_for_work([read.model, trained], source.example.call, asked, functions, shown)
         processes = join_processes(
             trained, [read.model, state_shapes(trained), steps, options.recipes]
         )
         folder = writable_folder(workdir if processes.is_leader else None)
-        protected = protected_names(protect, student, trained)
-        if collect := as_collector(data):
-            data = collected(collect, read.model, seed)
-        pool = ExamplePool(open_source(data, read, "data"), steps * processes.size, seed)
+        pool = ExamplePool(source.on(device), steps * processes.size, seed)
         pool.fill()
-        train_data = pool.split(hold_out=eval_data is None)
-        if eval_data is not None:
-            source = open_source(eval_data, read, "eval_data")
-            train_data = replace(
-                train_data, held_out=Spool.of(source.regrouped(source.stream, BATCH_SIZE))
-            )
-        if steps:
+        evaluation = None if eval_data is None else open_source(eval_data, read, "eval_data")
+        given = evaluation and Spool.of(evaluation.stream)
+
+        def train() -> nn.Module:
+            train_data, held_out, copy = pool.split(hold_out=given is None), None, own_copy(trained)
+            if evaluation and given:
+                held_out = Spool.of(evaluation.regrouped(given, pool.piece_size))
+                train_data = replace(train_data, held_out=held_out)
             config = options.config(train_data, seed, processes)
-            phase = Phase(range(steps), attached(trained), protected)
+            phase = Phase(range(steps), attached(copy), protected)
             rest = config, phase, Progress(progress and processes.is_leader), folder
             if collect:
-                held_out = None if eval_data is None else train_data.held_out
-                train_on_rollouts(trained, Rollouts(collect, read, seed, (data,)), *rest, held_out)
+                train_on_rollouts(copy, Rollouts(collect, read, seed, (data,)), *rest, held_out)
             else:
-                train_phase(trained, read.model, *rest)
-    return cast(Model, to_users_device(trained, student))
+                train_phase(copy, read.model, *rest)
+            return copy
+
+        trained = in_smaller_batches(train, pool.halve_pieces) if steps else trained
+    return cast(Model, moved(trained, device_of(student)))

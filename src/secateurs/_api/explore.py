@@ -6,6 +6,7 @@ from dataclasses import fields
 from os import PathLike
 from typing import Any
 
+import torch
 from torch import nn
 
 from secateurs._api.exploring import Destination, run_explore
@@ -46,6 +47,7 @@ def explore(
     uniform: bool = False,
     show_examples: bool = False,
     workdir: str | PathLike[str] | None = None,
+    work_device: str | torch.device | None = None,
     seed: int = 0,
     progress: bool = True,
     **budget: Any,
@@ -78,6 +80,7 @@ def explore(
         show_examples: As in `shrink`.
         workdir: A folder for the finished results and stages, from which the same call goes on.
             Without it, the results lie in a temporary folder for as long as they are referred to.
+        work_device: As in `shrink`.
         seed: For the sample of examples and all other random choices.
         progress: Whether to show progress on standard error.
         budget: None is taken. Give it to the frontier's `pick`, or to `shrink`.

@@ -13,7 +13,8 @@ from secateurs._api.frontier import Frontier
 from secateurs._api.job import Job, Options
 from secateurs._api.results import audited
 from secateurs._api.shrink import read_job
-from secateurs._data.devices import to_users_device
+from secateurs._api.work_device import in_smaller_batches
+from secateurs._data.devices import device_of
 from secateurs._data.isolation import isolated
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError
@@ -47,7 +48,7 @@ def run_explore(
     model: nn.Module, data: Any, options: Options, destination: Destination
 ) -> tuple[Frontier, bool]:
     """Return the frontier, and whether Ctrl-C stopped the search before its end."""
-    training, progress, was_stopped = options.training, options.progress, False
+    training, progress = options.training, options.progress
     if training.has_gates or process_count() > 1:
         cause = (
             "several processes" if process_count() > 1 else f"the schedule '{training.schedule}'"
@@ -57,22 +58,8 @@ def run_explore(
         job = read_job(model, data, options)
         with isolated(options.seed):
             stored, scratch = _open_folder(job, destination)
-            job.start(stored.report_examples)
-            stored.report_examples = job.report_examples
-            if stored.points:
-                progress.tell(f"Resuming: {len(stored.points)} results are done")
-            if stored.lost:
-                progress.tell("Some results are missing or damaged, and are made again")
-            trials = job.trials()
-            keep = partial(_keep, job, trials, stored, destination, [*trials.notes])
-            try:
-                most = destination.most_results or _MOST_RESULTS
-                for visit in along_frontier(trials, stored.visits, stored.lost, keep, most):
-                    stored.visits.append(visit)
-                    stored.write()
-            except KeyboardInterrupt:
-                if not (was_stopped := bool(stored.points)):
-                    raise
+            search = partial(_search, job, stored, destination)
+            trials, was_stopped = in_smaller_batches(search, job.halve_batches)
     stored.notes = trials.all_notes()
     stored.write()
     if not stored.points:
@@ -80,10 +67,29 @@ def run_explore(
             " ".join(["No result was faster or smaller than the original.", *stored.notes])
         )
     assert trials.original.artifact is not None
-    place = partial(to_users_device, original=model)
-    return Frontier(
-        stored, Origin(trials.original.artifact, options.tokenizer, place, scratch)
-    ), was_stopped
+    origin = Origin(trials.original.artifact, options.tokenizer, device_of(model), scratch)
+    return Frontier(stored, origin), was_stopped
+
+
+def _search(job: Job, stored: FrontierFolder, destination: Destination) -> tuple[Trials, bool]:
+    job.start(stored.report_examples)
+    stored.report_examples, progress = job.report_examples, job.options.progress
+    if stored.points:
+        progress.tell(f"Resuming: {len(stored.points)} results are done")
+    if stored.lost:
+        progress.tell("Some results are missing or damaged, and are made again")
+    trials = job.trials()
+    keep = partial(_keep, job, trials, stored, destination, [*trials.notes])
+    try:
+        most = destination.most_results or _MOST_RESULTS
+        for visit in along_frontier(trials, stored.visits, stored.lost, keep, most):
+            stored.visits.append(visit)
+            stored.write()
+    except KeyboardInterrupt:
+        if not stored.points:
+            raise
+        return trials, True
+    return trials, False
 
 
 def _open_folder(job: Job, destination: Destination) -> tuple[FrontierFolder, Scratch | None]:

@@ -74,6 +74,11 @@ class Extensions:
             self._rollouts = Rollouts(self._collect, read, self._seed, (given.calibration,))
         return given
 
+    @property
+    def functions(self) -> tuple[Any, ...]:
+        """Those of the user that get the model or its inputs."""
+        return self._collect, self._training.own_augment
+
     def keep_for_training(self, source: Source) -> Source:
         """Return a source that keeps the examples of a stream as they are read."""
         if self._training.steps:
@@ -108,6 +113,9 @@ class Extensions:
         tasks: dict[str, Callable[..., Any]] = {"collect": collect, "train": train}
         self._coordinator = Coordinator(processes, analysis.model, analysis.example, tasks)
         return self._coordinator
+
+    def halve_batches(self) -> bool:
+        return bool(self._pool and self._pool.halve_pieces())
 
     def collect_statistics(self) -> Statistics:
         return self._coordinator.shared("collect")()

@@ -9,6 +9,7 @@ from torch import nn
 
 from secateurs._api.generator_texts import GeneratorTexts, generator_methods
 from secateurs._api.job import Options
+from secateurs._api.work_device import chosen_device
 from secateurs._audit.drop import Drop
 from secateurs._audit.generation import (
     require_faithful,
@@ -16,6 +17,7 @@ from secateurs._audit.generation import (
 from secateurs._audit.tokenizers import token_faults
 from secateurs._data.calls import Call
 from secateurs._data.decoders import has_encoder, matrix_of, require_generator
+from secateurs._data.devices import device_of
 from secateurs._data.models import count_parameters, require_finite_weights, throwaway, unwrapped
 from secateurs._data.scratch import require_disk
 from secateurs._errors import SecateursError, no_data
@@ -72,7 +74,9 @@ class GeneratorJob:
         example = self._split.calibration[0]
         self._types = self._methods.types(self._runtime.types, self._parameters)
         is_checkpoint = self._runtime.is_checkpoint
-        self._stack = Stack(self._model, replace(example, ids=example.ids[:8]), is_checkpoint)
+        device = chosen_device(options.work_device, self._model) or device_of(self._model)
+        example = replace(example, ids=example.ids[:8])
+        self._stack = Stack(self._model, example, device, is_checkpoint)
         self._protected |= self._in_float_for_a_server() if is_checkpoint else set()
         self._require_disk()
 
@@ -130,6 +134,9 @@ class GeneratorJob:
             progress,
         )
         return Trials(self._space, runtime, budget, self._pace, self._workdir, progress)
+
+    def halve_batches(self) -> bool:
+        return False  # Texts run one at a time.
 
     def drop(self, candidate: Candidate) -> Drop:
         return self._texts.drop(self._stack, self._original, candidate.artifact)

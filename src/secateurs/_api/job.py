@@ -5,11 +5,14 @@ from dataclasses import dataclass, field, fields
 from os import PathLike
 from typing import Any, Protocol
 
+import torch
+
 from secateurs._audit.drop import Drop
 from secateurs._audit.own_metric import MetricFunction
 from secateurs._clock import Clock
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
+from secateurs._data.devices import read_work_device
 from secateurs._errors import SecateursError, option_name, require_integer
 from secateurs._graph.protection import Protect
 from secateurs._methods.registry import read_methods
@@ -46,12 +49,14 @@ class Options:
     uniform: bool = False
     show_examples: bool = False
     workdir: str | PathLike[str] | None = None
+    work_device: torch.device | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         read_methods(self.methods), as_target(self.target)
         require_integer("max_examples", self.max_examples, 1)
         require_integer("seed", self.seed, 0)
+        object.__setattr__(self, "work_device", read_work_device(self.work_device))
         if self.progress.clock.is_limited and process_count() > 1:
             raise SecateursError(f"{option_name('minutes')} works only in a single process.")
 
@@ -86,6 +91,9 @@ class Job(Protocol):
 
     def trials(self) -> Trials:
         """Build and time the original, and refuse now what would fail later."""
+
+    def halve_batches(self) -> bool:
+        """Prepare to `start` again with less memory, and return whether that is possible."""
 
     def drop(self, candidate: Candidate) -> Drop:
         """Measure the metric's drop, on the held-out examples that steer `max_drop`."""

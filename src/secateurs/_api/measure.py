@@ -16,7 +16,7 @@ from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, throwaway
 from secateurs._errors import SecateursError, summarise
 from secateurs._runtimes.protocol import FileModule
-from secateurs._runtimes.registry import generating_target, open_file, open_runtime
+from secateurs._runtimes.registry import default_target, generating_target, open_file, open_runtime
 from secateurs._runtimes.target import Target, as_own_target
 from secateurs._runtimes.timing import Timing, time_side_by_side
 from secateurs._runtimes.turns import Opener
@@ -48,13 +48,13 @@ def measure(
     """Time models in turns, so that a busy machine slows all of them alike.
 
     Args:
-        models: A list or a mapping of modules and paths of ONNX or GGUF files. Each speed-up is
+        models: A list or a mapping of modules and paths of runtimes' files. Each speed-up is
             against the first. A module is exported first if the target is not PyTorch.
         inputs: One call's arguments. They are timed as they are, unless the target has `inputs`
             of its own, or a `batch_size` above 1 to which they are then cut or repeated. If the
             target has a `function`, that is timed, and they may be None. Models that generate
             are timed on one new token, and need only an encoder's inputs, as a mapping.
-        target: Where time is measured. By default ONNX Runtime on the CPU.
+        target: Where time is measured. By default the files' own runtime, on the CPU.
         forward: A function of a module and the inputs, which returns the outputs that matter.
 
     Returns:
@@ -73,6 +73,7 @@ def measure(
         if not has_cache and (generating := generating_target(listed, target)):
             timings = measure_generators(listed, inputs, generating)
         else:
+            target = target or default_target(listed)
             openers = [_opener(model, inputs, target, forward) for model in listed]
             with torch_threads(target.threads):
                 timings = time_side_by_side(openers)

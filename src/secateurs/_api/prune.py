@@ -12,7 +12,7 @@ from torch import nn
 from secateurs._api.analysed import analyse_inputs
 from secateurs._audit.costs.timed import counted
 from secateurs._data.calls import Forward
-from secateurs._data.devices import to_users_device
+from secateurs._data.devices import device_of, moved
 from secateurs._data.isolation import isolated
 from secateurs._errors import SecateursError, require_number
 from secateurs._graph.analysis import Analysis
@@ -76,7 +76,7 @@ def prune(
         analysis = analyse_inputs(model, inputs, forward, protect)
         if name in MASKS:
             result = masked(analysis, remove, name, options)
-            to_users_device(result.model, model)
+            moved(result.model, device_of(model))
             return result
         analysis = with_size_fields(analysis, uniform)
         named = MethodRequest(names, Budget(params=1), uniform).select(open_runtime(Target()))
@@ -94,7 +94,7 @@ def prune(
     for note in notes:
         warnings.warn(note, stacklevel=2)
     report = Report(Figures(original=before, candidate=after, notes=notes))
-    return unmeasured_result(to_users_device(small, model), plan, report, analysis.example)
+    return unmeasured_result(moved(small, device_of(model)), plan, report, analysis.example)
 
 
 def _narrowed(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
+import torch
 from torch import nn
 
 from secateurs._api.generator_job import GeneratorJob
@@ -13,12 +14,11 @@ from secateurs._api.job import Job, Options
 from secateurs._api.results import best_result
 from secateurs._api.stored_job import StoredJob, opened
 from secateurs._api.traced_job import TracedJob
+from secateurs._api.work_device import in_smaller_batches
 from secateurs._audit.own_metric import MetricFunction
 from secateurs._data.batches import Unpack
 from secateurs._data.calls import Forward
-from secateurs._data.devices import to_users_device
 from secateurs._data.isolation import isolated
-from secateurs._errors import BudgetError
 from secateurs._graph.protection import Protect
 from secateurs._methods.edit import STALE_CONFIG
 from secateurs._report.report import figures_of
@@ -62,6 +62,7 @@ def shrink(
     uniform: bool = False,
     show_examples: bool = False,
     workdir: str | PathLike[str] | None = None,
+    work_device: str | torch.device | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
@@ -117,6 +118,9 @@ def shrink(
         show_examples: Whether the report holds some of the held-out examples: those that are
             harmed most, or a generator's prompts with both models' answers.
         workdir: A folder for the finished stages, from which the same call resumes.
+        work_device: Where statistics, repair, rounding and training run, such as "cpu" or
+            "cuda:1". By default a GPU if there is one, unless a function of yours would get the
+            model or its inputs there. The result comes back on the model's own device.
         seed: For the sample of examples and all other random choices.
         progress: Whether to show progress on standard error.
 
@@ -145,13 +149,7 @@ def run_shrink(model: nn.Module, data: Any, options: Options) -> Result:
         job = read_job(model, data, options)  # 1. Read the model, and divide the data.
         # Seeded anew, since a loader draws random numbers as it likes.
         with isolated(options.seed):
-            try:
-                result = job.start().run(work)
-            except BudgetError as error:
-                to_users_device(error.best.model, model)
-                raise
-    to_users_device(result.model, model)
-    return result
+            return in_smaller_batches(lambda: job.start().run(work), job.halve_batches)
 
 
 def read_job(model: nn.Module, data: Any, options: Options) -> Job:

@@ -13,6 +13,7 @@ from secateurs._api.job import Options
 from secateurs._audit.drop import Drop
 from secateurs._audit.tokenizers import token_faults
 from secateurs._data.calls import Call
+from secateurs._data.devices import default_work_device
 from secateurs._data.scratch import require_disk
 from secateurs._errors import BudgetError, SecateursError, option, option_name
 from secateurs._fit.weight_types import WeightType
@@ -93,7 +94,8 @@ class StoredJob:
         folder = writable_folder(self.options.workdir)
         workdir = Workdir(folder, fingerprint(self._job()) if folder else "", progress)
         passages = self._texts.split.calibration, self._texts.for_loss
-        space = StoredSpace(original, self._types, budget, *passages, workdir, progress)
+        device = self.options.work_device or default_work_device()
+        space = StoredSpace(original, self._types, budget, *passages, workdir, progress, device)
         if types := sorted(
             {x.type.name for x in original.weights.matrices.values() if x.type.bits < 16}
         ):
@@ -102,6 +104,9 @@ class StoredJob:
                 "The figures leave out what it had lost."
             )
         return Trials(space, original.runtime, budget, self._pace, workdir, progress)
+
+    def halve_batches(self) -> bool:
+        return False  # Texts run one at a time.
 
     def drop(self, candidate: Candidate) -> Drop:
         return self._texts.drop(self._original.generator(), self._original, candidate.artifact)

@@ -9,6 +9,7 @@ from secateurs._api.analysed import checked_copy
 from secateurs._api.extensions import Extensions
 from secateurs._api.job import Options
 from secateurs._api.memory import batch_size_for, require_memory
+from secateurs._api.work_device import move_for_work
 from secateurs._audit.findings.subgroups import (
     Subgroups,
     examples_for_groups,
@@ -62,6 +63,12 @@ def read_inputs(
         given.scoring.require_examples_to_show()
     subgroups = _subgroups(options, given, (evaluation or source).count)
 
+    functions = callable(metric), *extensions.functions, options.target and options.target.function
+    device = move_for_work(
+        [read.model], source.example.call, options.work_device, functions, progress
+    )
+    source, evaluation = source.on(device), evaluation and evaluation.on(device)
+
     progress.say("Finding the coupled channels")
     with freeing_copies(read.model):
         analysis = analyse(read.model, source.example.call.fresh(), options.protect, model)
@@ -94,7 +101,8 @@ def read_inputs(
         notes.append("data was too small to set any aside, so these examples also chose the cut.")
     for_function = given.for_metric, given.for_search
     # In these cases they are counted, or read several times.
-    if progress.clock.is_limited or not budget.given or metric or options.tokenizer is not None:
+    is_reread = metric or options.tokenizer is not None or device.type != "cpu"
+    if progress.clock.is_limited or not budget.given or is_reread:
         batches = batches if isinstance(batches, Spool) else Spool.of(batches)
     count = (evaluation and evaluation.count) or 0
     count = sum(each.size for each in batches) if isinstance(batches, Spool) else count

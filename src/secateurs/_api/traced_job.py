@@ -15,7 +15,10 @@ from secateurs._api.time_plan import TimePlan, thinned
 from secateurs._api.traced_audit import TracedAudit
 from secateurs._api.traced_inputs import read_inputs
 from secateurs._audit.drop import Drop, check_metric
-from secateurs._data.batches import Batch
+from secateurs._data.batches import Batch, rebatched
+from secateurs._data.devices import CPU, device_of, moved
+from secateurs._data.models import throwaway
+from secateurs._data.spool import Spool
 from secateurs._errors import no_data
 from secateurs._graph.surgery.token_tables import KeptVocabulary
 from secateurs._methods.baseline import Baseline, build_original
@@ -49,7 +52,10 @@ class TracedJob:
 
     def __init__(self, model: nn.Module, data: Any, options: Options) -> None:
         """Check the options before any work, and then read the model and the data."""
-        self.options = options
+        self.options, self._home = (
+            options,
+            device_of(model) if isinstance(model, nn.Module) else CPU,
+        )
         names, training = options.method_names, options.training
         self._request = MethodRequest(
             names, options.budget, options.uniform, training.has_gates, bool(training.criterion)
@@ -116,6 +122,7 @@ class TracedJob:
         timed = {
             "timed": original.workload.calls,
             "target": vars(replace(runtime.target, inputs=None)),
+            "device": str(device_of(analysis.model)),
         }
         workdir = open_workdir(
             options.workdir, analysis.model, calibration.batches, self._settings | timed, progress
@@ -146,6 +153,24 @@ class TracedJob:
         trials.notes += notes
         return trials
 
+    def halve_batches(self) -> bool:
+        calibration = self._calibration
+        size = max(each.size for each in calibration.batches) // 2
+        self.options.progress.tell("The GPU's memory is full, so batches are made smaller.")
+        trains_on_less = self._extensions.halve_batches()
+        if not (calibration.divisible and size):
+            return trains_on_less
+
+        def smaller(batches: Any) -> Any:
+            is_kept = isinstance(batches, Spool)  # and not a metric function's own data
+            return Spool.of(rebatched(batches, size)) if is_kept else batches
+
+        batches, validation = smaller(calibration.batches), smaller(calibration.validation)
+        self._calibration = replace(calibration, batches=batches, validation=validation)
+        batches, for_search = smaller(self._held_out.batches), smaller(self._held_out.for_search)
+        self._held_out = replace(self._held_out, batches=batches, for_search=for_search)
+        return True
+
     def _some_held_out(self) -> Iterable[Batch]:
         """Return the held-out batches, or the first few if they can be read only once."""
         if not isinstance(batches := self._held_out.batches, Iterator):
@@ -170,7 +195,10 @@ class TracedJob:
         made = Finished(model, plan, candidate.artifact, self.options.tokenizer)
         made = with_vocabulary(made, self._space.baseline, edit, self._held_out.batches)
         report = Report(merged(figures, Figures(notes=made.notes)))
-        return Result(made.model, made.plan, report, made.artifact, made.tokenizer)
+        model = made.model
+        if device_of(model) != self._home:  # The search may go on with its own copy.
+            model = moved(throwaway(model), self._home)
+        return Result(model, made.plan, report, made.artifact, made.tokenizer)
 
     def advice_on_size(self) -> str:
         return "" if Vocabulary in self._methods else advice_on_size(self._analysis)

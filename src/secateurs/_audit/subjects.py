@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from secateurs._audit.own_inputs import RereadCall, own_outputs
 from secateurs._data import trees
 from secateurs._data.calls import Call, Forward, checked_outputs
-from secateurs._data.devices import to_working_device
+from secateurs._data.devices import with_float64
 from secateurs._data.models import own_copy, throwaway, unwrapped
 from secateurs._data.references import rebound_copy
 from secateurs._errors import SecateursError
@@ -94,11 +94,11 @@ def _module(side: str, model: Any, target: Target) -> nn.Module:
             f"{type(model).__name__}. Of a Result, pass its .model or the saved model.onnx."
         )
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        return to_working_device(copy.deepcopy(model).eval())
+        return with_float64(copy.deepcopy(model).eval())
     weights = [
         each for each in model.parameters() if not (nn.parameter.is_lazy(each) or each.is_meta)
     ]
     is_large = sum(each.nbytes for each in weights) > _MOST_BYTES_COPIED
     if is_large and not any(module.training for module in model.modules()):
-        return to_working_device(throwaway(unwrapped(model)))
-    return to_working_device(own_copy(model))
+        return with_float64(throwaway(unwrapped(model)))
+    return with_float64(own_copy(model))

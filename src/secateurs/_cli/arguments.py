@@ -153,6 +153,7 @@ class ShrinkArguments(Arguments):
         bool, Option("--deploy-only", help="Leave out the float weights, which only PyTorch needs.")
     ] = False
     force: Annotated[bool, Option("--force", help="Replace a result in the folder.")] = False
+    work_device: o.WorkDevice = None
     seed: o.Seed = 0
     json: o.Json = False
     quiet: o.Quiet = False
@@ -232,6 +233,7 @@ class AuditArguments(Arguments):
     max_length: o.MaxLength = None
     tokenizer: o.Tokenizer = None
     prompt: o.Prompt = None
+    work_device: o.WorkDevice = None
     seed: o.Seed = 0
     json: o.Json = False
     quiet: o.Quiet = False

@@ -87,9 +87,13 @@ MaxLength = Annotated[int | None, Option(min=2, help="Truncate texts to this man
 
 Runtime = Annotated[
     str,
-    Option(metavar="NAME", help="The runtime: onnxruntime, openvino, torch, llama.cpp or vllm."),
+    Option(metavar="NAME", help="One of onnxruntime, openvino, litert, torch, llama.cpp or vllm."),
 ]
 Device = Annotated[str, Option(metavar="NAME", help="Time on cpu, or on a GPU such as cuda:0.")]
+WorkDevice = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Do the work on cpu or cuda:0. By default on a GPU, if any."),
+]
 BatchSize = Annotated[int, Option(min=1, help="Examples in one timed call.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads for one timed call.")]
 NewTokens = Annotated[

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from secateurs._data.devices import CPU
 from secateurs._errors import SecateursError
 
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
@@ -124,17 +125,17 @@ def end_tokens(model: Any, tokenizer: Any = None) -> list[int]:
     ]
 
 
-def to_float32(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None)
+def to_float32(tensor: Tensor, device: torch.device = CPU) -> Tensor:
+    return tensor.to(device).to(torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
 
 @contextmanager
-def in_float32(module: nn.Module) -> Iterator[None]:
-    """Give a module that we own float32 weights on the CPU, and afterwards its own again."""
+def in_float32(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Give a module that we own float32 weights on a device, and afterwards its own again."""
     stored = [(each, each.data) for each in (*module.parameters(), *module.buffers())]
     try:
         for tensor, data in stored:
-            tensor.data = to_float32(data)
+            tensor.data = to_float32(data, device)
         yield
     finally:
         for tensor, data in stored:

@@ -14,7 +14,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from secateurs._data.devices import is_out_of_memory
 from secateurs._data.scratch import explaining_full_disk
+from secateurs._errors import SecateursError, option
 
 _WORTH_COLLECTING_BYTES = 32e6
 _is_inside = ContextVar("inside a public call", default=False)
@@ -24,7 +26,7 @@ _is_inside = ContextVar("inside a public call", default=False)
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's generators inside the block. This does not initialise CUDA."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices=devices):
+    with torch.random.fork_rng(devices=devices, device_type="cuda"):
         torch.default_generator.manual_seed(seed)
         for device in devices:
             torch.cuda.default_generators[device].manual_seed(seed)
@@ -35,7 +37,7 @@ def seeded(seed: int) -> Iterator[None]:
 def isolated(seed: int = 0) -> Iterator[None]:
     """Run a public call with seeded generators, without gradients and without autocast.
 
-    The caller's state is restored afterwards, and a full disk is reported as a `SecateursError`.
+    The caller's state is restored afterwards, and a full disk or GPU is a `SecateursError`.
     """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(int(seed))
@@ -43,6 +45,7 @@ def isolated(seed: int = 0) -> Iterator[None]:
     try:
         with (
             explaining_full_disk(),
+            _explaining_full_gpu(not _is_inside.get()),
             _older_objects_frozen(),
             seeded(int(seed)),
             torch.inference_mode(False),
@@ -54,6 +57,19 @@ def isolated(seed: int = 0) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def _explaining_full_gpu(is_outermost: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (is_outermost and is_out_of_memory(error)):
+            raise
+        raise SecateursError(
+            "The GPU has run out of memory. Close other programs that use it, or use "
+            f"{option('work_device', 'cpu')}."
+        ) from error
 
 
 @contextmanager

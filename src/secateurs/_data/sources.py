@@ -17,6 +17,7 @@ from secateurs._data import trees
 from secateurs._data.batches import Batch, Reader, rebatched
 from secateurs._data.calls import checked_outputs
 from secateurs._data.closeness import close
+from secateurs._data.devices import on_device
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._data.padding import without_padding
@@ -47,6 +48,14 @@ class Source:
 
     def regrouped(self, pieces: Iterable[Batch], size: int) -> Iterable[Batch]:
         return rebatched(pieces, size) if self.divisible else pieces
+
+    def on(self, device: torch.device) -> "Source":
+        """Follow a model that has been moved since the first examples were read."""
+
+        def move(batch: Batch) -> Batch:
+            return replace(batch, call=on_device(batch.call, device))
+
+        return replace(self, example=move(self.example), stream=map(move, self.stream))
 
 
 def open_source(data: Any, read: Reader, name: str) -> Source:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from secateurs._data import trees
+from secateurs._data.devices import has_room
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, option_name, summarise
 
@@ -53,7 +54,10 @@ class _Spilled:
 
 
 class Spool(Generic[Item]):
-    """Numbered items in insertion order. Those beyond `most_bytes` are kept on disk."""
+    """Numbered items in insertion order. Those beyond `most_bytes` are kept on disk.
+
+    Tensors on a GPU do not count while that has room.
+    """
 
     def __init__(self, most_bytes: float | None = None) -> None:
         self._most_bytes = MEMORY_BYTES if most_bytes is None else most_bytes
@@ -84,7 +88,8 @@ class Spool(Generic[Item]):
         tensors = trees.tensors(item)
         strided = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
         storages = {storage.data_ptr(): storage for storage in strided}
-        size = sum(storage.nbytes() for storage in storages.values())
+        roomy = {*filter(has_room, {each.device for each in storages.values()})}
+        size = sum(each.nbytes() for each in storages.values() if each.device not in roomy)
         if self._used + size <= self._most_bytes or len(strided) < len(tensors):
             self._items[key], self._bytes[key] = item, size
             self._used += size

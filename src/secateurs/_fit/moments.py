@@ -24,8 +24,7 @@ class Gram:
     """
 
     def __init__(self, may_keep_rows: bool = True, most_bytes: float = math.inf) -> None:
-        self._may_keep_rows, self._most_bytes = may_keep_rows, most_bytes
-        self._strips = Spool[Tensor]()
+        self._may_keep_rows, self._strips = may_keep_rows, Spool[Tensor](most_bytes)
         self._pending: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
@@ -97,8 +96,6 @@ class Gram:
 
     def _add_strips(self, strips: Iterable[Tensor]) -> None:
         for number, strip in enumerate(strips):
-            if not self._strips:  # A GPU would spend its time waiting for the disk.
-                self._strips = Spool(self._most_bytes if strip.is_cpu else math.inf)
             self._strips[number] = (
                 self._strips[number].add_(strip) if self._strips.has(number) else strip
             )

@@ -12,7 +12,15 @@ from torch import Tensor
 
 from secateurs._fit.moments import column_scales, damped_cholesky
 from secateurs._fit.precision import exact_products
-from secateurs._fit.weight_types import Rounded, Scales, WeightType, fit_scales, in_steps, inverse
+from secateurs._fit.weight_types import (
+    Rounded,
+    Scales,
+    WeightType,
+    fit_scales,
+    in_steps,
+    inverse,
+    to_nearest,
+)
 
 _COLUMNS_AT_ONCE, _PROBES = 64, 256
 _DAMPINGS = (0.03, 0.1, 0.3, 1.0, 3.0)
@@ -31,10 +39,10 @@ class Compensation:
 def compensation(gram: Tensor, tile: int, damping: float) -> Compensation:
     """Prepare GPTQ for a layer. Tiles stay together, and the largest inputs are rounded first."""
     scales = column_scales(gram.diagonal(dim1=-2, dim2=-1))
-    tiles = torch.atleast_2d(scales).mean(0).split(tile)
+    tiles = torch.atleast_2d(scales).mean(0).cpu().split(tile)
     # This is the reverse order. A tile that is too short is rounded last.
     ranked = sorted(range(len(tiles)), key=lambda n: (len(tiles[n]), tiles[n].norm().item()))
-    order = torch.cat([n * tile + tiles[n].argsort(stable=True) for n in ranked])
+    order = torch.cat([n * tile + tiles[n].argsort(stable=True) for n in ranked]).to(gram.device)
     scales = scales[..., order, None]
     correlation = gram[..., order[:, None], order].div_(scales).div_(scales.mT)
     # With H = U U^T for an upper triangular U, column j takes U[i, j] / U[j, j] of i's error.
@@ -59,7 +67,8 @@ def held_out_damping(fitted: Tensor, held_out: Tensor) -> float:
     fitted, held_out = (
         x[order[:, None], order] / scales / scales[:, None] for x in (fitted, held_out)
     )
-    noise = torch.randn(_PROBES, len(scales), generator=torch.Generator().manual_seed(0)) * scales
+    noise = torch.randn(_PROBES, len(scales), generator=torch.Generator().manual_seed(0))
+    noise = noise.to(scales) * scales
     best, least = _DAMPINGS[len(_DAMPINGS) // 2], math.inf
     for damping in _DAMPINGS if held_out.any() else ():
         lower = damped_cholesky(fitted, damping)
@@ -102,15 +111,15 @@ def with_compensation(matrix: Tensor, kind: WeightType, how: Compensation) -> Ro
 
 def _encoded_by_tiles(work: Tensor, kind: WeightType, how: Compensation) -> Rounded:
     """A codec takes a whole tile at once, so errors are made up for only between the tiles."""
-    assert kind.codec
     stored = {}
     for start in range(0, len(how.order), kind.tile):
         tile = slice(start, start + kind.tile)
         columns, places = how.order[tile].sort()
         wanted = work[tile] + how.transfer[tile, :start] @ work[:start]
         importance = how.importance[how.order[tile]] @ how.transfer[tile, tile].square()
-        stored[int(columns[0])] = codes = kind.codec.encode(wanted[places].T, importance[places])
-        work[tile] -= kind.codec.decode(codes).T[places.argsort()]
+        encoded = to_nearest(wanted[places].T, kind, importance[places])
+        stored[int(columns[0])] = encoded.codes
+        work[tile] -= encoded.values().T[places.argsort()]
     return Rounded.encoded(kind, torch.cat([stored[first] for first in sorted(stored)], 1))
 
 

@@ -9,7 +9,7 @@ has everything that belongs to it.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -65,7 +65,8 @@ class WeightType:
         if high - low < len(self.levels):
             return scaled.round_().clamp_(low, high)
         halves = scaled.clamp_(low, high).sub_(low).mul_(2).int()
-        return self._level_by_half.index_select(0, halves.flatten()).view(scaled.shape)
+        table = _level_by_half(self.levels, scaled.device)
+        return table.index_select(0, halves.flatten()).view(scaled.shape)
 
     def codes_of(self, levels: Tensor) -> Tensor:
         places = (levels - self.levels[0]).byte()
@@ -73,14 +74,14 @@ class WeightType:
             return places
         table = torch.zeros(256, dtype=torch.uint8)
         table[torch.tensor(self.levels) - self.levels[0]] = torch.arange(len(self.levels)).byte()
-        return table.index_select(0, places.flatten().int()).view(places.shape)
+        return table.to(places.device).index_select(0, places.flatten().int()).view(places.shape)
 
-    @cached_property
-    def _level_by_half(self) -> Tensor:
-        """Levels are integers, so the nearest one changes only at multiples of a half."""
-        levels = torch.tensor(self.levels).float()
-        points = torch.arange(self.levels[0], self.levels[-1] + 0.5, 0.5) + 0.25
-        return levels[(points[:, None] - levels).abs().argmin(1)]
+
+@cache
+def _level_by_half(levels: tuple[int, ...], device: torch.device) -> Tensor:
+    """Levels are integers, so the nearest one changes only at multiples of a half."""
+    values, points = torch.tensor(levels).float(), torch.arange(levels[0], levels[-1] + 0.5, 0.5)
+    return values[(points[:, None] + 0.25 - values).abs().argmin(1)].to(device)
 
 
 class Scales(NamedTuple):
@@ -111,10 +112,19 @@ class Rounded:
     def encoded(kind: WeightType, stored: Tensor) -> "Rounded":
         return Rounded(kind, stored, Scales(*torch.empty(4, len(stored), 0)))
 
+    def packed(self) -> list[Tensor]:
+        """Return it compactly and on the CPU, for a type whose scales are exact in float16."""
+        return [self.codes.cpu(), *(each.half().cpu() for each in self.scales)]
+
+    @staticmethod
+    def unpacked(kind: WeightType, packed: list[Tensor]) -> "Rounded":
+        return Rounded(kind, packed[0], Scales(*(each.float() for each in packed[1:])))
+
     def values(self) -> Tensor:
         if self.type.codec:
-            return self.type.codec.decode(self.codes)
-        table, codes = torch.tensor(self.type.levels).float(), self.type.in_blocks(self.codes)
+            return self.type.codec.decode(self.codes.cpu()).to(self.codes.device)
+        codes = self.type.in_blocks(self.codes)
+        table = torch.tensor(self.type.levels, dtype=torch.float32, device=codes.device)
         levels = table.index_select(0, codes.flatten().int()).view(codes.shape)
         step, offset = (each[..., None] for each in self.scales.by_block())
         return levels.mul_(step).add_(offset).flatten(-2)[..., : self.codes.shape[-1]]
@@ -137,7 +147,8 @@ class Rounded:
 def to_nearest(matrix: Tensor, kind: WeightType, importance: Tensor) -> Rounded:
     """Round each weight on its own. `importance` weights the columns' squared errors."""
     if kind.codec:
-        return Rounded.encoded(kind, kind.codec.encode(matrix, importance))
+        stored = kind.codec.encode(matrix.cpu(), importance.cpu())
+        return Rounded.encoded(kind, stored.to(matrix.device))
     scales = fit_scales(matrix, kind, importance)
     return Rounded(kind, kind.codes_of(kind.nearest_levels(in_steps(matrix, kind, scales))), scales)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from secateurs._audit.costs.timed import count_macs
@@ -28,7 +29,6 @@ from secateurs._search.budget import MACS, TIME
 _WHOLE = 1000  # Options are thousandths of the work.
 # Each option is measured on as many examples as take so many MACs, but no fewer than these.
 _MACS_EACH_OPTION, _LEAST_EXAMPLES = 1.3e11, 24
-_TIME_EXPONENT = 0.8  # Time falls more slowly than work, since all the weights are still read.
 _CLEARLY_LESS = 0.85  # a ratio of two losses
 _UNHURRIED = 480  # seconds. A job with less time measures on fewer.
 
@@ -58,7 +58,7 @@ class ReductionMethod(Method):
         if latency is None or not isinstance(decision.detail, dict):  # only `decision_between`'s
             return decision
         shares = np.arange(_WHOLE + 1) / _WHOLE
-        return replace(decision, charged=_WHOLE * shares**_TIME_EXPONENT)
+        return replace(decision, charged=_WHOLE * latency.time_at(shares))
 
     def edit(self, edit: Edit, decisions: list[Decision], config: Config) -> Edit:
         chosen = [x.detail[config[x.key]] for x in decisions if x.is_changed(config)]
@@ -100,7 +100,7 @@ class ReductionMethod(Method):
                 for call in self._other_sizes:
                     predict(call)
                 loss = baseline.loss(predict, self._examples) * baseline.calibration.count
-        except MemoryError:
+        except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception:  # The user's code may refuse an example in any way.
             return math.inf

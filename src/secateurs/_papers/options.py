@@ -35,6 +35,10 @@ class TrainOptions:
     schedule_options: dict[str, Any]
 
     @property
+    def own_augment(self) -> bool:
+        return callable(self.augment)
+
+    @property
     def has_gates(self) -> bool:
         """Whether units are chosen while the whole model trains."""
         return self.schedule in SCHEDULES

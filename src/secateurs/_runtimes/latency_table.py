@@ -153,6 +153,11 @@ def _fitted(kernel: Kernel, times: list[float]) -> LayerTime:
     return LayerTime(*(parts * times[0] / parts.sum()).tolist())
 
 
+def less_the_call(times: list[list[float]]) -> list[list[float]]:
+    """What even the quickest layer takes is mostly the cost of a call, which a model pays once."""
+    return (np.array(times) - 0.9 * np.min(times)).tolist()
+
+
 def cached_times(
     kernels: Sequence[Kernel],
     target: Target,

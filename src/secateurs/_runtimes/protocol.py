@@ -144,6 +144,11 @@ class Runtime:
     def machine(self) -> Machine:
         return local_machine(self.target)
 
+    @property
+    def timing_notes(self) -> tuple[str, ...]:
+        """What a report must say about every time that was measured here."""
+        return ()
+
     @classmethod
     def claims(cls, file: Path) -> bool:
         """Whether this is a file in the runtime's own format."""
@@ -247,6 +252,8 @@ class ModuleRuntime(Runtime):
     operator_ns: float = 1500  # the rough overhead of running one operator
     fuses_convolutions: bool = False  # with their norm, residual sum and ReLU
     rounds_weights: bool = True  # whether its quantizer needs the layers' statistics
+    runs_onnx: bool = False  # whether it opens ONNX files, beside any in a format of its own
+    session: Any = None  # a `ForeignSession`, for a runtime whose artifact builds on ONNX Runtime's
 
     def build(self, model: nn.Module, workload: Workload, tokenizer: Any = None) -> ModuleArtifact:
         raise NotImplementedError
@@ -255,14 +262,14 @@ class ModuleRuntime(Runtime):
         raise NotImplementedError
 
     @classmethod
-    def opens(cls, file: Path) -> bool:
-        """Whether it can run this file, which need not be in its own format."""
-        return cls.claims(file)
-
-    @classmethod
     def declared_inputs(cls, file: Path) -> dict[str, DeclaredInput]:
         """Read a file's inputs, without the cost of opening it."""
         raise NotImplementedError
+
+    @property
+    def launches_kernels(self) -> bool:
+        """Whether each operator takes a fixed time to start, however little it has to do."""
+        return self.target.device != "cpu"
 
     def layer_times(self, kernels: Sequence[Kernel]) -> list[float]:
         """Return the milliseconds of each kernel, or NaN for one whose time is not known."""
@@ -271,7 +278,7 @@ class ModuleRuntime(Runtime):
     def why_not_quantize(self, method: str, original: Artifact | None = None) -> str | None:
         """Return the reason if this precision's method cannot be used here, or on this artifact."""
         return (
-            f"{method} lives only in the ONNX file, so it cannot run with "
+            f"{method} lives only in a runtime's file, so it cannot run with "
             f"{option('runtime', self.target.runtime)}. Measure on onnxruntime, or keep to the "
             "methods 'prune' and 'lowrank'."
         )

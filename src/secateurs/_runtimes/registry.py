@@ -52,18 +52,23 @@ def deployed_file(folder: Path) -> Path | None:
     return next(filter(Path.is_file, (folder / names[0] for names in file_names())), None)
 
 
-def default_target(models: Iterable[Any]) -> Target:
-    """Return a runtime that opens all the files among these models, or their modules."""
+def default_target(models: Iterable[Any], given: Target | None = None) -> Target:
+    """Unless a runtime is named, choose one that opens the files among these models."""
+    if (given := given or Target()).runtime != Target.runtime:
+        return given
     files = [x.file if isinstance(x, FileModule) else x for x in models]
     owners = {_owner(Path(x), RUNTIMES) for x in files if isinstance(x, str | PathLike)}
-    return Target(runtime=min(filter(None, owners - {Target.runtime}), default=Target.runtime))
+    return replace(
+        given, runtime=min(filter(None, owners - {Target.runtime}), default=Target.runtime)
+    )
 
 
 def open_file(file: Path, target: Target | None = None) -> FileModule:
     """Open a file on the target, or by default on its own runtime."""
     own = default_target([file])
     target = target or own
-    if not resolve_name(RUNTIMES[target.runtime]).opens(file):
+    is_onnx = own.runtime == Target.runtime  # People give those any name.
+    if own.runtime != target.runtime and not (is_onnx and open_runtime(target).runs_onnx):
         raise SecateursError(
             f"'{file}' is a file, which only {option('runtime', own.runtime)} can time."
         )

@@ -54,6 +54,15 @@ class SaveOptions:
 
 
 @dataclass(frozen=True)
+class FixedInputs:
+    """The only form of inputs that a file takes, if that is not the model's own."""
+
+    batch_size: int
+    length: int | None  # of texts, whose ids are then int32
+    has_channels_last: bool
+
+
+@dataclass(frozen=True)
 class Saved:
     size: int | None = None  # of the files that the target's runtime loads
     usage: Sequence[Usage] = ()
@@ -62,6 +71,7 @@ class Saved:
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    fixed: FixedInputs | None = None
     loading: Usage | None = None  # in place of the usual lines for `secateurs.load`
 
 

@@ -12,6 +12,7 @@ from secateurs._errors import SecateursError, option_name, require_integer
 RUNTIMES = {
     "onnxruntime": "secateurs._runtimes.onnxruntime.runtime:OnnxRuntime",
     "openvino": "secateurs._runtimes.openvino.runtime:OpenVinoRuntime",
+    "litert": "secateurs._runtimes.litert.runtime:LiteRtRuntime",
     "torch": "secateurs._runtimes.pytorch.runtime:TorchRuntime",
 }
 GENERATING_RUNTIMES = {
@@ -27,7 +28,8 @@ class Target:
     """The runtime and the input on which speed is measured.
 
     Attributes:
-        runtime: "onnxruntime", "openvino", "torch", "llama.cpp" or "vllm", which is not timed.
+        runtime: "onnxruntime", "openvino", "litert", "torch", "llama.cpp" or "vllm", which is not
+            timed.
         device: "cpu", or a GPU such as "cuda:0".
         batch_size: How many examples one timed call takes.
         threads: The CPU threads for one call. None leaves the runtime's own default.

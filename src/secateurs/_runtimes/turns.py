@@ -15,6 +15,11 @@ Opener = Callable[[], Sequence[Run]]  # opens a model anew, and gives a run for 
 Turn = tuple[float, list[list[float]]]
 Instance = list[list[Turn]]  # by round and by model, from one opening of the models
 
+
+class DeviceSeconds(float):
+    """What a run returns if a GPU has timed it."""
+
+
 _SECONDS_EACH_INSTANCE = 0.4
 # A loop ends after so many calls or seconds. Slower models do not fit a cache, and settle at once.
 _LOOP_CALLS, _LOOP_SECONDS = 20, 0.1
@@ -59,5 +64,5 @@ def _loop(runs: Sequence[Run], multiple: int) -> list[float]:
 
 def _seconds(run: Run) -> float:
     start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    found = run()
+    return float(found) if isinstance(found, DeviceSeconds) else time.perf_counter() - start

@@ -24,7 +24,7 @@ _TOKENIZE = """from transformers import AutoTokenizer
 
 {prompt}tokenizer = AutoTokenizer.from_pretrained(folder)
 tokens = tokenizer({arguments}, return_tensors="np")
-inputs = {{name: tokens[name] for name in {inputs}}}"""
+inputs = {{name: tokens[name]{cast} for name in {inputs}}}"""
 _ANSWER = """import numpy as np
 
 in_context = np.array([tokens.sequence_ids(n) for n in range(len(outputs[0]))]) == 1
@@ -38,14 +38,14 @@ _PROCESS = """from transformers import {kind}
 
 processor = {kind}.from_pretrained(folder)
 features = processor({arguments}, return_tensors="pt")
-inputs = {{name: features[name].numpy() for name in {inputs}}}"""
+inputs = {{name: features[name]{layout}.numpy() for name in {inputs}}}"""
 _TRANSFORM = """import numpy as np
 from PIL import Image, ImageOps
 
 def pixels(image):
     image = ImageOps.exif_transpose(image).convert({mode!r})
 {steps}    scaled = np.atleast_3d(np.asarray(image)) / 255
-    return ((scaled - {mean}) / {std}).transpose(2, 0, 1)
+    return ((scaled - {mean}) / {std}){layout}
 
 inputs = {{{name!r}: np.array([pixels(each) for each in images], np.float32)}}"""
 _SENTENCE_TRANSFORMERS = """from sentence_transformers import {kind}
@@ -66,13 +66,17 @@ def sections(folder: Path, saved: Saved) -> list[Usage]:
     settings, inputs = read_settings(folder / PREPROCESSING), [*saved.inputs]
     if "input_ids" in inputs and (folder / TOKENIZER_CONFIG).exists():
         return _for_texts(folder, saved, settings)
-    if "input_values" in inputs and settings.get("processor"):
+    is_last = bool(saved.fixed and saved.fixed.has_channels_last)
+    if "input_values" in inputs and settings.get("processor") and not saved.fixed:
         return [_for_recordings(saved)]
     if "pixel_values" in inputs and settings.get("processor"):
-        code = _PROCESS.format(kind="AutoImageProcessor", arguments="images", inputs=inputs)
+        layout = ".movedim(1, -1)" * (is_last and len(inputs) == 1)
+        code = _PROCESS.format(
+            kind="AutoImageProcessor", arguments="images", inputs=inputs, layout=layout
+        )
         packages = "transformers", "torchvision"
     elif len(inputs) == 1 and (settings.get("image") or {}).get("crop"):
-        code, packages = _transform(settings["image"], inputs[0]), ("numpy", "pillow")
+        code, packages = _transform(settings["image"], inputs[0], is_last), ("numpy", "pillow")
     else:
         return []
     new = optional("PIL.Image").new
@@ -91,8 +95,12 @@ def _around(saved: Saved, before: Usage, after: str = "") -> Usage:
         imports, bodies = imports + head.splitlines(), [*bodies, body]
     imports.sort(key=lambda line: (line.startswith("from"), line))
     code = "\n".join([*imports, "", *bodies])
-    words = f"{before.words}. The `outputs` are {', '.join(f'`{x}`' for x in saved.outputs)}."
-    return Usage(words, code, (*run.packages, *before.packages), before.examples)
+    words, examples = before.words, before.examples
+    if size := saved.fixed and saved.fixed.batch_size:
+        words += f", of length {size}"
+        examples = [{name: x[-1:] * size for name, x in each.items()} for each in examples]
+    words += f". The `outputs` are {', '.join(f'`{x}`' for x in saved.outputs)}."
+    return Usage(words, code, (*run.packages, *before.packages), examples)
 
 
 def _for_texts(folder: Path, saved: Saved, settings: dict[str, Any]) -> list[Usage]:
@@ -104,6 +112,10 @@ def _for_texts(folder: Path, saved: Saved, settings: dict[str, Any]) -> list[Usa
         prompt = f"prompt = {prompts[0]!r}{for_documents}\n"
     pads, embeds = "attention_mask" in saved.inputs, "sentence_embedding" in saved.outputs
     limits = "padding=True, " * pads + "truncation=True" + f", max_length={longest}" * bool(longest)
+    if saved.fixed:
+        if not saved.fixed.length or "start_logits" in saved.outputs:
+            return []
+        limits = f'padding="max_length", truncation=True, max_length={saved.fixed.length}'
     words, texts, after = "With a list of `texts`", "texts", ""
     examples: list[dict[str, Any]] = [{"texts": each} for each in _TEXTS[: 1 + pads]]
     if "start_logits" in saved.outputs:
@@ -120,7 +132,10 @@ def _for_texts(folder: Path, saved: Saved, settings: dict[str, Any]) -> list[Usa
         texts = "[prompt + each for each in texts]"
     if embeds:
         after = f"vectors = outputs[{saved.outputs.index('sentence_embedding')}]"
-    code = _TOKENIZE.format(prompt=prompt, arguments=f"{texts}, {limits}", inputs=[*saved.inputs])
+    cast = '.astype("int32")' * bool(saved.fixed)
+    code = _TOKENIZE.format(
+        prompt=prompt, arguments=f"{texts}, {limits}", inputs=[*saved.inputs], cast=cast
+    )
     usage = [_around(saved, Usage(words, code, ("transformers",), examples), after)]
     if not (config and (folder / "model.onnx").exists()):
         return usage
@@ -147,14 +162,16 @@ def _for_javascript(prompts: list[str] | None, longest: int) -> Usage:
 
 def _for_recordings(saved: Saved) -> Usage:
     arguments = "audio=recording, sampling_rate=processor.feature_extractor.sampling_rate"
-    code = _PROCESS.format(kind="AutoProcessor", arguments=arguments, inputs=[*saved.inputs])
+    code = _PROCESS.format(
+        kind="AutoProcessor", arguments=arguments, inputs=[*saved.inputs], layout=""
+    )
     words = "With a mono `recording`, as an array at the processor's sampling rate"
     examples = [{"recording": np.sin(np.arange(n, dtype=np.float32))} for n in (8000, 30000)]
     after = "text = processor.batch_decode(outputs[0].argmax(-1))[0]"
     return _around(saved, Usage(words, code, ("transformers", "torch"), examples), after)
 
 
-def _transform(image: dict[str, Any], name: str) -> str:
+def _transform(image: dict[str, Any], name: str, has_channels_last: bool) -> str:
     """Write torchvision's steps for Pillow alone, which a server without torch can install."""
     resize, (height, width), steps = image["resize"] or (), (image["crop"] * 2)[:2], []
     if resize:
@@ -171,4 +188,5 @@ def _transform(image: dict[str, Any], name: str) -> str:
         mean=image["mean"] or 0,
         std=image["std"] or 1,
         name=name,
+        layout="" if has_channels_last else ".transpose(2, 0, 1)",
     )

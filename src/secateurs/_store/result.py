@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from secateurs._data.calls import Call, Forward, as_call
+from secateurs._data.devices import device_of, on_device
 from secateurs._data.isolation import isolated
 from secateurs._data.models import own_copy, save_weights, weights_checksum
 from secateurs._data.scratch import explaining_full_disk
@@ -31,7 +32,7 @@ from secateurs._store.readme import try_out, write_readme
 from secateurs._store.replace import replacing
 
 _NO_LONGER_QUANTIZED = (
-    "The weights changed after the cut, so model.onnx holds them as floats and is no longer "
+    "The weights changed after the cut, so {} holds them as floats and is no longer "
     "quantized. To quantize them, shrink the trained model again."
 )
 _IN_TORCH = Usage(
@@ -62,7 +63,8 @@ class Result:
         plan_file.attach(model := artifact.handed_over(model), plan)
         self.model: Any = None if isinstance(model, ModelInFile) else model
         self.plan, self.report, self.tokenizer = plan, report, tokenizer
-        self._artifact = replace(artifact, model=model)
+        workload = on_device(artifact.workload, device_of(model))
+        self._artifact = replace(artifact, model=model, workload=workload)
         self._measured_weights, self._is_saved_elsewhere = weights_checksum(model), False
 
     @property
@@ -172,7 +174,7 @@ def _write(result: Result, staging: Path, options: SaveOptions, deploy_only: boo
         if checksum != result._measured_weights:
             report, artifact = without_measurements(report), artifact.with_model(own_copy(model))
             if result._artifact.quantization and not artifact.quantization:
-                problems.append(_NO_LONGER_QUANTIZED)
+                problems.append(_NO_LONGER_QUANTIZED.format(artifact.file_name))
         saved = artifact.save(staging, options)
     figures = figures_of(report)
     if saved.size and figures.candidate.size_mb:
@@ -196,5 +198,5 @@ def _with_size(figures: Figures, size_mb: float, problems: list[str]) -> Report:
     limit = (figures.budget or {}).get("size_mb", size_mb)
     if (figures.candidate.size_mb or 0) <= limit < size_mb:
         figures = replace(figures, budget_met=False)
-        problems.append(f"As saved, model.onnx takes {size_mb:g} MB, more than the budget.")
+        problems.append(f"As saved, the file takes {size_mb:g} MB, more than the budget.")
     return Report(replace(figures, candidate=replace(figures.candidate, size_mb=size_mb)))

@@ -1,14 +1,14 @@
 """A result that lies in a folder, and reads its weights only when they are asked for."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
 
+from secateurs._data.devices import moved
 from secateurs._data.scratch import Scratch
 from secateurs._report.report import Report, figures_of
 from secateurs._runtimes.protocol import Artifact
@@ -25,7 +25,7 @@ class Origin:
 
     original: Artifact
     tokenizer: Any
-    place: Callable[[nn.Module], object]  # moves a model to the user's device, in place
+    device: torch.device  # of the user's model
     scratch: Scratch | None  # held, so that the folders last as long as any result does
 
 
@@ -60,7 +60,7 @@ class StoredResult(Result):
         original, tokenizer = self._origin.original, self._origin.tokenizer
         if not isinstance(model := original.model, ModelInFile):
             model = rebuilt(self._path, model, plan_file.attached(model))
-        self._origin.place(model)
+        moved(model, self._origin.device)
         used = figures_of(self.report).compression
         artifact = original.saved_in(self._path, model, used.quantization if used else None)
         if hasattr(tokenizer, "save_pretrained"):

@@ -57,6 +57,7 @@ class ExamplePool:
     def __init__(self, source: Source, batches: int, seed: int) -> None:
         self._seed, self._kept = seed, Spool[Batch]()
         self._batch_size = BATCH_SIZE if source.divisible else 1
+        self.piece_size = self._batch_size  # of the parts of a batch whose gradients are added up
         self._capacity = batches * self._batch_size + _MOST_HELD_OUT
         self._index_and_shape: dict[int, tuple[int, str]] = {}  # by slot of `_kept`
         self.source = (
@@ -76,6 +77,11 @@ class ExamplePool:
                     self._kept[slot] = item
                     self._index_and_shape[slot] = _indices([item])[0], item.call.outline()
             yield batch
+
+    def halve_pieces(self) -> bool:
+        """Make the next `split` need less memory, and return whether that is possible."""
+        size, self.piece_size = self.piece_size, max(self.piece_size // 2, 1)
+        return size > 1
 
     def fill(self) -> None:
         """Read a stream to its end, or far enough if it may be endless, to fill the sample."""
@@ -124,7 +130,7 @@ class ExamplePool:
     def _fetch(self, slots: Collection[int]) -> Iterable[Batch]:
         fetch = self.source.fetch
         pieces = fetch(np.array(slots, int)) if fetch else map(self._kept.__getitem__, slots)
-        return self.source.regrouped(pieces, self._batch_size)
+        return self.source.regrouped(pieces, self.piece_size)
 
 
 def _indices(batches: Iterable[Batch]) -> list[int]:

@@ -72,7 +72,7 @@ def timing_figures(timing: TimingPair, runtime: Runtime, workload: Workload) -> 
             prompt_tokens=target.new_tokens and target.prompt_tokens,
             new_tokens=target.new_tokens,
         ),
-        notes=(BUSY,) * timing.was_busy,
+        notes=(BUSY,) * timing.was_busy + runtime.timing_notes,
     )
 
 

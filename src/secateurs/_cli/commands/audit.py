@@ -22,6 +22,7 @@ from secateurs._inputs.rereading import own_preprocessing
 from secateurs._inputs.task_files import as_data, task_arguments
 from secateurs._progress import Progress
 from secateurs._report.report import figures_of
+from secateurs._runtimes.registry import default_target
 
 _CODES = {"pass": Exit.OK, "fail": Exit.AUDIT_FAILED}
 _TASKS = {"language_model": "language_modelling", "tokens": "token_classification"}
@@ -39,8 +40,9 @@ def run(given: AuditArguments) -> CommandOutput:
         metric=metric_of(given),
         max_drop=given.max_drop,
         checks=names_in(given.checks),
-        target=target_of(given),
+        target=default_target(models.each, target_of(given)),
         show_examples=given.show_examples,
+        work_device=given.work_device,
         seed=given.seed,
         progress=not given.quiet,
         **read(given, models, reading, progress),

@@ -14,7 +14,7 @@ from secateurs._data.calls import as_call
 from secateurs._inputs.models import Models, open_models
 from secateurs._progress import Progress
 from secateurs._report.tables import table
-from secateurs._runtimes.registry import generating_target
+from secateurs._runtimes.registry import default_target, generating_target
 from secateurs._runtimes.timing import Timing
 
 
@@ -25,6 +25,7 @@ def run(given: MeasureArguments) -> CommandOutput:
         target, described = generating, f"one new token after a prompt of {target.prompt_tokens}"
         inputs = _encoder_inputs(models, given) if given.data else None
     else:
+        target = default_target(models.each, target)
         inputs = example_inputs(models, given, target.batch_size)
         call = as_call(inputs, nn.Module(), None)
         described = (call.resized(target.batch_size) if target.batch_size > 1 else call).describe()

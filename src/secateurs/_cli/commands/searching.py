@@ -14,6 +14,7 @@ from secateurs._cli.arguments import ShrinkArguments
 from secateurs._cli.commands.common import metric_of, names_in, read_options
 from secateurs._cli.settings import target_of
 from secateurs._clock import Clock
+from secateurs._data.devices import read_work_device
 from secateurs._errors import SecateursError, no_data
 from secateurs._inputs.examples.opening import open_examples, require_applicable
 from secateurs._inputs.generation_files import read_for_generation
@@ -53,6 +54,7 @@ def options_of(given: ShrinkArguments, budget: Budget) -> Options:
         uniform=given.uniform,
         show_examples=given.show_examples,
         workdir=workdir_of(given),
+        work_device=read_work_device(given.work_device),
         seed=given.seed,
     )
 

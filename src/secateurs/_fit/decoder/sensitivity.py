@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from secateurs._data.decoders import Passage, in_float32, matrix_of
+from secateurs._data.decoders import Passage, matrix_of
 from secateurs._data.spool import Spool
 from secateurs._fit.decoder.stack import Context, Stack, linear_layers, watching
 from secateurs._fit.decoder.type_losses import factored, type_losses
@@ -50,7 +50,7 @@ class _Moments:
     def add_rounding(self, kind: WeightType, inputs: Tensor, gradients: Tensor) -> None:
         """Add what rounding the inputs costs, given the gradients at the inputs."""
         rows = inputs.flatten(0, -2)
-        rounded = to_nearest(rows, kind.for_rows_of(rows.shape[1]), torch.ones(rows.shape[1]))
+        rounded = to_nearest(rows, kind.for_rows_of(rows.shape[1]), rows.new_ones(rows.shape[1]))
         errors = (rounded.values() - rows) * gradients.flatten(0, -2)
         self.rounded_inputs[kind.name] += float(errors.square().sum())
 
@@ -79,7 +79,7 @@ def measure_sensitivity(
             hidden.append(first)
             contexts.append(context)
         for number, block in enumerate(progress.over(stack.blocks, "Running the blocks")):
-            with in_float32(block):
+            with stack.loaded(block):
                 for n, context in enumerate(contexts):
                     hidden.append(context.run(number, block, hidden[number * len(passages) + n]))
 
@@ -89,7 +89,7 @@ def measure_sensitivity(
         gradients, head = _from_the_logits(stack, states(len(stack.blocks)), contexts, found)
         backwards = range(len(stack.blocks))[::-1]
         for number in progress.over(backwards, "Measuring each block's sensitivity"):
-            with in_float32(stack.blocks[number]):
+            with stack.loaded(stack.blocks[number]):
                 gradients, moments = _through_block(
                     stack, number, states(number), gradients, contexts, found, types
                 )
@@ -107,11 +107,12 @@ def _from_the_logits(
             logits = stack.after_blocks(state := state.detach().requires_grad_(), context)
         pull = logits.detach().softmax(1)
         total = total + pull.sum(0)
-        drawn = (pull.cumsum(1) < torch.rand(len(pull), 1)).sum(1).clamp(max=pull.shape[1] - 1)
+        is_passed = pull.cumsum(1) < torch.rand(len(pull), 1).to(pull)
+        drawn = is_passed.sum(1).clamp(max=pull.shape[1] - 1)
         pull[torch.arange(len(pull)), drawn] -= 1
         gradients += torch.autograd.grad(logits, state, pull)
         moments.add(seen.pop().detach(), pull)
-    found.probabilities = total / moments.count
+    found.probabilities = total.cpu() / moments.count
     return gradients, moments
 
 
@@ -184,22 +185,24 @@ def _add_tables(
     table, output = stack.keys[stack.table], stack.keys[stack.head]
     grams = {output: head.gram(len(ids))}
     width = matrix_of(stack.table).shape[1]
-    by_lookup = pulls.T @ pulls / (2 * len(ids)) if pulls.shape[1] == width else torch.eye(width)
+    by_lookup = pulls.T @ pulls / (2 * len(ids))
+    by_lookup = by_lookup if pulls.shape[1] == width else torch.eye(width, device=stack.device)
     grams[table] = grams.get(table, 0) + by_lookup
     for key, module in {table: stack.table, output: stack.head}.items():
         matrix = matrix_of(module)
         rows = torch.bincount(ids.clamp(max=len(matrix) - 1), minlength=len(matrix)) / len(ids)
         with exact_products():
             factor = factored(grams[key], damping_for(width, len(ids)))
-            found.losses[key] = type_losses(matrix, rows, factor, types, _SAMPLED_TOKENS)
-    found.table_grams = grams
+            found.losses[key] = type_losses(matrix, rows.to(matrix), factor, types, _SAMPLED_TOKENS)
+    found.table_grams = {key: each.cpu() for key, each in grams.items()}
 
 
 def _width_curve(matrix: Tensor, factor: Tensor, step: int) -> tuple[list[int], dict[int, float]]:
     """Remove columns in rounds by Optimal Brain Surgeon, and return their order and the losses."""
     width, inverse = matrix.shape[1], torch.cholesky_inverse(factor)
     stride = step * max(round(width * (1 - _LEAST_WIDTH) / _WIDTH_STEPS / step), 1)
-    left, removed, losses, total = torch.arange(width), list[int](), {width: 0.0}, 0.0
+    left, removed = torch.arange(width, device=matrix.device), list[int]()
+    losses, total = {width: 0.0}, 0.0
     for smaller in range((width - 1) // stride * stride, int(_LEAST_WIDTH * width) - 1, -stride):
         if smaller < step:
             break

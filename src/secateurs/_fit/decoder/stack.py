@@ -1,7 +1,7 @@
-"""Running a decoder one block at a time, with only that block's weights in float32."""
+"""Running a decoder one block at a time, with only that block in float32 on the device."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, cast
@@ -21,6 +21,7 @@ from secateurs._data.decoders import (
     token_table,
     weight_keys,
 )
+from secateurs._data.devices import on_device
 from secateurs._data.models import throwaway
 from secateurs._fit.decoder.experts import unstack
 from secateurs._graph.surgery.apply import apply_cut
@@ -54,9 +55,12 @@ class BlockShape:
 
 
 class Stack:
-    def __init__(self, model: Any, example: Passage, unstacks: bool = False) -> None:
+    def __init__(
+        self, model: Any, example: Passage, device: torch.device, unstacks: bool = False
+    ) -> None:
         model = throwaway(model).eval().requires_grad_(False)
         self.model: Any = model
+        self.device = device
         self.paths, self.blocks = map(list, zip(*blocks_of(self.model).items(), strict=True))
         experts = unstack(model) if unstacks else set()
         self.keys = weight_keys(model)
@@ -65,7 +69,10 @@ class Stack:
         self.table, self._example = token_table(self.model), example
         inside = {id(x) for block in self.blocks for x in (*block.parameters(), *block.buffers())}
         for tensor in (*self.model.parameters(), *self.model.buffers()):
-            tensor.data = tensor.data if id(tensor) in inside else to_float32(tensor.data)
+            tensor.data = tensor.data if id(tensor) in inside else to_float32(tensor.data, device)
+
+    def loaded(self, block: nn.Module) -> AbstractContextManager[None]:
+        return in_float32(block, self.device)
 
     def key(self, number: int, name: str) -> str:
         return self.keys[self.blocks[number].get_submodule(name)]
@@ -81,7 +88,7 @@ class Stack:
                 raise _Enough
             return outputs[0]
 
-        with in_float32(self.blocks[0]), self._wrapped(record), suppress(_Enough):
+        with self.loaded(self.blocks[0]), self._wrapped(record), suppress(_Enough):
             self.model(**inputs)
         extra = None if isinstance(outputs[0], Tensor) else len(outputs[0]) - 1
         return seen[0][0][0], Context(inputs, [(args[1:], kwargs) for args, kwargs in seen], extra)
@@ -96,9 +103,13 @@ class Stack:
 
     def logits(self, ids: Sequence[int], source: Mapping[str, Tensor]) -> Tensor:
         """Run the whole model in float32."""
-        passage = Passage(torch.tensor(ids), 0, source)
-        with self._wrapped(_in_float32):
-            return self.model(**self._inputs(passage)).logits[0]
+
+        def run(forward: Any, *args: Any, **kwargs: Any) -> Any:
+            with self.loaded(forward.__self__):
+                return forward(*args, **kwargs)
+
+        with self._wrapped(run):
+            return self.model(**self._inputs(Passage(torch.tensor(ids), 0, source))).logits[0].cpu()
 
     @cached_property
     def tuple_length(self) -> int:
@@ -111,13 +122,14 @@ class Stack:
         hidden, context = self.enter(self._example)
         shapes = []
         for number, block in enumerate(self.blocks):
-            with in_float32(block):
+            with self.loaded(block):
                 shapes.append(
                     _shape_of(block, partial(context.run, number, hidden=hidden), context)
                 )
         return shapes
 
     def _inputs(self, passage: Passage) -> dict[str, Any]:
+        passage = on_device(passage, self.device)
         if not has_encoder(self.model):
             return {"input_ids": passage.ids[None], "use_cache": False}
         encoded = (self.model.get_encoder()(**passage.source)[0],)
@@ -138,11 +150,6 @@ class Stack:
 
 class _Enough(Exception):
     """Ends a forward pass early."""
-
-
-def _in_float32(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    with in_float32(forward.__self__):
-        return forward(*args, **kwargs)
 
 
 def linear_layers(block: nn.Module) -> dict[str, nn.Module]:
@@ -189,7 +196,7 @@ def _shape_of(block: nn.Module, run: Callable[[nn.Module], Tensor], context: Con
         return shape
     *others, last = seen
     tolerance = 1e-3 * float(expected.abs().max())
-    shift = torch.linspace(-1, 1, len(matrix_of(layers[last]))) * expected.abs().max()
+    shift = torch.linspace(-1, 1, len(matrix_of(layers[last]))).to(expected) * expected.abs().max()
     with watching({last: layers[last]}, lambda _, x, output: output + shift):
         if len(shift) != expected.shape[-1] or not torch.allclose(
             run(block), expected + shift, atol=tolerance

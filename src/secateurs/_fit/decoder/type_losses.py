@@ -23,7 +23,7 @@ def type_losses(
     pivots = factor.diagonal().square()
     sizes = torch.linalg.vector_norm(matrix, dim=1).square().clamp_min(1e-30)
     chances = (rows * sizes).clamp_min(1e-30)
-    drawn = torch.multinomial(chances, count, replacement=True)
+    drawn = torch.multinomial(chances.cpu(), count, replacement=True)
     sample, losses = matrix[drawn].contiguous(), {}
     for kind in (x.for_rows_of(len(factor)) for x in types if len(factor) % x.tile == 0):
         importance = pivots

@@ -27,7 +27,9 @@ from secateurs._search.polynomial import Cost, Term
 _PER_CALL = 10_000
 _PER_ELEMENT = 0.4
 _PER_MAC = 0.03
+_GPU_SHARE = 0.01  # of those last two, since a GPU starts a kernel no faster than a CPU does
 _LEAST_OUTSIDE_LAYERS = 0.03
+_TIME_EXPONENT = 0.8  # On a CPU, time falls more slowly than work, as all weights are still read.
 _THIN_LAYERS = 0.1  # Their kernels are less efficient by this share.
 _FUSED = ("batch_norm", "add", "relu", "hardtanh")
 
@@ -61,6 +63,14 @@ class LatencyModel:
                 timed.update(*(self._fused(terms.analysis.trace, site) for site in sites))
         return layers, [(_PER_CALL, []), *self._other_terms(terms, timed)]
 
+    def time_at(self, work: np.ndarray) -> np.ndarray:
+        """Return the shares of the time that smaller inputs leave, from the shares of the work."""
+        if not self.runtime.launches_kernels:
+            return work**_TIME_EXPONENT
+        parts = [astuple(each) for key in self.kernels for each in self._times(key)]
+        fixed = sum(each[0] for each in parts) / max(np.sum(parts), 1e-30)
+        return fixed + (1 - fixed) * work
+
     def factoring_overhead(self, key: str) -> float:
         """Return what a second, thin layer adds, as a share of the time of the multiply-adds."""
         fixed = sum(each.fixed + self.runtime.operator_ns / 1e6 for each in self._times(key))
@@ -85,6 +95,7 @@ class LatencyModel:
             if node in timed or is_identity(node.op) or trace.varying.isdisjoint(node.outputs):
                 continue
             repeats, scale = self.workload.get(node.scope.path, 0) / recorded[node.scope.path]
+            scale *= _GPU_SHARE if self.runtime.launches_kernels else 1
             yield terms.once(node, self.runtime.operator_ns * repeats)
             yield from terms.per_mac(node, _PER_MAC * scale)
             if not node.op.is_view or node.name in PERMUTATIONS:

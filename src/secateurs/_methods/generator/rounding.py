@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from secateurs._data.decoders import Passage, in_float32, matrix_of
+from secateurs._data.decoders import Passage, matrix_of
 from secateurs._data.models import count_parameters, throwaway
 from secateurs._data.spool import Spool
 from secateurs._fit.decoder.sensitivity import Sensitivity
@@ -44,14 +44,13 @@ class RoundedWeights:
 
     def add(self, key: str, matrix: Rounded) -> None:
         self._places[key] = len(self._stored), matrix.type
-        self._stored.append([matrix.codes, *(each.half() for each in matrix.scales)])
+        self._stored.append(matrix.packed())
 
     def __call__(self, key: str) -> Rounded | None:
         if key not in self._places:
             return None
         place, kind = self._places[key]
-        codes, *scales = self._stored[place]
-        return Rounded(kind, codes, Scales(*(each.float() for each in scales)))
+        return Rounded.unpacked(kind, self._stored[place])
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Rounder:
         ):
             self._enter(streams, weights(stack.keys[stack.table]))
             for number in self.progress.over(range(len(stack.blocks)), "Rounding the blocks"):
-                with in_float32(stack.blocks[number]):
+                with stack.loaded(stack.blocks[number]):
                     self._block(number, edit, streams, weights)
         if edit.tokens is not None:
             for key in {stack.keys[stack.table], stack.keys[stack.head]} & edit.types.keys():
@@ -101,8 +100,8 @@ class Rounder:
         if (
             gram := self.sensitivity.table_grams.get(key)
         ) is None:  # An encoder's are not measured.
-            return to_nearest(matrix, kind, torch.ones(matrix.shape[1]))
-        how = compensation(gram, kind.tile, 0.1)
+            return to_nearest(matrix, kind, matrix.new_ones(matrix.shape[1]))
+        how = compensation(gram.to(matrix), kind.tile, 0.1)
         parts = [with_compensation(rows, kind, how) for rows in matrix.split(_TABLE_ROWS_AT_ONCE)]
         scales = Scales(*map(torch.cat, zip(*(each.scales for each in parts), strict=True)))
         return Rounded(kind, torch.cat([each.codes for each in parts]), scales)
@@ -116,7 +115,7 @@ class Rounder:
             streams.contexts.append(context)
         exact = weight.data
         try:
-            weight.data = table.values() if table else exact
+            weight.data = table.values().to(exact) if table else exact
             for passage in own:
                 streams.rounded.append(self.stack.enter(passage)[0])
         finally:
@@ -146,12 +145,10 @@ class Rounder:
 
         stage = f"{edit.key}-block-{number}"
         found: dict[str, Any] = self.workdir.remember(stage, compute, dict, dict)
-        for name, (codes, *scales) in found["rounded"].items():
-            weights.add(
-                keys[name],
-                matrix := Rounded(types[name], codes, Scales(*(x.float() for x in scales))),
-            )
-            _set_matrix(block, name, matrix.values())
+        for name, packed in found["rounded"].items():
+            weights.add(keys[name], Rounded.unpacked(types[name], packed))
+            if not was_computed:
+                _set_matrix(block, name, Rounded.unpacked(types[name], packed).values())
         for name, refitted in found["refitted"].items():
             weights.refitted[keys[name]] = refitted
             if name not in types:
@@ -185,13 +182,10 @@ class Rounder:
         if shape.last and (shape.last in types or is_narrowed):
             matrix, last = self._fit_last(number, block, types.get(shape.last), streams)
             rounded |= {shape.last: last} if last else {}
-            refitted = {shape.last: matrix} if is_narrowed else {}
+            refitted = {shape.last: matrix.cpu()} if is_narrowed else {}
         else:
             _advance(streams.rounded, streams.contexts, number, block)
-        packed = {
-            name: [x.codes, *(each.half() for each in x.scales)] for name, x in rounded.items()
-        }
-        return {"rounded": packed, "refitted": refitted}
+        return {"rounded": {name: x.packed() for name, x in rounded.items()}, "refitted": refitted}
 
     def _grams(self, number: int, names: set[str], streams: _Streams) -> dict[str, list[Gram]]:
         """Collect these layers' inputs, in two folds, while the original's stream advances."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from secateurs._audit.generation import score_tokens
 from secateurs._data.decoders import Passage
 from secateurs._fit.rounding import compensation, with_compensation
-from secateurs._fit.weight_types import Rounded, Scales, WeightType, to_nearest
+from secateurs._fit.weight_types import Rounded, WeightType, to_nearest
 from secateurs._methods.generator.decisions import kl_curve
 from secateurs._methods.generator.rounding import RoundedWeights
 from secateurs._methods.generator.space import types_used
@@ -47,6 +47,7 @@ class StoredSpace:
     validation: Sequence[Passage]
     workdir: Workdir
     progress: Progress
+    device: torch.device  # for the rounding. The runtime itself computes the inputs.
     notes: list[str] = field(default_factory=list)
     can_repair: bool = True
     wants_repair: bool = True
@@ -170,16 +171,13 @@ class StoredSpace:
 
     def _round(self, key: str, kind: WeightType) -> None:
         def compute() -> dict[str, list[list[Tensor]]]:
-            parts = self._rounded_anew(key, kind)
-            return {"parts": [[x.codes, *(each.half() for each in x.scales)] for x in parts]}
+            return {"parts": [each.packed() for each in self._rounded_anew(key, kind)]}
 
         if next(self._parts(key, kind), None) is None:
             stage = f"matrix-{[*self.types].index(key)}-{kind.name}"
             found: dict = self.workdir.remember(stage, compute, dict, dict)
-            for number, (codes, *scales) in enumerate(found["parts"]):
-                self._rounded.add(
-                    f"{key}/{kind.name}/{number}", Rounded(kind, codes, Scales(*scales))
-                )
+            for number, packed in enumerate(found["parts"]):
+                self._rounded.add(f"{key}/{kind.name}/{number}", Rounded.unpacked(kind, packed))
 
     def _rounded_anew(self, key: str, kind: WeightType) -> Iterator[Rounded]:
         weights, matrix = self.original.weights, self.original.weights.matrices[key]
@@ -190,10 +188,10 @@ class StoredSpace:
             if matrix.source:
                 gram, damping = self._inputs.gram((matrix.source, expert), matrix.columns)
                 gram.diagonal().add_(self._sensitivity.lookups.get(key, 0))
-                how = compensation(gram, kind.tile, damping)
+                how = compensation(gram.to(self.device), kind.tile, damping)
             for start in range(first, first + rows, step := _WEIGHTS_AT_ONCE // matrix.columns):
                 values = weights.read(key, slice(start, min(start + step, first + rows)))
-                even = torch.ones(matrix.columns)
+                values, even = values.to(self.device), torch.ones(matrix.columns).to(self.device)
                 yield (
                     with_compensation(values, kind, how) if how else to_nearest(values, kind, even)
                 )

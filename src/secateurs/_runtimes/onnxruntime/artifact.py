@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call, checked_outputs
-from secateurs._data.devices import device_of, to_working_device
+from secateurs._data.devices import device_of, with_float64
 from secateurs._data.models import own_copy, throwaway
 from secateurs._data.parts import Join, in_parts, join_for
 from secateurs._data.scratch import Scratch
@@ -173,7 +173,7 @@ def save_export(model: nn.Module, workload: Workload, folder: Path, options: Sav
 
 
 def _new_export(model: nn.Module, workload: Workload, options: SaveOptions) -> Export:
-    model, call, others = to_working_device(own_copy(model)), workload.calls[0], workload.others
+    model, call, others = with_float64(own_copy(model)), workload.calls[0], workload.others
     if options.call:
         call, others = trees.mapped(lambda tensor: tensor.to(device_of(model)), options.call), ()
         checked_outputs(call, model)

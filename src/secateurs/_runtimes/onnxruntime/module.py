@@ -25,10 +25,12 @@ from secateurs._runtimes.turns import Opener
 class OnnxModule(FileModule):
     """Runs an ONNX file. Its outputs come in the structure of `like`, or as a tensor or a dict."""
 
+    kind = "an ONNX file"
+
     def __init__(self, file: Path, target: Target, like: Any = None) -> None:
         super().__init__()
         if not file.is_file():
-            raise SecateursError(f"There is no ONNX file '{file}'.")
+            raise SecateursError(f"There is no {self.kind.partition(' ')[2]} '{file}'.")
         try:
             self.session = Session(file, target)
             graph = self.session.declared_graph(file)
@@ -36,7 +38,7 @@ class OnnxModule(FileModule):
             raise
         except Exception as error:
             raise SecateursError(
-                f"'{file}' does not open as an ONNX file ({summarise(error)})."
+                f"'{file}' does not open as {self.kind} ({summarise(error)})."
             ) from error
         self.file, self.target, self.input_names = file, target, self.session.input_names
         self._like = like
@@ -123,23 +125,27 @@ class OnnxModule(FileModule):
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
 
-def inputs_of(file: Path, read: Callable[[Path], onnx.GraphProto]) -> dict[str, DeclaredInput]:
+def inputs_of(
+    file: Path, read: Callable[[Path], onnx.GraphProto], kind: str = OnnxModule.kind
+) -> dict[str, DeclaredInput]:
     try:
         graph = read(file)
         weights = {each.name for each in graph.initializer}
         types = {each.name: each.type.tensor_type for each in graph.input}
         inputs = {
             name: DeclaredInput(
-                [dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim],
-                onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type),
+                [dim.dim_value if dim.dim_value > 0 else None for dim in own.shape.dim],
+                onnx.helper.tensor_dtype_to_np_dtype(own.elem_type),
             )
-            for name, kind in types.items()
+            for name, own in types.items()
             if name not in weights
         }
     except Exception as error:
-        raise SecateursError(f"'{file}' is not a whole ONNX file ({summarise(error)}).") from error
+        raise SecateursError(
+            f"'{file}' is not a whole {kind.partition(' ')[2]} ({summarise(error)})."
+        ) from error
     if not inputs:
-        raise SecateursError(f"'{file}' is not an ONNX model with inputs.")
+        raise SecateursError(f"'{file}' is not {kind} with inputs.")
     return inputs
 
 

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -16,7 +15,7 @@ from secateurs._data.scratch import Scratch
 from secateurs._fit.statistics import LayerStatistics
 from secateurs._progress import Progress
 from secateurs._runtimes.kernels import Kernel
-from secateurs._runtimes.latency_table import cached_times
+from secateurs._runtimes.latency_table import cached_times, less_the_call
 from secateurs._runtimes.onnxruntime import on_device
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.export import FILE_NAME, export
@@ -25,9 +24,9 @@ from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.module import OnnxModule, graph_of, inputs_of
 from secateurs._runtimes.onnxruntime.probe import write_probe
 from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
+from secateurs._runtimes.onnxruntime.quantize.static_only import TensorRtQuantizer
 from secateurs._runtimes.onnxruntime.sessions import Session, providers, write_calls
 from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_process
-from secateurs._runtimes.openvino.runtime import OpenVinoRuntime
 from secateurs._runtimes.protocol import (
     DYNAMIC_INT8,
     FLOAT16,
@@ -49,12 +48,12 @@ _TIMED_APART_BYTES = 32e6
 
 class OnnxRuntime(ModuleRuntime):
     file_names = FILE_NAME, f"{FILE_NAME}.data"
-    fuses_convolutions = True
+    fuses_convolutions = runs_onnx = True
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._on_cpu = torch.device(target.device).type == "cpu"
-        self.precisions = (STATIC_INT8, DYNAMIC_INT8, INT4) * self._on_cpu + (FLOAT16,)
+        self.precisions = STATIC_INT8, *(DYNAMIC_INT8, INT4) * self._on_cpu, FLOAT16
 
     def build(self, model: nn.Module, workload: Workload, tokenizer: Any = None) -> OnnxArtifact:
         providers(self.target)  # A missing GPU is an error before the export, not after it.
@@ -67,11 +66,6 @@ class OnnxRuntime(ModuleRuntime):
 
     def open(self, file: Path) -> OnnxModule:
         return OnnxModule(file, self.target)
-
-    @classmethod
-    def opens(cls, file: Path) -> bool:
-        """People give ONNX files any name."""
-        return not OpenVinoRuntime.claims(file)
 
     @classmethod
     def declared_inputs(cls, file: Path) -> dict[str, DeclaredInput]:
@@ -111,12 +105,16 @@ class OnnxRuntime(ModuleRuntime):
         if method == FLOAT16:
             is_half = isinstance(original, OnnxArtifact) and original.exported.is_float16
             return "The model is in float16 already." if is_half else None
-        if not self._on_cpu:
+        if method == INT4 and not self._on_cpu:
             return (
-                f"{method} is written for ONNX Runtime's CPU kernels, so it cannot be measured on "
-                f"'{self.target.device}'. Keep to the methods 'float16', 'prune' and 'lowrank'."
+                "int4 is written for ONNX Runtime's CPU kernels, so it cannot be measured on "
+                f"'{self.target.device}'. Use 'float16' or 'int8'."
             )
         return None
+
+    def prefers(self, method: str, original: Artifact | None) -> bool:
+        """On a GPU, int8 is for TensorRT. The kernels that are timed here gain nothing from it."""
+        return (method == FLOAT16) != self._on_cpu
 
     def quantizer(
         self,
@@ -125,7 +123,7 @@ class OnnxRuntime(ModuleRuntime):
         statistics: Mapping[str, LayerStatistics],
     ) -> OnnxQuantizer:
         assert isinstance(artifact, OnnxArtifact)
-        return OnnxQuantizer(artifact, calls, statistics)
+        return (OnnxQuantizer if self._on_cpu else TensorRtQuantizer)(artifact, calls, statistics)
 
     def _by_profiler(self, kernels: Sequence[Kernel]) -> list[list[float]]:
         graph = kernel_graph(kernels).SerializeToString()
@@ -141,6 +139,4 @@ class OnnxRuntime(ModuleRuntime):
             )
             call = Call((torch.ones(kernel.input_shape),), {})
             runs.append(Session(file, self.target).opened(call))
-        times = np.array(time_in_sequence(runs))
-        # What even the quickest layer takes is mostly the cost of a call, which a model pays once.
-        return (times - 0.9 * times.min()).tolist()
+        return less_the_call(time_in_sequence(runs))

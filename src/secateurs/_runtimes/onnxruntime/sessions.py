@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from secateurs._data import trees
 from secateurs._data.calls import Call, as_array
 from secateurs._errors import SecateursError, option
 from secateurs._graph.onnx.foreign import TORCH_TYPES, split_tail
+from secateurs._runtimes.onnxruntime.foreign_session import ForeignSession
 from secateurs._runtimes.onnxruntime.on_device import open_session
-from secateurs._runtimes.openvino.session import CompiledModel
-from secateurs._runtimes.target import Target
+from secateurs._runtimes.target import RUNTIMES, Target
 
 _CUDA = "CUDAExecutionProvider"
 _TENSORS = {None, *(f"tensor({each})" for each in TORCH_TYPES)}
@@ -39,8 +40,8 @@ class Session:
         self.input_shapes = [each.shape for each in self._session.get_inputs()]
 
     def declared_graph(self, file: Path) -> onnx.GraphProto:
-        """Return the file's graph, or for OpenVINO's own files only its inputs and outputs."""
-        if isinstance(self._session, CompiledModel) and file.suffix.lower() == ".xml":
+        """Return the file's graph, or for another runtime's format only its inputs and outputs."""
+        if isinstance(self._session, ForeignSession) and not self._session.reads_onnx:
             return self._session.as_graph()
         split_tail(model := onnx.load(file, "protobuf", load_external_data=False))
         return model.graph
@@ -60,6 +61,8 @@ class Session:
 
     def bound(self, feed: dict[str, np.ndarray]) -> Callable[[], Any]:
         """Like `opened`, for arrays by name. On a GPU, inputs and outputs stay on the device."""
+        if isinstance(self._timed, ForeignSession):
+            return self._timed.bound(feed)
         if self._device.type != "cuda":
             return partial(self._timed.run, None, feed)
         binding, index = self._session.io_binding(), self._device.index or 0
@@ -103,8 +106,8 @@ def open_on_target(
     lengths: dict[str, int] | None = None,
 ) -> onnxruntime.InferenceSession:
     """Open a file, and refuse the runtime's silent fallback from a GPU to the CPU."""
-    if target.runtime == "openvino":
-        return CompiledModel(file, target.threads, lengths)
+    if target.runtime in RUNTIMES and (other := resolve_name(RUNTIMES[target.runtime]).session):
+        return other(file, target.threads, lengths)
     session = open_session(file, target.threads, profile_in, providers(target), lengths)
     if torch.device(target.device).type == "cuda":
         if _CUDA not in session.get_providers():

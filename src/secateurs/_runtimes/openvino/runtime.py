@@ -8,7 +8,6 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import onnx_ir as ir
 from torch import nn
 
 from secateurs._data.calls import Call
@@ -16,16 +15,14 @@ from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, option, summarise
 from secateurs._fit.statistics import LayerStatistics
 from secateurs._runtimes.kernels import Kernel
-from secateurs._runtimes.latency_table import cached_times
+from secateurs._runtimes.latency_table import cached_times, less_the_call
 from secateurs._runtimes.onnxruntime.artifact import OnnxArtifact
 from secateurs._runtimes.onnxruntime.deployed import saved_call
 from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.given import given_file
 from secateurs._runtimes.onnxruntime.kernel_graph import kernel_graph
 from secateurs._runtimes.onnxruntime.module import OnnxModule, inputs_of
-from secateurs._runtimes.onnxruntime.quantize import int8
-from secateurs._runtimes.onnxruntime.quantize.quantizer import OnnxQuantizer
-from secateurs._runtimes.onnxruntime.quantize.ranges import clipped, observe_extremes
+from secateurs._runtimes.onnxruntime.quantize.static_only import StaticQuantizer
 from secateurs._runtimes.onnxruntime.save_options import with_save_options
 from secateurs._runtimes.openvino.session import (
     FILE_NAME,
@@ -40,7 +37,6 @@ from secateurs._runtimes.protocol import (
     DeclaredInput,
     ModuleArtifact,
     ModuleRuntime,
-    Quantization,
 )
 from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
 from secateurs._runtimes.target import Target
@@ -101,30 +97,11 @@ class _IrModule(OnnxModule):
         return {"size_mb": sum(each.stat().st_size for each in files) / 1e6}
 
 
-class _StaticQuantizer(OnnxQuantizer):
-    """Dynamic ranges are slower than float here, so matrix products get static ones too."""
-
-    fuses_attention = False
-
-    def suits(self, precision: str) -> bool:
-        return any(layer.weight.nodes for layer in self.layers)
-
-    def _with_int8_layers(
-        self, model: ir.Model, convolutions: set[str], products: set[str], wanted: Quantization
-    ) -> ir.Model:
-        nodes = [node for node in model.graph if node.name in products]
-        ranges = clipped(self._extremes, wanted.clip) if convolutions else {}
-        if nodes:  # Smoothing has changed their inputs.
-            names = {x.name for node in nodes for x in (node.inputs[0], node.outputs[0])}
-            ranges |= clipped(observe_extremes(model, names, self._calls), wanted.clip)
-        linked = int8.static_nodes(model.graph, convolutions)
-        return int8.statically(model, [*linked, *nodes], ranges, wanted.weight_bits)
-
-
 class OpenVinoRuntime(ModuleRuntime):
     file_names = FILE_NAME, WEIGHTS_NAME
     fuses_convolutions = True
-    precisions = (STATIC_INT8,)
+    precisions = (STATIC_INT8,)  # Dynamic ranges are slower than float here.
+    session, runs_onnx = CompiledModel, True
 
     def __init__(self, target: Target) -> None:
         self.target, self._version = target, library().get_version()
@@ -133,11 +110,6 @@ class OpenVinoRuntime(ModuleRuntime):
 
     def open(self, file: Path) -> OnnxModule:
         return (_IrModule if self.claims(file) else OnnxModule)(file, self.target)
-
-    @classmethod
-    def opens(cls, file: Path) -> bool:
-        """It runs ONNX files too."""
-        return True
 
     @classmethod
     def declared_inputs(cls, file: Path) -> dict[str, DeclaredInput]:
@@ -171,9 +143,9 @@ class OpenVinoRuntime(ModuleRuntime):
         artifact: ModuleArtifact,
         calls: Sequence[Call],
         statistics: Mapping[str, LayerStatistics],
-    ) -> OnnxQuantizer:
+    ) -> StaticQuantizer:
         assert isinstance(artifact, OnnxArtifact)
-        return _StaticQuantizer(artifact, calls, statistics)
+        return StaticQuantizer(artifact, calls, statistics)
 
     def _time_kernels(self, kernels: Sequence[Kernel]) -> list[list[float]]:
         runs = []
@@ -184,6 +156,4 @@ class OpenVinoRuntime(ModuleRuntime):
                 each.name: np.ones(kernel.input_shape, each.dtype) for each in compiled.get_inputs()
             }
             runs.append(partial(compiled.run, None, feed))
-        times = np.array(time_in_sequence(runs))
-        # What even the quickest layer takes is mostly the cost of a call, which a model pays once.
-        return (times - 0.9 * times.min()).tolist()
+        return less_the_call(time_in_sequence(runs))

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from secateurs._extras import optional
+from secateurs._runtimes.onnxruntime.foreign_session import ForeignSession, Port
 
 FILE_NAME, WEIGHTS_NAME = "openvino_model.xml", "openvino_model.bin"
 _TELEMETRY = "openvino_telemetry"
@@ -32,12 +32,6 @@ def _core() -> Any:
     return library().Core()
 
 
-class Port(NamedTuple):
-    name: str
-    shape: list[int | str]
-    dtype: np.dtype
-
-
 def _port(value: Any, declared: Mapping[str, list[Any]]) -> Port:
     name = (
         next((each for each in declared if each in value.get_names()), None) or value.get_any_name()
@@ -48,51 +42,33 @@ def _port(value: Any, declared: Mapping[str, list[Any]]) -> Port:
     return Port(name, shape, np.dtype(value.get_element_type().to_dtype()))
 
 
-class CompiledModel:
+class CompiledModel(ForeignSession):
     def __init__(
         self, file: Path | bytes, threads: int | None, lengths: Mapping[str, int] | None = None
     ) -> None:
         """`lengths` fixes dynamic axes, by the names that they have in an ONNX file."""
         model, declared = _core().read_model(file), {}
-        if isinstance(file, Path) and file.suffix.lower() != ".xml":
+        self.reads_onnx = isinstance(file, Path) and file.suffix.lower() != ".xml"
+        if isinstance(file, Path) and self.reads_onnx:
             graph = onnx.load(file, load_external_data=False).graph
             declared = {
                 x.name: [d.dim_param for d in x.type.tensor_type.shape.dim]
                 for x in (*graph.input, *graph.output)
             }
-        self._inputs = [_port(each, declared) for each in model.inputs]
-        self._outputs = [_port(each, {name: [] for name in declared}) for each in model.outputs]
+        self.inputs = [_port(each, declared) for each in model.inputs]
+        self.outputs = [_port(each, {name: [] for name in declared}) for each in model.outputs]
         if lengths:
             model.reshape(
                 {
                     x.name: [lengths.get(n, -1) if isinstance(n, str) else n for n in x.shape]
-                    for x in self._inputs
+                    for x in self.inputs
                 }
             )
         options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads or 0}
         self._request = _core().compile_model(model, "CPU", options).create_infer_request()
 
-    def get_inputs(self) -> list[Port]:
-        return self._inputs
-
-    def get_outputs(self) -> list[Port]:
-        return self._outputs
-
     def run(self, _: None, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
         return [*self._request.infer(feed, share_inputs=True).to_tuple()]
-
-    def as_graph(self) -> onnx.GraphProto:
-        """Return a graph without nodes that declares the same inputs and outputs."""
-        inputs, outputs = (
-            [
-                helper.make_tensor_value_info(
-                    x.name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
-                )
-                for x in side
-            ]
-            for side in (self._inputs, self._outputs)
-        )
-        return helper.make_graph([], "interface", inputs, outputs)
 
 
 def write_ir(onnx_file: Path, folder: Path) -> int:

@@ -19,7 +19,7 @@ from secateurs._graph.surgery.precision import Precision, read_precision
 from secateurs._runtimes.onnxruntime.artifact import save_export
 from secateurs._runtimes.protocol import COMPILED, ExportError, ModuleArtifact, Quantization
 from secateurs._runtimes.saving import Saved, SaveOptions, Usage
-from secateurs._runtimes.turns import Run
+from secateurs._runtimes.turns import DeviceSeconds, Run
 from secateurs._runtimes.workload import Workload
 
 _LOAD = """import secateurs
@@ -158,10 +158,16 @@ def _module_run(model: nn.Module, call: Call, device: str) -> Run:
 
 
 def waiting(run: Callable[[], object], device: torch.device) -> Run:
-    """A GPU returns before it has done the work."""
+    """A GPU returns before it has done the work, so events on its stream time the run."""
+    if device.type != "cuda":
+        return run
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
-    def run_and_wait() -> None:
+    def run_and_wait() -> DeviceSeconds:
+        start.record(stream := torch.cuda.current_stream(device))
         run()
-        torch.cuda.synchronize(device)
+        end.record(stream)
+        end.synchronize()
+        return DeviceSeconds(start.elapsed_time(end) / 1e3)
 
-    return run_and_wait if device.type == "cuda" else run
+    return run_and_wait

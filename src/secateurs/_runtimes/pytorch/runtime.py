@@ -147,7 +147,12 @@ def _has_float8(device: torch.device) -> bool:
 
 
 def _operator(kernel: Kernel, device: torch.device) -> Callable[[], Tensor]:
-    x, weight = (torch.ones(n, device=device) for n in (kernel.input_shape, kernel.weight_shape))
+    """On a GPU, whatever is cut already computes in 16 bits."""
+    dtype, shapes = (
+        torch.float32 if device.type == "cpu" else torch.float16,
+        (kernel.input_shape, kernel.weight_shape),
+    )
+    x, weight = (torch.ones(each, dtype=dtype, device=device) for each in shapes)
     if (form := kernel.form) is None:
         return partial(torch.nn.functional.linear, x, weight.T.contiguous())
     steps = form.stride, form.padding, form.dilation, form.transposed, [0] * len(kernel.size)

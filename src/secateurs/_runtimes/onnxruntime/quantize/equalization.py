@@ -5,7 +5,7 @@ convolutions a hundredfold, so the small ones would be lost. Each channel is div
 the convolutions that make it, and multiplied by it in those that read it (Nagel et al., 2019).
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -18,9 +18,16 @@ from secateurs._runtimes.onnxruntime.quantize.editing import (
     add_constant,
     array_of,
     operands,
+    scalar,
     stored_shape,
 )
-from secateurs._runtimes.onnxruntime.quantize.gates import gate_range, scale_for_gate
+from secateurs._runtimes.onnxruntime.quantize.gates import (
+    GATES,
+    Limits,
+    gate_range,
+    own_gate,
+    scale_for_gate,
+)
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer
 
 _KEEP_SCALES = {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool"}
@@ -40,10 +47,18 @@ def _convolutions(layers: list[FileLayer]) -> dict[ir.Node, FileLayer]:
 
 def _carried(node: ir.Node) -> list[ir.Value]:
     """Return the inputs whose scales the node's output has too."""
-    ungated = [x for x in node.inputs if not operands(x, "HardSigmoid")]
-    if node.op_type == "Mul" and len(ungated) == 1:
+    if node.op_type == "Mul" and len(ungated := [x for x in node.inputs if not _is_gate(x)]) == 1:
         return ungated
-    return [*node.inputs] if node.op_type in (*_KEEP_SCALES, "Add") else []
+    return (
+        [*node.inputs] if node.op_type == "Add" else [*node.inputs[: node.op_type in _KEEP_SCALES]]
+    )
+
+
+def _is_gate(value: ir.Value) -> bool:
+    """A hard sigmoid may also be written as a clipped sum that is then scaled."""
+    scaled, factor = operands(value, "Mul") or (None, None)
+    is_written_out = operands(scaled, "Clip") and scalar(factor)
+    return bool(is_written_out or any(operands(value, each) for each in GATES))
 
 
 def find_groups(layers: list[FileLayer]) -> list[ChannelGroup]:
@@ -56,7 +71,7 @@ def find_groups(layers: list[FileLayer]) -> list[ChannelGroup]:
             all(x in convolutions and all(map(stored_shape, x.inputs[1:])) for x in group.makers)
             and len({len(convolutions[node].weight.values) for node in group.makers}) == 1
             and any(node in convolutions for node in group.readers)
-            and others <= {"HardSigmoid", "Shape"}
+            and others <= {*GATES, "Shape"}
         )
 
     return [*filter(can_be_scaled, channel_groups([x.outputs[0] for x in convolutions], _carried))]
@@ -66,43 +81,60 @@ def equalize(
     layers: list[FileLayer],
     groups: list[ChannelGroup],
     extremes: Mapping[str, np.ndarray],
-) -> tuple[list[FileLayer], dict[str, float]]:
-    """Change the graph. Return its new layers, and the least value that matters in some tensors.
+    costly_gates: Collection[str],
+) -> tuple[list[FileLayer], Limits]:
+    """Change the graph. Return its new layers, and new limits for the tensors around gates.
 
     `extremes` holds each channel's least and greatest value, as (2, examples, channels).
     """
-    scaled, floors = {each: each for each in layers}, {}
+    scaled, limits = {each: each for each in layers}, Limits()
     convolutions = _convolutions(layers)
+    ends = {x: _ends(extremes[x.name], x) for group in groups for x in group.tensors}
+    whole = sum(_noise(convolutions[x], ends).sum() for group in groups for x in group.makers)
     for group in groups:
         makers = [convolutions[node] for node in group.makers]
         readers = [convolutions[node] for node in group.readers if node.op_type == "Conv"]
-        ends = {x: _ends(extremes[x.name], x.consumers()) for x in group.tensors}
-        sizes = torch.stack([each.abs().amax(0) for each in ends.values()])
+        sizes = torch.stack([ends[each].abs().amax(0) for each in group.tensors])
         scales = (sizes / sizes.amax(1, keepdim=True).clamp_min(1e-30)).amax(0)
         scales **= 1 if all(map(_is_depthwise, readers)) else _INTO_DENSE_LAYERS
         # A gate's Mul holds these in 8 bits, so they must be exact there.
         scales = (scales * 255).ceil().clamp(_LEAST_SCALE, 255) / 255
+        gates = [node for node in group.readers if node.op_type in GATES]
+        saved = sum(_noise(each, ends) @ (1 - scales.square()) for each in makers)
+        # The further node must save a greater share of the loss than it adds to the activations.
+        added = sum(map(_output_size, makers)) / max(sum(map(_output_size, layers)), 1)
+        if any(x.op_type in costly_gates for x in gates) and saved <= added * whole:
+            continue
         for layer in makers:
             scaled[layer] = _with_outputs_divided(scaled[layer], scales)
         for layer in readers:
             scaled[layer] = _with_inputs_divided(scaled[layer], scales)
-        # A hard sigmoid needs the true values.
-        for gate in (node for node in group.readers if node.op_type == "HardSigmoid"):
-            floors[gate.inputs[0].name] = (ends[gate.inputs[0]][0] / scales).min().item()
+        for gate in gates:  # which need the true values
+            limits[gate.inputs[0].name] = (ends[gate.inputs[0]][0] / scales).min().item(), np.inf
             scale_for_gate(gate, scales.numpy(), makers[0].weight.values.ndim - 2)
+            limits[gate.inputs[0].name] = gate_range(gate)
     for weight in (new.weight for old, new in scaled.items() if new is not old):
         weight.nodes[0].inputs[1].const_value = ir.Tensor(weight.values.numpy())
-    return [*scaled.values()], floors
+    return [*scaled.values()], limits
 
 
-def _ends(extremes: np.ndarray, users: Sequence[ir.Node]) -> Tensor:
-    """Return (2, channels). Below a ReLU's or a hard-swish's threshold, no value matters."""
+def _output_size(layer: FileLayer) -> float:
+    return layer.macs / layer.weight.matrix.shape[2]
+
+
+def _ends(extremes: np.ndarray, value: ir.Value) -> Tensor:
+    """Return (2, channels). Below a ReLU's or a gate's threshold, no value matters."""
     lows, highs = torch.from_numpy(extremes)
-    gates = [node for node in users if node.op_type == "HardSigmoid"]
-    floor = 0 if all(node.op_type == "Relu" for node in users) else -np.inf
-    if len(gates) == 1 and len(users) == 2 and any(gates[0].outputs[0] in x.inputs for x in users):
-        floor = 1.02 * gate_range(gates[0])[0]
+    floor = 0 if all(node.op_type == "Relu" for node in value.consumers()) else -np.inf
+    if gate := own_gate(value):
+        floor = 1.02 * gate_range(gate)[0]
     return torch.stack([lows.amin(0).clamp(min=floor), highs.amax(0).clamp(min=0)])
+
+
+def _noise(layer: FileLayer, ends: Mapping[ir.Value, Tensor]) -> Tensor:
+    """Return each channel's loss from rounding the layer's output, up to a common factor."""
+    lows, highs = ends[layer.weight.nodes[0].outputs[0]]
+    return layer.output_importance.flatten() * (highs.max() - lows.min()).square()
 
 
 def _with_outputs_divided(layer: FileLayer, scales: Tensor) -> FileLayer:

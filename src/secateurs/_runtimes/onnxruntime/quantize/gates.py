@@ -1,7 +1,7 @@
-"""Hard sigmoids, and so hard-swish, in 8 bits. ONNX Runtime has no kernel for them.
+"""Sigmoids that gate their own input, as in SiLU and hard-swish, in 8 bits.
 
-Quantizing a number to the range over which the sigmoid rises already clips it. The same byte, read
-with the range from 0 to 1, is then the sigmoid's output.
+ONNX Runtime has no kernel for a hard sigmoid. Quantizing a number to the range over which that
+rises already clips it. The same byte, read with the range from 0 to 1, is then its output.
 """
 
 import numpy as np
@@ -16,13 +16,32 @@ from secateurs._runtimes.onnxruntime.quantize.editing import (
 )
 from secateurs._runtimes.onnxruntime.quantize.ranges import Ranges
 
+GATES = "HardSigmoid", "Sigmoid"
 _SCALES = "_scales"
+_SATURATED = 7.0  # Beyond it, a sigmoid is within half a step of 0 or 1.
+
+Limits = dict[str, tuple[float, float]]  # beyond which a tensor's values make no difference
 
 
 def gate_range(gate: ir.Node) -> tuple[float, float]:
-    """Return the inputs at which a HardSigmoid reaches 0 and 1."""
+    """Return the inputs at which a gate reaches 0 and 1."""
+    if gate.op_type == "Sigmoid":
+        return -_SATURATED, _SATURATED
     alpha, beta = gate.attributes.get_float("alpha", 0.2), gate.attributes.get_float("beta", 0.5)
     return -beta / alpha, (1 - beta) / alpha
+
+
+def own_gate(value: ir.Value) -> ir.Node | None:
+    """Return the gate, if the value is only multiplied by a gate of itself."""
+    users = value.consumers()
+    gate = next((node for node in users if node.op_type in GATES), None)
+    is_gated = gate and any(x.op_type == "Mul" and gate.outputs[0] in x.inputs for x in users)
+    return gate if is_gated and len(users) == 2 and is_inner(value) else None
+
+
+def gate_limits(graph: ir.Graph) -> Limits:
+    gated = ((x, own_gate(x)) for node in graph if node.op_type in GATES for x in node.inputs)
+    return {x.name: (1.02 * gate_range(gate)[0], np.inf) for x, gate in gated if gate}
 
 
 def remove_gates(graph: ir.Graph, static: set[str], ranges: Ranges) -> set[str]:

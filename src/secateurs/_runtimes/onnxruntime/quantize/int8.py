@@ -1,5 +1,6 @@
 """8-bit weights, and activations with fixed ranges, which ONNX Runtime's quantizer writes."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -88,7 +89,7 @@ def static_nodes(graph: ir.Graph, layers: set[str]) -> list[ir.Node]:
 
 
 def statically(
-    model: ir.Model, nodes: list[ir.Node], ranges: Ranges, bits: int, pads: bool = False
+    model: ir.Model, nodes: Sequence[ir.Node], ranges: Ranges, bits: int, pads: bool = False
 ) -> ir.Model:
     """Quantize nodes with fixed ranges, unsigned because x86 runs signed ones in float."""
     # A node that computes integers, such as lengths, has no range.
@@ -97,32 +98,40 @@ def statically(
     gates = remove_gates(graph, names, ranges)
     if pads:
         pad_channels(graph, names, ranges)
+    model = with_qdq_nodes(model, names, ranges, bits, False, {"ForceQuantizeNoInputCheck": True})
+    restore_gates(model.graph, gates)
+    _skip_needless_rounding(model.graph, {node.name for node in graph} - names)
+    _keep_in_float(model.graph, names)
+    return tidy(model)
+
+
+def with_qdq_nodes(
+    model: ir.Model, names: set[str], ranges: Ranges, bits: int, is_signed: bool, options: dict
+) -> ir.Model:
+    """Round the inputs of the named nodes, and with unsigned activations their outputs too."""
     # The quantizer skips a tensor without a type. To infer those, it would save and load the model.
-    for name, value in values_of(tidy(model).graph).items():
+    for name, value in values_of(graph := tidy(model).graph).items():
         if name in ranges:
             value.dtype = ir.DataType.FLOAT
     add_infer_metadata(written := ir.to_proto(model))
     limits = {name: tuple(np.array(x, np.float32) for x in ends) for name, ends in ranges.items()}
+    kinds = sorted({node.op_type for node in graph if node.name in names})
     quantizer = QDQQuantizer(
         written,
         per_channel=True,
         reduce_range=bits < 8,
         weight_qType=QuantType.QInt8,
-        activation_qType=QuantType.QUInt8,
+        activation_qType=QuantType.QInt8 if is_signed else QuantType.QUInt8,
         tensors_range=TensorsData(CalibrationMethod.MinMax, limits),
         nodes_to_quantize=[node.name for node in graph if node.name in names],
         nodes_to_exclude=[],
-        op_types_to_quantize=sorted({node.op_type for node in graph if node.name in names}),
+        op_types_to_quantize=kinds,
         extra_options={
-            "ForceQuantizeNoInputCheck": True,
-            "OpTypesToExcludeOutputQuantization": ["MatMul"],
+            "OpTypesToExcludeOutputQuantization": kinds if is_signed else ["MatMul"],
+            **options,
         },
     )
-    model = to_ir(quantizer.quantize_model())
-    restore_gates(model.graph, gates)
-    _skip_needless_rounding(model.graph, {node.name for node in graph} - names)
-    _keep_in_float(model.graph, names)
-    return tidy(model)
+    return to_ir(quantizer.quantize_model())
 
 
 def _skip_needless_rounding(graph: ir.Graph, in_float: set[str]) -> None:

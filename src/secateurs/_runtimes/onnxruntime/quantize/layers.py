@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data.calls import Call
+from secateurs._data.devices import CPU, on_device
 from secateurs._fit.moments import column_scales, damping_for
 from secateurs._fit.rounding import compensation, with_balanced_errors, with_compensation
 from secateurs._fit.statistics import LayerStatistics
@@ -80,10 +81,11 @@ class FileLayer:
         if matrix.shape[2] > 2 * count or self.statistics.inputs.rows() is not None:
             taps = self.weight.kernel_size
             return with_balanced_errors(matrix, kind, self._input_importance, taps)
-        gram = self.statistics.inputs.total()[:, :-1, :-1].cpu()
-        gram = gram.div_(self._scales[..., None, :]).div_(self._scales[..., None])
+        gram = self.statistics.inputs.total()[:, :-1, :-1]
+        gram = gram.div_((scales := self._scales.to(gram))[..., None, :]).div_(scales[..., None])
         how = compensation(gram, kind.tile, damping_for(matrix.shape[2], count))
-        return with_compensation(matrix, kind, how)
+        found = with_compensation(matrix.to(gram), kind, how)
+        return Rounded(kind, *on_device((found.codes, found.scales), CPU))
 
     def mean_effect(self, change: Tensor) -> Tensor:
         """Return the mean change of each output that a change of the weights causes."""

@@ -1,6 +1,6 @@
 """Quantizing one float ONNX file, in any precision and with any layers left in float."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -26,6 +26,7 @@ from secateurs._runtimes.onnxruntime.quantize.editing import tidy
 from secateurs._runtimes.onnxruntime.quantize.equalization import equalize, find_groups
 from secateurs._runtimes.onnxruntime.quantize.files import save_model
 from secateurs._runtimes.onnxruntime.quantize.formats import choose_types, in_int8, size_in
+from secateurs._runtimes.onnxruntime.quantize.gates import gate_limits
 from secateurs._runtimes.onnxruntime.quantize.half import overflowing_values, to_float16, touches
 from secateurs._runtimes.onnxruntime.quantize.layers import FileLayer, match_layers
 from secateurs._runtimes.onnxruntime.quantize.packing import pack
@@ -35,6 +36,7 @@ from secateurs._runtimes.onnxruntime.quantize.ranges import (
     clipped,
     observe_channels,
     observe_extremes,
+    onnx_values,
 )
 from secateurs._runtimes.onnxruntime.quantize.smoothing import (
     Smoothing,
@@ -64,23 +66,37 @@ class OnnxQuantizer:
     """Builds quantized files from one float file. Without statistics, rounding is to nearest."""
 
     fuses_attention = True
+    costly_gates = frozenset({"Sigmoid"})  # those whose input takes a further node to scale
 
     def __init__(
         self, source: OnnxArtifact, calls: Sequence[Call], statistics: Mapping[str, LayerStatistics]
     ) -> None:
         self._source, self._calls = source, [*chain(*map(source.predictor(False).parts, calls))]
-        self._model, self._shapes, self._outline = prepared(source.exported)
+        self._model = self._read()
         weights = find_weights(self._model.graph, [*source.model.parameters()])
         self.layers = match_layers(weights, source.model, self._calls[0], dict(statistics))
-        self._floors: dict[str, float] = {}
+        self._limits = gate_limits(self._model.graph)
         if groups := find_groups(self.layers):
             names = {value.name for group in groups for value in group.tensors}
-            extremes = observe_channels(self._model, names, self._calls, axis=1)
-            self.layers, self._floors = equalize(self.layers, groups, extremes)
+            extremes = observe_channels(self._model, names, self._calls, 1, self._values)
+            self.layers, limits = equalize(self.layers, groups, extremes, self.costly_gates)
+            self._limits |= limits
         self._dynamic_only = dynamic_only_nodes(self._model.graph)
         self._smoothing: dict[int, Smoothing] = {}
         self._built: dict[Quantization, OnnxArtifact] = {}
         self._rounded = Spool[list[Tensor]]()  # by the index in `layers`
+
+    def _read(self) -> ir.Model:
+        model, self._shapes, self._outline = prepared(self._source.exported)
+        return model
+
+    def _values(
+        self, model: ir.Model, names: list[str], calls: Sequence[Call]
+    ) -> Iterator[list[Tensor]]:
+        return onnx_values(model, names, calls)
+
+    def _int8_bits(self) -> int:
+        return 7 if self._source.target.portable or int8.products_overflow() else 8
 
     def calibrate(self, wanted: Quantization) -> Quantization | None:
         # Weights without an 8-bit kernel, such as a subgraph's filters, can still be stored so.
@@ -92,8 +108,7 @@ class OnnxQuantizer:
             nodes = ((x.key, node) for x in self.layers for node in x.weight.nodes)
             overflowing = {key for key, node in nodes if touches(node, self._overflowing)}
             return replace(wanted, weight_bits=16, float_layers=wanted.float_layers | overflowing)
-        overflows = self._source.target.portable or int8.products_overflow()
-        best = replace(wanted, weight_bits=7 if overflows else 8)
+        best = replace(wanted, weight_bits=self._int8_bits())
         if wanted.precision != STATIC_INT8:
             return best
         # Ranges are clipped for as long as that brings the outputs closer to the float file's.
@@ -131,14 +146,7 @@ class OnnxQuantizer:
         model = self._model.clone()  # which shares the weights
         try:
             with quiet():
-                if quantization.precision == FLOAT16:
-                    model = self._in_float16(model, quantization)
-                else:
-                    convert = self._packed if quantization.precision == INT4 else self._in_int8
-                    model = convert(model, quantization)
-                    for fuse in (fuse_attention, fuse_projections) * self.fuses_attention:
-                        fuse(tidy(model), self._shapes)
-                save_model(tidy(model), exported.file, self._outline)
+                self._write(model, quantization, exported.file)
                 self._try_out(exported.file, bool([*model.graph.subgraphs()]))
         except (OSError, MemoryError):
             raise
@@ -149,6 +157,16 @@ class OnnxQuantizer:
         is_int8 = quantization.precision in (STATIC_INT8, DYNAMIC_INT8)
         keys = frozenset(layer.key for layer in self.int8_layers(quantization) if is_int8)
         return replace(self._source, exported=exported, quantization=quantization, int8_layers=keys)
+
+    def _write(self, model: ir.Model, quantization: Quantization, file: Path) -> None:
+        if quantization.precision == FLOAT16:
+            model = self._in_float16(model, quantization)
+        else:
+            convert = self._packed if quantization.precision == INT4 else self._in_int8
+            model = convert(model, quantization)
+            for fuse in (fuse_attention, fuse_projections) * self.fuses_attention:
+                fuse(tidy(model), self._shapes)
+        save_model(tidy(model), file, self._outline)
 
     def _try_out(self, file: Path, has_subgraphs: bool) -> None:
         """The runtime's optimizer can abort on a subgraph, so another process opens that first."""
@@ -214,10 +232,19 @@ class OnnxQuantizer:
         nodes = int8.static_nodes(self._model.graph, layers)
         values = (x for node in nodes for x in (*node.inputs, *node.outputs) if x and x.name)
         names = {each.name for each in values if not each.is_initializer()}
-        found = observe_extremes(self._model, names, self._calls)
-        return {name: x.clip(min=self._floors.get(name, -np.inf)) for name, x in found.items()}
+        found = observe_extremes(self._model, names, self._calls, self._values)
+        return {name: x.clip(*self._limits.get(name, (-np.inf, None))) for name, x in found.items()}
 
     def _in_int8(self, model: ir.Model, quantization: Quantization) -> ir.Model:
+        convolutions, products = self._round_weights(model, quantization)
+        model = self._with_int8_layers(tidy(model), convolutions, products, quantization)
+        self._store_tables(model, quantization)
+        return model
+
+    def _round_weights(
+        self, model: ir.Model, quantization: Quantization
+    ) -> tuple[set[str], set[str]]:
+        """Put the weights on the grid, and return the names of the convolutions and products."""
         layers, bits = self.int8_layers(quantization), quantization.weight_bits
         divide_inputs(model.graph, self._smoothed(bits), layers)
         for layer in layers:
@@ -229,15 +256,15 @@ class OnnxQuantizer:
                 shift_outputs(node, self._rounding(layer, bits)[1])
         nodes = [node for layer in layers for node in layer.weight.nodes]
         convolutions = {node.name for node in nodes if node.op_type == "Conv"}
-        products = {node.name for node in nodes} - convolutions
-        model = self._with_int8_layers(tidy(model), convolutions, products, quantization)
+        return convolutions, {node.name for node in nodes} - convolutions
+
+    def _store_tables(self, model: ir.Model, quantization: Quantization) -> None:
         store_once(model.graph, self._ties)
-        left = tidy(model).graph.initializers
+        left, layers = tidy(model).graph.initializers, self.int8_layers(quantization)
         rest = [x for x in self._allowed(quantization) if x.weight.name in left and x not in layers]
         rest = [x for x in rest if x.weight.is_looked_up or quantization.most_bytes is not None]
         worth = {x: in_int8(x) for x in rest if size_in(x, in_int8(x)) < size_in(x, None)}
         pack(model.graph, worth, {}, fast=False)
-        return model
 
     def _int8_weights(self, layer: FileLayer, bits: int) -> ir.Tensor:
         if layer.statistics:

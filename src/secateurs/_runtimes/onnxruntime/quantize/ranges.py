@@ -1,6 +1,6 @@
 """Calibrating the ranges of a file's activations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -16,12 +16,23 @@ from secateurs._runtimes.target import Target
 
 Ranges = dict[str, tuple[float, float]]
 
+# Runs a graph, and yields the named tensors for each call.
+Observer = Callable[[ir.Model, list[str], Sequence[Call]], Iterator[list[Tensor]]]
+
 _MOST_EXAMPLES_EACH_CALL = 32
 _CHUNK = 1024  # values, of which only the least and the greatest are kept
 
 
+def onnx_values(model: ir.Model, names: list[str], calls: Sequence[Call]) -> Iterator[list[Tensor]]:
+    model, file = model.clone(), (_scratch := Scratch()).path / "open.onnx"
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(map(values_of(model.graph).get, names))
+    save_apart(model, file)
+    yield from map(Session(file, Target()).outputs, calls)
+
+
 def observe_extremes(
-    model: ir.Model, names: set[str], calls: Sequence[Call]
+    model: ir.Model, names: set[str], calls: Sequence[Call], run: Observer = onnx_values
 ) -> dict[str, np.ndarray]:
     """Return each float tensor's least and greatest value in every chunk, as (2, chunks)."""
 
@@ -29,11 +40,15 @@ def observe_extremes(
         size = min(_CHUNK, values.numel())
         return values.flatten()[values.numel() % size :].view(-1, size)
 
-    return _observe(model, names, calls, in_chunks)
+    return _observe(run(model, sorted(names), calls), names, in_chunks)
 
 
 def observe_channels(
-    model: ir.Model, names: set[str], calls: Sequence[Call], axis: int = -1
+    model: ir.Model,
+    names: set[str],
+    calls: Sequence[Call],
+    axis: int = -1,
+    run: Observer = onnx_values,
 ) -> dict[str, np.ndarray]:
     """Return the extremes of the channels on `axis`, as (2, examples, channels)."""
 
@@ -41,21 +56,16 @@ def observe_channels(
         values = torch.atleast_2d(values).movedim(axis, -1)
         return values.reshape(len(values), -1, values.shape[-1])[:_MOST_EXAMPLES_EACH_CALL]
 
-    return _observe(model, names, calls, by_example)
+    return _observe(run(model, sorted(names), calls), names, by_example)
 
 
 def _observe(
-    model: ir.Model, names: set[str], calls: Sequence[Call], arrange: Callable[[Tensor], Tensor]
+    outputs: Iterator[list[Tensor]], names: set[str], arrange: Callable[[Tensor], Tensor]
 ) -> dict[str, np.ndarray]:
     """Take the extremes along the second axis of what `arrange` returns."""
-    model, file = model.clone(), (_scratch := Scratch()).path / "open.onnx"
-    model.graph.outputs.clear()
-    model.graph.outputs.extend(map(values_of(model.graph).get, sorted(names)))
-    save_apart(model, file)
-    session = Session(file, Target())
     found: dict[str, list[Tensor]] = {}
-    for call in calls:
-        for name, values in zip(sorted(names), session.outputs(call), strict=True):
+    for tensors in outputs:
+        for name, values in zip(sorted(names), tensors, strict=True):
             if values.dtype == torch.float32 and values.numel():
                 parts = arrange(values)
                 found.setdefault(name, []).append(torch.stack([parts.amin(1), parts.amax(1)]))

@@ -95,7 +95,7 @@ def _shared(array: np.ndarray, parameters: Sequence[Tensor]) -> Tensor:
 def shift_outputs(layer: ir.Node, shift: Tensor) -> None:
     """Add to the bias of a convolution or a product, if it has one."""
     node, places = layer, range(2, len(layer.inputs))
-    if layer.op_type == "MatMul":
+    if layer.op_type == "MatMul" and not places:
         after = layer.outputs[0].consumers()
         if [each.op_type for each in after] != ["Add"] or not is_inner(layer.outputs[0]):
             return

@@ -16,7 +16,7 @@ class _Float8(WeightType):
         return scaled.clamp_(self.levels[0], self.levels[-1]).to(_E4M3).float()
 
     def codes_of(self, levels: Tensor) -> Tensor:
-        return torch.bucketize(levels.contiguous(), torch.tensor(self.levels)).byte()
+        return torch.bucketize(levels.contiguous(), levels.new_tensor(self.levels)).byte()
 
 
 def _by_row(kind: type[WeightType], name: str, levels: Tensor, method: str) -> WeightType:

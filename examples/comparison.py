@@ -1,7 +1,8 @@
 """What the examples share: a shrunk model beside the usual ways to get one as small."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,32 @@ def magnitude_rows(model: nn.Module, inputs, data, steps: int, forward=None, sha
     cut = by_magnitude(model, inputs, forward, share)
     distilled = sec.distill(cut, model, data, steps=steps, forward=forward)
     return {"magnitude": cut, "magnitude, distilled": distilled}
+
+
+def tuned(train: Callable, settings: Sequence, validate: Callable, seeds: int = 3) -> list:
+    """One model for each seed, from `train(setting)`. The first seed chooses the setting."""
+
+    def seeded(setting, seed: int):
+        torch.manual_seed(seed)
+        np.random.seed(seed)
+        return train(setting)
+
+    tried = [seeded(each, 0) for each in settings]
+    scores = [float(np.mean(validate(each))) for each in tried]
+    best = np.argmax(scores)
+    print(
+        "Tried", ", ".join(f"{x}: {score:.4g}" for x, score in zip(settings, scores, strict=True))
+    )
+    return [tried[best], *(seeded(settings[best], seed) for seed in range(1, seeds))]
+
+
+def means(models: Sequence, score: Callable) -> list[float]:
+    return [float(np.mean(score(each))) for each in models]
+
+
+def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
+    layers = (each for pair in pairwise(widths) for each in (nn.Linear(*pair), activation()))
+    return nn.Sequential(*layers)[:-1]
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor, clip: float = 0) -> None:

@@ -32,6 +32,13 @@ def _idle_machine(monkeypatch):
     monkeypatch.setattr("secateurs._runtimes.machine._ENOUGH_CORES", -math.inf)
 
 
+@pytest.fixture(autouse=True)
+def _work_on_the_cpu(monkeypatch, request):
+    """Many tests compare our private copies with tensors on the CPU."""
+    if request.path.name != "test_gpu.py":
+        monkeypatch.setattr("torch.accelerator.current_accelerator", lambda *_, **__: None)
+
+
 @pytest.fixture
 def quick_timing(monkeypatch):
     """For tests that do not look at the times."""

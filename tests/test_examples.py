@@ -72,8 +72,10 @@ def test_a_hopfield_memory_is_factored_without_loss():
         ("biosignals.gestures", 0.9, 0.05),
         ("biosignals.p300", 0.85, 0.05),
         ("language.aspect_sentiment", 0.9, 0.05),
+        ("language.curriculum", 0.9, 0.05),
         ("language.opinion_words", 0.9, 0.05),
         ("sequences.target_propagation", 0.9, 0.1),
+        ("vision.channel_capacity", 0.9, 0.05),
         ("vision.glunet", 0.7, 0.05),
         ("vision.local_norm", 0.9, 0.05),
     ],
@@ -105,6 +107,57 @@ def test_a_conditioned_policy_comes_close_to_the_best_possible_play():
     scores = scores_of("agents.partners")
     assert scores["original"] > 0.9 * scores["best possible"]
     assert scores["secateurs"] > scores["original"] - 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "learned", "drop"),
+    [
+        ("agents.ant", 40, 25),  # Standing still gets about 0.
+        ("agents.reward_gating", 80, 5),  # A car that never arrives gets at most 0.
+        ("agents.scheduler", -1.3, 0.03),  # A random scheduler has a slowdown of 1.7.
+        ("agents.skills", 10, 1),  # Without a new skill, 7 coins are the most.
+        ("agents.unlike_agents", -30, 2),  # A random team gets -42.
+    ],
+)
+def test_an_agent_learns_its_task_and_stays_close_when_shrunk(example, learned, drop):
+    scores, sign = scores_of(example), -1 if example == "agents.scheduler" else 1
+    assert sign * scores["original"] > learned
+    assert sign * (scores["secateurs"] - scores["original"]) > -drop
+
+
+@pytest.mark.slow
+def test_a_neuron_learns_delays_that_fit_a_compressed_pattern_too():
+    scores = scores_of("simulations.delays")
+    assert min(scores[0.5], scores[1]) > 0.9 > scores[-1]
+
+
+def test_a_lagrangean_network_conserves_what_a_hopfield_network_loses():
+    scores = scores_of("simulations.lagrangean")
+    assert max(scores["energy"], scores["norm"]) < 1e-8 < 1 < scores["baseline"]
+
+
+def test_a_wide_network_learns_and_keeps_its_variance():
+    scores = scores_of("simulations.energy")
+    assert max(scores["loss"], scores["energy"], scores["inner"]) < 0.2 < scores["outer"]
+
+
+def test_a_neural_field_finds_brief_stops_and_their_times():
+    scores = scores_of("simulations.stops")
+    assert min(scores["field"], scores["correlation"]) > 0.9 > scores["rule"]
+
+
+def test_a_network_learns_a_chaotic_map_and_repeats_with_its_noise():
+    scores = scores_of("simulations.chaos")
+    assert scores["error"] < 1e-3
+    assert scores["fresh"] > 0.9 > 0.1 > scores["repeating"]
+
+
+@pytest.mark.slow
+def test_selection_and_expansion_cover_more_than_chance():
+    scores = scores_of("simulations.exploration")
+    assert scores["rrt"] > scores["est"]
+    assert scores["novelty"] > scores["random"]
 
 
 @pytest.mark.slow

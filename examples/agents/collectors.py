@@ -15,7 +15,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
 import secateurs as sec
-from examples.comparison import SHARE, compare, descend, magnitude_rows, paired, run, widest
+from examples.comparison import (
+    SHARE,
+    compare,
+    descend,
+    magnitude_rows,
+    means,
+    paired,
+    run,
+    tuned,
+    widest,
+)
 
 AGENTS, OBJECTS, EPISODE, REACH, VIEW = 8, 40, 200, 3, 7
 WORLDS, MEMORY, DISCOUNT, EPSILON = 4, 100_000, 0.9, 0.05
@@ -110,8 +120,8 @@ def act(model: nn.Module, views: Tensor, epsilon: float) -> Tensor:
     return greedy.where(torch.rand(len(views)) >= epsilon, torch.randint_like(greedy, 4))
 
 
-def trained(model: nn.Module, steps: int) -> nn.Module:
-    optimizer, count = torch.optim.Adam(model.parameters(), 5e-4, fused=True), WORLDS * AGENTS
+def trained(model: nn.Module, steps: int, rate: float = 5e-4) -> nn.Module:
+    optimizer, count = torch.optim.Adam(model.parameters(), rate, fused=True), WORLDS * AGENTS
     before, after = torch.zeros(2, MEMORY, 3, VIEW, VIEW, dtype=torch.bool)
     actions, rewards = torch.zeros(MEMORY, dtype=torch.long), torch.zeros(MEMORY)
     for step in range(steps):
@@ -161,14 +171,21 @@ def main(quick: bool) -> dict:
     def objects(model: nn.Module) -> np.ndarray:
         return play(model, episodes, seed=0)[0]
 
-    model = trained(Transformer(), steps)
-    if not quick:
+    def runs(build) -> list:
+        return tuned(
+            lambda rate: trained(build(), steps, rate),
+            (5e-4, 1.5e-3),
+            lambda each: play(each, 30, seed=1)[0],
+        )
+
+    if quick:
+        model = trained(Transformer(), steps)
+    else:
+        model, *_ = ours = runs(Transformer)
         print("Paper: 310.44 objects against the baseline's 276.76, and attention on objects")
-        for ours in (model, trained(Transformer(), steps)):
-            print("Here:", paired(objects(ours), objects(trained(convolutional(), steps))))
-            print(
-                "  attention on an object and on an empty cell:", paired(*attention_by_cell(ours))
-            )
+        print("Here:", paired(means(ours, objects), means(runs(convolutional), objects)))
+        for each in ours:
+            print("Attention on an object and on an empty cell:", paired(*attention_by_cell(each)))
 
     data = partial(visited, episodes=4 if quick else 20)
     result = sec.shrink(model, data, methods="prune", params=SHARE, steps=distill_steps)

@@ -2,7 +2,8 @@
 
 It labels every sample of an EEG. The baseline is Bayesian linear discriminant analysis (BLDA).
 Each run of each recording is held out in turn. The label's offset and width are fixed beforehand,
-where the paper searches them on its test folds.
+where the paper searches them on its test folds. The first recording chooses the learning rate, and
+is left out of the comparison. BLDA sets its own regulariser.
 
 The data is not the paper's, but five speller recordings from g.tec's BR41N.IO hackathon of 2022
 (github.com/zhida-li/bci_P300_speller_hackathon), filtered at 1 to 12 Hz and sampled at 32 Hz. For
@@ -25,6 +26,7 @@ import secateurs as sec
 from examples.comparison import by_magnitude, compare, descend, paired, run, widest
 
 WINDOW, STRETCH, ANSWER = 32, 100, slice(16, 20)
+RATES = 7e-4, 2e-3, 6e-3
 
 
 class Fold(NamedTuple):
@@ -72,8 +74,8 @@ def fold(table, recording: int, held_out: int) -> Fold:
     return Fold(signal.unfold(0, STRETCH, 1).mT[is_usable], windows, labels, is_test)
 
 
-def trained(model: Detector, data: Fold, steps: int) -> Detector:
-    optimizer = torch.optim.NAdam(model.parameters(), 2e-3)
+def trained(model: Detector, data: Fold, steps: int, rate: float = 2e-3) -> Detector:
+    optimizer = torch.optim.NAdam(model.parameters(), rate)
     loss = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(10))
     for rows in torch.randint(len(data.stretches), (steps, 32)):
         batch = data.stretches[rows]
@@ -104,6 +106,11 @@ def figures(scores: np.ndarray, data: Fold) -> tuple[float, float]:
     return balanced_hits(scores, data).mean(), area
 
 
+def mean_area(folds: list[Fold], steps: int, rate: float) -> float:
+    scores = (by_lstm(trained(Detector(), each, steps, rate), each) for each in folds)
+    return np.mean([figures(*pair)[1] for pair in zip(scores, folds, strict=True)])
+
+
 def smaller(model: Detector, data: Fold, share: float, steps: int, quick: bool) -> dict:
     windows, target = data.windows[~data.is_test], sec.Target(runtime="torch")
     result = sec.shrink(
@@ -125,10 +132,13 @@ def main(quick: bool, data: Path | None = None) -> dict:
     table, (steps, runs) = np.load(data) if data else generated(), (100, 1) if quick else (200, 5)
     recordings = range(1, 1 + sum(name.startswith("eeg_") for name in table))
     folds = [fold(table, recording, n) for recording in recordings for n in range(runs)]
-    pairs = [(trained(Detector(), each, steps), each) for each in folds]
+    rate = 2e-3 if quick else max(RATES, key=partial(mean_area, folds[:runs], steps))
+    pairs = [(trained(Detector(), each, steps, rate), each) for each in folds]
     if not quick:
-        ours = np.array([figures(by_lstm(*pair), pair[1]) for pair in pairs])
-        theirs = np.array([figures(by_blda(each), each) for each in folds])
+        compared = pairs[runs:] or pairs
+        ours = np.array([figures(by_lstm(*pair), pair[1]) for pair in compared])
+        theirs = np.array([figures(by_blda(each), each) for _, each in compared])
+        print(f"The learning rate is {rate}")
         print("Paper: a balanced accuracy of 0.731, against BLDA's 0.716")
         print("Here:", paired(ours[:, 0], theirs[:, 0]))
         print("Area under the ROC curve:", paired(ours[:, 1], theirs[:, 1]))

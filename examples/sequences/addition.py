@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import secateurs as sec
-from examples.comparison import SHARE, by_magnitude, compare, run, widest
+from examples.comparison import SHARE, by_magnitude, compare, run, tuned, widest
 
 SEPARATOR = 10  # ends a sum, and asks for the last carry
 LIVE = 0.01  # the least outgoing weight of a unit that counts as live. The paper names none.
@@ -50,8 +50,8 @@ def sums(count: int, length: int = 25, ends: float = 0.1):
     return F.one_hot(digits, 11).flatten(2).float(), torch.stack(wanted, 1)
 
 
-def trained(model: DualRNN, steps: int) -> DualRNN:
-    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
+def trained(model: DualRNN, steps: int, rate: float = 0.01) -> DualRNN:
+    optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
     streams, wanted = sums(8000)
     for step, rows in enumerate(torch.randint(8000, (steps, 32))):
         answers = unrolled(model, streams[rows], noise=min(1, 2 * step / steps))
@@ -70,11 +70,17 @@ def is_exact(model: DualRNN, data):
 def main(quick: bool) -> dict:
     torch.manual_seed(0)
     steps = 500 if quick else 3000
-    model = trained(DualRNN(), steps)
-    live = (torch.cat([model.keep.weight, model.read.weight]).abs().amax(0) > LIVE).sum()
-    test = sums(1000, 10 if quick else 100, ends=0)
+    test, validation = (sums(1000, 10 if quick else 100, ends=0) for _ in range(2))
+    model, *others = tuned(
+        lambda rate: trained(DualRNN(), steps, rate),
+        [0.01] if quick else [0.003, 0.01, 0.03],
+        lambda each: is_exact(each, validation).numpy(),
+        1 if quick else 3,
+    )
     print("Paper: no errors, with 2 live recurrent units")
-    print(f"Here: {is_exact(model, test).float().mean():.1%} of sums exact, with {live}")
+    for each in model, *others:
+        live = (torch.cat([each.keep.weight, each.read.weight]).abs().amax(0) > LIVE).sum()
+        print(f"Here: {is_exact(each, test).float().mean():.1%} of sums exact, with {live}")
 
     data, distill_steps = sums(200 if quick else 8000), 10 if quick else 3000
     result = sec.shrink(

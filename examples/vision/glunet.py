@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import secateurs as sec
-from examples.comparison import SHARE, compare, magnitude_rows, paired, run, widest
+from examples.comparison import SHARE, compare, magnitude_rows, means, paired, run, tuned, widest
 from examples.vision.retina import UNet, crops, overlap, photographs, trained, unit
 
 CROP, EDGE_WIDTH, EDGE_WEIGHTS = 48, 4, (1, 0.75, 0.5, 0.25)
@@ -109,11 +109,28 @@ def main(quick: bool, data: Path | None = None) -> dict:
     torch.manual_seed(0)
     training, test = photographs(data, "train"), photographs(data, "test")
     steps, side, distill_steps = (100, 24, 30) if quick else (1200, CROP, 300)
-    model = trained(GLUNet(), with_edges, training, steps, side)
-    if not quick:
-        plain = trained(UNet([8, 16, 32, 64]), without_edges, training, steps, side)
+
+    def runs(build, loss, forward) -> list:
+        """Four of the training photographs choose the rate."""
+        return tuned(
+            lambda rate: trained(build(), loss, training, steps, side, rate),
+            (3e-3, 1e-2),
+            lambda each: iou(each, training[:4], forward).numpy(),
+        )
+
+    if quick:
+        model = trained(GLUNet(), with_edges, training, steps, side)
+    else:
+        model, *_ = ours = runs(GLUNet, with_edges, vessels_only)
+        plain = runs(lambda: UNet([8, 16, 32, 64]), without_edges, UNet.forward)
         print("Paper: an IoU of 0.8040, against the U-Net's 0.6942")
-        print("Here:", paired(iou(model, test).numpy(), iou(plain, test, UNet.forward).numpy()))
+        print(
+            "Here:",
+            paired(
+                means(ours, lambda x: iou(x, test).numpy()),
+                means(plain, lambda x: iou(x, test, UNet.forward).numpy()),
+            ),
+        )
 
     images = crops(training, 256 if quick else 4000, side)[:, :1].contiguous()
     options = {"steps": distill_steps, "forward": vessels_only}

@@ -79,9 +79,11 @@ class UNet(nn.Module):
         return self.head(self.decode(self.encode(x)))
 
 
-def trained(model: nn.Module, loss: Callable, planes: Tensor, steps: int, side: int) -> nn.Module:
+def trained(
+    model: nn.Module, loss: Callable, planes: Tensor, steps: int, side: int, rate: float = 3e-3
+) -> nn.Module:
     model.to(memory_format=torch.channels_last)  # which is faster for narrow layers
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3, foreach=True)
+    optimizer = torch.optim.Adam(model.parameters(), rate, foreach=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
         images, vessels, _ = crops(planes, BATCH, side).split(1, 1)

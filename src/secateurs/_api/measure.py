@@ -64,7 +64,7 @@ def measure(
         raise SecateursError(
             "models must be a list or a mapping of modules or ONNX files, with at least one."
         )
-    target = as_own_target(target)
+    is_named, target = target is not None, as_own_target(target)
     inputs = inputs if target.inputs is None else target.inputs
     with isolated():
         listed = [*(models.values() if isinstance(models, Mapping) else models)]
@@ -73,7 +73,7 @@ def measure(
         if not has_cache and (generating := generating_target(listed, target)):
             timings = measure_generators(listed, inputs, generating)
         else:
-            target = target or default_target(listed)
+            target = target if is_named else default_target(listed)
             openers = [_opener(model, inputs, target, forward) for model in listed]
             with torch_threads(target.threads):
                 timings = time_side_by_side(openers)

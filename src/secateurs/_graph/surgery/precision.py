@@ -76,11 +76,16 @@ def read_precision(folder: Path) -> Precision:
 
 
 def _cast_inputs(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _cast_outputs(dtype, _, None, (args, kwargs))
+    return (*(_cast(dtype, x) for x in args),), {key: _cast(dtype, x) for key, x in kwargs.items()}
 
 
 def _cast_outputs(dtype: torch.dtype, _: nn.Module, __: Any, outputs: Any) -> Any:
+    return _cast(dtype, outputs)
+
+
+def _cast(dtype: torch.dtype, tree: Any) -> Any:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-    return trees.mapped(cast, outputs)
+    # torch.compile would split its graph at the walk through a container.
+    return cast(tree) if isinstance(tree, Tensor) else trees.mapped(cast, tree)

@@ -112,6 +112,7 @@ class TorchArtifact(ModuleArtifact):
 
     def _usage(self) -> Usage:
         line = f"\nmodel = torch.compile(model, options={self._compile_options})"
+        line = "\nmodel = model.to(memory_format=torch.channels_last)" * self._channels_last + line
         code = _LOAD.format(device=str(self.target.device), compile=line * self.is_compiled)
         words = (
             "These lines reach the reported time. `original` is the model that was shrunk, and "
@@ -122,13 +123,24 @@ class TorchArtifact(ModuleArtifact):
 
     @property
     def _compile_options(self) -> dict[str, Any]:
-        """With frozen weights, the compiler also folds the norms and puts the channels last."""
+        """With frozen weights, the compiler also folds the norms."""
         graphs = {"triton.cudagraphs": True} if self.target.device != "cpu" else {}
         return {"freezing": True, **graphs}
 
     @cached_property
+    def _channels_last(self) -> bool:
+        """Convolutions are faster so, but a `view` in the model's code may then fail."""
+        if not self.is_compiled or all(each.ndim != 4 for each in self.model.parameters()):
+            return False
+        try:
+            self._moved(self.call).outputs(_with_channels_last(self._on_target()))
+        except RuntimeError:
+            return False
+        return True
+
+    @cached_property
     def _compiled(self) -> Any:
-        model = self._on_target()
+        model = _with_channels_last(self._on_target()) if self._channels_last else self._on_target()
         if self.quantization and self.quantization.is_draft:
             return model
         # Candidates share their code, and past its limit of variants torch would stop compiling.
@@ -144,6 +156,10 @@ class TorchArtifact(ModuleArtifact):
 
     def _moved(self, call: Call) -> Call:
         return trees.mapped(lambda x: Tensor.to(x, self.target.device, copy=True), call)
+
+
+def _with_channels_last(model: Any) -> nn.Module:
+    return model.to(memory_format=torch.channels_last)
 
 
 def _module_run(model: nn.Module, call: Call, device: str) -> Run:

@@ -70,6 +70,7 @@ class Program:
             node.name == "conv2d"
             and value is node.args[0]
             and tensor.ndim == 4
+            and tensor.is_cpu  # Some of a GPU's kernels, such as group norm, refuse the layout.
             and self._any_layout
         ):
             # This layout is a third faster on a CPU, and keeps a position's channels together.

@@ -1,14 +1,17 @@
 """Work on a GPU, run by `make test-gpu`. Those without a mark need none."""
 
 import copy
+import math
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
 from battery import check_onnx
+from machines import time_layers_by
 from nets import Net, ResidualNet, blobs, enlivened, mlp, shrink, size
 from onnx import numpy_helper
 
@@ -19,6 +22,7 @@ from secateurs._runtimes.onnxruntime.axes import resized
 from secateurs._runtimes.onnxruntime.export import export
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.onnxruntime.source import _converted
+from secateurs._runtimes.pytorch.runtime import TorchRuntime
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
@@ -84,6 +88,26 @@ def test_a_work_device_that_cannot_be_used_is_named(device):
     for call, arguments in calls:
         with pytest.raises(sec.SecateursError, match=f"work_device='{device}' cannot be used"):
             call(model, *arguments, work_device=device)
+
+
+@pytest.mark.usefixtures("quick_timing")
+@pytest.mark.parametrize("is_bound_by_launches", [True, False])
+def test_fewer_pixels_gain_nothing_where_time_follows_the_kernels(
+    is_bound_by_launches, monkeypatch
+):
+    def stop(trials, _):
+        raise LookupError(trials.space.latency(trials.space.baseline.artifact, 10))
+
+    def milliseconds(kernel):
+        return 1 if is_bound_by_launches else 1e-3 * math.prod(kernel.weight_shape)
+
+    time_layers_by(monkeypatch, milliseconds)
+    monkeypatch.setattr(TorchRuntime, "launches_kernels", True)
+    monkeypatch.setattr("secateurs._api.shrink.search", stop)
+    with pytest.raises(LookupError) as caught:
+        shrink(ResidualNet().eval(), blobs(40)[0], speedup=2, methods="resolution")
+    time_left = caught.value.args[0].time_at(np.array(0.25))
+    assert time_left == pytest.approx(1 if is_bound_by_launches else 0.25, abs=0.05)
 
 
 def with_memory_for(examples):

@@ -14,6 +14,7 @@ from battery import check_onnx
 from machines import time_layers_by
 from nets import Net, ResidualNet, blobs, enlivened, mlp, shrink, size
 from onnx import numpy_helper
+from reduced import smooth_images
 
 import secateurs as sec
 from secateurs._data.calls import Call
@@ -105,7 +106,7 @@ def test_fewer_pixels_gain_nothing_where_time_follows_the_kernels(
     monkeypatch.setattr(TorchRuntime, "launches_kernels", True)
     monkeypatch.setattr("secateurs._api.shrink.search", stop)
     with pytest.raises(LookupError) as caught:
-        shrink(ResidualNet().eval(), blobs(40)[0], speedup=2, methods="resolution")
+        shrink(ResidualNet().eval(), smooth_images(40), speedup=2, methods="resolution")
     time_left = caught.value.args[0].time_at(np.array(0.25))
     assert time_left == pytest.approx(1 if is_bound_by_launches else 0.25, abs=0.05)
 

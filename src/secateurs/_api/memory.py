@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from secateurs._data.batches import count_values
 from secateurs._data.devices import has_bfloat16
 from secateurs._data.spool import MEMORY_BYTES
 from secateurs._errors import SecateursError
@@ -36,6 +37,14 @@ def batch_size_for(analysis: Analysis) -> int:
     return int(
         min(_LARGEST_BATCH, max(1, _ACTIVATION_BYTES // max(_activation_bytes(analysis), 1)))
     )
+
+
+def input_values_for(analysis: Analysis) -> float:
+    """Return how large a batch's inputs may be. Texts can be many times as long as the example."""
+    each_value = (
+        _activation_bytes(analysis) * analysis.call.size / max(count_values(analysis.call), 1)
+    )
+    return 2 * _ACTIVATION_BYTES / max(each_value, 1)
 
 
 def require_memory(analysis: Analysis, batch_size: int) -> float:

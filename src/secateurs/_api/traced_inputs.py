@@ -8,7 +8,7 @@ from torch import nn
 from secateurs._api.analysed import checked_copy
 from secateurs._api.extensions import Extensions
 from secateurs._api.job import Options
-from secateurs._api.memory import batch_size_for, require_memory
+from secateurs._api.memory import batch_size_for, input_values_for, require_memory
 from secateurs._api.work_device import move_for_work
 from secateurs._audit.findings.subgroups import (
     Subgroups,
@@ -79,7 +79,8 @@ def read_inputs(
     progress.tell(f"Estimated memory: about {peak / 1e9:.1f} GB at the peak.")
 
     progress.say("Sampling the examples")
-    source = extensions.keep_for_training(source)
+    source = replace(extensions.keep_for_training(source), most_values=input_values_for(analysis))
+    evaluation = evaluation and replace(evaluation, most_values=source.most_values)
     wanted = examples_for_groups(subgroups)
     sample = draw_sample(source, most, evaluation is None, batch_size, seed, wanted)
     notes = [*dict.fromkeys((*data_notes(data), *data_notes(options.eval_data))), *given.notes]

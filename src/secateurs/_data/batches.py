@@ -1,5 +1,6 @@
 """Reading a batch in any of the accepted forms as a call of the model and its labels."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
@@ -113,10 +114,16 @@ def _as_labels(labels: Any) -> Tensor | None:
     return labels.cpu() if isinstance(labels, Tensor) else None
 
 
-def rebatched(pieces: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """Yield the same examples in batches of `size`. Only examples of equal shape are joined."""
+def rebatched(pieces: Iterable[Batch], most: int, most_values: float = math.inf) -> Iterator[Batch]:
+    """Yield the same examples in batches of `most`. Only examples of equal shape are joined.
+
+    Where a batch's inputs would have more than `most_values`, it is halved until they do not.
+    """
     waiting: dict[str, list[Batch]] = {}
     for piece in pieces:
+        size, values = most, count_values(piece.call)
+        while size > 1 and size * values > most_values * piece.size:
+            size //= 2
         labels = None if piece.labels is None else piece.labels.shape[1:]
         outline = f"{piece.call.outline(first_axis=1)} {labels}"
         queue = waiting.setdefault(outline, [])
@@ -131,6 +138,10 @@ def rebatched(pieces: Iterable[Batch], size: int) -> Iterator[Batch]:
         if len(waiting) > _MAX_PENDING_SHAPES:
             yield _concatenated(waiting.pop(next(iter(waiting))))
     yield from map(_concatenated, waiting.values())
+
+
+def count_values(call: Call) -> int:
+    return sum(each.numel() for each in trees.tensors(call))
 
 
 def _concatenated(pieces: list[Batch]) -> Batch:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from secateurs._data.devices import is_out_of_memory
+from secateurs._data.heap import trim_heap
 from secateurs._data.scratch import explaining_full_disk
 from secateurs._errors import SecateursError, option
 
@@ -106,9 +107,11 @@ def freeing_copies(model: torch.nn.Module) -> Iterator[None]:
     is_large = sum(each.nbytes for each in model.parameters()) > _WORTH_COLLECTING_BYTES
     if is_large:
         gc.collect()
+        trim_heap()
     yield
     if is_large:
         gc.collect()
+        trim_heap()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Opening `data`, in any of its accepted forms, as a source of batches."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -45,9 +46,10 @@ class Source:
     count: int | None = None
     fetch: Callable[[np.ndarray], Iterator[Batch]] | None = None
     may_be_endless: bool = False
+    most_values: float = math.inf  # in the inputs of a regrouped batch
 
     def regrouped(self, pieces: Iterable[Batch], size: int) -> Iterable[Batch]:
-        return rebatched(pieces, size) if self.divisible else pieces
+        return rebatched(pieces, size, self.most_values) if self.divisible else pieces
 
     def on(self, device: torch.device) -> "Source":
         """Follow a model that has been moved since the first examples were read."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data.batches import Batch
+from secateurs._data.heap import trim_heap
 from secateurs._data.models import named_tensors
 from secateurs._data.spool import Spool
 from secateurs._fit.precision import exact_products
@@ -86,6 +87,7 @@ def refit(
                 keys.remove(key)
     with closing(Cursor(own, batches)) as student:
         for key in progress.over(keys, "Refitting the layers"):
+            trim_heap()
             # Once the time is up, the remaining layers keep their weights.
             if key in statistics.layers and not progress.clock.is_up:
                 samples = LayerSamples(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from secateurs._data import trees
 from secateurs._data.calls import Call, rejection
+from secateurs._data.heap import trim_heap
 from secateurs._data.models import named_tensors
 from secateurs._graph.trace.mixtures import find_mixtures, with_live_routing
 from secateurs._graph.trace.nodes import Node, Trace, Value, downstream, execute
@@ -140,6 +141,7 @@ class Programs:
         self._skip_linear = False
 
     def __call__(self, call: Call) -> Program:
+        trim_heap()
         shapes = call.outline()
         if shapes in self._by_shapes:
             return self._by_shapes[shapes]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.calls import Call, as_array
+from secateurs._data.heap import trim_heap
 from secateurs._errors import SecateursError, option
 from secateurs._graph.onnx.foreign import TORCH_TYPES, split_tail
 from secateurs._runtimes.onnxruntime.foreign_session import ForeignSession
@@ -29,6 +30,7 @@ class Session:
 
     def __init__(self, file: Path, target: Target, lengths: dict[str, int] | None = None) -> None:
         """`lengths` fixes dynamic axes, by their names."""
+        trim_heap()
         self._device = torch.device(target.device)
         self._timed = self._session = open_on_target(file, target, lengths=lengths)
         # Outputs such as maps cannot be compared, so `run` returns the tensors that make them.

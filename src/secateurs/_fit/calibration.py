@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secateurs._data.batches import Batch
+from secateurs._data.batches import Batch, count_values
 from secateurs._data.spool import Spool
 from secateurs._graph.analysis import Analysis
 
@@ -24,11 +24,16 @@ class Calibration:
     count: int  # of the examples in `batches`
     validation: Spool[Batch]  # some of those examples, which the repair never fits
     divisible: bool  # whether a batch can be divided into examples
+    values: int  # in the inputs of all the batches
 
     def enough_for(self, analysis: Analysis, rows: int, examples: int) -> list[Batch]:
         """Pick evenly spread batches that give a typical layer so many rows and examples."""
         typical = np.median([max(sites[0].rows, 1) for sites in analysis.layers.values()] or [1])
-        share = max(examples, rows / typical * analysis.call.size) / self.count
+        # Rows grow with the inputs, and the recorded example may be one of the shortest.
+        share = max(
+            examples / self.count,
+            rows / typical * count_values(analysis.call) / max(self.values, 1),
+        )
         total = len(self.batches)
         count = int(np.clip(np.ceil(share * total), 1, total))
         return [self.batches[int((n + 0.5) * total / count)] for n in range(count)]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +13,7 @@ from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, worded
-from secateurs._fit.calibration import Calibration, is_large
+from secateurs._fit.calibration import Calibration
 from secateurs._fit.output_loss import aligned, output_loss, spread_share
 from secateurs._fit.precision import fast_products, passes_in_bfloat16
 from secateurs._fit.statistics import LayerStatistics, Statistics, collect
@@ -22,19 +21,9 @@ from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.apply import plain
 from secateurs._graph.trace.replay import Programs
 from secateurs._progress import Progress
-from secateurs._runtimes.protocol import (
-    DYNAMIC_INT8,
-    INT4,
-    ExportError,
-    ModuleArtifact,
-    ModuleRuntime,
-    Quantization,
-    QuantizationError,
-    Quantizer,
-)
+from secateurs._runtimes.protocol import INT4, ExportError, ModuleArtifact, ModuleRuntime, Quantizer
 from secateurs._runtimes.registry import open_runtime
 from secateurs._runtimes.workload import sample_workload
-from secateurs._search.ladder import HARMLESS
 from secateurs._store.memo import remembering
 
 # Quantization looks at so many rows of a typical layer, from no fewer than so many examples.
@@ -94,41 +83,19 @@ class Baseline:
 
     @cached_property
     def quantizer(self) -> Quantizer:
-        return self._to_nearest or self.quantizer_for(self.artifact, has_original_layers=True)
+        return self.quantizer_for(self.artifact, has_original_layers=True)
 
     def quantizer_for(
         self, artifact: ModuleArtifact, has_original_layers: bool = False
     ) -> Quantizer:
         """Calibrate a quantizer, which takes far fewer examples than a repair does."""
         layers = self._original_rounding if has_original_layers else self._for_rounding(artifact)
-        return self.runtime.quantizer(artifact, self._for_ranges(), layers)
-
-    def _for_ranges(self) -> list[Call]:
-        return [each.call for each in self.calibration.enough_for(self.analysis, *_FOR_RANGES)]
-
-    @cached_property
-    def _to_nearest(self) -> Quantizer | None:
-        """Return a quantizer without statistics, if even its dynamic int8 is harmless.
-
-        For a large model, they take most of the time. Convolutions and int4 always need them.
-        """
-        sites = (site for each in self.analysis.layers.values() for site in each)
-        is_dynamic = DYNAMIC_INT8 in self.runtime.precisions and INT4 not in self.methods
-        if not (is_dynamic and is_large(self.analysis)) or any(
-            "conv" in x.node.name for x in sites
-        ):
-            return None
-        quantizer = self.runtime.quantizer(self.artifact, self._for_ranges(), {})
-        wanted = Quantization(DYNAMIC_INT8, frozenset(self.analysis.protected), is_timed=True)
-        with suppress(QuantizationError):  # The search will try again, and report it.
-            if quantization := quantizer.calibrate(wanted):
-                predict = quantizer(quantization).predictor(self.calibration.divisible)
-                return quantizer if self.loss(predict) <= HARMLESS * self.spread() else None
-        return None
+        calls = [each.call for each in self.calibration.enough_for(self.analysis, *_FOR_RANGES)]
+        return self.runtime.quantizer(artifact, calls, layers)
 
     @cached_property
     def _original_rounding(self) -> dict[str, LayerStatistics]:
-        return {} if self._to_nearest else self._for_rounding(self.artifact)
+        return self._for_rounding(self.artifact)
 
     def _for_rounding(self, artifact: ModuleArtifact) -> dict[str, LayerStatistics]:
         if not self.runtime.rounds_weights:

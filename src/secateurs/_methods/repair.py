@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateurs._data.batches import Batch, rebatched
+from secateurs._data.batches import Batch, count_values, rebatched
 from secateurs._data.isolation import freeing_copies
 from secateurs._data.models import named_tensors, throwaway
 from secateurs._data.spool import Spool
@@ -39,7 +39,7 @@ class Repaired:
 
 def calibration_of(batches: Spool[Batch], divisible: bool, batch_size: int) -> Calibration:
     """Set apart, for validation, an even sample of the examples that `refit` never fits."""
-    count = sum(batch.size for batch in batches)
+    count, values = map(sum, zip(*((x.size, count_values(x.call)) for x in batches), strict=True))
     unfitted = is_for_validation(torch.arange(count)).nonzero()[:, 0]
     chosen, first, parts = (
         unfitted[:: len(unfitted) // (_MOST_VALIDATION_EXAMPLES + 1) + 1],
@@ -51,7 +51,7 @@ def calibration_of(batches: Spool[Batch], divisible: bool, batch_size: int) -> C
             parts.append(batch.rows(rows) if divisible else batch)
         first += batch.size
     validation = Spool.of(rebatched(parts, batch_size)) if divisible else parts
-    return Calibration(batches, count, validation, divisible)
+    return Calibration(batches, count, validation, divisible, values)
 
 
 def with_fewer_examples(calibration: Calibration, count: int, validated: int) -> Calibration:

@@ -15,7 +15,7 @@ from nets import Net, mlp
 import secateurs as sec
 from secateurs._api import memory
 from secateurs._api.analysed import analyse_inputs
-from secateurs._data.batches import Batch
+from secateurs._data.batches import Batch, rebatched
 from secateurs._data.calls import Call
 from secateurs._data.isolation import freeing_copies, isolated, without_collection
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
@@ -154,3 +154,11 @@ def test_the_quantizer_holds_no_copy_of_a_table():
         quantizer = runtime.quantizer(runtime.build(model, Workload([call])), [call], {})
     (table,) = (each.weight for each in quantizer.layers if each.weight.is_large_lookup)
     assert table.values.data_ptr() == model[0].weight.data_ptr()
+
+
+def test_batches_of_long_inputs_are_halved_and_lose_no_example():
+    short, long = torch.randn(40, 5), torch.randn(40, 50)
+    pieces = [Batch(Call((each,), {}), None) for each in (short, long)]
+    found = [each.call.args[0] for each in rebatched(pieces, 32, most_values=500)]
+    assert sorted(each.shape for each in found) == [(8, 5), *[(8, 50)] * 5, (32, 5)]
+    assert torch.equal(torch.cat([each for each in found if each.shape[1] == 50]), long)

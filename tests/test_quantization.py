@@ -77,6 +77,15 @@ def test_smoothing_keeps_a_layer_with_an_outlier_among_its_inputs_in_int8(after_
     assert read >= {node.output[0] for node in graph.node if node.op_type == "LayerNormalization"}
 
 
+def test_smoothing_does_not_amplify_a_channel_that_was_only_quiet_in_the_examples(tmp_path):
+    model, x = mlp(64, 64), torch.randn(300, 64)
+    x[:, 0], x[:, 1], model[0].weight.data[:, 0] = 100, 0, 0
+    saved = Saved(tmp_path, model, x, size_mb=0.012, methods="int8")
+    assert saved.report["compression"]["float_layers"] == []
+    x[:, 1] = 4
+    assert saved.error(x) < 0.015  # Amplified, that channel would double the error.
+
+
 @pytest.mark.parametrize(
     ("options", "most_bytes", "most_error"),
     [

@@ -13,6 +13,7 @@ from secateurs._data.models import throwaway
 from secateurs._fit.calibration import Calibration
 from secateurs._fit.precision import fast_products
 from secateurs._graph.analysis import Analysis
+from secateurs._graph.onnx.graph import OnnxGraph
 from secateurs._graph.trace.sites import Site
 
 # Of an export with its check: a fixed part, and parts for each operator and each byte.
@@ -35,9 +36,17 @@ class Forecast:
 
     @property
     def build(self) -> float:
-        fixed, each_operator, each_byte = _EXPORT
-        seconds = fixed + each_operator * len(self.analysis.trace.nodes) + each_byte * self._bytes
-        return seconds if self.exports else 0.1
+        return self.rewrite + _EXPORT[1] * len(self.analysis.trace.nodes) * self.exports
+
+    @property
+    def rewrite(self) -> float:
+        """Writing a file from another, which takes no export."""
+        return _EXPORT[0] + _EXPORT[2] * self._bytes if self.exports else 0.1
+
+    @property
+    def first_build(self) -> float:
+        """The original's export is checked at many sizes. A user's own file needs none."""
+        return self.rewrite if isinstance(self.analysis.model, OnnxGraph) else 2 * self.build
 
     @property
     def timing(self) -> float:
@@ -50,7 +59,7 @@ class Forecast:
     def quantization(self, examples: int) -> float:
         """Calibrating a quantizer, and rounding the weights."""
         count = min(examples, max(32, 4096 * self.analysis.call.size / self._typical_rows))
-        return (self._collecting(count) + 1.5 * self.build) * self.exports
+        return (self._collecting(count) + 1.5 * self.rewrite) * self.exports
 
     def statistics(self, examples: int) -> float:
         """Collecting them, and ranking the units."""

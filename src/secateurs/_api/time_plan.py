@@ -49,8 +49,8 @@ class TimePlan:
 
     @property
     def setup(self) -> float:
-        """Building and timing the original, whose export is checked at many sizes."""
-        return 2 * self.forecast.build + self.forecast.timing
+        """Building and timing the original."""
+        return self.forecast.first_build + self.forecast.timing
 
     def seconds(self) -> dict[Work, float]:
         known, examples = self.forecast, self.examples
@@ -60,12 +60,12 @@ class TimePlan:
         training = self.options.training.steps * _TRAINING_STEP * known.example
         has_drafts = not {TIME, SIZE}.isdisjoint(self.options.budget.limited)
         return {
-            Work.QUANTIZED: measuring + known.build / 2,
+            Work.QUANTIZED: measuring + known.rewrite / 2,
             Work.DRAFT: (known.build * (1 + self.quantizes / 2) + known.timing) * has_drafts,
             Work.REDUCED: reduced,
             Work.REPAIRED: reduced + known.repair(examples) + training,
             Work.STATISTICS: known.statistics(examples),
-            Work.REPORT: 1 + known.build / 2 + 1.7 * self.report_examples * known.example,
+            Work.REPORT: 1 + known.rewrite / 2 + 1.7 * self.report_examples * known.example,
         }
 
     def routes(self, repairs: int = 1) -> dict[str, float]:

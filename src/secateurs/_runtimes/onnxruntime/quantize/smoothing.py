@@ -55,10 +55,12 @@ def choose_smoothing(
     plain, best = {}, {}
     for name, own in readers.items():
         ends = torch.from_numpy(extremes[name])
-        options = [torch.ones(ends.shape[2]), *_candidate_scales(ends, own)]
-        losses = [[_loss(layer, ends, scales, bits) for layer in own] for scales in options]
+        # Scales are judged on other examples than set them, since a rare channel's peak is luck.
+        options = _candidate_scales(ends[:, ::2], own)
+        others = ends[:, 1::2] if ends.shape[1] > 1 else ends
+        losses = [[_loss(layer, others, scales, bits) for layer in own] for scales in options]
         number = int(np.nan_to_num(np.sum(losses, 1), nan=np.inf).argmin())
-        plain[name], best[name] = losses[0], (options[number], losses[number])
+        plain[name], best[name] = losses[0], (_candidate_scales(ends, own)[number], losses[number])
     whole, chosen, predicted = sum(map(sum, plain.values())), {}, dict[FileLayer, float]()
     for name, (scales, after) in best.items():
         is_free = _norm_before([each.weight.nodes[0] for each in readers[name]]) is not None
@@ -94,13 +96,15 @@ def _norm_before(readers: list[ir.Node]) -> ir.Node | None:
 
 
 def _candidate_scales(ends: Tensor, layers: list[FileLayer]) -> list[Tensor]:
+    """The first changes nothing."""
     inputs = ends.abs().amax((0, 1))
+    inputs = inputs.clamp_min(inputs.median())  # A quiet channel may be loud on other examples.
     # Each output has a step of its own, so a weight counts relative to its output's largest.
     sizes = (layer.weight.values.abs() for layer in layers)
     weights = torch.stack([(x / x.amax(0).clamp_min(1e-30)).amax(1) for x in sizes]).amax(0)
     inputs, weights = (x.clamp_min(_SMALLEST_PEAK * x.max() + 1e-30) for x in (inputs, weights))
     options = [inputs**strength / weights ** (1 - strength) for strength in _STRENGTHS]
-    return [each / each.median() for each in options]
+    return [torch.ones_like(inputs), *(each / each.median() for each in options)]
 
 
 def _loss(layer: FileLayer, ends: Tensor, scales: Tensor, bits: int) -> float:

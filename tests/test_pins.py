@@ -48,6 +48,12 @@ def test_a_pin_has_its_reason_and_the_users_line(reason):
     assert check_cut(model, X).model.guarded.weight.shape == (8, 11)
 
 
+def test_a_model_without_code_of_its_own_names_no_line():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Softmax(1), nn.Linear(8, 2))
+    assert "`softmax` makes them compete" in (row := row_of("0", model))
+    assert ".py:" not in row
+
+
 def test_a_python_assertion_pins_only_its_channels():
     def insist(m, x):
         assert x.shape[1] == 8

@@ -1,5 +1,6 @@
 """Recording one real forward pass."""
 
+import os
 import sys
 import weakref
 from dataclasses import replace
@@ -18,9 +19,8 @@ from secateurs._data.models import named_tensors, throwaway
 from secateurs._graph.trace.intercept import Interceptor, is_identity
 from secateurs._graph.trace.nodes import Node, Scope, Trace, Value, found, operator_name, replaced
 
-_LIBRARY_FOLDERS = tuple(
-    str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
-)
+_LIBRARY_FOLDERS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
+_OWN_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 LINEAR_OPERATORS = ("linear", "addmm")
 _PLAIN = (type(None), int, float, str)
 _LEAVE_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
@@ -165,7 +165,9 @@ def _unless_floating(tensor: Tensor) -> Tensor | None:
 
 
 def _source() -> str:
+    """Return the model's line that runs now. A bare `Sequential` or an ONNX graph has none."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    file = frame.f_code.co_filename
+    return "" if file.startswith(_OWN_FOLDER) else f"{file}:{frame.f_lineno}"

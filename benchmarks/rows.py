@@ -55,7 +55,7 @@ TRAINING = _named(
     ("ResNet-56", {"macs": 0.33, "steps": 6000}),
     ("ResNet-56", {"macs": 0.33, "steps": 3500, "minutes": 28}),
     ("DistilBERT", {"speedup": 5, "steps": 1500, "augment": "auto"}),
-    ("ResNet-18", {"speedup": 1.3, "steps": 150}),
+    ("ResNet-18", {"macs": 0.6, "steps": 1500, "augment": "auto"}),
 )
 
 # Each row is a row of BUDGETS, and the other tool or the stock model that it is compared with.
@@ -112,6 +112,8 @@ STOCK = {
             ("ViT-B", 2),
             ("ResNet-50", 1.5),
             ("MobileNetV3", 1.5),
+            ("EfficientNet-B0", 1.5),
+            ("ConvNeXt-T", 1.5),
             ("ResNet-50, on OpenVINO", 1.3),
             ("DistilBERT, on OpenVINO", 2.5),
             ("DistilBERT, as an ONNX file", 3),

@@ -193,6 +193,7 @@ TASKS: dict[str, Callable[[], Task]] = {
     "DistilBERT": distilbert,
     "MobileNetV3": lambda: _imagenet("mobilenetv3_large_100.ra_in1k", ""),
     "EfficientNet-B0": lambda: _imagenet("efficientnet_b0.ra_in1k", ""),
+    "ConvNeXt-T": lambda: _imagenet("convnext_tiny.fb_in1k", ""),
     "ViT-B/16": partial(vit, VIT_EXAMPLES, VIT_TEST_EXAMPLES),
     "ViT-B": vit,
     "MiniLM": partial(embedder, "sentence-transformers/all-MiniLM-L6-v2"),

@@ -16,5 +16,5 @@ def run(name: str) -> dict:
     model, options = TRAINING[name]
     training = training_data(model)
     task = replace(TASKS[model](), calibration=training.pop("data"))
-    figures = budgets.shrink_and_measure(model, task, options | training, 3)
+    figures = budgets.shrink_and_measure(model, task, {"methods": "prune"} | options | training, 3)
     return figures | {"minutes": figures["seconds"] / 60}

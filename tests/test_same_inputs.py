@@ -101,8 +101,10 @@ def test_a_file_that_cannot_take_the_held_out_lengths_is_refused(runtime):
 def test_such_a_model_is_still_shrunk_for_pytorch_and_saved_without_a_file(tmp_path):
     data = [torch.randn(20, length, 32) for length in (8, 12)]
     result = shrink(branching_on_its_length(), data, params=0.7)
-    with pytest.warns(UserWarning, match=r"not the data's.*no model.onnx"):
-        result.save(tmp_path)
+    result.save(tmp_path)
+    with pytest.raises(sec.SecateursError, match=r"not the data's.*fixed at length 8"):
+        result.save(tmp_path, opset=20)
+    assert (tmp_path / "plan.json").exists()
     assert not (tmp_path / "model.onnx").exists()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from secateurs._data import trees
-from secateurs._data.batches import Batch
+from secateurs._data.batches import Batch, count_values
 from secateurs._data.calls import Call
 from secateurs._data.padding import attention_mask
 from secateurs._data.parts import in_parts
@@ -26,7 +26,7 @@ class Workload:
     def describe(self) -> str:
         if len(self.calls) == 1:
             return self.calls[0].describe()
-        first, last = (pick(self.calls, key=_values).describe() for pick in (min, max))
+        first, last = (pick(self.calls, key=count_values).describe() for pick in (min, max))
         return f"of {len(self.calls)} calls, from {first} to {last}"
 
 
@@ -46,7 +46,7 @@ def sample_workload(
         return [*map(_unpadded, calls)] if is_ragged else calls
 
     sizes = sorted(
-        (_values(call), number, place)
+        (count_values(call), number, place)
         for number, batch in enumerate(batches)
         for place, call in enumerate(calls_of(batch.call))
     )
@@ -72,10 +72,6 @@ def _extremes(calls: Iterable[Call]) -> list[Call]:
                 if key not in best or sign * length > best[key][0]:
                     best[key] = sign * length, call
     return [*{id(call): call for _, call in best.values()}.values()]
-
-
-def _values(call: Call) -> int:
-    return sum(tensor.numel() for tensor in trees.tensors(call))
 
 
 def _unpadded(call: Call) -> Call:

@@ -18,6 +18,8 @@ from secateurs._api.analysed import analyse_inputs
 from secateurs._data.batches import Batch, rebatched
 from secateurs._data.calls import Call
 from secateurs._data.isolation import freeing_copies, isolated, without_collection
+from secateurs._data.spool import Spool
+from secateurs._methods.repair import calibration_of
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
 from secateurs._runtimes.workload import Workload
 from secateurs._store.workdir import open_workdir
@@ -162,3 +164,8 @@ def test_batches_of_long_inputs_are_halved_and_lose_no_example():
     found = [each.call.args[0] for each in rebatched(pieces, 32, most_values=500)]
     assert sorted(each.shape for each in found) == [(8, 5), *[(8, 50)] * 5, (32, 5)]
     assert torch.equal(torch.cat([each for each in found if each.shape[1] == 50]), long)
+
+
+def test_validation_does_not_join_the_halved_batches_again():
+    batches = Spool.of(rebatched([Batch(Call((torch.randn(256, 50),), {}), None)], 32, 500))
+    assert [each.size for each in calibration_of(batches, True, 32).validation] == [8] * 4

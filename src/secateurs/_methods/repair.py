@@ -39,8 +39,8 @@ class Repaired:
 
 def calibration_of(batches: Spool[Batch], divisible: bool, batch_size: int) -> Calibration:
     """Set apart, for validation, an even sample of the examples that `refit` never fits."""
-    count, values = map(sum, zip(*((x.size, count_values(x.call)) for x in batches), strict=True))
-    unfitted = is_for_validation(torch.arange(count)).nonzero()[:, 0]
+    sizes, values = zip(*((x.size, count_values(x.call)) for x in batches), strict=True)
+    unfitted = is_for_validation(torch.arange(count := sum(sizes))).nonzero()[:, 0]
     chosen, first, parts = (
         unfitted[:: len(unfitted) // (_MOST_VALIDATION_EXAMPLES + 1) + 1],
         0,
@@ -50,8 +50,9 @@ def calibration_of(batches: Spool[Batch], divisible: bool, batch_size: int) -> C
         if len(rows := chosen[(chosen >= first) & (chosen < first + batch.size)] - first):
             parts.append(batch.rows(rows) if divisible else batch)
         first += batch.size
-    validation = Spool.of(rebatched(parts, batch_size)) if divisible else parts
-    return Calibration(batches, count, validation, divisible, values)
+    # Batches of long inputs were halved to save memory, and must not be joined again.
+    validation = Spool.of(rebatched(parts, batch_size, max(values))) if divisible else parts
+    return Calibration(batches, count, validation, divisible, sum(values))
 
 
 def with_fewer_examples(calibration: Calibration, count: int, validated: int) -> Calibration:

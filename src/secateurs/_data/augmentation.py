@@ -41,7 +41,7 @@ def _cropped_and_flipped(call: Call, image: Tensor) -> Call:
     """Every input with the image's height and width, such as a mask, moves with it."""
     is_channels_last = image.shape[3] <= _MOST_CHANNELS
     size = image.shape[1:3] if is_channels_last else image.shape[2:]
-    grid, is_small = _random_grid(len(image), size), max(size) <= _SMALL_SIDE
+    grid, is_small = _random_grid(len(image), size, image.device), max(size) <= _SMALL_SIDE
 
     def moved(tensor: Tensor) -> Tensor:
         is_turned = is_channels_last and tensor.ndim == 4
@@ -57,7 +57,7 @@ def _cropped_and_flipped(call: Call, image: Tensor) -> Call:
     return trees.mapped(moved, call)
 
 
-def _random_grid(count: int, size: torch.Size) -> Tensor:
+def _random_grid(count: int, size: torch.Size, device: torch.device) -> Tensor:
     offsets, sides = 2 * torch.rand(count, 2) - 1, torch.tensor(size[::-1])
     if max(size) <= _SMALL_SIDE:
         scales, offsets = torch.ones(count, 2), 2 * (offsets * _SHIFT * sides).round() / sides
@@ -66,7 +66,7 @@ def _random_grid(count: int, size: torch.Size) -> Tensor:
         offsets *= 1 - scales
     scales[:, 0] *= 2 * torch.randint(2, (count,)) - 1
     matrices = torch.cat([scales.diag_embed(), offsets[:, :, None]], 2)
-    return F.affine_grid(matrices, [count, 1, *size], align_corners=False)
+    return F.affine_grid(matrices.to(device), [count, 1, *size], align_corners=False)
 
 
 def _spliced(ids: Tensor, mask: object) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import time
 from functools import partial
+from statistics import median
 
 import timm
 import torch
@@ -37,8 +38,9 @@ def run(name: str, device: str = "cuda") -> dict:
         original = copy.deepcopy(model).to(device)
         models = original, by_hand(original), from_the_readme(result, original, inputs)
         with torch.inference_mode():
-            speedups = judge.speedups_in_turns([partial(_waiting, x, inputs) for x in models])
-        figures = {"by_hand": speedups[0], "speedup": speedups[1]}
+            rounds = judge.seconds_in_turns([partial(_waiting, x, inputs) for x in models])
+        milliseconds = (1e3 * median(each) for each in zip(*rounds, strict=True))
+        figures = dict(zip(("eager_ms", "by_hand_ms", "result_ms"), milliseconds, strict=True))
     return figures | {"chose": budgets.chosen(report["compression"]), "seconds": seconds}
 
 

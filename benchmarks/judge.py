@@ -122,9 +122,14 @@ def speedups(original_file: Path, file: Path, task: Task, processes: int) -> lis
         return [float(subprocess.check_output(command, cwd=ROOT)) for _ in range(processes)]
 
 
+def seconds_in_turns(calls: Sequence[Callable[[], object]]) -> list[list[float]]:
+    """Return the median time of each call, in each of 10 rounds of 20 calls."""
+    return [[median(timeit.repeat(x, number=1, repeat=20)) for x in calls] for _ in range(10)]
+
+
 def speedups_in_turns(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Return the speed-up of each call over the first, from 10 rounds of 20 calls each."""
-    rounds = [[median(timeit.repeat(x, number=1, repeat=20)) for x in calls] for _ in range(10)]
+    """Return the speed-up of each call over the first."""
+    rounds = seconds_in_turns(calls)
     return [median(each[0] / each[n] for each in rounds) for n in range(1, len(calls))]
 
 

@@ -29,9 +29,10 @@ def describe() -> dict:
     from secateurs import Target
     from secateurs._runtimes.machine import local_machine
 
-    local = local_machine(Target())
+    local = local_machine(Target(runtime="torch", device="cuda:0"))
     features = ", ".join(local.cpu_features)
     hardware = {"cpu": local.cpu, "features": features, "cores": os.cpu_count()}
+    hardware |= {"gpu": local.gpu} if local.gpu else {}
     return hardware | {package: version(package) for package in _PACKAGES}
 
 

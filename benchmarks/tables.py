@@ -124,12 +124,13 @@ def _beside(peer: str, names: Iterable[str], rows: Rows) -> Table:
 
 
 def _gpu(rows: Rows) -> Table:
-    yield ["Row", "By hand", "secateurs", "Chose", "Time"]
+    yield ["Row", "Eager float32", "By hand", "secateurs", "Times by hand", "Chose", "Time"]
     for name in defined.GPU:
-        row = rows.get(name, {})
-        speeds = (f"{row[key]:.2f}x" if key in row else "" for key in ("by_hand", "speedup"))
+        row, keys = rows.get(name, {}), ("eager_ms", "by_hand_ms", "result_ms")
+        speeds = (f"{row[key]:.2f} ms" if key in row else "" for key in keys)
+        gain = f"{row['by_hand_ms'] / row['result_ms']:.2f}" if "result_ms" in row else ""
         time = f"{row['seconds']:.0f} s" if row else "Not measured"
-        yield [name, *speeds, row.get("chose", ""), time]
+        yield [name, *speeds, gain, row.get("chose", ""), time]
 
 
 def _processes(rows: Rows) -> Table:

@@ -76,6 +76,7 @@ def audit_generators(
 ) -> Report:
     runtime = _runtime_for(models, target)
     module = None if _is_path(models[0]) else _module(models[0])
+    runtime.work_device = device or default_work_device(module)
     has_vocabulary = _is_path(models[1]) and not runtime.has_encoder(Path(models[1]))
     own = runtime.vocabulary(Path(models[1])) if has_vocabulary else None
     borrows = bool(module and own and tokenizer is None and runtime.needs_tokenizer)
@@ -97,7 +98,7 @@ def audit_generators(
     )
     scored: Scorer = generators[0]
     if module is not None:
-        scored = Stack(module, passages[0], device or default_work_device(module))
+        scored = Stack(module, passages[0], runtime.work_device)
     faults = token_faults(tokens, own, passages) if own else []
     timed = target if runtime.is_timed else None
     quality = comparison.figures(scored, generators, timed, progress, faults)

@@ -75,6 +75,7 @@ class GeneratorJob:
         self._types = self._methods.types(self._runtime.types, self._parameters)
         is_checkpoint = self._runtime.is_checkpoint
         device = chosen_device(options.work_device, self._model) or device_of(self._model)
+        self._runtime.work_device = device
         example = replace(example, ids=example.ids[:8])
         self._stack = Stack(self._model, example, device, is_checkpoint)
         self._protected |= self._in_float_for_a_server() if is_checkpoint else set()

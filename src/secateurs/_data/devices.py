@@ -52,10 +52,10 @@ def free_bytes(device: torch.device) -> int:
     return gpu.mem_get_info(device)[0] + gpu.memory_reserved(device) - gpu.memory_allocated(device)
 
 
-def has_room(device: torch.device) -> bool:
-    """Whether a GPU can cache more. Half of the memory that we can get is left for the work."""
+def has_room(device: torch.device, size: int = 0) -> bool:
+    """Whether a GPU can keep `size` more bytes, and leave half of its memory for the work."""
     gpu = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
-    return gpu is not None and free_bytes(device) > gpu.memory_allocated(device)
+    return gpu is not None and free_bytes(device) > gpu.memory_allocated(device) + 2 * size
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from secateurs._data.decoders import context_length, end_tokens, has_encoder
+from secateurs._data.devices import CPU
 from secateurs._data.scratch import Scratch
 from secateurs._fit.weight_types import Rounded, WeightType
 from secateurs._runtimes.protocol import Artifact, ExportError, Runtime
@@ -86,6 +87,7 @@ class GeneratorRuntime(Runtime):
     # A checkpoint is built from its config, so nothing is cut. Its tables stay in float, and layers
     # that read one input get one type, since a server fuses them.
     is_checkpoint: ClassVar[bool] = False
+    work_device = CPU  # where its files are judged, if it does not run them itself
 
     def writer(self, model: Any, tokenizer: Any, source: Source) -> Writer:
         raise NotImplementedError

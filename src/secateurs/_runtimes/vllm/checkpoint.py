@@ -86,7 +86,8 @@ class CheckpointWriter:
         count, rows = stack.shape[:2]
         numbers, found = torch.arange(count * rows).view(count, rows, 1), dict[str, Tensor]()
         for name, own in as_stored(model, key, numbers).items():
-            part = matrices[int(own[0]) // rows].rows(own[:, 0] % rows)
+            own = own.flatten()  # Some versions of transformers squeeze the last axis.
+            part = matrices[int(own[0]) // rows].rows(own % rows)
             found |= {name + suffix: x for suffix, x in self._parts(part).items()}
         return found
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from secateurs._data.decoders import cache_argument
+from secateurs._data.devices import has_room
 from secateurs._data.isolation import silenced
 from secateurs._errors import SecateursError, summarise
 from secateurs._extras import optional
@@ -44,6 +45,7 @@ generate = pipeline("text-generation", folder)
 outputs = generate({prompt}, max_new_tokens={most}, return_full_text=False)
 answer = outputs[0]["generated_text"]"""
 _README_TOKENS = 64
+_HALVES = torch.float16, torch.bfloat16
 
 
 class VllmRuntime(GeneratorRuntime):
@@ -67,7 +69,7 @@ class VllmRuntime(GeneratorRuntime):
         return CheckpointWriter(model)
 
     def generator(self, file: Path, tokens: TokenSettings | None) -> Generator:
-        return _InTransformers(_loaded(file.parent))
+        return _InTransformers(_loaded(file.parent), self.work_device)
 
     def require_runnable(self, file: Path) -> None:
         if not (self.claims(file) and file.is_file()):
@@ -118,10 +120,14 @@ def _loaded(folder: Path) -> Any:
 
 
 class _InTransformers(Generator):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, device: torch.device) -> None:
         self._model, self._cache = model, None
+        for weight in model.parameters():  # Some versions of transformers leave routers in 16 bits.
+            weight.data = weight.data.float() if weight.dtype in _HALVES else weight.data
         with silenced():  # The first call unpacks the weights, with a progress bar.
             self.logits([0], {})
+        if has_room(device, sum(each.nbytes for each in model.parameters())):
+            model.to(device)
 
     def start(self, ids: Sequence[int], source: Source, room: int) -> Tensor:
         return self.logits(ids, source)[-1]
@@ -139,6 +145,6 @@ class _InTransformers(Generator):
     @torch.no_grad()
     def _continued(self, ids: Sequence[int]) -> Tensor:
         cache = {cache_argument(self._model): self._cache}
-        outputs = self._model(torch.tensor([ids]), use_cache=True, **cache)
+        outputs = self._model(torch.tensor([ids]).to(self._model.device), use_cache=True, **cache)
         self._cache = outputs[1]
-        return outputs.logits[0].float()
+        return outputs.logits[0].float().cpu()

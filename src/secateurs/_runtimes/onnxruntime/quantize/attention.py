@@ -4,6 +4,7 @@ torch exports it as a dozen operators over every pair of positions. Once the pro
 are in 8 bits, those take about a third of ViT-B/16's time.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,7 @@ def _weighted_sum(op: OpsetPatternBuilder, scores: Var, value: Var) -> Var:
 
 _WEIGHTED_SUM = Pattern(_weighted_sum)
 _SPLIT_HEADS = Pattern(lambda op, x: op.Transpose(op.Reshape(x, ANY_VALUE), perm=_SWAP_HEADS))
+_JOINED_HEADS = Pattern(lambda op, x: op.Reshape(op.Transpose(x, perm=_SWAP_HEADS), ANY_VALUE))
 _SWAPPED_LAST_AXES = Pattern(
     lambda op, x: op.Reshape(op.Transpose(op.Reshape(x, ANY_VALUE), perm=[0, 2, 1]), ANY_VALUE)
 )
@@ -52,9 +54,16 @@ class _Attention:
 def fuse_attention(model: ir.Model, shapes: Shapes) -> None:
     """Replace each attention by the kernel, where that gives the same outputs on all inputs."""
     matcher, write = _Matcher(model, shapes), GraphWriter(model.graph, "fused_attention")
-    for node in [*model.graph]:
+    for node in [each for each in model.graph if each.op_type == "MatMul"]:
         if found := matcher.ending_in(node):
-            replace_value(node.outputs[0], _kernel(write, found))
+            joined, merged = _kernel(write, found), matcher.merging(node.outputs[0])
+            if merged is None:
+                split = write("Reshape", joined, [0, 0, found.heads, -1])
+                replace_value(node.outputs[0], write("Transpose", split, perm=_SWAP_HEADS))
+            elif (factor := merged[1]) is None:
+                replace_value(merged[0], joined)
+            else:
+                replace_value(merged[0], write("Mul", joined, write("Squeeze", factor, [1])))
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,21 @@ class _Matcher:
         unsplit = self._unsplit(query), key and self._unsplit(key), self._unsplit(inputs[2])
         return _Attention(inputs, not key, mask, q[1], scale, shape[2:3] != q[2:3], unsplit)
 
+    def merging(self, split: ir.Value) -> tuple[ir.Value, ir.Value | None] | None:
+        """Return the value in which the heads are joined again, and any factor for all of them."""
+        value, factor, shape = split, None, self._shape(split)
+        if (node := _only_reader(value, "Mul")) and node.inputs[0] is value:
+            value, factor = node.outputs[0], node.inputs[1]
+            if self._shape(factor)[1::2] != [1, 1]:
+                return None
+        node = _only_reader(value, "Transpose")
+        node = node and _only_reader(node.outputs[0], "Reshape")
+        if not (node and self._source(_JOINED_HEADS, merged := node.outputs[0])):
+            return None
+        is_fixed = len(shape) == 4 and all(isinstance(n, int) for n in shape[1::2])
+        is_by_token = is_fixed and self._shape(merged)[1:] == [shape[2], math.prod(shape[1::2])]
+        return (merged, factor) if is_by_token else None
+
     def _shape(self, value: ir.Value | None) -> list[int | str]:
         return self.shapes.get(value.name, []) if value else []
 
@@ -106,6 +130,11 @@ class _Matcher:
     def _untransposed(self, value: ir.Value) -> ir.Value | None:
         key, wanted = self._source(_SWAPPED_LAST_AXES, value), self._shape(value)
         return key if [*wanted[:2], *wanted[:1:-1]] == self._shape(key) or not wanted else None
+
+
+def _only_reader(value: ir.Value, operator: str) -> ir.Node | None:
+    first, *others = value.consumers() or [None]
+    return first if first and first.op_type == operator and not others else None
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
@@ -146,5 +175,4 @@ def _kernel(write: GraphWriter, attention: _Attention) -> ir.Value:
         mask = write("Expand", mask, write("Concat", queries, [1], axis=0))
     inputs += [None, None, mask] if mask else []
     heads, scale = attention.heads, attention.scale
-    joined = write("MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=heads, scale=scale)
-    return write("Transpose", write("Reshape", joined, [0, 0, heads, -1]), perm=_SWAP_HEADS)
+    return write("MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=heads, scale=scale)

@@ -45,6 +45,8 @@ from secateurs._runtimes.onnxruntime.quantize.smoothing import (
     input_of,
 )
 from secateurs._runtimes.onnxruntime.quantize.ties import Ties, find_ties, store_once
+from secateurs._runtimes.onnxruntime.quantize.unpadding import skip_padding
+from secateurs._runtimes.onnxruntime.quantize.unpadding_check import Unpadding, checked_unpadding
 from secateurs._runtimes.onnxruntime.quantize.weights import find_weights, shift_outputs
 from secateurs._runtimes.onnxruntime.sessions import Session, write_calls
 from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_process
@@ -142,12 +144,14 @@ class OnnxQuantizer:
 
     def _build(self, quantization: Quantization) -> OnnxArtifact:
         notes = (*self._source.notes, *branch_notes(self._model.graph))
+        if quantization.precision != FLOAT16 and self._unpadding:
+            notes += self._unpadding.notes
         exported = replace(self._source.exported, folder=Scratch(), notes=notes)
         model = self._model.clone()  # which shares the weights
         try:
             with quiet():
                 self._write(model, quantization, exported.file)
-                self._try_out(exported.file, bool([*model.graph.subgraphs()]))
+                self._try_out(exported.file, bool([*self._model.graph.subgraphs()]))
         except (OSError, MemoryError):
             raise
         except Exception as error:
@@ -166,7 +170,15 @@ class OnnxQuantizer:
             model = convert(model, quantization)
             for fuse in (fuse_attention, fuse_projections) * self.fuses_attention:
                 fuse(tidy(model), self._shapes)
+            if self._unpadding:
+                skip_padding(tidy(model).graph, self._shapes, self._unpadding.mask)
         save_model(tidy(model), file, self._outline)
+
+    @cached_property
+    def _unpadding(self) -> Unpadding | None:
+        if not self.fuses_attention:
+            return None
+        return checked_unpadding(self._source, self._model, self._shapes)
 
     def _try_out(self, file: Path, has_subgraphs: bool) -> None:
         """The runtime's optimizer can abort on a subgraph, so another process opens that first."""

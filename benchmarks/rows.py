@@ -109,6 +109,7 @@ STOCK = {
             ("BERT NER", 2),
             ("Reranker, in batches", 2.5),
             ("MiniLM", 2),
+            ("e5-small, in batches", 1.5),
             ("ViT-B", 2),
             ("ResNet-50", 1.5),
             ("MobileNetV3", 1.5),

@@ -1,10 +1,10 @@
-"""A reranker, an entity tagger and a detector, each with its field's own metric."""
+"""A reranker, a retriever, an entity tagger and a detector, each with its field's own metric."""
 
 import io
 import json
 from contextlib import redirect_stdout
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,10 @@ from seqeval.metrics import f1_score
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from benchmarks.tasks import EXAMPLES, Run, Task, shared_folder
+from benchmarks.tasks import EXAMPLES, Embedder, Run, Task, shared_folder
 
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_PASSAGE_TOKENS = 50, 300
 _DETECTOR_SIZE = {"height": 600, "width": 800}
 _CALIBRATION_PHOTOGRAPHS = 56  # of 206. The others are the test set.
 
@@ -67,6 +68,35 @@ def batched_reranker() -> Task:
     ]
     batches.sort(key=lambda batch: batch["input_ids"].numel())
     return replace(reranker(), timed=batches[len(batches) // 2])
+
+
+def retriever() -> Task:
+    """The first half of Dolly calibrates. In the second, each prompt searches all the passages."""
+    name = "intfloat/e5-small-v2"
+    model, tokenizer = Embedder(name).eval(), transformers.AutoTokenizer.from_pretrained(name)
+    options = {"padding": True, "truncation": True, "return_token_type_ids": False}
+    encode = partial(tokenizer, max_length=_PASSAGE_TOKENS[1], return_tensors="pt", **options)
+    table = pd.read_json(shared_folder() / "data/dolly-chat.jsonl", lines=True)
+    table["passage"] = "passage: " + table.prompt + " " + table.response
+    table = table[[len(tokenizer.tokenize(x)) >= _PASSAGE_TOKENS[0] for x in table.passage]]
+    calibration, test = table[: len(table) // 2], table[len(table) // 2 :]
+
+    def top_ten(run: Run) -> list[set[int]]:
+        questions = "query: " + test.prompt.str.split("\n").str[0]
+        queries, passages = (
+            nn.functional.normalize(torch.cat([run(dict(encode([x]))) for x in texts]))
+            for texts in (questions, test.passage)
+        )
+        return [*map(set, (queries @ passages.T).topk(10).indices.tolist())]
+
+    expected = cache(lambda: top_ten(lambda batch: model(**batch)))
+
+    def overlap(run: Run) -> float:
+        return np.mean([*map(len, map(set.intersection, top_ten(run), expected()))]) / 10
+
+    texts = [*calibration.passage]
+    batches = [dict(encode(texts[start : start + 32])) for start in range(0, len(texts), 32)]
+    return Task(model, batches, list, batches[0], "", score=overlap)
 
 
 def tagger() -> Task:

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -21,8 +23,9 @@ def names() -> list[str]:
 
 def run(name: str) -> dict:
     task_name, times, options = STOCK[name]
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:  # or its memory would count as ours
+        stock = apart.submit(_stock, task_name).result()
     task_name, task = load_task(task_name)
-    stock = quantization.by_peer(task_name, task, quantization.stock_for(task))
     if "command" in options:
         return {"stock": stock} | _on_the_command_line(task_name, task, options["command"])
     asked = {"speedup": times * max(stock["speedup"], 1), "methods": "auto"}
@@ -32,6 +35,11 @@ def run(name: str) -> dict:
         "asked": asked["speedup"],
         "pass_seconds": budgets.pass_seconds(task),
     } | figures
+
+
+def _stock(name: str) -> dict:
+    task_name, task = load_task(name)
+    return quantization.by_peer(task_name, task, quantization.stock_for(task))
 
 
 def _on_the_command_line(task_name: str, task: Task, arguments: str) -> dict:

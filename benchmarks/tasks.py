@@ -203,6 +203,7 @@ TASKS: dict[str, Callable[[], Task]] = {
     "GPT-2": gpt2,
     "Reranker": partial(_scored, "reranker"),
     "Reranker, in batches": partial(_scored, "batched_reranker"),
+    "e5-small, in batches": partial(_scored, "retriever"),
     "BERT NER": partial(_scored, "tagger"),
     "DETR": partial(_scored, "detector"),
 }

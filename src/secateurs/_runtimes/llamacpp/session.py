@@ -61,7 +61,8 @@ class GgufModel:
             self.handle = library.llama_model_load_from_file(os.fsencode(file), options)
         if not self.handle:
             raise SecateursError(
-                f"llama-cpp-python {library.__version__} cannot load this model as a GGUF file."
+                f"llama-cpp-python {library.__version__} cannot load this model as a GGUF file. "
+                "It does not know its form, or has too little memory to run it."
             )
         weakref.finalize(self, _freed, "llama_model_free", self.handle)
         self.library, self._vocabulary = library, library.llama_model_get_vocab(self.handle)

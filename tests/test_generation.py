@@ -396,3 +396,17 @@ def test_explore_makes_files_that_generate(timed_by_size, monkeypatch, tmp_path)
     assert reports[0]["divergence"] < reports[-1]["divergence"]
     frontier.pick(speedup=1.5).save(tmp_path)
     assert sec.measure([tmp_path / "model.gguf"], None, target=GGUF)[0].latency_ms > 0
+
+
+def test_a_layer_with_one_huge_input_gets_a_type_whose_kernel_rounds_short_blocks():
+    """llama.cpp rounds the inputs of a K-quant in blocks of 256, and those of others in 32."""
+    model = lm.decoder(width=256)
+    block = model.model.layers[1]
+    with torch.no_grad():
+        block.post_attention_layernorm.weight[0] = 150
+        block.mlp.gate_proj.weight[:, 0] = block.mlp.up_proj.weight[:, 0] = 0
+    report = shrink(model, size_mb=0.85).report.to_dict()
+    types = report["compression"]["weight_types"]
+    is_long = {key: name.endswith(("_K", "_XS")) for key, name in types.items()}
+    assert not any(is_long[f"model.layers.1.mlp.{x}_proj.weight"] for x in ("gate", "up"))
+    assert all(is_long[f"model.layers.0.mlp.{x}_proj.weight"] for x in ("gate", "up"))

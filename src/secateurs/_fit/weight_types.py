@@ -44,6 +44,13 @@ class WeightType:
     codec: Codec | None = None
     # The method that asks for this type, if inputs are rounded to it too. Each row is one block.
     with_activations: str | None = None
+    rounds_inputs: bool = False  # whether its kernel rounds each tile of the inputs to 8 bits
+
+    @property
+    def input_type(self) -> "WeightType | None":
+        if self.rounds_inputs:
+            return WeightType("inputs", 8, tuple(range(-127, 128)), self.tile)
+        return self if self.with_activations else None
 
     def for_rows_of(self, columns: int) -> "WeightType":
         return replace(self, block=columns) if self.with_activations else self
@@ -151,6 +158,14 @@ def to_nearest(matrix: Tensor, kind: WeightType, importance: Tensor) -> Rounded:
         return Rounded.encoded(kind, stored.to(matrix.device))
     scales = fit_scales(matrix, kind, importance)
     return Rounded(kind, kind.codes_of(kind.nearest_levels(in_steps(matrix, kind, scales))), scales)
+
+
+def input_errors(rows: Tensor, kind: WeightType) -> Tensor:
+    """Return what a kernel changes by rounding its inputs. Each block's largest sets the step."""
+    blocks = kind.for_rows_of(rows.shape[-1]).in_blocks(rows)
+    step = blocks.abs().amax(-1, keepdim=True) / kind.levels[-1]
+    rounded = kind.nearest_levels(blocks * inverse(step)).mul_(step)
+    return rounded.sub_(blocks).flatten(-2)[..., : rows.shape[-1]]
 
 
 def in_steps(matrix: Tensor, kind: WeightType, scales: Scales) -> Tensor:

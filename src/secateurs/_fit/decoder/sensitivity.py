@@ -4,7 +4,6 @@ The gradient of a token that is drawn from the model's own distribution gives th
 information. It is passed back one block at a time, from inputs that the forward pass left on disk.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from secateurs._fit.decoder.stack import Context, Stack, linear_layers, watching
 from secateurs._fit.decoder.type_losses import factored, type_losses
 from secateurs._fit.moments import Gram, damped_cholesky, damping_for
 from secateurs._fit.precision import exact_products
-from secateurs._fit.weight_types import WeightType, to_nearest
+from secateurs._fit.weight_types import WeightType, input_errors
 from secateurs._progress import Progress
 
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 24, 256
@@ -43,21 +42,29 @@ class Sensitivity:
 class _Moments:
     """One layer's inputs, each weighted by the gradient at its output, and those gradients."""
 
-    def __init__(self) -> None:
+    def __init__(self, types: Sequence[WeightType]) -> None:
         self._inputs, self.outputs, self.count = Gram(may_keep_rows=False), torch.zeros(()), 0
-        self.rounded_inputs = defaultdict[str, float](float)  # twice the divergence, by type
-
-    def add_rounding(self, kind: WeightType, inputs: Tensor, gradients: Tensor) -> None:
-        """Add what rounding the inputs costs, given the gradients at the inputs."""
-        rows = inputs.flatten(0, -2)
-        rounded = to_nearest(rows, kind.for_rows_of(rows.shape[1]), rows.new_ones(rows.shape[1]))
-        errors = (rounded.values() - rows) * gradients.flatten(0, -2)
-        self.rounded_inputs[kind.name] += float(errors.square().sum())
+        self._input_types = {x.name: x.input_type for x in types}
+        self._rounding = dict.fromkeys(filter(None, self._input_types.values()), 0.0)
 
     def add(self, inputs: Tensor, gradients: Tensor) -> None:
         squares = gradients.flatten(0, -2).square()
         self._inputs.add((inputs.flatten(0, -2) * squares.sum(1, keepdim=True).sqrt())[None])
         self.outputs, self.count = self.outputs + squares.sum(0), self.count + len(squares)
+
+    def add_rounding(self, inputs: Tensor, gradients: Tensor) -> None:
+        """Add what rounding the inputs costs, given the gradients at the inputs."""
+        for kind in self._rounding:
+            moved = torch.linalg.vecdot(input_errors(inputs, kind), gradients)
+            self._rounding[kind] += float(moved.square().sum())
+
+    def with_rounded_inputs(self, losses: dict[str, float], tokens: int) -> dict[str, float]:
+        """Add to each type's loss what its kernel loses by rounding the inputs.
+
+        One huge input ruins its whole block, so at equal bits the blocks' length can decide.
+        """
+        twice = {name: self._rounding[x] if x else 0 for name, x in self._input_types.items()}
+        return {name: loss + twice[name] / (2 * tokens) for name, loss in losses.items()}
 
     def gram(self, tokens: int) -> Tensor:
         """Return H for which an error e in a typical row adds the divergence e H e."""
@@ -86,7 +93,8 @@ def measure_sensitivity(
         def states(number: int) -> list[Tensor]:
             return [hidden[number * len(passages) + n] for n in range(len(passages))]
 
-        gradients, head = _from_the_logits(stack, states(len(stack.blocks)), contexts, found)
+        head = _Moments(types)
+        gradients = _from_the_logits(stack, states(len(stack.blocks)), contexts, found, head)
         backwards = range(len(stack.blocks))[::-1]
         for number in progress.over(backwards, "Measuring each block's sensitivity"):
             with stack.loaded(stack.blocks[number]):
@@ -99,9 +107,13 @@ def measure_sensitivity(
 
 
 def _from_the_logits(
-    stack: Stack, states: list[Tensor], contexts: Spool[Context], found: Sensitivity
-) -> tuple[list[Tensor], _Moments]:
-    gradients, moments, seen, total = list[Tensor](), _Moments(), list[Tensor](), torch.zeros(())
+    stack: Stack,
+    states: list[Tensor],
+    contexts: Spool[Context],
+    found: Sensitivity,
+    moments: _Moments,
+) -> list[Tensor]:
+    gradients, seen, total = list[Tensor](), list[Tensor](), torch.zeros(())
     for state, context in zip(states, contexts, strict=True):
         with torch.enable_grad(), watching({"": stack.head}, lambda _, x, y: seen.append(x)):
             logits = stack.after_blocks(state := state.detach().requires_grad_(), context)
@@ -110,10 +122,12 @@ def _from_the_logits(
         is_passed = pull.cumsum(1) < torch.rand(len(pull), 1).to(pull)
         drawn = is_passed.sum(1).clamp(max=pull.shape[1] - 1)
         pull[torch.arange(len(pull)), drawn] -= 1
-        gradients += torch.autograd.grad(logits, state, pull)
-        moments.add(seen.pop().detach(), pull)
+        at_the_state, at_the_head = torch.autograd.grad(logits, [state, seen[-1]], pull)
+        gradients.append(at_the_state)
+        moments.add(inputs := seen.pop().detach(), pull)
+        moments.add_rounding(inputs, at_the_head)
     found.probabilities = total.cpu() / moments.count
-    return gradients, moments
+    return gradients
 
 
 def _through_block(
@@ -127,7 +141,8 @@ def _through_block(
 ) -> tuple[list[Tensor], dict[str, _Moments]]:
     block, earlier, removal = stack.blocks[number], [], 0.0
     layers = {name: linear_layers(block)[name] for name in stack.shapes[number].inputs}
-    moments, seen = {name: _Moments() for name in layers}, dict[str, tuple[Tensor, Tensor]]()
+    moments, rounds = {name: _Moments(types) for name in layers}, any(x.input_type for x in types)
+    seen: dict[str, tuple[Tensor, Tensor]] = {}
 
     def keep(name: str, inputs: Tensor, output: Tensor) -> None:
         seen[name] = inputs.detach(), output.requires_grad_()
@@ -140,8 +155,8 @@ def _through_block(
         )
         for name, each in zip(layers, inner, strict=True):
             moments[name].add(seen[name][0], each)
-            for kind in (x for x in types if x.with_activations and each.numel()):
-                moments[name].add_rounding(kind, seen[name][0], each @ matrix_of(layers[name]))
+            if rounds and each.numel():
+                moments[name].add_rounding(seen[name][0], each @ matrix_of(layers[name]))
         removal += float((gradient * (output - state).detach()).sum(-1).square().sum())
         earlier.append(outer)
     found.removal_losses[number] = removal / (2 * sum(each.shape[1] for each in states))
@@ -164,9 +179,7 @@ def _add_block(
         factor = factored(gram, damping_for(len(gram), own.count))
         rows = own.outputs / own.outputs.sum().clamp_min(1e-30)
         losses = type_losses(matrix, rows, factor, types, _SAMPLED_ROWS)
-        for kind, twice in own.rounded_inputs.items():
-            losses[kind] += twice / (2 * tokens)
-        found.losses[stack.key(number, name)] = losses
+        found.losses[stack.key(number, name)] = own.with_rounded_inputs(losses, tokens)
         if width_step and shape.producers and name == shape.last:
             curve = _width_curve(matrix * rows.sqrt()[:, None], factor, width_step)
             found.orders[number], found.width_losses[number] = curve
@@ -194,6 +207,7 @@ def _add_tables(
         with exact_products():
             factor = factored(grams[key], damping_for(width, len(ids)))
             found.losses[key] = type_losses(matrix, rows.to(matrix), factor, types, _SAMPLED_TOKENS)
+    found.losses[output] = head.with_rounded_inputs(found.losses[output], len(ids))
     found.table_grams = {key: each.cpu() for key, each in grams.items()}
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ def _signed(bits: int) -> tuple[int, ...]:
 
 
 F16 = WeightType("F16", 16)
-TYPES = (
+_TYPES = (
     *(WeightType(x, bits, superblock=256, codec=GgmlCodec(x)) for x, bits in _CODEBOOKS.items()),
     WeightType("Q2_K", 2.625, tuple(range(4)), 16, "free", 256, (0, 15)),
     WeightType("Q3_K", 3.4375, _signed(3), 16, "none", 256, (-32, 31)),
@@ -42,6 +43,7 @@ TYPES = (
     # Without -128, which some kernels cannot negate.
     WeightType("Q8_0", 8.5, _signed(8)[1:], 32),
 )
+TYPES = tuple(replace(each, rounds_inputs=True) for each in _TYPES)
 
 
 def stored_size(kind: str, count: int) -> int:

@@ -2,6 +2,8 @@
 
 import sys
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -40,13 +42,12 @@ def speedup(original_file, small_file, feed: dict) -> float:
     original, small = session(original_file, small_file), session(small_file)
 
     def seconds(model) -> float:
-        """Return the median call of a plain loop, after as many calls that do not count."""
-        times = []
-        for _ in range(2 * _CALLS):
-            start = time.perf_counter()
-            model.run(None, feed)
-            times.append(time.perf_counter() - start)
-        return float(np.median(times[_CALLS:]))
+        """Return the median call of a plain loop, after calls that do not count."""
+        run, end = partial(model.run, None, feed), time.perf_counter() + _SECONDS
+        for _ in range(_CALLS):
+            if time.perf_counter() < end:  # A slow model settles at once.
+                run()
+        return float(np.median(timeit.repeat(run, number=1, repeat=_CALLS)))
 
     ratios, end = [], time.perf_counter() + _SECONDS
     while not ratios or time.perf_counter() < end:

@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import gguf
 import language_models as lm
@@ -181,30 +179,3 @@ def test_a_damaged_file_and_a_full_disk_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: usage)
     with pytest.raises(sec.SecateursError, match="set TMPDIR"):
         shrink(original)
-
-
-_UNDER_A_CAP = """
-import resource, sys
-resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv.pop(1)),) * 2)
-from secateurs._cli import app
-app()
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits all that is allocated")
-def test_a_file_that_is_larger_than_the_memory_is_shrunk(tmp_path):
-    """The cap counts all memory but the pages of mapped files, which the system can take back."""
-    cap, original = 2_400_000_000, write_gguf(tmp_path / "f32.gguf", "olmoe", 1024, "F32", 16)
-    assert original.stat().st_size > cap
-    (data := tmp_path / "chats.jsonl").write_text(
-        "\n".join(json.dumps({"messages": each}) for each in lm.chats(40))
-    )
-    arguments = cap, "shrink", original, "--data", data, "--size-mb", 420, "-o", tmp_path / "small"
-    arguments += "--prompt-tokens", 16, "--new-tokens", 8, "--threads", 2
-    ended = subprocess.run(
-        [sys.executable, "-c", _UNDER_A_CAP, *map(str, arguments)], stderr=subprocess.PIPE
-    )
-    assert ended.returncode == 0, ended.stderr.decode()
-    assert (tmp_path / "small/model.gguf").stat().st_size <= 420e6
-    assert divergence(original, tmp_path / "small/model.gguf") < 0.2

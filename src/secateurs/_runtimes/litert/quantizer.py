@@ -28,6 +28,7 @@ from secateurs._runtimes.protocol import Quantization
 class LiteRtQuantizer(OnnxQuantizer):
     """Convolutions get static ranges, and matrix products a dynamic one for each row."""
 
+    fuses_attention = False
     costly_gates = frozenset({"Sigmoid", "HardSigmoid"})
 
     def _read(self) -> ir.Model:

@@ -1,7 +1,6 @@
 """The ONNX package's own tests of its operators, run through the module that stands for a file."""
 
 import random
-import re
 import warnings
 
 import numpy as np
@@ -15,8 +14,8 @@ from secateurs._data.calls import as_call
 from secateurs._graph.onnx.graph import as_module
 
 QUANTIZED = ("Quantize", "Dequantize", "QLinear", "Integer")
-# A Scan of opset 8, and one inside an If whose shapes follow from constants outside of it.
-STILL_FAILING = re.compile(r"test_scan_sum|test_linear_attention_\w+_expanded")
+# ONNX's own converter drops the batch axis of a Scan of opset 8.
+STILL_FAILING = {"test_scan_sum"}
 
 
 def is_plain(values):
@@ -67,4 +66,4 @@ def test_every_operator_on_numbers_passes_where_onnx_runtime_does(share, tmp_pat
                 differences[case.name] = difference(case, file)
     assert len(differences) > 500 * share
     failed = {name for name, each in differences.items() if each}
-    assert failed == {*filter(STILL_FAILING.fullmatch, differences)}
+    assert failed == STILL_FAILING & differences.keys()

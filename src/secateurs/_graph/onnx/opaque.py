@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -13,6 +14,10 @@ from torch import Tensor
 from secateurs._data.calls import as_array
 from secateurs._graph.onnx.foreign import DOMAIN
 from secateurs._graph.onnx.protos import inputs_of, rename_values, replace_all
+
+_MOST_AXES = 8
+# Of an input as a session is opened: its type, and perhaps its shape and its values.
+_Known = tuple[int, tuple[int, ...] | None, tuple[int, ...]]
 
 
 def packed(node: NodeProto, opsets: dict[str, int]) -> str:
@@ -27,15 +32,27 @@ def packed(node: NodeProto, opsets: dict[str, int]) -> str:
     return helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString().hex()
 
 
+def _known(array: np.ndarray, knows_shapes: bool) -> _Known:
+    """Shapes inside a subgraph may follow from a condition or from a list of sizes."""
+    dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+    if not knows_shapes:
+        return dtype, None, ()
+    sets_shapes = array.dtype in (np.bool_, np.int64) and array.size <= _MOST_AXES
+    return dtype, array.shape, (*array.flatten().tolist(),) if sets_shapes else ()
+
+
 @lru_cache(256)
 def _session(
-    content: str, types: tuple[int, ...], shapes: tuple[Any, ...]
+    content: str, known: tuple[_Known, ...]
 ) -> tuple[onnxruntime.InferenceSession, list[str]]:
     model = onnx.load_from_string(bytes.fromhex(content))
-    names = [each.name for each in model.graph.input]
-    declared = dict(zip(names, zip(types, shapes, strict=True), strict=True))
-    inputs = [helper.make_tensor_value_info(name, *each) for name, each in declared.items()]
-    replace_all(model.graph.input, inputs)
+    names, graph = [each.name for each in model.graph.input], model.graph
+    del graph.input[:]
+    for name, (dtype, shape, values) in dict(zip(names, known, strict=True)).items():
+        if values and shape is not None:
+            graph.initializer.append(helper.make_tensor(name, dtype, shape, values))
+        else:
+            graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     providers = ["CPUExecutionProvider"]
@@ -46,17 +63,17 @@ def _session(
 def _run(inputs: Sequence[Tensor], content: str) -> list[Tensor]:
     """Run the node as one torch operator, so that it is recorded and its channels are pinned."""
     arrays = [*map(as_array, inputs)]
-    types = tuple(helper.np_dtype_to_tensor_dtype(x.dtype) for x in arrays)
 
-    def run(*shapes: tuple[int, ...] | None) -> list[Tensor]:
-        session, names = _session(content, types, shapes)
-        outputs = session.run(None, dict(zip(names, arrays, strict=True)))
+    def run(knows_shapes: bool) -> list[Tensor]:
+        session, names = _session(content, tuple(_known(x, knows_shapes) for x in arrays))
+        feed = dict(zip(names, arrays, strict=True))
+        outputs = session.run(None, {x.name: feed[x.name] for x in session.get_inputs()})
         return [torch.tensor(each.view(each.dtype.name)) for each in outputs]  # not "ulonglong"
 
     try:
-        return run(*[None] * len(arrays))
+        return run(knows_shapes=False)
     except Exception:  # Scan, and operators that are defined as functions, need known shapes.
-        return run(*(each.shape for each in arrays))
+        return run(knows_shapes=True)
 
 
 def _keep_shapes(ctx: Any, inputs: Any, output: Any) -> None:

@@ -137,6 +137,8 @@ class _Forward:
     def _count_after(self, x: Tensor) -> int:
         protected, counts = self._reduction.protected, self._reduction.counts
         before, after = (each - protected for each in counts[self._number :][:2])
+        if before == after:  # An exporter could not tell that the formula changes nothing.
+            return x.shape[1]
         return protected + ((x.shape[1] - protected) * after + before - 1) // before
 
 

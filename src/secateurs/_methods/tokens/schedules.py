@@ -9,9 +9,11 @@ _LEAST_SHARE = 0.04  # of the tokens
 def schedule(tokens: int, leading: int, blocks: int, share: float, delay: float) -> tuple[int, ...]:
     """Return the count before each block that leaves this share of the work, if any does.
 
-    A higher `delay` moves the merges towards the later blocks.
+    A higher `delay` moves the merges towards the later blocks. Only every other block merges, which
+    loses no more than merging in all, and pays half as often for comparing the tokens.
     """
     others, depths = tokens - leading, (np.arange(blocks) / max(blocks - 1, 1)) ** delay
+    depths[1:-1:2] = depths[2::2] = (depths[1:-1:2] + depths[2::2]) / 2
 
     def counts(rate: float) -> tuple[int, ...]:
         # The decline flattens as tokens get scarce, where a straight one would reach none.

@@ -104,6 +104,8 @@ class ReductionMethod(Method):
             raise
         except Exception:  # The user's code may refuse an example in any way.
             return math.inf
+        finally:
+            torch.clear_autocast_cache()  # which holds this copy's weights in bfloat16
         return math.inf if math.isnan(loss) else loss
 
 

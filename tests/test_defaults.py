@@ -9,6 +9,8 @@ import pytest
 import torch
 from machines import Machine
 from nets import mlp, same_weights, shrink
+from PIL import Image
+from torch import nn
 from users import run
 
 import secateurs as sec
@@ -84,3 +86,19 @@ def test_the_command_saves_a_ruined_result_and_exits_with_3(tmp_path):
     assert ruined.exit_code == 3 and "lost too much" in ruined.stderr
     assert json.loads((tmp_path / "a/report.json").read_text())["ruinous"]
     assert run(f"{command} --max-drop 0.9 -o {tmp_path}/b").exit_code == 0
+
+
+def test_without_a_budget_only_the_photographs_that_are_needed_are_decoded(tmp_path, monkeypatch):
+    (photos := tmp_path / "photos").mkdir()
+    for number, pixels in enumerate(torch.randint(256, (1000, 16, 16, 3), dtype=torch.uint8)):
+        Image.fromarray(pixels.numpy()).save(photos / f"{number}.png")
+    opened, open_image = set(), Image.open
+    monkeypatch.setattr(Image, "open", lambda file: opened.add(file) or open_image(file))
+    assert run(f"shrink test_defaults:cnn --data {photos} -o {tmp_path}/a").exit_code == 0
+    report = json.loads((tmp_path / "a/report.json").read_text())
+    assert (report["calibration_examples"], report["examples"]) == (384, 200)
+    assert 584 <= len(opened) < 650
+
+
+def cnn():
+    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3), nn.Flatten())

@@ -17,7 +17,8 @@ from secateurs._api import memory
 from secateurs._api.analysed import analyse_inputs
 from secateurs._data.batches import Batch, rebatched
 from secateurs._data.calls import Call
-from secateurs._data.isolation import freeing_copies, isolated, without_collection
+from secateurs._data.heap import without_collection
+from secateurs._data.isolation import freeing_copies, isolated
 from secateurs._data.spool import Spool
 from secateurs._methods.repair import calibration_of
 from secateurs._runtimes.onnxruntime.runtime import OnnxRuntime
@@ -141,12 +142,12 @@ def test_a_job_that_exceeds_its_container_is_refused(
 @pytest.mark.parametrize(("width", "is_freed"), [(3000, True), (30, False)])
 def test_copies_of_a_large_model_do_not_wait_for_the_collector(width, is_freed):
     with without_collection():
-        cycle = torch.nn.Identity()
-        cycle.itself, watched = [cycle], weakref.ref(cycle)
-        del cycle
-        assert watched() is not None
         with freeing_copies(torch.nn.Linear(width, width)):
-            assert (watched() is None) == is_freed
+            cycle = torch.nn.Identity()
+            cycle.itself, watched = [cycle], weakref.ref(cycle)
+            del cycle
+            assert watched() is not None
+        assert (watched() is None) == is_freed
 
 
 def test_the_quantizer_holds_no_copy_of_a_table():

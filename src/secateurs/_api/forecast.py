@@ -15,11 +15,12 @@ from secateurs._fit.precision import fast_products
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.onnx.graph import OnnxGraph
 from secateurs._graph.trace.sites import Site
+from secateurs._methods.baseline import examples_for_8_bits
 
 # Of an export with its check: a fixed part, and parts for each operator and each byte.
 _EXPORT = 0.8, 0.016, 1.5e-8
 _COMPILER = 20, 0.1  # seconds in all, and for each operator
-_TIMING = 2.5, 5e-8  # a fixed part, and one for each byte, since the models are opened often
+_TIMING = 2.5, 1e-8  # a fixed part, and one for each byte, since the models are opened often
 _EACH_OPERATOR = 1.5e-4  # that Python spends on one operator of one batch, in a repair
 _MATRIX = 384
 
@@ -58,7 +59,7 @@ class Forecast:
 
     def quantization(self, examples: int) -> float:
         """Calibrating a quantizer, and rounding the weights."""
-        count = min(examples, max(32, 4096 * self.analysis.call.size / self._typical_rows))
+        count = min(examples, examples_for_8_bits(self.analysis))
         return (self._collecting(count) + 1.5 * self.rewrite) * self.exports
 
     def statistics(self, examples: int) -> float:
@@ -91,11 +92,6 @@ class Forecast:
         return site.rows / self.analysis.call.size * examples
 
     @property
-    def _typical_rows(self) -> int:
-        rows = sorted(max(site.rows, 1) for site in self._sites) or [1]
-        return rows[len(rows) // 2]
-
-    @property
     def _sites(self) -> list[Site]:
         return [sites[0] for sites in self.analysis.layers.values()]
 
@@ -118,7 +114,7 @@ def forecast(analysis: Analysis, calibration: Calibration, exports: bool) -> For
 
 def _least_seconds(run: Callable[[], object], device: torch.device) -> float:
     times: list[float] = []
-    while len(times) < 3 and sum(times) < 2:
+    while len(times) < 2 and sum(times) < 2:  # The first run may compile kernels.
         start = time.perf_counter()
         run()
         if device.type == "cuda":

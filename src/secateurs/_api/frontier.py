@@ -6,7 +6,7 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from scipy.stats import norm
+from scipy.special import ndtri
 
 from secateurs._audit.metrics.paired import Paired, verdict
 from secateurs._errors import BudgetError, SecateursError
@@ -161,7 +161,7 @@ def _drop(figures: Figures) -> float:
 def _allowing_for_luck(figures: Figures, count: int) -> float:
     """Add the expected largest of `count` standard errors, by Blom's approximation."""
     drop, interval = _drop(figures), figures.drop_interval
-    errors = float(norm.ppf((count - 0.375) / (count + 0.25)) / norm.ppf(0.975))
+    errors = float(ndtri((count - 0.375) / (count + 0.25)) / ndtri(0.975))
     counted = drop + errors * max(interval[1] - drop, 0) if interval else drop
     if figures.expected_drop is None or not figures.expected_drop_interval or math.isinf(drop):
         return counted

@@ -48,7 +48,6 @@ from secateurs._store.workdir import Workdir, writable_folder
 from secateurs._train.coordinator import Coordinator
 from secateurs._train.rendezvous import join_processes, process_count
 
-_TOKENS_FOR_THE_REST = 4096  # The other stages take about as long as rounding on so many tokens.
 _ENCODER_RUNS = 6  # for each passage, with the cross-attention that reads its outputs
 # The rounded weights, a draft, the finished file and the float module, beside the float file.
 _BYTES_EACH_WEIGHT = 7
@@ -89,7 +88,7 @@ class GeneratorJob:
         start = progress.clock.elapsed
         self._stack.enter(passages[0])
         encoder = _ENCODER_RUNS * (progress.clock.elapsed - start) * has_encoder(self._model)
-        self._pace = self._texts.pace(_TOKENS_FOR_THE_REST, encoder)
+        self._pace = self._texts.pace(encoder)
         is_shared = len(passages) >= process_count()
         group = join_processes(self._model, self._job()) if is_shared else ProcessGroup()
         folder = writable_folder(self.options.workdir)

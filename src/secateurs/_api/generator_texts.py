@@ -28,6 +28,8 @@ from secateurs._search.budget import TIME, WholeFrontier
 from secateurs._search.pace import Pace, Work
 
 _TOKENS_FOR_LOSS = 512
+# The sensitivities with the timings, and the report, take as long as rounding on so many tokens.
+_TOKENS_FOR_THE_SEARCH, _TOKENS_FOR_THE_REPORT = 16384, 4096
 
 _Files = GeneratorArtifact | StoredArtifact
 
@@ -94,23 +96,15 @@ class GeneratorTexts:
         self.for_loss = take(iter(self.split.validation), _TOKENS_FOR_LOSS)
         self.settings = self.split.held_out, self._metric, options.show_examples
 
-    def pace(self, further_tokens: int, each_passage: float = 0) -> Pace:
-        """Estimate the time. The other stages take as long as rounding on `further_tokens`.
-
-        `each_passage` is the seconds that an encoder adds for each.
-        """
-        each_token, progress = (
-            generation_data.seconds_each_token(self._parameters),
-            self._options.progress,
-        )
-        rounding, rest = (
-            each_token * x for x in (token_count(self.split.calibration), further_tokens)
-        )
-        rounding += each_passage * len(self.split.calibration)
-        rest += each_passage * len(self.split.held_out)
-        whole = progress.clock.elapsed + rounding + rest
+    def pace(self, each_passage: float = 0) -> Pace:
+        """Estimate the time. `each_passage` is the seconds that an encoder adds for each."""
+        each_token = generation_data.seconds_each_token(self._parameters)
+        calibration, progress = self.split.calibration, self._options.progress
+        rounding = each_token * token_count(calibration) + each_passage * len(calibration)
+        report = each_token * _TOKENS_FOR_THE_REPORT + each_passage * len(self.split.held_out)
+        whole = progress.clock.elapsed + each_token * _TOKENS_FOR_THE_SEARCH + rounding + report
         progress.tell(f"Estimated time: about {in_words(whole)} for a result.")
-        return Pace({Work.REPAIRED: rounding, Work.REPORT: rest / 2}, progress.clock)
+        return Pace({Work.REPAIRED: rounding, Work.REPORT: report}, progress.clock)
 
     def drop(self, scored: Scorer, original: _Files, candidate: _Files) -> Drop:
         """`scored` is the original too, in the form that predicts the texts most exactly."""

@@ -36,7 +36,6 @@ from secateurs._store.workdir import Workdir, writable_folder
 from secateurs._train.coordinator import Coordinator
 from secateurs._train.rendezvous import process_count
 
-_TOKENS_FOR_THE_REST = 16384  # Finding the sensitivities takes about as long as the rest does.
 _BYTES_EACH_WEIGHT, _WAITING_ROWS = 4, 2560  # the rounded weights and two files; the inputs
 
 
@@ -79,7 +78,7 @@ class StoredJob:
         return fingerprint([*self._job(), *self._texts.settings])
 
     def start(self, report_examples: int | None = None) -> Coordinator:
-        self._pace = self._texts.pace(_TOKENS_FOR_THE_REST)
+        self._pace = self._texts.pace()
         return Coordinator(ProcessGroup(), self._original.model, self._original.call, {})
 
     def trials(self) -> Trials:

@@ -22,6 +22,7 @@ _FEWEST_FOR_REPORT = 128
 _FOR_CUT, _FOR_REPORT = 0.75, 0.25  # shares of the time that is left after the original's build
 # Of `explore`: the results and the repairs to leave time for, and its usual number of results.
 _PLANNED_RESULTS, _PLANNED_REPAIRS, _USUAL_RESULTS = 6, 3, 10
+_FEWEST_DRAFTS, _USUAL_DRAFTS = 2, 6
 _OPTIMISM = 0.6  # A job is refused only if even this share of its forecast does not fit.
 _TRAINING_STEP = 4 * 32  # in forward passes of one example
 
@@ -49,8 +50,8 @@ class TimePlan:
 
     @property
     def setup(self) -> float:
-        """Building and timing the original."""
-        return self.forecast.first_build + self.forecast.timing
+        """Building the original, which is timed alone if no precision is timed beside it."""
+        return self.forecast.first_build + self.forecast.timing * (not self.quantizes)
 
     def seconds(self) -> dict[Work, float]:
         known, examples = self.forecast, self.examples
@@ -68,23 +69,27 @@ class TimePlan:
             Work.REPORT: 1 + known.rewrite / 2 + 1.7 * self.report_examples * known.example,
         }
 
-    def routes(self, repairs: int = 1) -> dict[str, float]:
+    def routes(self, repairs: int = 1, drafts: int = _FEWEST_DRAFTS) -> dict[str, float]:
         """Return the seconds from here to the end, by the kind of change that is needed."""
         each, known, routes = self.seconds(), self.forecast, {}
         start = self.setup + each[Work.REPORT]
         if self.quantizes:
             start += known.quantization(self.examples) + each[Work.QUANTIZED]
             routes["if quantizing is enough"] = start
+        if self.options.budget.is_empty:
+            return routes
+        drafting = drafts * each[Work.DRAFT]
         if any(each.reduces_input for each in self.methods):
             start += 4 * min(self.validated, 48) * known.example
-            routes["on fewer pixels or tokens"] = start + 2 * each[Work.DRAFT] + each[Work.REDUCED]
+            routes["on fewer pixels or tokens"] = start + drafting + each[Work.REDUCED]
         if any(each.repairs for each in self.methods):
-            cut = each[Work.STATISTICS] + 2 * each[Work.DRAFT] + repairs * each[Work.REPAIRED]
+            cut = each[Work.STATISTICS] + drafting + repairs * each[Work.REPAIRED]
             routes["if weights are cut and repaired"] = start + cut
         return routes
 
     def in_words(self, clock: Clock, fits_blocks: bool) -> str:
-        routes = {how: in_words(clock.elapsed + each) for how, each in self.routes().items()}
+        usual = self.routes(drafts=_USUAL_DRAFTS)
+        routes = {how: in_words(clock.elapsed + each) for how, each in usual.items()}
         if self.explores:
             first, each = clock.elapsed + min(self.routes().values()), self.seconds()
             is_quick = any(x.reduces_input for x in self.methods) or not any(
@@ -119,7 +124,8 @@ class TimePlan:
                 report_examples=min(plan.report_examples, max(int(affordable), _FEWEST_FOR_REPORT)),
             )
         smallest = replace(plan, examples=min(plan.examples, _FEWEST_EXAMPLES))
-        drafts = 2 * smallest.seconds()[Work.DRAFT] * (not self.quantizes)  # which can be left out
+        # Drafts can be left out.
+        drafts = _FEWEST_DRAFTS * smallest.seconds()[Work.DRAFT] * (not self.quantizes)
         first = min(smallest.routes().values()) - drafts
         if clock.elapsed + _OPTIMISM * first > 1.1 * clock.limit:
             raise SecateursError(

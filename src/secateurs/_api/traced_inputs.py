@@ -25,6 +25,7 @@ from secateurs._data.sources import is_shuffled, open_source
 from secateurs._data.spool import Spool
 from secateurs._errors import SecateursError, option_name
 from secateurs._fit.calibration import Calibration
+from secateurs._fit.repair.refit import VALIDATE_EVERY
 from secateurs._graph.analysis import Analysis, analyse
 from secateurs._graph.experts import with_experts
 from secateurs._graph.onnx.graph import OnnxGraph
@@ -33,15 +34,20 @@ from secateurs._inputs.examples.batches import data_notes
 from secateurs._inputs.for_task import hold_out_for_task, prepare_for_task
 from secateurs._inputs.held_out_groups import halve_by_group
 from secateurs._inputs.user_data import UserData, split_for_metric
-from secateurs._methods.repair import calibration_of
+from secateurs._methods.baseline import examples_for_8_bits
+from secateurs._methods.repair import MOST_VALIDATION_EXAMPLES, calibration_of
 from secateurs._runtimes.registry import open_file
 from secateurs._runtimes.target import require_no_prompt
 from secateurs._search.budget import Budget
 from secateurs._store.plan_file import attached
 
+# Without a budget, the losses of a few precisions are compared with one limit, and not with each
+# other's, so a rougher measure makes the same choice.
+_VALIDATED_WITHOUT_BUDGET = 48
+
 
 def read_inputs(
-    model: nn.Module, data: Any, options: Options, extensions: Extensions
+    model: nn.Module, data: Any, options: Options, extensions: Extensions, prunes: bool
 ) -> tuple[Analysis, Calibration, HeldOut]:
     given, budget, progress = UserData(data, options.eval_data), options.budget, options.progress
     metric, most, seed = options.metric, options.max_examples, options.seed
@@ -69,10 +75,11 @@ def read_inputs(
     )
     source, evaluation = source.on(device), evaluation and evaluation.on(device)
 
-    progress.say("Finding the coupled channels")
+    progress.say("Finding the coupled channels" if prunes else "Recording the model")
     with freeing_copies(read.model):
-        analysis = analyse(read.model, source.example.call.fresh(), options.protect, model)
-    if not (options.training.criterion or options.training.has_gates):  # which rank no experts
+        analysis = analyse(read.model, source.example.call.fresh(), options.protect, model, prunes)
+    # Criteria and gates rank no experts.
+    if prunes and not (options.training.criterion or options.training.has_gates):
         analysis = with_experts(analysis)
     analysis, _ = linked_groups(with_size_fields(analysis, options.uniform))
     peak = require_memory(analysis, batch_size := batch_size_for(analysis))
@@ -82,7 +89,11 @@ def read_inputs(
     source = replace(extensions.keep_for_training(source), most_values=input_values_for(analysis))
     evaluation = evaluation and replace(evaluation, most_values=source.most_values)
     wanted = examples_for_groups(subgroups)
-    sample = draw_sample(source, most, evaluation is None, batch_size, seed, wanted)
+    validated, needed = MOST_VALIDATION_EXAMPLES, most
+    if budget.is_empty:
+        validated = _VALIDATED_WITHOUT_BUDGET
+        needed = max(VALIDATE_EVERY * validated, examples_for_8_bits(analysis))
+    sample = draw_sample(source, most, evaluation is None, batch_size, seed, wanted, needed)
     notes = [*dict.fromkeys((*data_notes(data), *data_notes(options.eval_data))), *given.notes]
     if sample.stopped_early:
         notes.append(
@@ -119,7 +130,7 @@ def read_inputs(
         subgroups,
         given.calibration if given.evaluation is None else given.evaluation,
     )
-    calibration = calibration_of(sample.calibration, source.divisible, batch_size)
+    calibration = calibration_of(sample.calibration, source.divisible, batch_size, validated)
     return analysis, calibration, _split_for_max_drop(held_out, budget, source.divisible)
 
 

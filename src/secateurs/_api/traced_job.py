@@ -22,6 +22,7 @@ from secateurs._data.spool import Spool
 from secateurs._errors import no_data
 from secateurs._graph.surgery.token_tables import KeptVocabulary
 from secateurs._methods.baseline import Baseline, build_original
+from secateurs._methods.channels.method import Channels
 from secateurs._methods.costs.latency_floor import warn_of_latency_floor
 from secateurs._methods.quantize import Int4
 from secateurs._methods.registry import MethodRequest, applicable
@@ -67,7 +68,7 @@ class TracedJob:
         if data is None:
             raise no_data()
         self._extensions = Extensions(model, options)
-        inputs = read_inputs(model, data, options, self._extensions)
+        inputs = read_inputs(model, data, options, self._extensions, Channels in selected)
         self._analysis, self._calibration, self._held_out = inputs
         self._methods = applicable(selected, self._analysis, names)
         if Vocabulary in selected:

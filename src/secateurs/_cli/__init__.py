@@ -1,5 +1,7 @@
 """The `secateurs` program. Torch is imported only once a command runs."""
 
+import atexit
+import gc
 import time
 from importlib import import_module
 
@@ -8,6 +10,7 @@ from typer import Typer
 from secateurs._cli import arguments
 from secateurs._cli.console import CommandOutput, run_and_exit
 from secateurs._cli.settings import require_valid
+from secateurs._data.heap import without_collection
 from secateurs._errors import command_line_flags
 
 app = Typer(
@@ -35,10 +38,13 @@ for _name, _arguments in _COMMANDS.items():
 def _run(given: arguments.Arguments) -> None:
     """Hand the parsed arguments to the module in `commands` that has the command's name."""
     given.context.meta["started"] = time.monotonic()
+    atexit.register(gc.freeze)  # or Python spends a second or two on collecting as it exits
 
     def command() -> CommandOutput:
         require_valid(given)
-        return import_module(f"secateurs._cli.commands.{given.context.command.name}").run(given)
+        with without_collection():
+            module = import_module(f"secateurs._cli.commands.{given.context.command.name}")
+        return module.run(given)
 
     with command_line_flags(given.flags()):
         run_and_exit(command, getattr(given, "json", False))

@@ -1,7 +1,10 @@
-"""Giving freed memory back to the system."""
+"""Choosing when memory is collected, and giving it back to the system."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
@@ -22,6 +25,18 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
         _held = _resident()
     _held = min(_held, _resident())
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Put off Python's garbage collection, which scans new imports and graphs many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _resident() -> int:

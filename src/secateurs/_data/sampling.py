@@ -41,9 +41,18 @@ def held_out_count(count: int, most: int, wanted: int = 0) -> int:
 
 
 def draw_sample(
-    source: Source, most: int, hold_out: bool, batch_size: int, seed: int, wanted: int = 0
+    source: Source,
+    most: int,
+    hold_out: bool,
+    batch_size: int,
+    seed: int,
+    wanted: int = 0,
+    needed: int = sys.maxsize,
 ) -> Sample:
-    """Draw at most `most` calibration examples and, if `hold_out`, others for the report."""
+    """Draw at most `most` calibration examples and, if `hold_out`, others for the report.
+
+    If fewer are `needed`, the rest are not read. That does not change which are held out.
+    """
     random = np.random.default_rng(seed)
     most_held = max(most, _LEAST_HELD_OUT, wanted) if hold_out else 0
     stopped_early = False
@@ -71,7 +80,9 @@ def draw_sample(
             pieces = source.fetch(np.flatnonzero((low <= keys) & (keys < high)))
         return _spooled(source.regrouped(pieces, batch_size))
 
-    sample = Sample(between(0, first_end), between(first_end, second_end), stopped_early)
+    is_thinned = source.divisible and needed < min(most, count - held)
+    calibration = between(0, ordered[needed] if is_thinned else first_end)
+    sample = Sample(calibration, between(first_end, second_end), stopped_early)
     return _with_repeats_apart(sample, source, most, batch_size, random) if held else sample
 
 

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -47,6 +48,7 @@ class Source:
     fetch: Callable[[np.ndarray], Iterator[Batch]] | None = None
     may_be_endless: bool = False
     most_values: float = math.inf  # in the inputs of a regrouped batch
+    decodes: bool = False  # whether each fetch reads a file again, which is too slow for training
 
     def regrouped(self, pieces: Iterable[Batch], size: int) -> Iterable[Batch]:
         return rebatched(pieces, size, self.most_values) if self.divisible else pieces
@@ -58,6 +60,17 @@ class Source:
             return replace(batch, call=on_device(batch.call, device))
 
         return replace(self, example=move(self.example), stream=map(move, self.stream))
+
+
+@runtime_checkable
+class _ExampleFile(Protocol):
+    """An iterable of batches that can also decode only some of its examples."""
+
+    @property
+    def count(self) -> int | None:
+        """The number of examples, if it is known without decoding them."""
+
+    def fetch(self, index: np.ndarray) -> Fetched: ...
 
 
 def open_source(data: Any, read: Reader, name: str) -> Source:
@@ -82,7 +95,11 @@ def open_source(data: Any, read: Reader, name: str) -> Source:
             f"{name} must be a Dataset, an iterable of batches, a tensor or array of examples, "
             f"or a tuple (examples, labels), but got {type(data).__name__}."
         )
-    return _streamed(data, read, name, not isinstance(data, Sized))
+    source = _streamed(data, read, name, not isinstance(data, Sized))
+    if source.divisible and isinstance(data, _ExampleFile) and data.count:
+        fetch = partial(_fetch, data.fetch, read)
+        return replace(source, count=data.count, fetch=fetch, decodes=True)
+    return source
 
 
 def joined(sources: list[Source]) -> Source:
@@ -139,16 +156,20 @@ def _table(data: Any, read: Reader, name: str) -> Source:
     return _indexed(lengths[0] if lengths else 0, fetch, read, name)
 
 
+def _fetch(
+    fetch_raw: Callable[[np.ndarray], Fetched], read: Reader, index: np.ndarray
+) -> Iterator[Batch]:
+    for rows, raw in fetch_raw(index):
+        batch = read(raw)
+        # `unpack` may make several rows of one example.
+        places = np.arange(batch.size) * len(rows) // max(batch.size, 1)
+        yield from _fitted(replace(batch, index=torch.from_numpy(rows[places])), read)
+
+
 def _indexed(
     count: int, fetch_raw: Callable[[np.ndarray], Fetched], read: Reader, name: str
 ) -> Source:
-    def fetch(index: np.ndarray) -> Iterator[Batch]:
-        for rows, raw in fetch_raw(index):
-            batch = read(raw)
-            # `unpack` may make several rows of one example.
-            places = np.arange(batch.size) * len(rows) // max(batch.size, 1)
-            yield from _fitted(replace(batch, index=torch.from_numpy(rows[places])), read)
-
+    fetch = partial(_fetch, fetch_raw, read)
     if count == 0:
         raise _empty_error(name)
     first = list(fetch(np.arange(min(count, 2))))

@@ -18,6 +18,11 @@ def is_large(analysis: Analysis) -> bool:
     return macs / analysis.call.size > LARGE_MACS
 
 
+def typical_rows(analysis: Analysis) -> float:
+    """Return the median number of rows that a layer gets in the recorded call."""
+    return float(np.median([max(x[0].rows, 1) for x in analysis.layers.values()] or [1]))
+
+
 @dataclass(frozen=True)
 class Calibration:
     batches: Spool[Batch]
@@ -28,11 +33,10 @@ class Calibration:
 
     def enough_for(self, analysis: Analysis, rows: int, examples: int) -> list[Batch]:
         """Pick evenly spread batches that give a typical layer so many rows and examples."""
-        typical = np.median([max(sites[0].rows, 1) for sites in analysis.layers.values()] or [1])
         # Rows grow with the inputs, and the recorded example may be one of the shortest.
         share = max(
             examples / self.count,
-            rows / typical * count_values(analysis.call) / max(self.values, 1),
+            rows / typical_rows(analysis) * count_values(analysis.call) / max(self.values, 1),
         )
         total = len(self.batches)
         count = int(np.clip(np.ceil(share * total), 1, total))

@@ -69,11 +69,6 @@ class Gram:
             return rows.square().sum(1)
         return torch.cat([each.diagonal(dim1=1, dim2=2).clone() for each in self.strips()], 1)
 
-    def keep_diagonal(self) -> None:
-        """Free the rest. Each column is then a group of its own."""
-        if self._strips or self._pending:
-            self._strips, self._pending = Spool.of([self.diagonal().reshape(-1, 1, 1)]), []
-
     def last_column(self) -> Tensor:
         if (rows := self.rows()) is not None:
             return (rows.mT @ rows[:, :, -1:])[:, :, 0]

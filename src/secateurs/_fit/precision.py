@@ -5,6 +5,7 @@ The rounding suits passes through a model and Gram matrices, but not their solve
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from secateurs._data.calls import Call
 from secateurs._data.devices import has_bfloat16
 from secateurs._data.isolation import seeded
-from secateurs._data.models import throwaway
+from secateurs._data.models import count_parameters, throwaway
 from secateurs._fit.calibration import LARGE_MACS, Calibration, is_large
 from secateurs._fit.output_loss import output_loss
 from secateurs._graph.analysis import Analysis
@@ -22,6 +23,7 @@ from secateurs._graph.trace.replay import Programs
 
 _NEGLIGIBLE, _TOLERABLE = 3e-4, 1.5e-3  # losses
 _TOKENS_EACH_EXAMPLE = 16
+_MANY_PARAMETERS = 1e7
 _suits_bfloat16: WeakKeyDictionary[Trace, bool] = WeakKeyDictionary()
 
 
@@ -89,6 +91,21 @@ def is_large_generator(parameters: float) -> bool:
 def exact_products() -> Iterator[None]:
     with _products_in("ieee"):
         yield
+
+
+@contextmanager
+def quick_exact_products(model: nn.Module) -> Iterator[None]:
+    """Select oneDNN for a large model, unless it would round. It is slower on small products."""
+    gains = count_parameters(model) > _MANY_PARAMETERS and not _rounds_products()
+    with _products_in("bf16") if gains else nullcontext():
+        yield
+
+
+@cache
+def _rounds_products() -> bool:
+    ones = torch.ones(256, 256, dtype=torch.float32, device="cpu")
+    with _products_in("bf16"):
+        return not torch.equal((ones + 2**-12) @ ones, ones * (256 + 2**-4))
 
 
 @contextmanager

@@ -93,10 +93,12 @@ def collect(
     examples: int,
     refitted: set[str],
     seed: int = 0,
+    only_to_round: bool = False,
 ) -> Statistics:
     """Collect the statistics of all layers, and sample rows for the `refitted` ones.
 
-    Each batch is seeded by its number, so that processes can share the work.
+    Each batch is seeded by its number, so that processes can share the work. Rounding needs only
+    the diagonal of the gradients' Gram matrices.
     """
     layers: dict[str, LayerStatistics] = defaultdict(LayerStatistics)
     spool: Spool[list[OriginalRows]] = Spool()
@@ -115,7 +117,7 @@ def collect(
                 share = batch.size / examples / len(sites) / coverage
                 samples = [_Sampler(site, observed.pop(site), share, coverage) for site in sites]
                 for each in samples:
-                    each.add_to(layers[key])
+                    each.add_to(layers[key], only_to_round)
                 if key in refitted:
                     layers[key].places[number] = len(spool)
                     spool.append([each.rows(program.tails.get(each.site)) for each in samples])
@@ -134,7 +136,7 @@ class _Sampler:
         self.site, self._observed, self._share, self._coverage = site, observed, share, coverage
         self._importance = site.row_energy(observed.gradient.float()).nan_to_num(0, 0).sqrt()
 
-    def add_to(self, layer: LayerStatistics) -> None:
+    def add_to(self, layer: LayerStatistics, only_diagonal: bool) -> None:
         site, observed = self.site, self._observed
         index, probability = self._draw(
             max(_LEAST_INPUT_ROWS, _INPUT_ROWS_EACH_COLUMN * site.columns)
@@ -148,8 +150,8 @@ class _Sampler:
         gradients = (
             site.output_rows(observed.gradient, index).float() * probability[:, None].rsqrt()
         )
-        if gradients.shape[2] > _WIDEST_FULL_GRADIENT:
-            gradients = torch.linalg.vector_norm(gradients, dim=1).view(-1, 1, 1)
+        if only_diagonal or gradients.shape[2] > _WIDEST_FULL_GRADIENT:
+            gradients = torch.linalg.vector_norm(gradients, dim=1).reshape(-1, 1, 1)
         layer.gradients.add(gradients)
 
     def rows(self, tail: Tail | None) -> OriginalRows:

@@ -136,14 +136,19 @@ class Analysis:
 
 
 def analyse(
-    model: nn.Module, example: Call, protect: Protect = None, given: nn.Module | None = None
+    model: nn.Module,
+    example: Call,
+    protect: Protect = None,
+    given: nn.Module | None = None,
+    prunes: bool = True,
 ) -> Analysis:
     """Find the model's groups, and cut all of them once to see what its code can follow.
 
-    `model` is our own copy of `given`, to whose modules `protect` may refer.
+    `model` is our own copy of `given`, to whose modules `protect` may refer. A job that `prunes`
+    no channel needs no trial cut.
     """
     if given is not None:
-        require_faithful_copy(given, example)
+        require_faithful_copy(given, model, example)
     plain_model, call = plain(model), with_padding(model, example)
     protected = protected_names(protect, model if given is None else given, plain_model)
     try:
@@ -161,7 +166,7 @@ def analyse(
     analysis = Analysis(model, plain_model, example, call, protected, flow, layers)
     bindings = norm_bindings(plain_model, flow)
     analysis = replace(analysis, bindings=bindings, mixtures=tuple(mixtures), idle=idle)
-    while analysis.coupling.groups:
+    while prunes and analysis.coupling.groups:
         kept = _trial(analysis.coupling)
         analysis, mismatches = _bind(analysis, kept)
         if not mismatches:

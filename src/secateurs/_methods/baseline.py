@@ -13,9 +13,9 @@ from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError, worded
-from secateurs._fit.calibration import Calibration
+from secateurs._fit.calibration import Calibration, typical_rows
 from secateurs._fit.output_loss import aligned, output_loss, spread_share
-from secateurs._fit.precision import fast_products, passes_in_bfloat16
+from secateurs._fit.precision import fast_products, passes_in_bfloat16, quick_exact_products
 from secateurs._fit.statistics import LayerStatistics, Statistics, collect
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.apply import plain
@@ -44,7 +44,8 @@ class Baseline:
 
     @cached_property
     def original_outputs(self) -> Predictor:
-        return remembering(partial(checked_outputs, model=throwaway(self.artifact.model)))
+        run = partial(checked_outputs, model=throwaway(self.artifact.model))
+        return remembering(quick_exact_products(self.artifact.model)(run))
 
     @property
     def bfloat16(self) -> bool:
@@ -105,10 +106,13 @@ class Baseline:
         count = sum(batch.size for batch in batches)
         programs = Programs(plain(artifact.model), bfloat16=self.bfloat16)
         with fast_products(self.analysis, self.calibration), seeded(0):
-            layers = collect(programs, enumerate(batches), count, set()).layers
-        for layer in layers.values():
-            layer.gradients.keep_diagonal()  # Rounding needs no more.
-        return layers
+            return collect(programs, enumerate(batches), count, set(), only_to_round=True).layers
+
+
+def examples_for_8_bits(analysis: Analysis) -> int:
+    """Return how many examples like the recorded one calibrate an 8-bit quantizer."""
+    rows, examples = _FOR_8_BITS
+    return max(examples, math.ceil(rows * analysis.call.size / typical_rows(analysis)))
 
 
 def build_original(

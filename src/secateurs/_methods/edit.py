@@ -88,10 +88,13 @@ class Edit:
             weight_bits=None if used.precision == INT4 else used.weight_bits or None,
         )
 
-    def unrepaired(self) -> nn.Module:
-        """Return the edited model, which shares its uncut tensors with the original."""
+    def unrepaired(self, keep_values: bool = True) -> nn.Module:
+        """Return the edited model, which shares its uncut tensors with the original.
+
+        Without `keep_values` its factors are random, which is enough to time it.
+        """
         small = self.analysis.unrepaired(self.kept, self.placeholders)
-        swap_in_factors(small, self.ranks, keep_values=True)
+        swap_in_factors(small, self.ranks, keep_values)
         apply_cut(small, Cut(reductions=self.reductions))
         return small
 

@@ -13,7 +13,7 @@ from secateurs._data.models import named_tensors, throwaway
 from secateurs._data.spool import Spool
 from secateurs._fit.calibration import Calibration
 from secateurs._fit.output_loss import output_loss
-from secateurs._fit.precision import fast_products, passes_in_bfloat16
+from secateurs._fit.precision import fast_products, passes_in_bfloat16, quick_exact_products
 from secateurs._fit.repair.refit import is_for_validation, refit
 from secateurs._fit.statistics import Statistics
 from secateurs._graph.surgery.plan import Plan
@@ -24,7 +24,8 @@ from secateurs._store.fingerprint import fingerprint
 from secateurs._store.stages import cached_repair
 from secateurs._store.workdir import Workdir
 
-_MOST_VALIDATION_EXAMPLES, _CHECKED_BATCHES = 128, 32
+MOST_VALIDATION_EXAMPLES, _CHECKED_BATCHES = 128, 32
+_ENOUGH_FOR_HALF = 32  # examples, to be sure of a repair that halves the loss
 # A fit that gives every example the same output passes the check, if so few happen to be alike.
 _TOO_FEW_EXAMPLES = 3
 
@@ -37,15 +38,17 @@ class Repaired:
     figures: Figures = field(default_factory=Figures)  # what the report says about its making
 
 
-def calibration_of(batches: Spool[Batch], divisible: bool, batch_size: int) -> Calibration:
+def calibration_of(
+    batches: Spool[Batch],
+    divisible: bool,
+    batch_size: int,
+    most_validated: int = MOST_VALIDATION_EXAMPLES,
+) -> Calibration:
     """Set apart, for validation, an even sample of the examples that `refit` never fits."""
     sizes, values = zip(*((x.size, count_values(x.call)) for x in batches), strict=True)
     unfitted = is_for_validation(torch.arange(count := sum(sizes))).nonzero()[:, 0]
-    chosen, first, parts = (
-        unfitted[:: len(unfitted) // (_MOST_VALIDATION_EXAMPLES + 1) + 1],
-        0,
-        Spool[Batch](),
-    )
+    chosen = unfitted[:: len(unfitted) // (most_validated + 1) + 1]
+    first, parts = 0, Spool[Batch]()
     for batch in batches:
         if len(rows := chosen[(chosen >= first) & (chosen < first + batch.size)] - first):
             parts.append(batch.rows(rows) if divisible else batch)
@@ -105,6 +108,9 @@ def _is_closer(repaired: nn.Module, edit: Edit, calibration: Calibration) -> boo
     original, *others = map(throwaway, (edit.analysis.model, repaired, edit.unrepaired()))
     totals, count = np.zeros(2), 0
     for call in (batch.call for batch in islice(calibration.validation, _CHECKED_BATCHES)):
-        expected, count = call.outputs(original), count + call.size
-        totals += [output_loss(expected, call.outputs(each), call) for each in others]
+        with quick_exact_products(original):
+            expected, count = call.outputs(original), count + call.size
+            totals += [output_loss(expected, call.outputs(each), call) for each in others]
+        if count >= _ENOUGH_FOR_HALF and totals[0] < totals[1] / 2:
+            break
     return totals[0] * (count + 1) <= totals[1] * count

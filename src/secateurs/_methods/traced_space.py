@@ -55,6 +55,7 @@ class TracedSpace:
         self.stages, self.analysis = stages, baseline.analysis
         self.can_repair = any(each.repairs for each in methods)
         self.wants_repair, self.is_large = stages.wants_repair, is_large(baseline.analysis)
+        self._routes = bool(self.analysis.trace.decisions)  # so that its time depends on values
         self._say = baseline.progress.say
         self._decisions: dict[Method, list[Decision]] = {}
         self._locked: set[str] = set()
@@ -77,7 +78,9 @@ class TracedSpace:
 
     def problem(self, uncut: Artifact, latency_ms: float, repairs: bool) -> Problem:
         methods = [each for each in self.methods if each.cuts and (repairs or not each.repairs)]
-        if not any([*map(self.decisions_of, methods)]):
+        assert isinstance(uncut, ModuleArtifact)
+        has_exact_savings = self.budget.is_empty and uncut.skips_unread_tokens
+        if has_exact_savings or not any([*map(self.decisions_of, methods)]):
             return Problem()
         latency = self.latency(uncut, latency_ms) if self.budget.is_timed else None
         problem = self._problem(methods, latency)
@@ -128,7 +131,7 @@ class TracedSpace:
 
     def _draft(self, config: Config) -> ModuleArtifact:
         edit, original = self.edit(config), self.baseline.artifact
-        if edited := self._by_editing(edit, model := edit.unrepaired()):
+        if edited := self._by_editing(edit, model := edit.unrepaired(self._routes)):
             return edited
         artifact = None if SIZE in self.budget.costs else original.quick_draft(model)
         if artifact is None:

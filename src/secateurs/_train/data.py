@@ -60,9 +60,10 @@ class ExamplePool:
         self.piece_size = self._batch_size  # of the parts of a batch whose gradients are added up
         self._capacity = batches * self._batch_size + _MOST_HELD_OUT
         self._index_and_shape: dict[int, tuple[int, str]] = {}  # by slot of `_kept`
-        self.source = (
-            source if source.fetch else replace(source, stream=self._sample_stream(source.stream))
-        )
+        self.source = source
+        if source.decodes or not source.fetch:
+            stream = self._sample_stream(source.stream)
+            self.source = replace(source, stream=stream, count=None, fetch=None)
 
     def _sample_stream(self, stream: Iterable[Batch]) -> Iterator[Batch]:
         """Pass the stream through, and keep a reservoir sample of it."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from scipy.stats import rankdata
+import scipy
 
 from secateurs._audit.metrics.paired import paired_means
 from secateurs._audit.task_metrics.interface import (
@@ -63,7 +63,7 @@ def _score(
     for pairs in by_query.values():
         old, new = np.array([p.original for p in pairs]), np.array([p.candidate for p in pairs])
         if pairs[0].label is None:
-            relevance = (depth + 1 - rankdata(-old, "min")).clip(0)
+            relevance = (depth + 1 - scipy.stats.rankdata(-old, "min")).clip(0)
         else:
             relevance = np.array([pair.label for pair in pairs]).clip(0)
         if relevance.any():

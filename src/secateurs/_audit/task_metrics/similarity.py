@@ -1,7 +1,7 @@
 """Spearman's rank correlation between a model's similarities and the true ones."""
 
 import numpy as np
-from scipy.stats import spearmanr
+import scipy
 
 from secateurs._audit.metrics.paired import paired_statistic
 from secateurs._audit.task_metrics.interface import (
@@ -30,7 +30,8 @@ def _score(predictions: list[Prediction], context: TaskContext) -> TaskScore:
 
 def _correlation(truth: np.ndarray, scores: np.ndarray) -> float:
     # Constant scores rank nothing. SciPy would warn and return NaN.
-    return float(spearmanr(truth, scores).statistic) if np.ptp(truth) and np.ptp(scores) else 0.0
+    varies = np.ptp(truth) and np.ptp(scores)
+    return float(scipy.stats.spearmanr(truth, scores).statistic) if varies else 0.0
 
 
 SPEARMAN = MetricDefinition("spearman", "similarity", "pairs", read_pairs, _score)

@@ -39,12 +39,12 @@ from secateurs._progress import Progress
 
 # One example in so many is kept for validating the fits. It is the same for all layers: if one were
 # fitted to it, later layers would find it easier than a new example, and would overfit.
-_VALIDATE_EVERY = 8
+VALIDATE_EVERY = 8
 
 
 def is_for_validation(examples: Tensor) -> Tensor:
     """Return which calibration examples, given by number, are kept for validation."""
-    return examples % _VALIDATE_EVERY == 1
+    return examples % VALIDATE_EVERY == 1
 
 
 def refittable(analysis: Analysis) -> set[str]:

@@ -48,6 +48,19 @@ class FileDataset:
         chosen = np.random.default_rng(seed).choice(count, min(most, count), replace=False)
         return replace(self, sampled=frozenset(chosen.tolist()))
 
+    @property
+    def count(self) -> int | None:
+        """The number of sampled examples. A language model's windows are not its rows."""
+        has_one_each = self.sampled and self.preprocessing.kind != "language_model"
+        return len(self.sampled or ()) if has_one_each else None
+
+    def fetch(self, index: np.ndarray) -> Iterator[tuple[np.ndarray, RawBatch]]:
+        """Decode the examples with these ascending numbers, and yield each batch with its own."""
+        wanted = {*index.tolist()}
+        for batch in self._batches(x for n, x in enumerate(self._used_rows()) if n in wanted):
+            own, index = np.split(index, [len(trees.tensors(batch)[0])])
+            yield own, batch
+
     def first(self, count: int) -> Any:
         """Return the inputs of the first examples."""
         for inputs, _ in self._batches(islice(self._rows(), count), count):

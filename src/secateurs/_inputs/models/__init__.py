@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from secateurs._data.heap import without_collection
 from secateurs._data.isolation import seeded
 from secateurs._errors import SecateursError
 from secateurs._graph.onnx.graph import as_module
@@ -43,6 +44,7 @@ class Models:
         return self.each[0]
 
 
+@without_collection()
 def open_models(specs: Sequence[str], options: ReadOptions, runtime: str = "onnxruntime") -> Models:
     """Open hub models, callables, ONNX files and saved results. `--weights` is for the first."""
     opened: list[Runnable] = []

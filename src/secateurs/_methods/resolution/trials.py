@@ -15,6 +15,7 @@ from secateurs._data.closeness import close
 from secateurs._data.isolation import quiet, seeded
 from secateurs._data.models import throwaway
 from secateurs._errors import summarise
+from secateurs._fit.precision import quick_exact_products
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.surgery.integers import Integer, Integers
 from secateurs._graph.surgery.resize import Resize, Size
@@ -163,5 +164,5 @@ def _with_outputs(analysis: Analysis, resize: Resize, shapes: list[Size]) -> Res
 
 
 def _outputs(analysis: Analysis, model: nn.Module) -> list[Size]:
-    with quiet(), seeded(0):
+    with quiet(), seeded(0), quick_exact_products(model):
         return [tuple(each.shape) for each in analysis.call.outputs(model)]

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import entropy
 from torch import Tensor
 
 from secateurs._data.calls import Call
@@ -51,4 +51,4 @@ def _entropies(values: Tensor) -> Tensor:
     counts = torch.zeros(len(values), _BINS + 1).scatter_add_(
         1, bins.cpu(), torch.ones(values.shape)
     )
-    return torch.from_numpy(entropy(counts.numpy(), axis=1))
+    return torch.from_numpy(scipy.stats.entropy(counts.numpy(), axis=1))

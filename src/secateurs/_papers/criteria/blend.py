@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.stats import rankdata
-from sklearn.cluster import KMeans
+import scipy
 
 _CROSSOVER, _MUTATION, _DROP = 0.8, 0.1, 0.05
 
@@ -20,7 +19,7 @@ def scaled(scores: np.ndarray) -> np.ndarray:
 
 def agreement(scores: np.ndarray) -> np.ndarray:
     """Return Spearman's correlation between the rows, which is 0 for a constant row."""
-    ranks = rankdata(scores, axis=1) - (scores.shape[1] + 1) / 2
+    ranks = scipy.stats.rankdata(scores, axis=1) - (scores.shape[1] + 1) / 2
     ranks /= np.maximum(np.linalg.norm(ranks, axis=1, keepdims=True), 1e-12)
     return ranks @ ranks.T
 
@@ -38,6 +37,8 @@ def blend(
     Each group is a matrix of (criteria, units). Criteria that agree are clustered. A genome is a
     matrix of (groups, criteria), which gives weight to at most one criterion of each cluster.
     """
+    from sklearn.cluster import KMeans  # Importing it would delay every command.
+
     random, count = np.random.default_rng(np.random.randint(2**31)), len(groups[0])
     groups = [scaled(each) for each in groups]
     with warnings.catch_warnings(action="ignore"):  # KMeans warns if some clusters are empty

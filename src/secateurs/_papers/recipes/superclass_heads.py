@@ -4,7 +4,6 @@ import warnings
 
 import torch
 import torch.nn.functional as F
-from sklearn.cluster import spectral_clustering
 from torch import Tensor, nn
 
 from secateurs._errors import SecateursError
@@ -26,6 +25,8 @@ class SuperclassHeads(Recipe):
         logits, labels = held_out_logits(state)
         if state.task.name != "classification" or (count := logits.shape[1]) < 3:
             raise SecateursError("it needs one of three or more classes for each example")
+        from sklearn.cluster import spectral_clustering  # Importing it would delay every command.
+
         distances = squared_distances(logits, labels, count).sqrt()
         affinity = (-distances / distances.median().clamp_min(1e-12)).exp().fill_diagonal_(0)
         with warnings.catch_warnings(action="ignore"):

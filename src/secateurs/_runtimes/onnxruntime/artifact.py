@@ -25,7 +25,7 @@ from secateurs._runtimes.onnxruntime.given import GivenFile
 from secateurs._runtimes.onnxruntime.module import OnnxModule
 from secateurs._runtimes.onnxruntime.resizing import write_resized
 from secateurs._runtimes.onnxruntime.save_options import converted
-from secateurs._runtimes.onnxruntime.sessions import Session
+from secateurs._runtimes.onnxruntime.sessions import Session, fits
 from secateurs._runtimes.protocol import ExportError, ModuleArtifact, Quantization
 from secateurs._runtimes.saving import Saved, SaveOptions, copy_files
 from secateurs._runtimes.target import Target
@@ -117,13 +117,13 @@ class OnnxArtifact(ModuleArtifact):
         """Return the dynamic axes that have one length in all the calls."""
         lengths = defaultdict(set)
         for call in workload.calls:
-            for names, tensor in zip(self._input_shapes, trees.tensors(call), strict=True):
+            for names, tensor in zip(self.input_shapes, trees.tensors(call), strict=True):
                 for name, length in zip(names, tensor.shape, strict=True):
                     lengths[name].add(length)
         return {x: min(own) for x, own in lengths.items() if isinstance(x, str) and len(own) == 1}
 
     @cached_property
-    def _input_shapes(self) -> list[list[str | int | None]]:
+    def input_shapes(self) -> list[list[str | int | None]]:
         return self.session().input_shapes
 
     def save(self, folder: Path, options: SaveOptions) -> Saved:
@@ -184,7 +184,7 @@ class _FilePredictor:
     """Runs the file, dividing a call into those of the timed size where that is needed."""
 
     def __init__(self, artifact: OnnxArtifact, divisible: bool) -> None:
-        self._artifact, self._session = artifact, artifact.session()
+        self._artifact = artifact
         self._divisible = divisible or artifact.workload.divisible
         # Dynamic int8 takes one range for a whole batch, so its outputs depend on the batch size.
         self._prefers_parts = divisible and bool(artifact.int8_layers)
@@ -195,13 +195,13 @@ class _FilePredictor:
             outputs = [*map(self._session.outputs, parts)]
             with suppress(RuntimeError):  # The outputs' shapes may depend on the inputs' values.
                 return self._join(outputs, call.size)
-            if not self._session.takes(call):
+            if not self._takes(call):
                 raise self._refusal(call)
         return self._session.outputs(call)
 
     def parts(self, call: Call) -> list[Call]:
         """Return the calls in which the file runs this one, or raise `ExportError`."""
-        takes, size = self._session.takes, self._artifact.call.size
+        takes, size = self._takes, self._artifact.call.size
         if self._divisible and call.size != size and (self._prefers_parts or not takes(call)):
             parts = in_parts(call, size)
             if all(map(takes, parts)) and self._join:
@@ -209,6 +209,13 @@ class _FilePredictor:
         if not takes(call):
             raise self._refusal(call)
         return [call]
+
+    def _takes(self, call: Call) -> bool:
+        return fits(self._artifact.input_shapes, call)
+
+    @cached_property
+    def _session(self) -> Session:
+        return self._artifact.session()
 
     @cached_property
     def _join(self) -> Join | None:

@@ -13,6 +13,7 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
+from secateurs._fit.precision import quick_exact_products
 
 # The number of one of a call's tensors, and one of its dimensions.
 InputDim = tuple[int, int]
@@ -90,7 +91,7 @@ def outputs_or_error(model: nn.Module, call: Call, seed: int = 0) -> list[Tensor
         if isinstance(module, nn.RNNBase):
             module.register_forward_pre_hook(_check_packed_width)
     try:
-        with seeded(seed):
+        with seeded(seed), quick_exact_products(model):
             return call.outputs(model)
     except Exception as error:
         return error.with_traceback(None)  # which would keep the activations alive

@@ -118,12 +118,13 @@ def traced_cnn(model: nn.Module, call: Call) -> Export | None:
     """Write an unchecked file with fixed shapes. Return None if it is more than a plain CNN."""
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return None
-    with freeing_copies(model), silenced(), _collecting([]):
+    with silenced(), _collecting([]):
         source, exported = on_cpu(model, call, ()), Export(Scratch(), (), write_traced)
         if not half_types(source) and all(
             x.name in _CNN_OPERATORS for x in record(source.model, source.call).nodes
         ):
-            write_traced(source, (), exported.file, None)
+            with freeing_copies(model):
+                write_traced(source, (), exported.file, None)
             return exported
     return None
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from secateurs._data import trees
 from secateurs._data.calls import Call
-from secateurs._data.isolation import without_collection
+from secateurs._data.heap import without_collection
 from secateurs._data.models import throwaway
 from secateurs._graph.trace.nodes import Trace
 from secateurs._graph.trace.record import record

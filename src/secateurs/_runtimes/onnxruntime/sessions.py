@@ -49,13 +49,7 @@ class Session:
         return model.graph
 
     def takes(self, call: Call) -> bool:
-        """Return whether the call's shapes fit those that the file declares."""
-        shapes = [tensor.shape for tensor in trees.tensors(call)]
-        return [*map(len, self.input_shapes)] == [*map(len, shapes)] and all(
-            fixed == length or not isinstance(fixed, int)
-            for pair in zip(self.input_shapes, shapes, strict=True)
-            for fixed, length in zip(*pair, strict=True)
-        )
+        return fits(self.input_shapes, call)
 
     def opened(self, call: Call) -> Callable[[], Any]:
         """Return a function to time, which runs the call without converting or copying it."""
@@ -89,6 +83,16 @@ class Session:
     def outputs(self, call: Call) -> list[Tensor]:
         """Return the file's outputs, on the CPU."""
         return [torch.as_tensor(array) for array in self.run(self.feed(call))]
+
+
+def fits(declared: list[list[str | int | None]], call: Call) -> bool:
+    """Return whether the call's shapes fit those that a file declares."""
+    shapes = [tensor.shape for tensor in trees.tensors(call)]
+    return [*map(len, declared)] == [*map(len, shapes)] and all(
+        fixed == length or not isinstance(fixed, int)
+        for pair in zip(declared, shapes, strict=True)
+        for fixed, length in zip(*pair, strict=True)
+    )
 
 
 def write_calls(calls: Sequence[Call], file: Path) -> None:

@@ -47,12 +47,14 @@ from secateurs._runtimes.onnxruntime.quantize.smoothing import (
 from secateurs._runtimes.onnxruntime.quantize.ties import Ties, find_ties, store_once
 from secateurs._runtimes.onnxruntime.quantize.unpadding import skip_padding
 from secateurs._runtimes.onnxruntime.quantize.unpadding_check import Unpadding, checked_unpadding
+from secateurs._runtimes.onnxruntime.quantize.unread_tokens import skip_unread_tokens
 from secateurs._runtimes.onnxruntime.quantize.weights import find_weights, shift_outputs
 from secateurs._runtimes.onnxruntime.sessions import Session, write_calls
 from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_process
 from secateurs._runtimes.protocol import (
     DYNAMIC_INT8,
     FLOAT16,
+    HARMLESS,
     INT4,
     STATIC_INT8,
     LayerLoss,
@@ -90,6 +92,8 @@ class OnnxQuantizer:
 
     def _read(self) -> ir.Model:
         model, self._shapes, self._outline = prepared(self._source.exported)
+        skips = skip_unread_tokens(model.graph, self._shapes)
+        self._source = replace(self._source, skips_unread_tokens=skips)
         return model
 
     def _values(
@@ -121,7 +125,7 @@ class OnnxQuantizer:
             return sum(map(output_loss, expected, outputs, self._calls))
 
         least = error(best)
-        for clip in _CLIPS:
+        for clip in _CLIPS if least > HARMLESS * sum(x.size for x in self._calls) else ():
             if (found := error(replace(best, clip=clip))) >= least:
                 break
             best, least = replace(best, clip=clip), found

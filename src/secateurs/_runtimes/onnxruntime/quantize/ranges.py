@@ -1,6 +1,7 @@
 """Calibrating the ranges of a file's activations."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
@@ -64,11 +65,16 @@ def _observe(
 ) -> dict[str, np.ndarray]:
     """Take the extremes along the second axis of what `arrange` returns."""
     found: dict[str, list[Tensor]] = {}
-    for tensors in outputs:
+
+    def extremes(tensors: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
         for name, values in zip(sorted(names), tensors, strict=True):
             if values.dtype == torch.float32 and values.numel():
                 parts = arrange(values)
-                found.setdefault(name, []).append(torch.stack([parts.amin(1), parts.amax(1)]))
+                yield name, torch.stack([parts.amin(1), parts.amax(1)])
+
+    # One call's tensors are let go before the next call makes its own.
+    for name, ends in chain.from_iterable(map(extremes, outputs)):
+        found.setdefault(name, []).append(ends)
     return {name: torch.cat(parts, 1).nan_to_num(0, 0, 0).numpy() for name, parts in found.items()}
 
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from secateurs._runtimes.onnxruntime.quantize.editing import GraphWriter, array_of, stored_shape
 from secateurs._runtimes.onnxruntime.quantize.preparing import Shapes
 
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Neg", "Cast", "Identity"),
     *("Erf", "Gelu", "Tanh", "Sigmoid", "Relu", "Clip"),
 }
@@ -37,19 +37,18 @@ def skip_padding(graph: ir.Graph, shapes: Shapes, place_of_mask: int) -> None:
 
     def is_shared(value: ir.Value | None) -> bool:
         """Whether it is the same for all tokens."""
-        is_row = value and value.is_initializer() and math.prod(stored_shape(value)[:-1]) == 1
-        return bool(is_row or not value or value in shared)
+        return not value or is_row(value) or value in shared
 
     for node in nodes:
         places = [n for n, value in enumerate(node.inputs) if not is_shared(value)]
         if node.op_type in _KERNELS:
             layout.attend(node)
             continue
-        if _is_layer(node):
+        if is_layer(node):
             places = [0]
             if shapes.get(node.inputs[0].name, [])[1:-1] == [length]:
                 layout.pack(node.inputs[0])
-        elif node.op_type not in _ELEMENTWISE:
+        elif node.op_type not in ELEMENTWISE:
             continue
         elif node.op_type == "Mul" and places == [0, 1] and node.inputs[0] in layout.packed:
             # Only a factor is packed for its sake. A term may be what hides the padding.
@@ -61,7 +60,12 @@ def skip_padding(graph: ir.Graph, shapes: Shapes, place_of_mask: int) -> None:
         shared.update(node.outputs[1:] if node.op_type == _QUANTIZE else ())
 
 
-def _is_layer(node: ir.Node) -> bool:
+def is_row(value: ir.Value) -> bool:
+    """Whether it is a constant that all tokens share, such as a bias."""
+    return value.is_initializer() and math.prod(stored_shape(value)[:-1]) == 1
+
+
+def is_layer(node: ir.Node) -> bool:
     """Whether it works along the last axis of its first input, and has no other tokens."""
     if node.op_type == "ReduceMean":
         last, axes = node.inputs[-1], node.attributes.get_ints("axes", ())

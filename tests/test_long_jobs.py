@@ -142,12 +142,12 @@ def test_a_job_that_exceeds_its_container_is_refused(
 @pytest.mark.parametrize(("width", "is_freed"), [(3000, True), (30, False)])
 def test_copies_of_a_large_model_do_not_wait_for_the_collector(width, is_freed):
     with without_collection():
+        cycle = torch.nn.Identity()
+        cycle.itself, watched = [cycle], weakref.ref(cycle)
+        del cycle
+        assert watched() is not None
         with freeing_copies(torch.nn.Linear(width, width)):
-            cycle = torch.nn.Identity()
-            cycle.itself, watched = [cycle], weakref.ref(cycle)
-            del cycle
-            assert watched() is not None
-        assert (watched() is None) == is_freed
+            assert (watched() is None) == is_freed
 
 
 def test_the_quantizer_holds_no_copy_of_a_table():

@@ -87,13 +87,17 @@ def _older_objects_frozen() -> Iterator[None]:
 
 @contextmanager
 def freeing_copies(model: torch.nn.Module) -> Iterator[None]:
-    """Collect garbage after the block, if a copy of the model is worth the pause.
+    """Collect garbage before and after the block, if a copy of the model is worth the pause.
 
     Copies of modules and an exporter's graphs hold reference cycles. Python collects those by the
     number of objects, however large their tensors are.
     """
+    is_large = sum(each.nbytes for each in model.parameters()) > _WORTH_COLLECTING_BYTES
+    if is_large:
+        gc.collect()
+        trim_heap()
     yield
-    if sum(each.nbytes for each in model.parameters()) > _WORTH_COLLECTING_BYTES:
+    if is_large:
         gc.collect()
         trim_heap()
 

@@ -11,7 +11,7 @@ from secateurs._data.devices import device_of
 from secateurs._data.isolation import seeded
 from secateurs._data.models import throwaway
 from secateurs._fit.calibration import Calibration
-from secateurs._fit.precision import fast_products
+from secateurs._fit.precision import fast_products, quick_exact_products
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.onnx.graph import OnnxGraph
 from secateurs._graph.trace.sites import Site
@@ -103,7 +103,8 @@ class Forecast:
 def forecast(analysis: Analysis, calibration: Calibration, exports: bool) -> Forecast:
     model, device = throwaway(analysis.model), device_of(analysis.model)
     batch = calibration.batches[len(calibration.batches) // 2]
-    with seeded(0):  # How often it runs depends on the machine, and must change no later draw.
+    # How often it runs depends on the machine, and must change no later draw.
+    with seeded(0), quick_exact_products(model):
         example = _least_seconds(lambda: batch.call.outputs(model), device) / batch.size
     matrix = torch.ones(_MATRIX, _MATRIX, device=device)
     with fast_products(analysis, calibration):

@@ -77,7 +77,7 @@ def open_audit_data(
     if source.divisible and source.count is not None:
         batches = rebatched(batches, size)
     elif source.divisible:
-        batches = (part for batch in batches for part in _at_most(batch, most))
+        batches = (part for batch in batches for part in _at_most(batch, size))
     reservoir, random = Reservoir(_SAMPLE_SIZE), np.random.default_rng(seed)
 
     def sampling() -> Iterator[Batch]:

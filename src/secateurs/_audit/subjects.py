@@ -17,6 +17,7 @@ from secateurs._data.devices import with_float64
 from secateurs._data.models import own_copy, throwaway, unwrapped
 from secateurs._data.references import rebound_copy
 from secateurs._errors import SecateursError
+from secateurs._fit.precision import quick_exact_products
 from secateurs._runtimes.protocol import FileModule
 from secateurs._runtimes.registry import default_target, open_file
 from secateurs._runtimes.target import Target
@@ -56,7 +57,8 @@ class Subject:
         if isinstance(call, RereadCall) and self.side == "candidate":
             return own_outputs(self, call)
         try:
-            return checked_outputs(self.adapted(call), self.module)
+            with quick_exact_products(self.module):
+                return checked_outputs(self.adapted(call), self.module)
         except SecateursError as error:
             message = str(error).replace("The model", f"The {self.side}", 1)
             raise SecateursError(message) from error.__cause__

@@ -1,7 +1,7 @@
 """The Gram matrices of every product's inputs, as the runtime itself computes those."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +12,7 @@ from secateurs._data.spool import Spool
 from secateurs._fit.moments import Gram
 from secateurs._fit.precision import rounded_products
 from secateurs._fit.rounding import held_out_damping
+from secateurs._fit.weight_types import WeightType, input_errors
 from secateurs._progress import Progress
 from secateurs._runtimes.stored import Product, StoredWeights
 
@@ -31,11 +32,19 @@ class Inputs:
 
     counts: Counter[Place] = field(default_factory=Counter)  # of the rows
     folds: list[dict[Place, Gram]] = field(default_factory=lambda: [{}, {}])  # fitted, held out
+    # By source, and by the type to which a kernel rounds its inputs: each column's squared errors.
+    rounding: dict[tuple[str, WeightType], Tensor] = field(default_factory=dict)
     _dampings: dict[Place, float] = field(default_factory=dict)
 
     def experts(self, source: str) -> list[int | None]:
         """List those that have inputs of their own, the busiest first. None stands for all."""
         return [expert for (own, expert), _ in self.counts.most_common() if own == source]
+
+    def rounding_errors(self, source: str, kind: WeightType) -> Tensor | None:
+        """Return each input's mean squared error in the kernel of this type of weight."""
+        rows = sum(self.counts[source, each] for each in self.experts(source))
+        sums = self.rounding.get((source, kind.input_type)) if kind.input_type else None
+        return None if sums is None else sums / rows
 
     def gram(self, place: Place, columns: int) -> tuple[Tensor, float]:
         """Return the mean over the rows, and its damping. Without rows, it is the identity."""
@@ -53,8 +62,12 @@ class Inputs:
 
 
 def collect_inputs(
-    weights: StoredWeights, passages: Sequence[Passage], progress: Progress
+    weights: StoredWeights,
+    passages: Sequence[Passage],
+    types: Iterable[WeightType],
+    progress: Progress,
 ) -> Inputs:
+    input_types = {*filter(None, (each.input_type for each in types))}
     found, rows = Inputs(), Spool[list[Tensor | None]]()
     waiting: dict[str, list[int]] = defaultdict(list)
 
@@ -75,6 +88,9 @@ def collect_inputs(
                     gram.add(own[None])
                     gram.strips()  # which writes it
                     found.counts[source, expert] += len(own)
+                    for kind in (x for x in input_types if own.shape[1] % x.tile == 0):
+                        sums = input_errors(own, kind).square_().sum(0)
+                        found.rounding[source, kind] = sums + found.rounding.get((source, kind), 0)
         waiting.clear()
         rows.close()
         rows = Spool()

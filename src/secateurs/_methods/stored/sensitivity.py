@@ -70,7 +70,7 @@ def measure_sensitivity(
 def _product_errors(
     weights: StoredWeights, key: str, inputs: Inputs, types: list[WeightType]
 ) -> dict[str, float]:
-    """Return the squared error of one row of outputs."""
+    """Return the squared error of one row of outputs, from rounding the weights and the inputs."""
     matrix, samples = weights.matrices[key], []
     assert matrix.source
     for expert in inputs.experts(matrix.source)[:_SAMPLED_EXPERTS] or [None]:
@@ -78,7 +78,14 @@ def _product_errors(
         rows = torch.randperm(count * matrix.rows)[:_READ_ROWS] + first * matrix.rows
         factor = factored(*inputs.gram((matrix.source, expert), matrix.columns))
         shares = torch.full((len(rows),), matrix.rows / len(rows))
-        samples.append(type_losses(weights.read(key, rows), shares, factor, types, _SAMPLED_ROWS))
+        losses = type_losses(
+            values := weights.read(key, rows), shares, factor, types, _SAMPLED_ROWS
+        )
+        gains = shares @ values.square()
+        for kind in types:
+            if (errors := inputs.rounding_errors(matrix.source, kind)) is not None:
+                losses[kind.name] += float(gains @ errors)
+        samples.append(losses)
     return {name: sum(each[name] for each in samples) / len(samples) for name in samples[0]}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 import torch
@@ -128,7 +128,8 @@ class StoredSpace:
 
     @cached_property
     def _inputs(self) -> Inputs:
-        return collect_inputs(self.original.weights, self.calibration, self.progress)
+        types = chain(*self.types.values())
+        return collect_inputs(self.original.weights, self.calibration, types, self.progress)
 
     @cached_property
     def _sensitivity(self) -> StoredSensitivity:

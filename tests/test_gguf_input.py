@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import gguf
 import language_models as lm
@@ -84,6 +86,18 @@ def test_a_tight_budget_gets_codebooks(tmp_path):
     types = result.report.to_dict()["compression"]["weight_types"].values()
     assert any(re.match("IQ[23]", each) for each in types)
     assert divergence(original, tmp_path / "small/model.gguf") < 0.6 * divergence(original, peer)
+
+
+def test_a_layer_with_one_huge_input_gets_a_type_whose_kernel_rounds_short_blocks(tmp_path):
+    """llama.cpp rounds the inputs of a K-quant in blocks of 256, and those of others in 32."""
+    original = write_gguf(tmp_path / "model.gguf", "granite", width=256, kind="F32")
+    tensors = {each.name: each.data for each in gguf.GGUFReader(original, "r+").tensors}
+    tensors["blk.1.ffn_norm.weight"][0] = 150
+    tensors["blk.1.ffn_gate.weight"][:, 0] = tensors["blk.1.ffn_up.weight"][:, 0] = 0
+    types = shrink(original, 0.15).report.to_dict()["compression"]["weight_types"]
+    is_long = {key: name.endswith(("_K", "_XS")) for key, name in types.items()}
+    assert not any(is_long[f"blk.1.ffn_{x}.weight"] for x in ("gate", "up"))
+    assert all(is_long[f"blk.0.ffn_{x}.weight"] for x in ("gate", "up"))
 
 
 def test_a_quantized_file_is_the_reference_and_protected_tensors_stay(tmp_path):
@@ -179,3 +193,30 @@ def test_a_damaged_file_and_a_full_disk_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: usage)
     with pytest.raises(sec.SecateursError, match="set TMPDIR"):
         shrink(original)
+
+
+_UNDER_A_CAP = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv.pop(1)),) * 2)
+from secateurs._cli import app
+app()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits all that is allocated")
+def test_a_file_that_is_larger_than_the_memory_is_shrunk(tmp_path):
+    """The cap counts all memory but the pages of mapped files, which the system can take back."""
+    cap, original = 2_400_000_000, write_gguf(tmp_path / "f32.gguf", "olmoe", 1024, "F32", 16)
+    assert original.stat().st_size > cap
+    (data := tmp_path / "chats.jsonl").write_text(
+        "\n".join(json.dumps({"messages": each}) for each in lm.chats(40))
+    )
+    arguments = cap, "shrink", original, "--data", data, "--size-mb", 420, "-o", tmp_path / "small"
+    arguments += "--prompt-tokens", 16, "--new-tokens", 8, "--threads", 2
+    ended = subprocess.run(
+        [sys.executable, "-c", _UNDER_A_CAP, *map(str, arguments)], stderr=subprocess.PIPE
+    )
+    assert ended.returncode == 0, ended.stderr.decode()
+    assert (tmp_path / "small/model.gguf").stat().st_size <= 420e6
+    assert divergence(original, tmp_path / "small/model.gguf") < 0.2

@@ -117,8 +117,9 @@ class GeneratorTexts:
         return as_drop(self._metric, score.paired, at_chance=score.at_chance)
 
     def figures(
-        self, scored: Scorer, original: _Files, candidate: _Files, faults: Sequence[str]
+        self, scored: Scorer | None, original: _Files, candidate: _Files, faults: Sequence[str]
     ) -> Figures:
+        """Without `scored`, the original's own file predicts the texts."""
         split, generators = self.split, (original.generator(), candidate.generator())
         settings = (
             self._target if original.runtime.is_timed else None,
@@ -130,9 +131,8 @@ class GeneratorTexts:
             calibration_examples=len(split.calibration),
             notes=split.notes,
         )
-        return merged(
-            self._comparison(split.held_out).figures(scored, generators, *settings), facts
-        )
+        comparison = self._comparison(split.held_out)
+        return merged(comparison.figures(scored or generators[0], generators, *settings), facts)
 
     def _comparison(self, passages: list[Passage]) -> Comparison:
         limit, reader = self._options.budget.max_drop, self._reader

@@ -113,7 +113,7 @@ class StoredJob:
     def audit(self, candidate: Candidate) -> Figures:
         original, own = self._original, self._original.runtime.vocabulary(candidate.artifact.file)
         faults = token_faults(original.tokens, own, self._texts.split.held_out)
-        return self._texts.figures(original.generator(), original, candidate.artifact, faults)
+        return self._texts.figures(None, original, candidate.artifact, faults)
 
     def result(self, candidate: Candidate, figures: Figures) -> Result:
         model = ModelInFile(self._original.weights.file)

@@ -53,11 +53,12 @@ def _freed(function: str, handle: Any, *kept_alive: Any) -> None:
 class GgufModel:
     """A loaded file, with the parts of a Hugging Face tokenizer's interface that we use."""
 
-    def __init__(self, file: Path, only_tokenizer: bool = False) -> None:
+    def __init__(self, file: Path, only_tokenizer: bool = False, runs: bool = False) -> None:
+        """Only a model that `runs` gets a second copy of its weights, laid out for the CPU."""
         with _library() as library:
             options = library.llama_model_default_params()
             options.n_gpu_layers, options.vocab_only = 0, only_tokenizer
-            options.use_extra_bufts = not has_amx()
+            options.use_extra_bufts = runs and not has_amx()
             self.handle = library.llama_model_load_from_file(os.fsencode(file), options)
         if not self.handle:
             raise SecateursError(
@@ -165,7 +166,7 @@ class Observer:
 
 class LlamaGenerator(Generator):
     def __init__(self, file: Path, threads: int | None, observer: Observer | None = None) -> None:
-        self.model, self._capacity, self._length = GgufModel(file), 0, 0
+        self.model, self._capacity, self._length = GgufModel(file, runs=True), 0, 0
         self._observer = observer
         self._threads = threads or psutil.cpu_count(logical=False) or 1
         self._library = self.model.library

@@ -94,7 +94,7 @@ def test_a_layer_with_one_huge_input_gets_a_type_whose_kernel_rounds_short_block
     tensors = {each.name: each.data for each in gguf.GGUFReader(original, "r+").tensors}
     tensors["blk.1.ffn_norm.weight"][0] = 150
     tensors["blk.1.ffn_gate.weight"][:, 0] = tensors["blk.1.ffn_up.weight"][:, 0] = 0
-    types = shrink(original, 0.15).report.to_dict()["compression"]["weight_types"]
+    types = shrink(original, 0.13).report.to_dict()["compression"]["weight_types"]
     is_long = {key: name.endswith(("_K", "_XS")) for key, name in types.items()}
     assert not any(is_long[f"blk.1.ffn_{x}.weight"] for x in ("gate", "up"))
     assert all(is_long[f"blk.0.ffn_{x}.weight"] for x in ("gate", "up"))

@@ -46,6 +46,16 @@ def test_without_a_budget_a_precision_that_is_slower_leaves_the_model_as_it_is(m
     assert str(result.report).startswith("The model is unchanged.")
 
 
+def test_layers_stay_in_float_where_a_small_error_is_still_too_much(monkeypatch):
+    """Logits with a large offset make any error look small."""
+    model, data = network(), torch.randn(400, 32)
+    first = sec.shrink(model, data, progress=False).report.to_dict()
+    assert first["output_error"] < 0.03 and not first["compression"].get("float_layers")
+    monkeypatch.setattr("secateurs._search.trials._SLIGHT", 0.7 * first["output_error"] ** 2)
+    used = sec.shrink(model, data, progress=False).report.to_dict()["compression"]
+    assert used["methods"] == ["int8"] and used["float_layers"]
+
+
 def test_a_method_that_loses_quality_needs_a_budget():
     with pytest.raises(sec.SecateursError, match="needs a budget"):
         sec.shrink(network(), torch.randn(300, 32), methods="prune")

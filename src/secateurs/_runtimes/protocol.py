@@ -30,7 +30,6 @@ from secateurs._runtimes.workload import Workload
 STATIC_INT8, DYNAMIC_INT8, INT4 = "static int8", "dynamic int8", "int4"
 FLOAT16, BFLOAT16, FLOAT8 = "float16", "bfloat16", "float8"
 COMPILE, COMPILED = "compile", "compiled "  # a method, and what it puts before a precision
-HARMLESS = 1e-3  # A difference in loss below this, an output error of 3%, shows in no metric.
 
 
 class ExportError(SecateursError):

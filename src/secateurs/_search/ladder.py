@@ -15,6 +15,7 @@ from secateurs._search.space import SearchSpace
 from secateurs._store.fingerprint import fingerprint
 
 # Losses are squared output errors.
+HARMLESS = 1e-3  # A difference below this, an error of 3%, shows in no metric.
 HARD_TO_BEAT = 4e-3  # A cut rarely loses less, so its statistics are not worth collecting.
 WORTH_MORE_WORK = 0.25  # the log of a ratio of losses. A smaller gain is within predictions' error.
 # Below this loss, an error of 32%, `auto` does not prune a large model. Up to there, pruned

@@ -12,10 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtr
 
-from secateurs._runtimes.protocol import HARMLESS
 from secateurs._search.budget import TIME
 from secateurs._search.cost_curve import CostCurve
-from secateurs._search.ladder import HARD_TO_BEAT, WORTH_MORE_WORK, Rung
+from secateurs._search.ladder import HARD_TO_BEAT, HARMLESS, WORTH_MORE_WORK, Rung
 from secateurs._search.pace import Work
 from secateurs._search.trials import NOISE, Trials
 

@@ -8,10 +8,10 @@ from itertools import count
 
 from secateurs._progress import Progress
 from secateurs._report.figures import Compression
-from secateurs._runtimes.protocol import HARMLESS, Artifact, QuantizationError, Runtime
+from secateurs._runtimes.protocol import Artifact, QuantizationError, Runtime
 from secateurs._runtimes.timing import ROUGH, SHORT, TimingPair
 from secateurs._search.budget import SIZE, TIME, Budget
-from secateurs._search.ladder import Ladder, Rung
+from secateurs._search.ladder import HARMLESS, Ladder, Rung
 from secateurs._search.pace import Pace, Work
 from secateurs._search.space import Candidate, SearchSpace
 from secateurs._store.stages import cached_timing
@@ -137,7 +137,8 @@ class Trials:
                     break
                 yield trial
                 has_time = self.pace.allows(Work.QUANTIZED, Work.REDUCED)
-                if trial.loss <= HARMLESS or not has_time or is_enough(trial):
+                is_harmless = trial.loss <= HARMLESS and self.hardly_moves(trial)
+                if is_harmless or not has_time or is_enough(trial):
                     break
 
     def hardly_moves(self, trial: Trial) -> bool:

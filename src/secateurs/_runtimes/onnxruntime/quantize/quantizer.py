@@ -54,7 +54,6 @@ from secateurs._runtimes.onnxruntime.timing_process import TimedFile, in_new_pro
 from secateurs._runtimes.protocol import (
     DYNAMIC_INT8,
     FLOAT16,
-    HARMLESS,
     INT4,
     STATIC_INT8,
     LayerLoss,
@@ -125,7 +124,7 @@ class OnnxQuantizer:
             return sum(map(output_loss, expected, outputs, self._calls))
 
         least = error(best)
-        for clip in _CLIPS if least > HARMLESS * sum(x.size for x in self._calls) else ():
+        for clip in _CLIPS:
             if (found := error(replace(best, clip=clip))) >= least:
                 break
             best, least = replace(best, clip=clip), found

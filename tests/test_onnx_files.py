@@ -265,3 +265,21 @@ def test_the_command_line_feeds_a_scalar_input(rate, tmp_path):
         outcome = CliRunner().invoke(app, [*map(str, [*command, "--data", data, "-q"])])
         assert outcome.exit_code == 0, outcome.output
     assert outline(small / "model.onnx") == outline(file)
+
+
+def test_a_scan_of_opset_8_keeps_its_batch_axis(tmp_path):
+    text = """g (float[N,32] x, float[N,3,8] steps) => (float[N,8] y, float[N,3,8] sums) {
+        h = MatMul(x, a)\n r = Relu(h)\n o = MatMul(r, b)
+        y, sums = Scan (, o, steps) <
+            num_scan_inputs = 1,
+            body = step (float[8] old, float[8] next) => (float[8] new, float[8] kept) {
+                new = Add(old, next)
+                kept = Identity(new)
+            }
+        >
+    }"""
+    file = written(tmp_path, text, weights(), opset=8)
+    small, _ = quantized(file, feed := {"x": normal(100, 32), "steps": normal(100, 3, 8)}, 0.4)
+    assert outline(small) == outline(file)
+    for got, expected in zip(run(small, feed), run(file, feed), strict=True):
+        assert error(got, expected) < 0.05

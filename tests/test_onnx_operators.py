@@ -14,8 +14,6 @@ from secateurs._data.calls import as_call
 from secateurs._graph.onnx.graph import as_module
 
 QUANTIZED = ("Quantize", "Dequantize", "QLinear", "Integer")
-# ONNX's own converter drops the batch axis of a Scan of opset 8.
-STILL_FAILING = {"test_scan_sum"}
 
 
 def is_plain(values):
@@ -65,5 +63,4 @@ def test_every_operator_on_numbers_passes_where_onnx_runtime_does(share, tmp_pat
             if passes_in_onnx_runtime(case, file):
                 differences[case.name] = difference(case, file)
     assert len(differences) > 500 * share
-    failed = {name for name, each in differences.items() if each}
-    assert failed == STILL_FAILING & differences.keys()
+    assert not {name: each for name, each in differences.items() if each}

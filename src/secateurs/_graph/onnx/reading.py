@@ -22,6 +22,7 @@ from secateurs._graph.onnx.foreign import (
     with_groups,
 )
 from secateurs._graph.onnx.interface import Declared, Interface, only_batch_size, outline_of
+from secateurs._graph.onnx.old_scans import without_old_scans
 from secateurs._graph.onnx.protos import all_nodes, replace_all
 
 OPSET = 20
@@ -97,7 +98,8 @@ def _in_our_opset(model: ModelProto, file: Path) -> tuple[ModelProto, set[str]]:
     try:
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
         model.ir_version = max(model.ir_version, 4)  # Before that, every weight was also an input.
-        model = onnx.version_converter.convert_version(model, OPSET) if own < OPSET else model
+        if own < OPSET:
+            model = onnx.version_converter.convert_version(without_old_scans(model), OPSET)
         return model, foreign_values(model)
     except Exception as error:
         raise SecateursError(

@@ -11,6 +11,7 @@ from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.scratch import Scratch
 from secateurs._errors import SecateursError, summarise
+from secateurs._graph.onnx.old_scans import without_old_scans
 from secateurs._graph.onnx.protos import edited
 from secateurs._runtimes.onnxruntime.export import Export
 from secateurs._runtimes.onnxruntime.exporters import opset_of
@@ -50,7 +51,8 @@ def converted(exported: Export, call: Call, opset: int) -> Export:
     """Convert a quantized file, which cannot be exported again, to another opset."""
     copy = _copied(exported)
     try:
-        onnx.save(onnx.version_converter.convert_version(onnx.load(copy.file), opset), copy.file)
+        model = without_old_scans(onnx.load(copy.file))
+        onnx.save(onnx.version_converter.convert_version(model, opset), copy.file)
         before, after = (Session(each.file, Target()).outputs(call) for each in (exported, copy))
         if not all(map(close, before, after)):
             raise ValueError("its outputs change")

@@ -15,6 +15,7 @@ from onnxscript.version_converter import convert_version
 from secateurs._data.isolation import quiet
 from secateurs._data.scratch import Scratch
 from secateurs._graph.onnx.interface import outline_of
+from secateurs._graph.onnx.old_scans import without_old_scans
 from secateurs._graph.onnx.protos import edited, to_ir
 from secateurs._runtimes.onnxruntime.export import Export
 from secateurs._runtimes.onnxruntime.given import GivenFile
@@ -42,7 +43,7 @@ def prepared(exported: Export) -> tuple[ir.Model, Shapes, onnx.ModelProto]:
     if is_foreign:
         file = (_scratch := Scratch()).path / file.name
         with quiet():
-            declared = edited(declared, _make_plain)
+            declared = edited(without_old_scans(declared), _make_plain)
             onnx.save(declared, file, save_as_external_data=True, location=f"{file.name}.data")
             shapes = max(map(_shapes_in, (_with_inferred_shapes(file), declared)), key=_count_named)
     del declared

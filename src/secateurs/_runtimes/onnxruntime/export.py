@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -24,21 +24,24 @@ from secateurs._runtimes.onnxruntime.check import (
     matches_nearby,
 )
 from secateurs._runtimes.onnxruntime.exporters import (
+    Written,
     opset_of,
     write_captured,
+    write_edited,
     write_traced,
     write_without_skips,
 )
 from secateurs._runtimes.onnxruntime.interface import declared_axes, restore_interface
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.onnxruntime.source import ExportSource, half_types, in_float32, on_cpu
+from secateurs._runtimes.onnxruntime.templates import Template
 from secateurs._runtimes.protocol import ExportError
 from secateurs._runtimes.target import Target
 
 FILE_NAME = "model.onnx"
 
 Axes = tuple[Axis, ...]
-Writer = Callable[[ExportSource, Axes, Path, int | None], SizeAssumptions]
+Writer = Callable[[ExportSource, Axes, Path, int | None], Written]
 _WRITERS = (write_captured, write_without_skips, write_traced)
 # Those that both exporters write alike.
 _CNN_OPERATORS = {
@@ -64,6 +67,7 @@ class Export:
     write: Writer
     notes: tuple[str, ...] = ()  # for the report
     is_float16: bool = False
+    templates: list[Template] = field(default_factory=list)  # its own, and those of its cuts
 
     @property
     def file(self) -> Path:
@@ -93,7 +97,7 @@ def export(
         model: The module, which is left as it is.
         call: The example. An axis that cannot be dynamic keeps its length in this call.
         like: The export of the model that this one was cut from. Its exporter and its axes are
-            used again, with a shorter check.
+            used again, with a shorter check. A topology that it has met is not exported again.
         opset: The version of ONNX's operators, if not the exporter's own.
         others: Calls from the data with other shapes, on which the file is checked too.
         keep_float16: Leave a float16 model in float16 if it exports so, as suits a GPU.
@@ -168,14 +172,19 @@ class _Exporter:
         return max(found, key=lambda each: len(needed.intersection(each.axes)), default=None)
 
     def _repeat(self, like: Export) -> Export | None:
-        with _collecting(self._failures):
-            exported, session = self._write(like.write, like.axes)
-            if (
-                exported.axes == like.axes
-                and matches_example(self._source, session)
-                and matches_nearby(self._source, session, like.axes)
-            ):
-                return replace(exported, notes=like.notes)
+        def edit(source: ExportSource, axes: Axes, file: Path, opset: int | None) -> Written:
+            return write_edited(like.templates, source, axes, file)
+
+        for write in [edit] * bool(like.templates and not self._opset) + [like.write]:
+            with _collecting([] if write is edit else self._failures):
+                exported, session = self._write(write, like.axes)
+                if (
+                    exported.axes == like.axes
+                    and matches_example(self._source, session)
+                    and matches_nearby(self._source, session, like.axes)
+                ):
+                    like.templates.extend(() if self._opset else exported.templates)
+                    return replace(exported, write=like.write, notes=like.notes)
         return None
 
     def _narrowed(self, write: Writer, axes: Axes) -> Export | None:
@@ -200,7 +209,9 @@ class _Exporter:
         """Return the file with those of the axes that the exporter left dynamic."""
         exported = Export(Scratch(), axes, write)
         try:
-            self._assumptions.append(write(self._source, axes, exported.file, self._opset))
+            written = write(self._source, axes, exported.file, self._opset)
+            self._assumptions.append(written.assumptions)
+            exported.templates.extend(written.templates)
             if self._source.interface:
                 restore_interface(exported.file, self._source.interface)
             if self._opset and opset_of(exported.file) != self._opset:

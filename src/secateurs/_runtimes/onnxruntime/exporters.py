@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,22 @@ from secateurs._runtimes.onnxruntime.packed_sequences import PackedSequenceTraci
 from secateurs._runtimes.onnxruntime.sessions import Session
 from secateurs._runtimes.onnxruntime.skipped_experts import ForcedBranches, harmless_branches
 from secateurs._runtimes.onnxruntime.source import ExportSource
+from secateurs._runtimes.onnxruntime.templates import (
+    Recording,
+    Template,
+    can_be_template,
+    edited_for,
+    template_of,
+)
 from secateurs._runtimes.target import Target
+
+
+@dataclass(frozen=True)
+class Written:
+    """What an exporter learnt, beside the file."""
+
+    assumptions: SizeAssumptions = field(default_factory=SizeAssumptions)
+    templates: tuple[Template, ...] = ()
 
 
 class _Flat(nn.Module):
@@ -51,23 +67,35 @@ class _Flat(nn.Module):
 
 def write_captured(
     source: ExportSource, axes: Sequence[Axis], file: Path, opset: int | None
-) -> SizeAssumptions:
+) -> Written:
     """Export through `torch.export`, which is torch's default."""
     return _capture(source, axes, file, opset, [])
 
 
 def write_without_skips(
     source: ExportSource, axes: Sequence[Axis], file: Path, opset: int | None
-) -> SizeAssumptions:
+) -> Written:
     """Export through `torch.export` a model that skips the experts to which nothing is routed."""
     calls = [source.call, resized(source.call, dict.fromkeys(axes, 1))]
     if (forced := harmless_branches(source.model, calls)) is None:
         raise ValueError("it branches on the values of its tensors")
-    assumptions = _capture(source, axes, file, opset, [ForcedBranches(forced)])
+    assumptions = _capture(source, axes, file, opset, [ForcedBranches(forced)]).assumptions
     session = Session(file, Target())
     if not all(matches(source, session, call) for call in calls):
         raise ValueError("the exported file's outputs differ from PyTorch's")
-    return assumptions
+    return Written(assumptions)
+
+
+@without_collection()
+def write_edited(
+    templates: Sequence[Template], source: ExportSource, axes: Sequence[Axis], file: Path
+) -> Written:
+    """Edit the graph of an earlier export with these axes, whose topology is the same."""
+    recording = Recording.of(record(source.model, _example(source, axes)))
+    program = torch.onnx.ONNXProgram(edited_for(templates, source.model, recording), None)
+    program.optimize()
+    _save(program, source, axes, file)
+    return Written()
 
 
 @without_collection()
@@ -77,7 +105,7 @@ def _capture(
     file: Path,
     opset: int | None,
     modes: list[TorchFunctionMode],
-) -> SizeAssumptions:
+) -> Written:
     # A mode turns off torch's fused paths, so only models that could need this one get it.
     if any(weight.ndim == 3 for weight in source.model.parameters()):
         modes = [GroupedMatmulCapture(), *modes]
@@ -93,27 +121,39 @@ def _capture(
         dynamic_shapes=(shapes,) if axes else None,
         opset_version=opset,
         custom_translation_table=TRANSLATIONS | attention_translations(opset),
+        optimize=False,
         verbose=False,
     )
     assert program is not None and program.exported_program is not None
     assumptions = size_assumptions(program.exported_program)
+    templates = []
+    if not assumptions.frozen and can_be_template(program.model):
+        recording = Recording.of(record(source.model, example))
+        templates.append(template_of(program.model, source.model, recording))
+    program.optimize()
     for number, dim in assumptions.frozen:
         # The exporter declares an axis dynamic even where `len(x)` has frozen it in the graph.
         value = program.model.graph.inputs[number]
         shape = [*(value.shape or ())]
         shape[dim] = length(example, ((number, dim),))
         value.shape = onnx_ir.Shape(shape)
+    _save(program, source, axes, file)
+    return Written(assumptions, (*templates,))
+
+
+def _save(
+    program: torch.onnx.ONNXProgram, source: ExportSource, axes: Sequence[Axis], file: Path
+) -> None:
     _tidy(program.model)
     if any(node.op_type in ("LSTM", "GRU", "RNN") for node in program.model.graph):
         lengths = {length(source.call, axis) for axis in axes if not is_batch(axis)}
         _free_lengths(program.model.graph, lengths)
     program.save(file, external_data=False)
-    return assumptions
 
 
 def write_traced(
     source: ExportSource, axes: Sequence[Axis], file: Path, opset: int | None
-) -> SizeAssumptions:
+) -> Written:
     """Export through TorchScript, which takes packed sequences and detectors' post-processing."""
     example = _example(source, axes)
     if _reads_its_tensors(trace := record(source.model, example)):
@@ -135,7 +175,7 @@ def write_traced(
     RemoveUnusedNodesPass()(written)
     _tidy(written)
     onnx_ir.save(written, file)
-    return SizeAssumptions()  # a trace records none
+    return Written()  # A trace records no assumptions.
 
 
 def opset_of(file: Path) -> int:

@@ -113,6 +113,17 @@ def test_a_copy_that_uses_the_originals_weights_is_refused():
         sec.prune(model, torch.randn(5, 6))
 
 
+def test_a_model_that_changes_its_weights_in_each_call_is_not_refused():
+    def decay(module, args):
+        module.bias.data.mul_(0.5)
+
+    model = mlp(6, 12, 4)
+    model[2].register_forward_pre_hook(decay)
+    bias = model[2].bias.detach().clone()
+    assert sec.prune(model, torch.randn(5, 6)).plan.kept
+    assert torch.equal(model[2].bias, bias)
+
+
 def test_tf32_is_off_during_a_check_and_comes_back(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     with without_tf32():

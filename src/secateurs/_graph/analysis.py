@@ -148,7 +148,7 @@ def analyse(
     no channel needs no trial cut.
     """
     if given is not None:
-        require_faithful_copy(given, model, example)
+        require_faithful_copy(given, example)
     plain_model, call = plain(model), with_padding(model, example)
     protected = protected_names(protect, model if given is None else given, plain_model)
     try:

@@ -14,18 +14,18 @@ from secateurs._data import trees
 from secateurs._data.calls import Call
 from secateurs._data.closeness import close
 from secateurs._data.isolation import isolated, quiet
-from secateurs._data.models import throwaway, unwrapped
+from secateurs._data.models import own_copy, unwrapped
 from secateurs._data.references import parts_of
 from secateurs._errors import SecateursError, summarise
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
 
-def require_faithful_copy(model: nn.Module, copy: nn.Module, call: Call) -> None:
-    """Raise an error if the copy gives other outputs than the model, or depends on the model."""
+def require_faithful_copy(model: nn.Module, call: Call) -> None:
+    """Raise an error if a copy gives other outputs than the model, or depends on the model."""
     model = unwrapped(model)
     parts = list(parts_of(model).values())
-    if any(map(_may_not_copy, parts)) and (difference := _difference(model, copy, parts, call)):
+    if any(map(_may_not_copy, parts)) and (difference := _difference(model, parts, call)):
         raise SecateursError(
             f"secateurs works on a copy of the model, but the copy {difference}. The usual cause "
             "is a hook or function that reaches the original through a global variable or a weak "
@@ -40,8 +40,9 @@ def _may_not_copy(part: Any) -> bool:
     return isinstance(part, weakref.ProxyTypes) or callable(part)
 
 
-def _difference(model: nn.Module, copy: nn.Module, parts: list[Any], call: Call) -> str | None:
-    duplicate, watcher = throwaway(copy), _WeightWatcher(model)
+def _difference(model: nn.Module, parts: list[Any], call: Call) -> str | None:
+    # A new copy, since a run may have changed the weights of an earlier one.
+    duplicate, watcher = own_copy(model), _WeightWatcher(model)
     with _restoring(parts), isolated(), quiet(), _WeightWatcher(model):
         try:
             expected = call.outputs(model.train().eval())

@@ -214,6 +214,14 @@ def test_code_that_a_saved_model_names_never_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_encoder_decoder_that_classifies_needs_no_new_tokens(tmp_path):
+    classifier = opened(text_model(tmp_path / "classifier", "BartForSequenceClassification"))
+    assert classifier.preprocessing.classes == ["NEGATIVE", "POSITIVE"]
+    assert type(classifier.first).__name__ == "BartForSequenceClassification"
+    with pytest.raises(sec.SecateursError, match="write text only with --new-tokens"):
+        opened(text_model(tmp_path / "writer", "BartForConditionalGeneration"))
+
+
 def test_a_head_without_weights_is_refused(tmp_path):
     model = text_model(tmp_path, "BertModel")
     assert opened(model).preprocessing.kind == "text_without_labels"

@@ -36,6 +36,8 @@ _HEADS = {
     "SpeechSeq2Seq": ("SPEECH_SEQ_2_SEQ", "speech"),
 }
 _GENERATING_HEADS = {"Seq2SeqLM": ("SEQ_TO_SEQ_CAUSAL_LM", "text_without_labels")}
+# For these, an encoder-decoder model makes its decoder's inputs itself, or the data holds them.
+_WITH_DECODER_INPUTS = "text", "question_answering", "detection", "speech"
 _LOAD_OPTIONS = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
 
 
@@ -90,11 +92,11 @@ def _find_head(config: Any, generates: bool) -> tuple[str, str | None]:
     for auto, by_type, kind in [*choices, ("AutoModel", names.MODEL_MAPPING_NAMES, None)]:
         classes = by_type.get(config.model_type, ())
         fits = saved_as & ({classes} if isinstance(classes, str) else set(classes))
-        if fits and (generates or kind in ("detection", "speech") or not config.is_encoder_decoder):
+        if fits and (generates or kind in _WITH_DECODER_INPUTS or not config.is_encoder_decoder):
             return auto, kind
     raise SecateursError(
         f"The model was saved as {listed(saved_as) or 'no class'}, but hf: takes models for "
-        f"{', '.join(_HEADS)} and embeddings, and encoder-decoder models for text only with "
+        f"{', '.join(_HEADS)} and embeddings, and encoder-decoder models that write text only with "
         "--new-tokens. Build it in a file.py, or use secateurs from Python."
     )
 

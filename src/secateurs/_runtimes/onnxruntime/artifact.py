@@ -48,7 +48,9 @@ class OnnxArtifact(ModuleArtifact):
         return self.exported.notes
 
     def session(self) -> Session:
-        return Session(self.exported.file, self.target)
+        session = Session(self.exported.file, self.target)
+        vars(self).setdefault("input_shapes", session.input_shapes)  # A large file opens slowly.
+        return session
 
     def with_model(self, model: nn.Module) -> Self:
         exported = export(model, self.call, self._template, others=self.workload.others)
@@ -138,11 +140,11 @@ class OnnxArtifact(ModuleArtifact):
             )
         if options.call:
             return _new_export(self.model, self.workload, options), [_OTHER_CALL]
-        if options.opset in (None, own := opset_of(self.exported.file)):
+        if options.opset is None or options.opset == (own := opset_of(self.exported.file)):
             return self.exported, []
         notes = [f"The figures are of the same model in opset {own}."]
         if self.quantization or isinstance(self.exported, GivenFile):
-            return converted(self.exported, self.call, options.opset or own), notes
+            return converted(self.exported, self.call, options.opset), notes
         # The measured file has been checked on the data, so a new one gets the same axes.
         return export(own_copy(self.model), self.call, self.exported, options.opset), notes
 
@@ -190,14 +192,15 @@ class _FilePredictor:
         self._prefers_parts = divisible and bool(artifact.int8_layers)
 
     def __call__(self, call: Call) -> list[Tensor]:
+        session = self._session
         if (parts := self.parts(call))[0] is not call:
             assert self._join
-            outputs = [*map(self._session.outputs, parts)]
+            outputs = [*map(session.outputs, parts)]
             with suppress(RuntimeError):  # The outputs' shapes may depend on the inputs' values.
                 return self._join(outputs, call.size)
             if not self._takes(call):
                 raise self._refusal(call)
-        return self._session.outputs(call)
+        return session.outputs(call)
 
     def parts(self, call: Call) -> list[Call]:
         """Return the calls in which the file runs this one, or raise `ExportError`."""

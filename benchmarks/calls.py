@@ -1,5 +1,6 @@
-"""The time of each command as a user types it, beside a script of stock calls."""
+"""The time of each command and each Python call, beside a script of stock calls."""
 
+import json
 import re
 import subprocess
 import sys
@@ -22,7 +23,7 @@ def names() -> list[str]:
 
 
 def run(name: str) -> dict:
-    spec, flags = CALLS[name], ""
+    spec, flags, repository = CALLS[name], "", ""
     if spec.endswith(".onnx"):
         repository, _, file = spec.partition(":")
         spec, flags = hf_hub_download(repository, file), f"--tokenizer {repository}"
@@ -36,18 +37,26 @@ def run(name: str) -> dict:
             "shrink": shrink,
             "audit": f"audit {spec} small {flags} --data {few}",
             "measure": f"measure {spec} small {flags}",
+            "explore": f"explore {spec} {flags} --data {data} --minutes 1 -o frontier",
             "help": "--help",
+            "python": f"-P {ROOT / 'benchmarks/python_calls.py'} {spec} {data} {repository}",
             "slip": f"{shrink} --speedup 0.5",
         }
         figures = {}
         for call, command in commands.items():
-            program = Path(sys.executable).with_name("python" if call == "stock" else "secateurs")
+            is_script = call in ("stock", "python")
+            program = Path(sys.executable).with_name("python" if is_script else "secateurs")
             start, arguments = time.perf_counter(), [program, *command.split()]
             ended = subprocess.run(arguments, cwd=scratch, capture_output=True, text=True)
             figures[call] = time.perf_counter() - start
-            if ended.returncode not in {"slip": [1], "audit": [0, 3, 4]}.get(call, [0]):
+            if call == "explore" and ended.returncode and "--minutes" in ended.stderr:
+                figures["explore_refused"] = True
+            elif ended.returncode not in {"slip": [1], "audit": [0, 3, 4]}.get(call, [0]):
                 raise RuntimeError(f"{command} failed: {ended.stderr}")
-            if found := re.search(r"Estimated time: about (\d+) (s|min)", ended.stderr):
+            if call == "python":
+                figures[call] = json.loads(ended.stdout.splitlines()[-1])
+            found = re.search(r"Estimated time: about (\d+) (s|min)", ended.stderr)
+            if found and call == "shrink":
                 figures["estimate"] = int(found[1]) * (60 if found[2] == "min" else 1)
     return figures
 

@@ -38,6 +38,7 @@ def export_classifier(name: str, texts: Path) -> str:
     model, lines = AutoModelForSequenceClassification.from_pretrained(name), texts.read_text()
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(lines.splitlines()[:2], padding=True, return_tensors="pt")
+    model.config.use_cache = False
     inputs = {key: tokens[key] for key in ("input_ids", "attention_mask")}
     shapes = {key: dict.fromkeys((0, 1), torch.export.Dim.AUTO) for key in inputs}
     torch.onnx.export(model, (), "float.onnx", kwargs=inputs, dynamic_shapes=shapes)

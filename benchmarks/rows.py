@@ -217,6 +217,8 @@ CALLS = {
     "ResNet-50": "timm:resnet50.a1_in1k",
     "DistilBERT": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "MiniLM, as an ONNX file": "Xenova/all-MiniLM-L6-v2:onnx/model.onnx",
+    "MobileNetV3-Small": "timm:mobilenetv3_small_100.lamb_in1k",
+    "BART-large": "hf:facebook/bart-large-mnli",
 }
 
 AUDITS = ("ResNet-56", "Adult MLP", "GPT-2")

@@ -270,13 +270,25 @@ def _recipes(rows: Rows) -> Table:
 
 
 def _calls(rows: Rows) -> Table:
-    columns = {"stock": "Stock script", "shrink": "`shrink`", "estimate": "Its estimate"}
-    columns |= {call: f"`{call}`" for call in ("inspect", "audit", "measure")}
-    columns |= {"help": "`--help`", "slip": "A wrong budget"}
-    yield ["Model", "`shrink` over stock", *columns.values(), "CPU"]
-    for name, row in _in_order(rows, defined.CALLS):
-        times = (f"{row[call]:.{int(row[call] < 3)}f} s" for call in columns)
-        yield [name, f"{row['shrink'] / row['stock']:.1f}", *times, row["cpu"]]
+    lines = {"stock": "Stock script", "shrink": "`shrink`", "estimate": "Its estimate"}
+    lines |= {call: f"`{call}`" for call in ("inspect", "audit", "measure")}
+    lines |= {"explore": "`explore --minutes 1`", "help": "`--help`", "slip": "A wrong budget"}
+    calls = "shrink", "inspect", "audit", "measure", "save", "load"
+    by_name = dict(_in_order(rows, defined.CALLS))
+    columns = by_name.values()
+
+    def line(label: str, seconds: list[float]) -> list[str]:
+        return [label, *(f"{each:.{int(each < 3)}f} s" for each in seconds)]
+
+    yield ["", *by_name]
+    yield ["**`shrink` over stock**", *(f"{x['shrink'] / x['stock']:.1f}" for x in columns)]
+    for key, label in lines.items():
+        label, *cells = line(label, [each[key] for each in columns])
+        refusals = (f"{key}_refused" in each for each in columns)
+        yield [label, *(x + ", refused" * y for x, y in zip(cells, refusals, strict=True))]
+    for key, label in ({"import": "import secateurs"} | {x: f"{x}()" for x in calls}).items():
+        yield line(f"`{label}`", [each["python"][key] for each in columns])
+    yield ["CPU", *(each["cpu"] for each in columns)]
 
 
 def _audits(rows: Rows) -> Table:

@@ -64,7 +64,7 @@ def _measure(suite: ModuleType, name: str) -> dict:
 def _publish(suites: list[str]) -> None:
     for page, text in tables.pages().items():
         page.write_text(text, encoding="utf-8")
-    if {"budgets", "peers", "quantization", "frontier"} & set(suites):
+    if {"budgets", "peers", "stock", "frontier"} & set(suites):
         import_module("benchmarks.picture").draw()
 
 

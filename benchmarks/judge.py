@@ -71,18 +71,17 @@ def module_quality(model: nn.Module, task: Task) -> float:
 
 
 def file_quality(file: Path, task: Task) -> float:
-    return _quality(one_by_one(file, task.outputs), task)
+    return _quality(one_by_one(file), task)
 
 
-def one_by_one(file: Path, outputs: int = 1) -> Run:
+def one_by_one(file: Path) -> Run:
     """Run a file with one example in each call, as it is timed."""
     opened = session(file)
 
     def run(batch: dict[str, Tensor]) -> Tensor:
         rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
         feeds = [{name: tensor[None].numpy() for name, tensor in row.items()} for row in rows]
-        joined = [np.concatenate(opened.run(None, feed)[:outputs], -1) for feed in feeds]
-        return torch.from_numpy(np.concatenate(joined))
+        return torch.from_numpy(np.concatenate([opened.run(None, feed)[0] for feed in feeds]))
 
     return run
 

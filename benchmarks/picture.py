@@ -40,12 +40,9 @@ def _draw_frontier(row: dict) -> None:
     places = [(1, 100 * row["original"]), *((x["speedup"], 100 * x["result"]) for x in points)]
     axes.plot(*np.transpose(places), "o-", color=_STYLES["secateurs"][0], label="secateurs explore")
     axes.annotate("original", places[0], (0, -15), textcoords="offset points", ha="center")
-    others = load_rows("quantization")
-    peers = {"ONNX Runtime, configured": "s", "ONNX Runtime, defaults": "^", "NNCF": "v"}
-    for peer, marker in peers.items():
-        if other := others.get(f"ResNet-50 {peer}"):
-            place = other["speedup"], 100 * other["result"]
-            axes.plot(*place, marker, color="#b35806", fillstyle="none", label=f"int8 by {peer}")
+    stock = load_rows("stock")["ResNet-50 1.5"]["stock"]
+    place = stock["speedup"], 100 * stock["result"]
+    axes.plot(*place, "s", color="#b35806", fillstyle="none", label="int8 by ONNX Runtime")
     title = "ResNet-50 on two CPU cores, without labels or training"
     axes.set(title=title, xlabel="Measured speed-up", ylabel="Test accuracy (%)", xlim=0.2)
     axes.spines[["top", "right"]].set_visible(False)

@@ -6,7 +6,6 @@ lists instead.
 """
 
 _LOW_RANK = {"methods": ("prune", "lowrank")}
-_ALL_METHODS = {"methods": ("prune", "lowrank", "int8", "int4")}
 
 
 def budget_of(options: dict) -> str:
@@ -73,28 +72,6 @@ PEERS = {
     for peer in peers
 }
 
-
-def _other_quantizers(model: str) -> dict[str, tuple[str, str]]:
-    peers = "ONNX Runtime, defaults", "ONNX Runtime, configured", "NNCF"
-    return {f"{model} {peer}": (model, peer) for peer in peers}
-
-
-# Each row is a model, and either the options of `shrink` or the name of another quantizer.
-QUANTIZATION = {
-    **_named(
-        ("ResNet-50", {"max_drop": 0.005, "methods": ("int8",)}),
-    ),
-    **_other_quantizers("ResNet-50"),
-    **_named(("DistilBERT", {"size_mb": 25} | _ALL_METHODS)),
-    **_other_quantizers("DistilBERT"),
-    **_named(("GPT-2", {"size_mb": 100} | _ALL_METHODS)),
-    **_other_quantizers("GPT-2"),
-    **_named(("Multilingual MiniLM", {"size_mb": 30, "methods": ("auto", "vocabulary")})),
-    "Multilingual MiniLM ONNX Runtime, configured": (
-        "Multilingual MiniLM",
-        "ONNX Runtime, configured",
-    ),
-}
 
 _FIRST_COMMAND = "timm:resnet18.a1_in1k"
 
@@ -220,10 +197,6 @@ CALLS = {
     "MobileNetV3-Small": "timm:mobilenetv3_small_100.lamb_in1k",
     "BART-large": "hf:facebook/bart-large-mnli",
 }
-
-AUDITS = ("ResNet-56", "Adult MLP", "GPT-2")
-GROWTH = ("1024", "10240")  # calibration examples
-INSPECTION = ("ResNet-50", "GPT-2")
 
 # The least share of its parameters that a timm family should lose.
 FAMILY_GOAL = 0.2

@@ -1,8 +1,5 @@
-"""A reranker, a retriever, an entity tagger and a detector, each with its field's own metric."""
+"""A reranker, a retriever and an entity tagger, each with its field's own metric."""
 
-import io
-import json
-from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cache, partial
 
@@ -10,19 +7,13 @@ import numpy as np
 import pandas as pd
 import torch
 import transformers
-from PIL import Image
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from seqeval.metrics import f1_score
 from torch import Tensor, nn
-from torchvision.ops import box_convert
 
 from benchmarks.tasks import EXAMPLES, Embedder, Run, Task, shared_folder
 
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _PASSAGE_TOKENS = 50, 300
-_DETECTOR_SIZE = {"height": 600, "width": 800}
-_CALIBRATION_PHOTOGRAPHS = 56  # of 206. The others are the test set.
 
 
 def _in_batches(encode, texts: list) -> list[dict[str, Tensor]]:
@@ -122,49 +113,3 @@ def tagger() -> Task:
     sentences = [*read("train").tokens]
     timed = encode([max(sentences, key=len)], max_length=32, truncation=True)
     return Task(model, _in_batches(encode, sentences), list, dict(timed), "", score=entity_f1)
-
-
-class Detector(nn.Module):
-    """DETR without its hidden states among the outputs, whose shapes would rule out a resize."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.detr = transformers.AutoModelForObjectDetection.from_pretrained(name)
-
-    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
-        output = self.detr(pixel_values)
-        return {"logits": output.logits, "pred_boxes": output.pred_boxes}
-
-
-def detector() -> Task:
-    name, data = "facebook/detr-resnet-50", shared_folder() / "data"
-    processor = transformers.AutoImageProcessor.from_pretrained(name, size=_DETECTOR_SIZE)
-    table = pd.read_parquet(data / "coco-val.parquet")
-    calibration, test = table[:_CALIBRATION_PHOTOGRAPHS], table[_CALIBRATION_PHOTOGRAPHS:]
-
-    def encode(file: bytes) -> dict[str, Tensor]:
-        image = Image.open(io.BytesIO(file)).convert("RGB")
-        return {"pixel_values": processor(image, return_tensors="pt").pixel_values}
-
-    def mean_ap(run: Run) -> float:
-        found = []
-        for number, file in zip(test.image_id, test.image, strict=True):
-            output, size = run(encode(file))[0], Image.open(io.BytesIO(file)).size
-            scores, classes = output[:, :-4].softmax(1)[:, :-1].max(1)
-            boxes = box_convert(output[:, -4:], "cxcywh", "xywh") * torch.tensor(size * 2)
-            found.append(np.column_stack([np.full(len(boxes), number), boxes, scores, classes]))
-        with redirect_stdout(io.StringIO()):
-            truth = COCO()
-            truth.dataset = {"info": {}} | json.loads(
-                (data / "coco-val-annotations.json").read_bytes()
-            )
-            truth.createIndex()
-            evaluation = COCOeval(truth, truth.loadRes(np.concatenate(found)), "bbox")
-            evaluation.params.imgIds = [*test.image_id]
-            evaluation.evaluate()
-            evaluation.accumulate()
-            evaluation.summarize()
-        return evaluation.stats[0].item()
-
-    batches = [*map(encode, calibration.image)]
-    return Task(Detector(name).eval(), batches, list, batches[0], "", score=mean_ap, outputs=2)

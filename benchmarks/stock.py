@@ -10,7 +10,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
-from benchmarks import budgets, judge, quantization
+from benchmarks import budgets, judge, stock_int8
 from benchmarks.rows import STOCK
 from benchmarks.tasks import Task, has_data, load_task, write_photos
 
@@ -38,8 +38,7 @@ def run(name: str) -> dict:
 
 
 def _stock(name: str) -> dict:
-    task_name, task = load_task(name)
-    return quantization.by_peer(task_name, task, quantization.stock_for(task))
+    return stock_int8.measure(*load_task(name))
 
 
 def _on_the_command_line(task_name: str, task: Task, arguments: str) -> dict:

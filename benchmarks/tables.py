@@ -75,21 +75,6 @@ def _peers(rows: Rows) -> Table:
                 yield ["", "", f"{peer}, {row['variant']}", *cells(row)]
 
 
-def _quantization(rows: Rows) -> Table:
-    yield ["Model", "Tool", "Chose", "Speed-up", "Size", "Original", "Result"]
-    for name, row in _in_order(rows, defined.QUANTIZATION):
-        model, tool = defined.QUANTIZATION[name]
-        if isinstance(options := tool, dict):
-            tool = f"**secateurs**, `{defined.budget_of(options)}`"
-            tool += ', `methods="auto"`' if options["methods"] == "auto" else ""
-        if "failure" in row:
-            yield [model, f"{tool}: {row['failure']}", *[""] * 5]
-        else:
-            costs = f"{row['speedup']:.2f}x", f"{row['size_mb']:.1f} MB"
-            quality = _quality(row["original"]), _quality(row["result"])
-            yield [model, tool, row.get("chose", ""), *costs, *quality]
-
-
 def _stock(rows: Rows) -> Table:
     header = ["Model", "Asked", "Original", "Stock int8", "secateurs", "Chose"]
     yield [*header, "Under, within, over", "Time", "Peak memory", "CPU"]
@@ -291,31 +276,10 @@ def _calls(rows: Rows) -> Table:
     yield ["CPU", *(each["cpu"] for each in columns)]
 
 
-def _audits(rows: Rows) -> Table:
-    yield ["Model", "Examples", "Running both", "`audit`", "Added", "Peak memory"]
-    for name, row in _in_order(rows, defined.AUDITS):
-        times = f"{row['both_seconds']:.2f} s", f"{row['audit_seconds']:.2f} s"
-        added = f"{row['added']:+.0%}"
-        yield [name, f"{row['examples']:,}", *times, added, f"{row['peak_gb']:.2f} GB"]
-
-
 def _jobs(rows: Rows) -> Table:
     yield ["Model", "Speed-up", "Parameters kept", "Quality"]
     for name, row in _in_order(rows, defined.JOBS):
         yield [name, f"{row['speedup']:.2f}x", f"{row['params']:.0%}", row["quality"]]
-
-
-def _growth(rows: Rows) -> Table:
-    yield ["Examples", "Time", "Peak memory"]
-    for name, row in _in_order(rows, defined.GROWTH):
-        yield [f"{int(name):,}", f"{row['seconds']:.0f} s", f"{row['peak_gb']:.2f} GB"]
-
-
-def _inspection(rows: Rows) -> Table:
-    yield ["Model", "`inspect`", "At ten times the depth", "Ratio"]
-    for name, row in _in_order(rows, defined.INSPECTION):
-        times = f"{row['seconds']:.1f} s", f"{row['deep_seconds']:.1f} s"
-        yield [name, *times, f"{row['ratio']:.1f}"]
 
 
 def _families(rows: Rows) -> Table:
@@ -344,15 +308,11 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Table]]] = {
     "frontier": ("benchmarks.md", _frontier),
     "budgets": ("benchmarks.md", _budgets),
     "peers": ("benchmarks.md", _peers),
-    "quantization": ("benchmarks.md", _quantization),
     "training": ("benchmarks.md", _training),
     "published": ("benchmarks.md", _published),
     "recipes": ("benchmarks.md", _recipes),
     "calls": ("benchmarks.md", _calls),
-    "audits": ("benchmarks.md", _audits),
     "jobs": ("deployment.md", _jobs),
-    "growth": ("benchmarks.md", _growth),
-    "inspection": ("benchmarks.md", _inspection),
     "families": ("timm.md", _families),
     "adapted_families": ("timm.md", _adapted_families),
 }

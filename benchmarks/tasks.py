@@ -37,7 +37,6 @@ class Task:
     is_text: bool = False  # judged by perplexity
     tokenizer: Any = None  # of an embedder, which is judged by Spearman's correlation on STS-B
     score: Callable[[Run], float] | None = None  # if the task has a metric of its own
-    outputs: int = 1  # how many of the model's outputs that metric gets, joined on their last axis
     runtime: str = "onnxruntime"
     is_file: bool = False  # whether `shrink` gets only the model's ONNX file
 
@@ -197,15 +196,10 @@ TASKS: dict[str, Callable[[], Task]] = {
     "ViT-B/16": partial(vit, VIT_EXAMPLES, VIT_TEST_EXAMPLES),
     "ViT-B": vit,
     "MiniLM": partial(embedder, "sentence-transformers/all-MiniLM-L6-v2"),
-    "Multilingual MiniLM": partial(
-        embedder, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-    ),
     "GPT-2": gpt2,
-    "Reranker": partial(_scored, "reranker"),
     "Reranker, in batches": partial(_scored, "batched_reranker"),
     "e5-small, in batches": partial(_scored, "retriever"),
     "BERT NER": partial(_scored, "tagger"),
-    "DETR": partial(_scored, "detector"),
 }
 _VARIANTS = {"": {}, "on OpenVINO": {"runtime": "openvino"}, "as an ONNX file": {"is_file": True}}
 

@@ -36,12 +36,13 @@ def measured(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "RESULTS", shutil.copytree(store.RESULTS, tmp_path / "results"))
     monkeypatch.setattr(tables, "DOCS", shutil.copytree(tables.DOCS, tmp_path / "docs"))
     monkeypatch.setattr(machine, "commit", lambda: "1234abc")
-    suite, names = SimpleNamespace(names=lambda: list(rows.GROWTH)), []
-    monkeypatch.setitem(sys.modules, "benchmarks.growth", suite)
+    suite, names = SimpleNamespace(names=lambda: list(rows.LITERT)), []
+    monkeypatch.setitem(sys.modules, "benchmarks.litert", suite)
 
     def measure(_, name):
         names.append(name)
-        return {"seconds": 777, "peak_gb": 7}
+        same = {"result": 0.5, "speedup": 2}
+        return same | {"original": 0.6, "stock": same, "chose": "all", "seconds": 777}
 
     monkeypatch.setattr(command, "_measure", measure)
     return names
@@ -50,27 +51,30 @@ def measured(tmp_path, monkeypatch):
 def test_only_the_matching_rows_are_measured_again(measured, capsys):
     page = tables.DOCS / "benchmarks.md"
     before = page.read_text(encoding="utf-8").splitlines()
-    command.main(["growth", "--only", "^10240$"])
+    command.main(["litert", "--only", "^ResNet-18$"])
     after = page.read_text(encoding="utf-8").splitlines()
     changed = [new for old, new in zip(before, after, strict=True) if old != new]
-    assert measured == ["10240"]
-    assert changed == ["| 10,240 | 777 s | 7.00 GB |"]
+    assert measured == ["ResNet-18"]
+    (line,) = changed
+    assert line.startswith(
+        "| ResNet-18 | 60.00% | 50.00% at 2.00x | **50.00% at 2.00x** | all | 777"
+    )
     assert '"seconds": 777' in capsys.readouterr().out
-    row = json.loads((store.RESULTS / "growth/10240.json").read_text())
+    row = json.loads((store.RESULTS / "litert/ResNet-18.json").read_text())
     assert row["commit"] == "1234abc" and row["machine"]["cpu"] and "recovered" not in row
 
 
 def test_a_missing_row_is_measured_unless_only_the_tables_are_wanted(measured):
-    (store.RESULTS / "growth/10240.json").unlink()
-    command.main(["growth", "--tables"])
+    (store.RESULTS / "litert/ResNet-18.json").unlink()
+    command.main(["litert", "--tables"])
     assert measured == []
-    assert "| 10,240 |" not in (tables.DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    command.main(["growth"])
-    assert measured == ["10240"]
+    assert "| ResNet-18 | 78" not in (tables.DOCS / "benchmarks.md").read_text(encoding="utf-8")
+    command.main(["litert"])
+    assert measured == ["ResNet-18"]
 
 
 @pytest.mark.parametrize(("only", "message"), [("none", "no row"), ("(", "regular expression")])
 def test_a_pattern_that_selects_nothing_is_an_error(measured, capsys, only, message):
     with pytest.raises(SystemExit):
-        command.main(["growth", "--only", only])
+        command.main(["litert", "--only", only])
     assert message in capsys.readouterr().err

@@ -214,3 +214,25 @@ def test_no_resize_is_chosen_that_refuses_the_targets_size():
     with pytest.raises(sec.BudgetError) as caught:
         resized(unpadded(), smooth_images(24), target=target)
     assert "resolution was not lowered" in str(caught.value.best.report)
+
+
+def test_a_repair_that_blurs_classes_loses_to_a_resize_with_a_larger_squared_error(monkeypatch):
+    """Each of 64 channels finds one rare class. The other 64 logits echo fine detail."""
+
+    def forward(net, x):
+        detail = (x[..., 1:] - x[..., :-1]).abs().mean((1, 2, 3))
+        echo = 80 * (detail[:, None] - 0.056) * torch.tensor([1, -1] * 32)
+        return net.body(x) + F.pad(echo - 6, (64, 0))
+
+    colours = F.normalize(torch.randn(64, 64), dim=1)
+    layers = nn.Conv2d(64, 64, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    body = nn.Sequential(*layers, nn.Linear(64, 128, bias=False))
+    body[0].weight.data, body[0].bias.data = colours[..., None, None], torch.full((64,), -0.5)
+    body[4].weight.data = 20 * torch.eye(128, 64)
+    labels = torch.arange(640) % 64
+    images = colours[labels][..., None, None] + 0.05 * torch.randn(640, 64, 16, 16)
+    model = Net(lambda net, x: net.inner(x), inner=Net(forward, body=body))
+    Machine(monkeypatch).by_macs = True
+    result = shrink(model, images, speedup=1.5, methods=["prune", "resolution"])
+    assert figures(result)["compression"]["methods"] == ["resolution"]
+    assert torch.equal(result.model(images).argmax(1), labels)

@@ -63,8 +63,7 @@ def aligned(old: Tensor, new: Tensor) -> Tensor:
     That changes no predicted class. After a resize, it can remove nine tenths of the squared
     error, which would make a resize look far worse than a cut that changes as many predictions.
     """
-    is_wide = old.ndim == 2 and old.shape[1] >= _LEAST_CLASSES and old.shape == new.shape
-    if not (is_wide and old.is_floating_point() and old.isfinite().all()):
+    if not (is_wide(old) and old.shape == new.shape and old.isfinite().all()):
         return new
     old, new = old.float().cpu(), new.float().cpu()
     mean, spread = old.mean(1, keepdim=True), new - new.mean(1, keepdim=True)
@@ -75,9 +74,26 @@ def aligned(old: Tensor, new: Tensor) -> Tensor:
     return mean + gain.clamp(1 / _MOST_GAIN, _MOST_GAIN) * spread
 
 
+def weighted_by_class(old: Tensor, new: Tensor) -> Tensor:
+    """Like `aligned`, but each logit's error counts by the original's probability of that class.
+
+    A repair minimizes the squared error, of which the few likely classes are a tiny part. So at
+    the same error, a pruned ConvNeXt has lost ten times the accuracy of a resized one.
+    """
+    if (near := aligned(old, new)) is new:
+        return new
+    old = old.float().cpu()
+    return old + (old.softmax(1) * old.shape[1]).sqrt() * (near - old)
+
+
+def is_wide(output: Tensor) -> bool:
+    """Whether each example has a row of many logits, or an embedding."""
+    return output.ndim == 2 and output.shape[1] >= _LEAST_CLASSES and output.is_floating_point()
+
+
 def spread_share(output: Tensor) -> float:
     """Some models' logits all lie near -7, which makes every relative error look small."""
-    if not (output.ndim == 2 and output.shape[1] >= _LEAST_CLASSES and output.is_floating_point()):
+    if not is_wide(output):
         return 1.0
     values = output.float().nan_to_num(0, 0, 0)
     return float(values.var(1).mean() / values.square().mean().clamp_min(1e-24))

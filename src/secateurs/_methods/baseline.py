@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from secateurs._data.batches import Batch
 from secateurs._data.calls import Call, Predictor, as_call, checked_outputs
@@ -51,13 +51,18 @@ class Baseline:
     def bfloat16(self) -> bool:
         return passes_in_bfloat16(self.analysis, self.calibration)
 
-    def loss(self, predict: Predictor, enough: float = math.inf) -> float:
+    def loss(
+        self,
+        predict: Predictor,
+        enough: float = math.inf,
+        adjust: Callable[[Tensor, Tensor], Tensor] = aligned,
+    ) -> float:
         """Return the mean over the validation examples, or over `enough` of them."""
         total, count = 0.0, 0
         for batch in self.calibration.validation or self.calibration.batches:
             expected = self.original_outputs(batch.call)
             total += output_loss(
-                expected, [*map(aligned, expected, predict(batch.call))], batch.call
+                expected, [*map(adjust, expected, predict(batch.call))], batch.call
             )
             if (count := count + batch.size) >= enough:
                 break

@@ -9,6 +9,7 @@ from torch import nn
 from secateurs._audit.costs.timed import count_macs
 from secateurs._data.models import count_parameters
 from secateurs._fit.calibration import is_large
+from secateurs._fit.output_loss import is_wide, weighted_by_class
 from secateurs._graph.surgery.resize import Resize
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.costs import counts
@@ -170,6 +171,13 @@ class TracedSpace:
     def loss(self, candidate: Candidate) -> float:
         predictor = candidate.artifact.predictor(self.baseline.calibration.divisible)
         return self.baseline.loss(predictor) + self.edit(candidate.config).unseen_loss
+
+    def class_loss(self, candidate: Candidate) -> float | None:
+        baseline = self.baseline
+        if not any(map(is_wide, baseline.original_outputs(baseline.artifact.call))):
+            return None
+        predictor = candidate.artifact.predictor(baseline.calibration.divisible)
+        return baseline.loss(predictor, adjust=weighted_by_class)
 
     def decisions_of(self, method: Method) -> list[Decision]:
         """List them on first use, since ranking units is slow and only a cut needs it."""

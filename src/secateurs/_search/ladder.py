@@ -5,6 +5,8 @@ predicted. There are too many to list, so each is worked out when it is asked fo
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from secateurs._errors import option, option_name
@@ -63,7 +65,7 @@ class Ladder:
     def __init__(self, space: SearchSpace, pace: Pace) -> None:
         self.space, self._pace = space, pace
         self.repairs = False  # whether it includes the methods that cut weights
-        self.has_repaired = False
+        self.has_repaired, self._may_repair = False, space.can_repair
         self._errors: dict[frozenset[str], float] = {}  # by mix of methods: measured over predicted
         self._common_error = 1.0  # of the other mixes that cut weights
         self._why_no_repair: str | None = None
@@ -124,7 +126,7 @@ class Ladder:
         Return whether the ladder has changed. Without a result, it is added whatever the time.
         """
         loss = self.loss(rung.cut) if rung.cut.fits else math.inf
-        if self.repairs or not self.space.can_repair or loss <= HARD_TO_BEAT:
+        if self.repairs or not self._may_repair or loss <= HARD_TO_BEAT:
             return False
         if not self._pace.allows(Work.STATISTICS, Work.DRAFT, Work.REPAIRED):
             self._why_no_repair = f", because {option_name('minutes')} left no time for it."
@@ -137,6 +139,15 @@ class Ladder:
         else:
             self.repairs, self._why_no_repair = True, None
         return self.repairs
+
+    @contextmanager
+    def without_repairs(self) -> Iterator[None]:
+        before, self.repairs, self._may_repair = (self.repairs, self._may_repair), False, False
+        yield
+        self.repairs, self._may_repair = before
+
+    def has(self, rung: Rung) -> bool:
+        return self.repairs or not rung.cut.needs_repair
 
     def reweight(self, cut: Allocation, measured: float) -> None:
         """Correct the predictions by the loss that a finished cut has really added."""

@@ -65,6 +65,7 @@ class Outlook:
     def rungs(self) -> list[Rung]:
         """List the measured rungs, and new ones on both sides of the budget."""
         known = [each.rung for each in self._trials if each.rung.uncut in self._uncut]
+        known = [*filter(self._ladder.has, known)]
         meeting = [each for each in known if self.load(each) <= 0]
         if any(each in self._uncut and self._trials.loss(each) <= HARD_TO_BEAT for each in meeting):
             return known

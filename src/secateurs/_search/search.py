@@ -28,10 +28,10 @@ def search(trials: Trials, measure_drop: Callable[[Candidate], Drop]) -> Found:
         return Found(*fastest_within_drop(trials, measure_drop))
     if trials.budget.is_empty:
         return Found([_with_exact_savings(trials, nearly_lossless(trials))])
-    best = _least_lossy(trials, uncut := uncut_rungs(trials))
-    unrefined = best.candidate
+    first = _least_lossy(trials, uncut := uncut_rungs(trials))
+    unrefined = (best := _or_without_repair(trials, uncut, first)).candidate
     trials.refine(best)
-    if best.candidate is not unrefined or trials.has_missed(best.rung):
+    if best is not first or best.candidate is not unrefined or trials.has_missed(best.rung):
         return Found([best])
     return Found([best], before_cliff=_before_cliff(trials, uncut, best))
 
@@ -88,7 +88,7 @@ def _least_lossy(trials: Trials, uncut: list[Rung]) -> Trial:
     while True:
         rung, outlook = locate(trials, uncut), Outlook(trials, uncut)
         finished = {x.rung.key: x for x in trials if x.candidate and x.rung.uncut in uncut}
-        rungs = [each.rung for each in finished.values()]
+        rungs = [each.rung for each in finished.values() if trials.ladder.has(each.rung)]
         best = outlook.best([each for each in rungs if not trials.has_missed(each)] or rungs)
         if cuts := sum(bool(each.cut.config) for each in rungs):
             is_spent = cuts == _MOST_FINISHED or not trials.pace.allows(rung.work)
@@ -98,6 +98,27 @@ def _least_lossy(trials: Trials, uncut: list[Rung]) -> Trial:
         if rung.key in finished or not (trials.has_missed(best) or gain > WORTH_MORE_WORK):
             return finished[best.key]
         trials.finish(rung)
+
+
+def _or_without_repair(trials: Trials, uncut: list[Rung], repaired: Trial) -> Trial:
+    """Return the best cut that leaves the weights whole, if it does less harm to the answers.
+
+    The squared error flatters a repair, so it cannot decide between the two kinds.
+    """
+    if not (repaired.rung.cut.needs_repair and trials.pace.allows(Work.DRAFT, Work.REDUCED)):
+        return repaired
+    assert repaired.candidate is not None
+    with trials.ladder.without_repairs():
+        outlook = Outlook(trials, uncut)
+        is_in_reach = outlook.load(outlook.best(outlook.rungs())) <= 0
+        if not is_in_reach or (harm := trials.space.class_loss(repaired.candidate)) is None:
+            return repaired
+        rival = _least_lossy(trials, uncut)
+    assert rival.candidate is not None
+    if trials.has_missed(rival.rung):
+        return repaired
+    is_gentler = (trials.space.class_loss(rival.candidate) or 0) < harm
+    return rival if is_gentler or trials.has_missed(repaired.rung) else repaired
 
 
 def _before_cliff(trials: Trials, uncut: list[Rung], best: Trial) -> Trial | None:

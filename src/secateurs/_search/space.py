@@ -57,3 +57,6 @@ class SearchSpace(Protocol):
 
     def loss(self, candidate: Candidate) -> float:
         """Measure the squared output error, on examples that the report does not use."""
+
+    def class_loss(self, candidate: Candidate) -> float | None:
+        """Measure that error at the likely classes. Return None unless there are many classes."""

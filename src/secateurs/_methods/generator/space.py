@@ -108,6 +108,9 @@ class GeneratorSpace:
     def refine(self, candidate: Candidate) -> Candidate:
         return candidate
 
+    def class_loss(self, candidate: Candidate) -> None:
+        return None
+
     def spread(self) -> float:
         return 1.0
 

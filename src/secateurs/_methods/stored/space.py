@@ -119,6 +119,9 @@ class StoredSpace:
     def refine(self, candidate: Candidate) -> Candidate:
         return candidate
 
+    def class_loss(self, candidate: Candidate) -> None:
+        return None
+
     def spread(self) -> float:
         return 1.0
 

@@ -144,6 +144,11 @@ def _capture(
 def _save(
     program: torch.onnx.ONNXProgram, source: ExportSource, axes: Sequence[Axis], file: Path
 ) -> None:
+    # The optimizer renames an input that is also an output.
+    graph = program.model.graph
+    inputs = zip(graph.inputs, source.input_names, strict=False)
+    for value, name in (*inputs, *zip(graph.outputs, source.output_names, strict=False)):
+        value.name = name
     _tidy(program.model)
     if any(node.op_type in ("LSTM", "GRU", "RNN") for node in program.model.graph):
         lengths = {length(source.call, axis) for axis in axes if not is_batch(axis)}

@@ -49,7 +49,7 @@ def run(name: str) -> dict:
             start, arguments = time.perf_counter(), [program, *command.split()]
             ended = subprocess.run(arguments, cwd=scratch, capture_output=True, text=True)
             figures[call] = time.perf_counter() - start
-            if call == "explore" and ended.returncode and "--minutes" in ended.stderr:
+            if call == "explore" and ended.returncode and "--minutes is too short" in ended.stderr:
                 figures["explore_refused"] = True
             elif ended.returncode not in {"slip": [1], "audit": [0, 3, 4]}.get(call, [0]):
                 raise RuntimeError(f"{command} failed: {ended.stderr}")

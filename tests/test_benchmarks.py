@@ -55,10 +55,9 @@ def test_only_the_matching_rows_are_measured_again(measured, capsys):
     after = page.read_text(encoding="utf-8").splitlines()
     changed = [new for old, new in zip(before, after, strict=True) if old != new]
     assert measured == ["ResNet-18"]
-    (line,) = changed
-    assert line.startswith(
-        "| ResNet-18 | 60.00% | 50.00% at 2.00x | **50.00% at 2.00x** | all | 777"
-    )
+    cpu = store.load_rows("litert")["ResNet-18"]["cpu"]
+    cells = "ResNet-18 | 60.00% | 50.00% at 2.00x | **50.00% at 2.00x** | all | 777 s"
+    assert changed == [f"| {cells} | {cpu} |"]
     assert '"seconds": 777' in capsys.readouterr().out
     row = json.loads((store.RESULTS / "litert/ResNet-18.json").read_text())
     assert row["commit"] == "1234abc" and row["machine"]["cpu"] and "recovered" not in row

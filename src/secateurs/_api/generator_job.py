@@ -16,8 +16,9 @@ from secateurs._audit.generation import (
 )
 from secateurs._audit.tokenizers import token_faults
 from secateurs._data.calls import Call
-from secateurs._data.decoders import has_encoder, matrix_of, require_generator
+from secateurs._data.decoders import has_encoder, matrix_of, require_generator, token_count
 from secateurs._data.devices import device_of
+from secateurs._data.fingerprint import fingerprint
 from secateurs._data.models import count_parameters, require_finite_weights, throwaway, unwrapped
 from secateurs._data.scratch import require_disk
 from secateurs._errors import SecateursError, no_data
@@ -26,7 +27,6 @@ from secateurs._fit.decoder.stack import Stack
 from secateurs._fit.precision import rounded_products
 from secateurs._graph.protection import protected_names
 from secateurs._inputs.own_samples import sample_module
-from secateurs._inputs.passages import token_count
 from secateurs._inputs.task_data import checked_tokenizer
 from secateurs._methods.generator.cutting import vocabularies, with_own_weights
 from secateurs._methods.generator.decisions import Allowed, DecoderEdit
@@ -42,7 +42,6 @@ from secateurs._runtimes.target import as_target
 from secateurs._runtimes.workload import Workload
 from secateurs._search.space import Candidate
 from secateurs._search.trials import Trials
-from secateurs._store.fingerprint import fingerprint
 from secateurs._store.result import Result
 from secateurs._store.workdir import Workdir, writable_folder
 from secateurs._train.coordinator import Coordinator
@@ -179,9 +178,8 @@ class GeneratorJob:
 
         def measure() -> Sensitivity:
             with rounded_products(count_parameters(self._model)):
-                return measure_sensitivity(
-                    stack, self._split.for_sensitivity, types, step, progress
-                )
+                sampled = self._split.for_sensitivity
+                return measure_sensitivity(stack, passages, sampled, types, step, progress)
 
         found = self._workdir.remember("sensitivity", measure, vars, lambda x: Sensitivity(**x))
         smaller = []
@@ -235,10 +233,8 @@ class GeneratorJob:
         return model
 
     def _require_disk(self) -> None:
-        stack, split = self._stack, self._split
-        states = 8 * token_count(split.calibration) + len(stack.blocks) * token_count(
-            split.for_sensitivity
-        )
+        stack = self._stack
+        states = (8 + len(stack.blocks)) * token_count(self._split.calibration)
         needed = 4.0 * matrix_of(stack.table).shape[1] * states
         needed += count_parameters(self._model) * (
             self._runtime.float_type.bits / 8 + _BYTES_EACH_WEIGHT

@@ -9,11 +9,11 @@ from secateurs._audit.drop import Drop, as_drop
 from secateurs._audit.findings.quality import MAX_DROP
 from secateurs._audit.generation import METRICS, Comparison, read_metric, score_tokens
 from secateurs._clock import in_words
-from secateurs._data.decoders import Passage
+from secateurs._data.decoders import Passage, token_count
 from secateurs._errors import SecateursError, option
 from secateurs._inputs import generation_data
 from secateurs._inputs.own_samples import NOTE, Sampler, own_samples
-from secateurs._inputs.passages import take, token_count
+from secateurs._inputs.passages import take
 from secateurs._methods.generator.request import GeneratorMethods
 from secateurs._report.figures import Figures, merged
 from secateurs._runtimes.generation import (

@@ -14,6 +14,7 @@ from secateurs._audit.drop import Drop
 from secateurs._audit.tokenizers import token_faults
 from secateurs._data.calls import Call
 from secateurs._data.devices import default_work_device
+from secateurs._data.fingerprint import fingerprint
 from secateurs._data.scratch import require_disk
 from secateurs._errors import BudgetError, SecateursError, option, option_name
 from secateurs._fit.weight_types import WeightType
@@ -30,7 +31,6 @@ from secateurs._runtimes.target import as_target
 from secateurs._runtimes.workload import Workload
 from secateurs._search.space import Candidate
 from secateurs._search.trials import Trials
-from secateurs._store.fingerprint import fingerprint
 from secateurs._store.result import Result
 from secateurs._store.workdir import Workdir, writable_folder
 from secateurs._train.coordinator import Coordinator

@@ -17,6 +17,7 @@ from secateurs._api.traced_inputs import read_inputs
 from secateurs._audit.drop import Drop, check_metric
 from secateurs._data.batches import Batch, rebatched
 from secateurs._data.devices import CPU, device_of, moved
+from secateurs._data.fingerprint import fingerprint
 from secateurs._data.models import throwaway
 from secateurs._data.spool import Spool
 from secateurs._errors import no_data
@@ -39,7 +40,6 @@ from secateurs._search.budget import TIME
 from secateurs._search.pace import Pace, Work
 from secateurs._search.space import Candidate
 from secateurs._search.trials import Trials
-from secateurs._store.fingerprint import fingerprint
 from secateurs._store.result import Result
 from secateurs._store.stages import cached_statistics
 from secateurs._store.workdir import job_key, open_workdir

@@ -1,7 +1,7 @@
 """The parts of a Hugging Face model that generates text, and the sequences that it reads."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,10 @@ class Passage:
     prompt: int  # so many of the first ids make a prompt, which the model can be asked to continue
     source: Mapping[str, Tensor] = field(default_factory=dict)  # an encoder's inputs
     transcript: str | None = None  # of the recording that those hold
+
+
+def token_count(passages: Iterable[Passage]) -> int:
+    return sum(len(each.ids) for each in passages)
 
 
 def require_generator(model: Any) -> None:

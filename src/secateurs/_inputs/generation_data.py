@@ -10,14 +10,13 @@ import torch
 
 from secateurs._audit.generation import MOST_TOKENS
 from secateurs._clock import Clock
-from secateurs._data.decoders import Passage, has_encoder
+from secateurs._data.decoders import Passage, has_encoder, token_count
 from secateurs._errors import SecateursError, option, option_name
 from secateurs._fit.precision import rounded_products
 from secateurs._inputs.passages import (
     WINDOW,
     PassageReader,
     take,
-    token_count,
     warning_if_short,
 )
 from secateurs._runtimes.generation import TokenSettings
@@ -35,7 +34,7 @@ _EFFICIENCY = 0.5  # of a block, against one large product
 @dataclass(frozen=True)
 class Split:
     calibration: list[Passage]
-    for_sensitivity: list[Passage]
+    for_sensitivity: int  # so many of the first predict the losses
     validation: list[Passage]
     held_out: list[Passage]
     origin: str
@@ -127,7 +126,7 @@ def split_data(
         warnings.warn(warning, stacklevel=7)
         notes.append(warning)
     first = take(iter(calibration), min(_SENSITIVITY_TOKENS, max(tokens // 4, _LEAST_TOKENS)))
-    return Split(calibration, first, validation or calibration, held_out, origin, (*notes,))
+    return Split(calibration, len(first), validation or calibration, held_out, origin, (*notes,))
 
 
 def sample_note(taken: Sequence[Passage], rest: Iterator[Passage]) -> list[str]:

@@ -205,10 +205,6 @@ def take(passages: Iterator[Passage], tokens: float, count: float = np.inf) -> l
     return taken
 
 
-def token_count(passages: Iterable[Passage]) -> int:
-    return sum(len(each.ids) for each in passages)
-
-
 def warning_if_short(passages: Sequence[Passage], wanted: int) -> str | None:
     """Positions that calibration never saw get no say in the rounding or the repair."""
     lengths = [len(each.ids) for each in passages]

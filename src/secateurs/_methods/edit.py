@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from torch import nn
 
+from secateurs._data.fingerprint import fingerprint
 from secateurs._data.models import own_copy
 from secateurs._graph.analysis import Analysis
 from secateurs._graph.branches import Branch
@@ -18,7 +19,6 @@ from secateurs._graph.surgery.reductions import InputReduction
 from secateurs._graph.verify.uniform import config_edits
 from secateurs._report.figures import Compression
 from secateurs._runtimes.protocol import INT4, Quantization
-from secateurs._store.fingerprint import fingerprint
 from secateurs._store.plan_file import attached
 
 STALE_CONFIG = (

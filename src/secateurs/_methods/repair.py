@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from secateurs._data.batches import Batch, count_values, rebatched
+from secateurs._data.fingerprint import fingerprint
 from secateurs._data.isolation import freeing_copies
 from secateurs._data.models import named_tensors, throwaway
 from secateurs._data.spool import Spool
@@ -20,7 +21,6 @@ from secateurs._graph.surgery.plan import Plan
 from secateurs._methods.edit import Edit
 from secateurs._progress import Progress
 from secateurs._report.figures import Figures
-from secateurs._store.fingerprint import fingerprint
 from secateurs._store.stages import cached_repair
 from secateurs._store.workdir import Workdir
 

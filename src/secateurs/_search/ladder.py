@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from secateurs._data.fingerprint import fingerprint
 from secateurs._errors import option, option_name
 from secateurs._runtimes.protocol import Artifact
 from secateurs._search.allocator import Allocation, Config, Problem, Shares, allocate
 from secateurs._search.pace import Pace, Work
 from secateurs._search.space import SearchSpace
-from secateurs._store.fingerprint import fingerprint
 
 # Losses are squared output errors.
 HARMLESS = 1e-3  # A difference below this, an error of 3%, shows in no metric.

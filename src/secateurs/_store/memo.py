@@ -4,8 +4,8 @@ from torch import Tensor
 
 from secateurs._data import trees
 from secateurs._data.calls import Call, Predictor
+from secateurs._data.fingerprint import fingerprint
 from secateurs._data.spool import MEMORY_BYTES
-from secateurs._store.fingerprint import fingerprint
 
 
 def remembering(predict: Predictor) -> Predictor:

@@ -14,11 +14,11 @@ from torch import nn
 
 from secateurs._data import trees
 from secateurs._data.batches import Batch
+from secateurs._data.fingerprint import fingerprint
 from secateurs._data.isolation import isolated
 from secateurs._data.models import throwaway
 from secateurs._errors import SecateursError
 from secateurs._progress import Progress
-from secateurs._store.fingerprint import fingerprint
 from secateurs._store.stage_file import read_stage, write_stage
 
 T = TypeVar("T")

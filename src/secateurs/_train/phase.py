@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from secateurs._clock import Clock
+from secateurs._data.fingerprint import fingerprint
 from secateurs._data.isolation import isolated
 from secateurs._data.models import named_tensors, own_copy, throwaway
 from secateurs._errors import SecateursError
 from secateurs._graph.surgery.plan import Plan
 from secateurs._progress import Progress
-from secateurs._store.fingerprint import fingerprint
 from secateurs._train.best_checkpoint import restore, snapshot
 from secateurs._train.loop import TrainResult, expected_seconds, train
 from secateurs._train.losses import fastest_mode

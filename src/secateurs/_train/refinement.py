@@ -7,11 +7,11 @@ from itertools import chain
 import numpy as np
 
 from secateurs._audit.costs.timed import count_macs
+from secateurs._data.fingerprint import fingerprint
 from secateurs._methods.baseline import Baseline
 from secateurs._methods.reconstruction import reconstructed
 from secateurs._methods.repair import Repaired, repair
 from secateurs._report.figures import Figures, TrainingFigures, merged
-from secateurs._store.fingerprint import fingerprint
 from secateurs._store.plan_file import attach
 from secateurs._store.workdir import Workdir
 from secateurs._train.best_checkpoint import restore, snapshot

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
+from secateurs._data.fingerprint import fingerprint
 from secateurs._extras import how_to_install
 from secateurs._process_group import ProcessGroup
-from secateurs._store.fingerprint import fingerprint
 
 _WAIT_SECONDS = 120.0
 # The others wait for as long as the first one repairs and times.

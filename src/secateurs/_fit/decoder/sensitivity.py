@@ -1,19 +1,20 @@
 """Predicting the KL divergence that each type, width and removed block would add.
 
-The gradient of a token that is drawn from the model's own distribution gives the Fisher
-information. It is passed back one block at a time, from inputs that the forward pass left on disk.
+A random direction of the logits, with their Fisher information as its covariance, is passed back
+one block at a time, from inputs that the forward pass left on disk.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from secateurs._data.decoders import Passage, matrix_of
+from secateurs._data.decoders import Passage, matrix_of, token_count
 from secateurs._data.spool import Spool
-from secateurs._fit.decoder.stack import Context, Stack, linear_layers, watching
+from secateurs._fit.decoder.equalization import Weighed, balanced, find_links
+from secateurs._fit.decoder.stack import Context, Stack, watching
 from secateurs._fit.decoder.type_losses import factored, type_losses
 from secateurs._fit.moments import Gram, damped_cholesky, damping_for
 from secateurs._fit.precision import exact_products
@@ -29,9 +30,10 @@ class Sensitivity:
     """Divergences for each token, in plain values that a workdir can hold."""
 
     losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by weight and type
-    table_grams: dict[str, Tensor] = field(
-        default_factory=dict
-    )  # by which their rows' errors count
+    table_grams: dict[str, Tensor] = field(default_factory=dict)  # by which rows' errors count
+    # By weight: how much its errors count at each row of its inputs, and each passage's rows.
+    row_weights: dict[str, tuple[Tensor, list[int]]] = field(default_factory=dict)
+    links: dict[int, list[tuple]] = field(default_factory=dict)  # by block, the fields of each
     # By block: its feed-forward units, the most needed first, and the loss at each width.
     orders: dict[int, list[int]] = field(default_factory=dict)
     width_losses: dict[int, dict[int, float]] = field(default_factory=dict)
@@ -70,17 +72,28 @@ class _Moments:
         """Return H for which an error e in a typical row adds the divergence e H e."""
         return self._inputs.total()[0] / (2 * tokens)
 
+    def summary(self, matrix: Tensor, tokens: int) -> Weighed:
+        factor = factored(self.gram(tokens), damping_for(matrix.shape[1], self.count))
+        return Weighed(matrix, self.outputs / self.outputs.sum().clamp_min(1e-30), factor)
+
 
 def measure_sensitivity(
     stack: Stack,
     passages: Sequence[Passage],
+    sampled: int,
     types: Sequence[WeightType],
     width_step: int | None,
     progress: Progress,
 ) -> Sensitivity:
-    """Widths are ranked only if there is a `width_step`, of which they are to be multiples."""
-    found, tokens = Sensitivity(), sum(len(each.ids) for each in passages)
-    with closing(Spool[Tensor]()) as hidden, closing(Spool[Context]()) as contexts:
+    """All passages get their rows' weights, and the first `sampled` predict the blocks' losses.
+
+    Widths are ranked only if there is a `width_step`, of which they are to be multiples.
+    """
+    with (
+        closing(Spool[Tensor]()) as hidden,
+        closing(Spool[Context]()) as contexts,
+        closing(Spool[Tensor]()) as gradients,
+    ):
         for passage in passages:
             first, context = stack.enter(passage)
             hidden.append(first)
@@ -89,126 +102,148 @@ def measure_sensitivity(
             with stack.loaded(block):
                 for n, context in enumerate(contexts):
                     hidden.append(context.run(number, block, hidden[number * len(passages) + n]))
-
-        def states(number: int) -> list[Tensor]:
-            return [hidden[number * len(passages) + n] for n in range(len(passages))]
-
-        head = _Moments(types)
-        gradients = _from_the_logits(stack, states(len(stack.blocks)), contexts, found, head)
-        backwards = range(len(stack.blocks))[::-1]
-        for number in progress.over(backwards, "Measuring each block's sensitivity"):
+        backward = _Backward(stack, passages, types, contexts, hidden, gradients)
+        head, numbers = backward.from_the_logits(), range(len(stack.blocks))[::-1]
+        for number in progress.over(numbers, "Measuring each block's sensitivity"):
             with stack.loaded(stack.blocks[number]):
-                gradients, moments = _through_block(
-                    stack, number, states(number), gradients, contexts, found, types
-                )
-                _add_block(found, stack, number, moments, tokens, types, width_step)
-    _add_tables(found, stack, head, gradients, passages, types)
-    return found
+                backward.through_block(number, sampled, width_step)
+        backward.into_the_table(head)
+    return backward.found
 
 
-def _from_the_logits(
-    stack: Stack,
-    states: list[Tensor],
-    contexts: Spool[Context],
-    found: Sensitivity,
-    moments: _Moments,
-) -> list[Tensor]:
-    gradients, seen, total = list[Tensor](), list[Tensor](), torch.zeros(())
-    for state, context in zip(states, contexts, strict=True):
-        with torch.enable_grad(), watching({"": stack.head}, lambda _, x, y: seen.append(x)):
-            logits = stack.after_blocks(state := state.detach().requires_grad_(), context)
-        pull = logits.detach().softmax(1)
-        total = total + pull.sum(0)
-        is_passed = pull.cumsum(1) < torch.rand(len(pull), 1).to(pull)
-        drawn = is_passed.sum(1).clamp(max=pull.shape[1] - 1)
-        pull[torch.arange(len(pull)), drawn] -= 1
-        at_the_state, at_the_head = torch.autograd.grad(logits, [state, seen[-1]], pull)
-        gradients.append(at_the_state)
-        moments.add(inputs := seen.pop().detach(), pull)
-        moments.add_rounding(inputs, at_the_head)
-    found.probabilities = total.cpu() / moments.count
-    return gradients
+@dataclass(frozen=True)
+class _Backward:
+    stack: Stack
+    passages: Sequence[Passage]
+    types: Sequence[WeightType]
+    contexts: Spool[Context]
+    hidden: Spool[Tensor]  # block after block, each passage's input
+    gradients: Spool[Tensor]  # at those, under the same numbers
+    found: Sensitivity = field(default_factory=Sensitivity)
 
+    def from_the_logits(self) -> _Moments:
+        stack, moments = self.stack, _Moments(self.types)
+        seen, total = list[Tensor](), torch.zeros(())
+        for n, context in enumerate(self.contexts):
+            with torch.enable_grad(), watching({"": stack.head}, lambda _, x, y: seen.append(x)):
+                place = self._place(len(stack.blocks), n)
+                state = self.hidden[place].detach().requires_grad_()
+                logits = stack.after_blocks(state, context)
+            chances = logits.detach().softmax(1)
+            total = total + chances.sum(0)
+            # Random signs vary far less than the gradient of one drawn token does.
+            pull = chances.sqrt().copysign_(torch.randint_like(chances, -1, 1, dtype=torch.int8))
+            pull.addcmul_(chances, pull.sum(1, keepdim=True), value=-1)
+            at_the_state, at_the_head = torch.autograd.grad(logits, [state, seen[-1]], pull)
+            self.gradients[place] = at_the_state
+            moments.add(inputs := seen.pop().detach(), pull.norm(dim=1, keepdim=True))
+            moments.add_rounding(inputs, at_the_head)
+        self.found.probabilities = total.cpu() / moments.count
+        return moments
 
-def _through_block(
-    stack: Stack,
-    number: int,
-    states: list[Tensor],
-    gradients: list[Tensor],
-    contexts: Spool[Context],
-    found: Sensitivity,
-    types: Sequence[WeightType],
-) -> tuple[list[Tensor], dict[str, _Moments]]:
-    block, earlier, removal = stack.blocks[number], [], 0.0
-    layers = {name: linear_layers(block)[name] for name in stack.shapes[number].inputs}
-    moments, rounds = {name: _Moments(types) for name in layers}, any(x.input_type for x in types)
-    seen: dict[str, tuple[Tensor, Tensor]] = {}
+    def through_block(self, number: int, sampled: int, width_step: int | None) -> None:
+        stack, found, count = self.stack, self.found, len(self.passages)
+        block, shape = stack.blocks[number], stack.shapes[number]
+        layers = {name: block.get_submodule(name) for name in shape.inputs}
+        moments = {name: _Moments(self.types) for name in layers}
+        # A row's rounding errors grow with its weights.
+        sizes = {name: matrix_of(x).norm(dim=1).square() for name, x in layers.items()}
+        weights, removals = {name: dict[int, Tensor]() for name in layers}, dict[int, float]()
 
-    def keep(name: str, inputs: Tensor, output: Tensor) -> None:
-        seen[name] = inputs.detach(), output.requires_grad_()
+        def passed(n: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+            seen, removals[n] = self._through(number, n, layers)
+            for name, (inputs, gradient) in seen.items():
+                weights[name][n] = (gradient.square() @ sizes[name]).flatten().cpu()
+                yield name, inputs, gradient
 
-    for state, gradient, context in zip(states, gradients, contexts, strict=True):
+        for name, inputs, gradient in (each for n in range(sampled) for each in passed(n)):
+            moments[name].add(inputs, gradient)
+        losses, scales = self._predicted(number, moments, sampled, width_step)
+        # Inputs are rounded once they are equalized, so that is measured on the last passages.
+        first, rounds = count - sampled, any(x.input_type for x in self.types)
+        for n in range(min(first, sampled) if rounds else sampled, count):
+            for name, inputs, gradient in passed(n):
+                if rounds and n >= first and gradient.numel():
+                    at_the_inputs = gradient @ matrix_of(layers[name]) * scales[name]
+                    moments[name].add_rounding(inputs / scales[name], at_the_inputs)
+        for name, own in weights.items():
+            key, tokens = stack.key(number, name), token_count(self.passages[first:])
+            found.losses[key] = moments[name].with_rounded_inputs(losses[name], tokens)
+            found.row_weights[key] = torch.cat([*own.values()]), [*map(len, own.values())]
+        found.removal_losses[number] = sum(removals.values()) / (2 * token_count(self.passages))
+        for n in range(count):
+            del self.gradients[self._place(number + 1, n)]
+
+    def into_the_table(self, head: _Moments) -> None:
+        """A looked-up row's error counts by the gradient at the first block's input."""
+        stack, found = self.stack, self.found
+        ids, width = torch.cat([x.ids for x in self.passages]), matrix_of(stack.table).shape[1]
+        table, output = stack.keys[stack.table], stack.keys[stack.head]
+        grams, by_lookup = {output: head.gram(len(ids))}, torch.eye(width, device=stack.device)
+        if self.gradients[0].shape[-1] == width:
+            by_lookup = torch.zeros_like(by_lookup)
+            for pulls in self.gradients:
+                by_lookup.addmm_(pulls[0].T, pulls[0], alpha=1 / (2 * len(ids)))
+        grams[table] = grams.get(table, 0) + by_lookup
+        for key, module in {table: stack.table, output: stack.head}.items():
+            matrix = matrix_of(module)
+            uses = torch.bincount(ids.clamp(max=len(matrix) - 1), minlength=len(matrix)).to(matrix)
+            with exact_products():
+                factor = factored(grams[key], damping_for(width, len(ids)))
+                losses = type_losses(matrix, uses / len(ids), factor, self.types, _SAMPLED_TOKENS)
+            found.losses[key] = losses
+        found.losses[output] = head.with_rounded_inputs(found.losses[output], len(ids))
+        found.table_grams = {key: each.cpu() for key, each in grams.items()}
+
+    def _place(self, number: int, passage: int) -> int:
+        return number * len(self.passages) + passage
+
+    def _through(
+        self, number: int, passage: int, layers: dict[str, nn.Module]
+    ) -> tuple[dict[str, tuple[Tensor, Tensor]], float]:
+        """Return each layer's inputs and the gradient at its outputs, and the block's worth."""
+        seen, place = dict[str, tuple[Tensor, Tensor]](), self._place(number, passage)
+
+        def keep(name: str, inputs: Tensor, output: Tensor) -> None:
+            seen[name] = inputs.detach(), output.requires_grad_()
+
+        state = self.hidden[place].detach().requires_grad_()
         with torch.enable_grad(), watching(layers, keep):
-            output = context.run(number, block, state := state.detach().requires_grad_())
-        *inner, outer = torch.autograd.grad(
+            output = self.contexts[passage].run(number, self.stack.blocks[number], state)
+        gradient = self.gradients[self._place(number + 1, passage)]
+        *inner, self.gradients[place] = torch.autograd.grad(
             output, [*(seen[name][1] for name in layers), state], gradient
         )
-        for name, each in zip(layers, inner, strict=True):
-            moments[name].add(seen[name][0], each)
-            if rounds and each.numel():
-                moments[name].add_rounding(seen[name][0], each @ matrix_of(layers[name]))
-        removal += float((gradient * (output - state).detach()).sum(-1).square().sum())
-        earlier.append(outer)
-    found.removal_losses[number] = removal / (2 * sum(each.shape[1] for each in states))
-    return earlier, moments
+        worth = float((gradient * (output - state).detach()).sum(-1).square().sum())
+        return {name: (seen[name][0], x) for name, x in zip(layers, inner, strict=True)}, worth
 
-
-@exact_products()
-def _add_block(
-    found: Sensitivity,
-    stack: Stack,
-    number: int,
-    moments: dict[str, _Moments],
-    tokens: int,
-    types: Sequence[WeightType],
-    width_step: int | None,
-) -> None:
-    shape = stack.shapes[number]
-    for name, own in moments.items():
-        matrix, gram = matrix_of(stack.blocks[number].get_submodule(name)), own.gram(tokens)
-        factor = factored(gram, damping_for(len(gram), own.count))
-        rows = own.outputs / own.outputs.sum().clamp_min(1e-30)
-        losses = type_losses(matrix, rows, factor, types, _SAMPLED_ROWS)
-        found.losses[stack.key(number, name)] = own.with_rounded_inputs(losses, tokens)
-        if width_step and shape.producers and name == shape.last:
-            curve = _width_curve(matrix * rows.sqrt()[:, None], factor, width_step)
-            found.orders[number], found.width_losses[number] = curve
-
-
-def _add_tables(
-    found: Sensitivity,
-    stack: Stack,
-    head: _Moments,
-    gradients: list[Tensor],
-    passages: Sequence[Passage],
-    types: Sequence[WeightType],
-) -> None:
-    """A looked-up row's error counts by the gradient at the first block's input."""
-    ids, pulls = torch.cat([each.ids for each in passages]), torch.cat(gradients, 1)[0]
-    table, output = stack.keys[stack.table], stack.keys[stack.head]
-    grams = {output: head.gram(len(ids))}
-    width = matrix_of(stack.table).shape[1]
-    by_lookup = pulls.T @ pulls / (2 * len(ids))
-    by_lookup = by_lookup if pulls.shape[1] == width else torch.eye(width, device=stack.device)
-    grams[table] = grams.get(table, 0) + by_lookup
-    for key, module in {table: stack.table, output: stack.head}.items():
-        matrix = matrix_of(module)
-        rows = torch.bincount(ids.clamp(max=len(matrix) - 1), minlength=len(matrix)) / len(ids)
-        with exact_products():
-            factor = factored(grams[key], damping_for(width, len(ids)))
-            found.losses[key] = type_losses(matrix, rows.to(matrix), factor, types, _SAMPLED_TOKENS)
-    found.losses[output] = head.with_rounded_inputs(found.losses[output], len(ids))
-    found.table_grams = {key: each.cpu() for key, each in grams.items()}
+    @exact_products()
+    def _predicted(
+        self, number: int, moments: dict[str, _Moments], sampled: int, width_step: int | None
+    ) -> tuple[dict[str, dict[str, float]], dict[str, Tensor]]:
+        """Equalize the block's layers. Return each one's loss by type, and its columns' scales."""
+        stack, found, tokens = self.stack, self.found, token_count(self.passages[:sampled])
+        block, shape = stack.blocks[number], stack.shapes[number]
+        links = {each.readers[0]: each for each in find_links(stack, number)}
+        losses, scales, found.links[number] = {}, {}, []
+        for leader in dict.fromkeys(shape.inputs.values()):
+            layers = {
+                name: moments[name].summary(matrix_of(block.get_submodule(name)), tokens)
+                for name, first in shape.inputs.items()
+                if first == leader
+            }
+            own = torch.ones_like(layers[leader].factor[0])
+            if leader in links:
+                link = balanced(block, links[leader], [*layers.values()])
+                found.links[number].append(tuple(link))
+                own = link.column_scales().to(own)
+            for name, (matrix, rows, factor) in layers.items():
+                if width_step and shape.producers and name == shape.last:
+                    curve = _width_curve(matrix * rows.sqrt()[:, None], factor, width_step)
+                    found.orders[number], found.width_losses[number] = curve
+                equalized = matrix * own, rows, factor.div_(own[:, None])
+                losses[name], scales[name] = type_losses(*equalized, self.types, _SAMPLED_ROWS), own
+        return losses, scales
 
 
 def _width_curve(matrix: Tensor, factor: Tensor, step: int) -> tuple[list[int], dict[int, float]]:

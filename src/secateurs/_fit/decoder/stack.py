@@ -112,14 +112,19 @@ class Stack:
             return self.model(**self._inputs(Passage(torch.tensor(ids), 0, source))).logits[0].cpu()
 
     @cached_property
+    def entered(self) -> tuple[Tensor, Context]:
+        """A few tokens on which to try a block."""
+        return self.enter(self._example)
+
+    @cached_property
     def tuple_length(self) -> int:
         """Of a block's output, or 0 if that is a tensor."""
-        extra = self.enter(self._example)[1].extra_outputs
+        extra = self.entered[1].extra_outputs
         return 0 if extra is None else extra + 1
 
     @cached_property
     def shapes(self) -> list[BlockShape]:
-        hidden, context = self.enter(self._example)
+        hidden, context = self.entered
         shapes = []
         for number, block in enumerate(self.blocks):
             with self.loaded(block):

@@ -50,6 +50,15 @@ def cut_model(
     return small, plan
 
 
+def with_vectors(model: nn.Module, vectors: Mapping[str, Tensor]) -> nn.Module:
+    """Return a copy with the norms and biases that go with the rounded matrices."""
+    model = throwaway(model)
+    for key, values in vectors.items():
+        parameter = model.get_parameter(key)
+        parameter.data = values.to(parameter)
+    return model
+
+
 def with_own_weights(model: nn.Module) -> nn.Module:
     """Stop sharing weights with the original, by mapping them from a file as copy-on-write."""
     scratch = Scratch()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from secateurs._data.decoders import matrix_of
+from secateurs._data.fingerprint import fingerprint
 from secateurs._fit.decoder.sensitivity import Sensitivity
 from secateurs._fit.decoder.stack import Stack
 from secateurs._fit.weight_types import WeightType
@@ -17,7 +18,6 @@ from secateurs._search.allocator import Config, Problem, Variable
 from secateurs._search.budget import MACS, PARAMS, SIZE, TIME
 from secateurs._search.polynomial import Cost, Length
 from secateurs._search.solver import LossCurve
-from secateurs._store.fingerprint import fingerprint
 
 _CUT_ERROR = 2.5  # a cut's measured KL divergence over the predicted one
 _VOCABULARY = "vocabulary"

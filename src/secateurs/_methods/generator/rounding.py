@@ -1,23 +1,25 @@
 """Cutting and rounding a decoder block by block, so that each makes up for those before it.
 
 Two streams of hidden states go through the blocks: the original's, and that of the model as rounded
-so far. Each block's last layer is refitted to bring the second back to the first.
+so far. Each block's last layer is refitted to bring the second back to the first. A layer's error
+at a token counts by the gradient at its output there.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from secateurs._data.decoders import Passage, matrix_of
 from secateurs._data.models import count_parameters, throwaway
 from secateurs._data.spool import Spool
+from secateurs._fit.decoder.equalization import Link, rescale
 from secateurs._fit.decoder.sensitivity import Sensitivity
-from secateurs._fit.decoder.stack import Context, Stack, linear_layers, narrowing, watching
+from secateurs._fit.decoder.stack import Context, Stack, narrowing, watching
 from secateurs._fit.moments import Gram
 from secateurs._fit.precision import rounded_products
 from secateurs._fit.repair.refit import is_for_validation
@@ -39,6 +41,7 @@ class RoundedWeights:
     """The finished matrices by name, which move to disk as they add up."""
 
     refitted: dict[str, Tensor] = field(default_factory=dict)  # of narrowed layers, in float
+    vectors: dict[str, Tensor] = field(default_factory=dict)  # the equalized norms and biases
     _stored: Spool[list[Tensor]] = field(default_factory=Spool)
     _places: dict[str, tuple[int, WeightType]] = field(default_factory=dict)
 
@@ -132,16 +135,24 @@ class Rounder:
             throwaway(original),
             {name: self.stack.key(number, name) for name in shape.inputs},
         )
-        if width := edit.widths.get(number):
-            apply_cut(
-                block, narrowing(block, shape, sorted(self.sensitivity.orders[number][:width]))
-            )
         types = {name: edit.types[key] for name, key in keys.items() if key in edit.types}
+        links, scales = [*self._links(number, types)], dict[str, Tensor]()
+        for link in links:
+            rescale(block, link)
+            scales |= dict.fromkeys(link.readers, link.column_scales().to(self.stack.device))
+        if width := edit.widths.get(number):
+            units = sorted(self.sensitivity.orders[number][:width])
+            apply_cut(block, narrowing(block, shape, units))
+            scales |= {name: x[units] for name, x in scales.items() if name == shape.last}
+        for link in links:
+            own = block.get_submodule(link.source).named_parameters(link.source)
+            path = self.stack.paths[number]
+            weights.vectors |= {f"{path}.{name}": x.data for name, x in own if x.ndim == 1}
         was_computed = list[bool]()
 
         def compute() -> dict[str, Any]:
             was_computed.append(True)
-            return self._fit(number, block, types, bool(width), streams)
+            return self._fit(number, block, types, scales, bool(width), streams)
 
         stage = f"{edit.key}-block-{number}"
         found: dict[str, Any] = self.workdir.remember(stage, compute, dict, dict)
@@ -150,32 +161,36 @@ class Rounder:
             if not was_computed:
                 _set_matrix(block, name, Rounded.unpacked(types[name], packed).values())
         for name, refitted in found["refitted"].items():
-            weights.refitted[keys[name]] = refitted
+            weights.refitted[keys[name]] = refitted / scales.get(name, torch.ones(())).cpu()
             if name not in types:
                 _set_matrix(block, name, refitted.float())
         if not was_computed:
             _advance(streams.original, streams.contexts, number, original)
             _advance(streams.rounded, streams.contexts, number, block)
 
+    def _links(self, number: int, types: Mapping[str, WeightType]) -> Iterator[Link]:
+        """A matrix that stays in float is written as it is, so it cannot be scaled."""
+        in_float = self.stack.shapes[number].inputs.keys() - types.keys()
+        links = (Link(*each) for each in self.sensitivity.links[number])
+        return (x for x in links if in_float.isdisjoint([x.source, *x.readers]))
+
     def _fit(
         self,
         number: int,
         block: nn.Module,
         types: Mapping[str, WeightType],
+        scales: Mapping[str, Tensor],
         is_narrowed: bool,
         streams: _Streams,
     ) -> dict[str, Any]:
         """Round the block, advance both streams through it, and return what is to be kept."""
         shape, rounded = self.stack.shapes[number], dict[str, Rounded]()
-        early = {name: kind for name, kind in types.items() if name != shape.last}
-        grams = self._grams(number, {shape.inputs[name] for name in early}, streams)
-        known: dict[tuple[str, int], Compensation] = {}
-        for name, kind in early.items():
-            if (key := (shape.inputs[name], kind.tile)) not in known:
-                fitted, held_out = (each.total()[0] for each in grams[key[0]])
-                known = {key: _compensation(fitted, held_out, kind)}
+        grams = self._grams(number, [name for name in types if name != shape.last], scales, streams)
+        for name in [*grams]:
+            fitted, held_out = (each.total()[0] for each in grams.pop(name))
+            how = _compensation(fitted, held_out, types[name])
             rounded[name] = with_compensation(
-                matrix_of(block.get_submodule(name)), kind, known[key]
+                matrix_of(block.get_submodule(name)), types[name], how
             )
             _set_matrix(block, name, rounded[name].values())
         refitted = {}
@@ -187,23 +202,33 @@ class Rounder:
             _advance(streams.rounded, streams.contexts, number, block)
         return {"rounded": {name: x.packed() for name, x in rounded.items()}, "refitted": refitted}
 
-    def _grams(self, number: int, names: set[str], streams: _Streams) -> dict[str, list[Gram]]:
+    def _grams(
+        self, number: int, names: list[str], scales: Mapping[str, Tensor], streams: _Streams
+    ) -> dict[str, list[Gram]]:
         """Collect these layers' inputs, in two folds, while the original's stream advances."""
         block = self.stack.blocks[number]
-        grams = {name: [Gram(may_keep_rows=False) for _ in range(2)] for name in sorted(names)}
-        seen = Counter[str]()
+        grams = {name: [Gram(may_keep_rows=False) for _ in range(2)] for name in names}
+        passages = {name: enumerate(self._row_weights(number, name)) for name in names}
 
         def add(name: str, inputs: Tensor, _: Tensor) -> None:
-            rows = inputs.flatten(0, -2)
-            is_held_out = self._is_held_out(seen[name], len(rows))
+            rows, (n, weights) = inputs.flatten(0, -2), next(passages[name])
+            # A token on a knife's edge may have gone to another expert when it was weighed.
+            weights = F.pad(weights, (0, len(rows) - len(weights))).to(rows)
+            rows = rows * weights.sqrt()[:, None] / scales.get(name, 1)
+            is_held_out = self._is_held_out(n, len(rows))
             for fold, own in zip(grams[name], (~is_held_out, is_held_out), strict=True):
                 fold.add(rows[own][None])
-            seen[name] += 1
 
-        with watching({name: linear_layers(block)[name] for name in grams}, add):
+        with watching({name: block.get_submodule(name) for name in grams}, add):
             _advance(streams.original, streams.contexts, number, block)
         self.group.average([x for folds in grams.values() for each in folds for x in each.strips()])
         return grams
+
+    def _row_weights(self, number: int, name: str) -> list[Tensor]:
+        """Return those of this process's passages. Their mean over all passages is 1."""
+        weights, counts = self.sensitivity.row_weights[self.stack.key(number, name)]
+        weights = weights / weights.mean() if weights.any() else torch.ones_like(weights)
+        return [*weights.split(counts)[self.group.rank :: self.group.size]]
 
     def _is_held_out(self, passage: int, tokens: int) -> Tensor:
         """A text's tokens are alike, so whole texts are held out, unless there are too few."""
@@ -220,14 +245,11 @@ class Rounder:
         with closing(Spool[Tensor]()) as inputs:
             with watching({name: layer}, lambda _, x, __: inputs.append(x)):
                 _advance(streams.rounded, streams.contexts, number, block)
-            for n, (x, output, target) in enumerate(
-                zip(inputs, streams.rounded, streams.original, strict=True)
-            ):
-                # The next norm divides by the size of the state, which at the first token is huge.
-                weight = target[0].square().mean(1).clamp_min(1e-12).reciprocal()
+            for n, weight in enumerate(self._row_weights(number, name)):
+                x, errors = inputs[n], streams.original[n] - streams.rounded[n]
                 is_held_out = self._is_held_out(n, len(weight))
                 for fold, rows in zip(folds, (~is_held_out, is_held_out), strict=True):
-                    fold.add(x[:, rows], (target - output)[:, rows], weight[rows])
+                    fold.add(x[:, rows], errors[:, rows], weight[rows].to(x))
             self.group.average(
                 [x for f in folds for x in (*f.gram.strips(), f.cross) if x is not None]
             )

@@ -14,7 +14,7 @@ from secateurs._fit.decoder.sensitivity import Sensitivity
 from secateurs._fit.decoder.stack import Stack
 from secateurs._fit.weight_types import Rounded, WeightType
 from secateurs._graph.surgery.plan import Plan
-from secateurs._methods.generator.cutting import cut_model
+from secateurs._methods.generator.cutting import cut_model, with_vectors
 from secateurs._methods.generator.decisions import Allowed, Decisions, DecoderEdit, per_token_keys
 from secateurs._methods.generator.rounding import RoundedWeights
 from secateurs._methods.generator.type_times import (
@@ -100,7 +100,8 @@ class GeneratorSpace:
         model, plan = self._cut(edit, weights.refitted)
         if config:
             self.progress.say("Writing the result")
-            artifact = self._written(model, edit, weights)
+            equalized = with_vectors(model, weights.vectors)
+            artifact = replace(self._written(equalized, edit, weights), model=model)
         candidate = Candidate(config, artifact, Figures(compression=self._compression(edit)))
         self.plans[candidate] = plan
         return candidate

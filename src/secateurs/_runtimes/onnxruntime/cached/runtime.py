@@ -16,7 +16,9 @@ from secateurs._data.decoders import (
     token_table,
     weight_keys,
 )
+from secateurs._data.fingerprint import fingerprint
 from secateurs._data.isolation import silenced
+from secateurs._data.models import named_tensors
 from secateurs._errors import SecateursError, summarise
 from secateurs._extras import optional
 from secateurs._runtimes.generation import (
@@ -120,7 +122,7 @@ class _DecoderWriter:
         longest = max(_LONGEST_CONTEXT, target.prompt_tokens + (target.new_tokens or 0))
         self._context = min(context_length(model) or longest, longest)
         self._source = source
-        self._graphs: dict[Any, Graphs] = {}
+        self._graphs: dict[str, Graphs] = {}
         self._traced(model)
 
     def write(self, model: Any, tokenizer: Any, weights: Weights, folder: Path) -> None:
@@ -136,10 +138,11 @@ class _DecoderWriter:
             (folder / GENAI_CONFIG).write_text(text + "\n", encoding="utf-8")
 
     def _traced(self, model: Any) -> Graphs:
-        """A graph holds the modules, and the biases and buffers, but no matrix or its width."""
-        modules = tuple((name, type(each)) for name, each in model.named_modules())
-        is_same = not any(name.endswith(("bias", "row_of_token")) for name in model.state_dict())
-        if (key := (modules, None if is_same else model)) not in self._graphs:
+        """A graph holds the modules and all their tensors, but no matrix or its width."""
+        modules = [(name, type(each)) for name, each in model.named_modules()]
+        matrices = {*weight_keys(model).values()}
+        held = {key: x for key, x in named_tensors(model).items() if key not in matrices}
+        if (key := fingerprint([modules, held])) not in self._graphs:
             try:
                 with silenced():
                     self._graphs = {key: traced(model, self._source, self._context)}

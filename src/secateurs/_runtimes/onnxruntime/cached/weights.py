@@ -1,6 +1,7 @@
 """Giving the traced graphs their matrices, which all lie in one file of external data."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import BinaryIO
 
 import numpy as np
@@ -17,7 +18,11 @@ from secateurs._runtimes.onnxruntime.quantize.editing import GraphWriter, replac
 
 DATA_FILE = "model.onnx.data"
 FLOAT = WeightType("float32", 32)
-TYPES = tuple(block_type(bits, block) for bits in (4, 8) for block in (128, 64, 32))
+TYPES = tuple(
+    replace(block_type(bits, block), rounds_inputs=True)
+    for bits in (4, 8)
+    for block in (128, 64, 32)
+)
 _ALIGNMENT = 64
 
 

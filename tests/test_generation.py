@@ -16,6 +16,9 @@ import secateurs as sec
 from secateurs._audit import generation as audit
 from secateurs._cli import app
 from secateurs._data.decoders import Passage
+from secateurs._fit.decoder.equalization import find_links, rescale
+from secateurs._fit.decoder.stack import Stack
+from secateurs._fit.weight_types import WeightType
 from secateurs._inputs.passages import PassageReader
 from secateurs._methods.generator import rounding
 from secateurs._progress import Progress
@@ -410,3 +413,58 @@ def test_a_layer_with_one_huge_input_gets_a_type_whose_kernel_rounds_short_block
     is_long = {key: name.endswith(("_K", "_XS")) for key, name in types.items()}
     assert not any(is_long[f"model.layers.1.mlp.{x}_proj.weight"] for x in ("gate", "up"))
     assert all(is_long[f"model.layers.0.mlp.{x}_proj.weight"] for x in ("gate", "up"))
+
+
+def divergence_of(result):
+    return result.report.to_dict()["divergence"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "sources"),
+    [
+        ("qwen2", {}, {"input_layernorm", "v_proj", "post_attention_layernorm", "up_proj"}),
+        ("gpt2", {}, {"ln_1", "ln_2"}),
+        ("gemma2", {"pad_token_id": 0}, {"v_proj", "up_proj"}),  # Its norms add 1 to their weights.
+        ("phi3", {"pad_token_id": 0}, {"input_layernorm", "post_attention_layernorm"}),
+        ("olmo", {"clip_qkv": 20.0}, {"up_proj"}),  # Only values that are scaled would be clipped.
+    ],
+)
+@torch.no_grad()
+def test_only_scales_that_keep_the_outputs_are_moved(kind, changes, sources):
+    model, ids = lm.decoder(kind, **changes), torch.arange(3, 40)
+    stack = Stack(model, Passage(ids[:8], 0, {}), torch.device("cpu"))
+    links = find_links(stack, 1)
+    assert {each.source.split(".")[-1] for each in links} == sources
+    for link in links:
+        rescale(stack.blocks[1], link._replace(scales=torch.randn(len(link.scales)).exp()))
+    expected = model(ids[None]).logits[0]
+    torch.testing.assert_close(stack.logits(ids.tolist(), {}), expected, atol=1e-4, rtol=0)
+
+
+def test_moving_a_scale_from_weights_into_their_norm_costs_little():
+    plain, moved = lm.decoder(), lm.decoder()
+    for block in moved.model.layers:
+        block.post_attention_layernorm.weight.data[::8] *= 16
+        for layer in (block.mlp.gate_proj, block.mlp.up_proj):
+            layer.weight.data[:, ::8] /= 16
+    before, after = (shrink(x, size_mb=0.075) for x in (plain, moved))
+    assert divergence_of(after) < 1.5 * divergence_of(before)  # Unequalized, it is 2.6 times.
+    kept = after.model.state_dict()
+    assert all(torch.equal(kept[key], each) for key, each in moved.state_dict().items())
+
+
+@pytest.mark.parametrize("methods", [["int4"], ["int4", "vocabulary"]], ids=" and ".join)
+def test_a_remainder_lowers_the_error_of_a_4_bit_table(methods, monkeypatch, tmp_path):
+    model, ids = lm.decoder(blocks=1), lm.byte_level_tokenizer().encode(lm.texts(1, seed=5)[0])
+
+    def error_of_the_smallest():
+        budget = {"params": 0.97} if "vocabulary" in methods else {}
+        with pytest.raises(sec.BudgetError) as caught:
+            shrink(model, ONNX, methods=methods, size_mb=0.01, protect="model.layers", **budget)
+        caught.value.best.save(tmp_path)
+        found = open_decoder(tmp_path / "model.onnx", 1).logits(ids, {}).softmax(1)
+        return (found - caught.value.best.model(torch.tensor([ids])).logits[0].softmax(1)).norm()
+
+    ours = error_of_the_smallest()
+    monkeypatch.setattr(WeightType, "remainder_rows", lambda *_: 0)
+    assert ours < 0.8 * error_of_the_smallest()

@@ -1,6 +1,7 @@
 """GGUF files and cached decoders, loaded in their real runtimes and compared with PyTorch."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -15,7 +16,7 @@ import transformers
 import secateurs as sec
 from secateurs._data.calls import Call
 from secateurs._data.decoders import matrix_of, weight_keys
-from secateurs._fit.weight_types import to_nearest
+from secateurs._fit.weight_types import Remainder, to_nearest
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Cut
 from secateurs._runtimes.generation import greedy
@@ -122,6 +123,18 @@ def test_every_type_computes_what_its_rounded_weights_do(target):
     assert error_of(files, model) < 0.04  # from rounding the activations to 8 bits
     stored = sum(each.values().numel() * each.type.bits / 8 for each in rounded.values())
     assert files.size - stored < 80_000  # which a second copy of the tied table would exceed
+
+
+def test_a_tables_remainder_is_added_where_it_is_looked_up_and_multiplied():
+    model, kind = lm.decoder(), open_generating_runtime(ONNX).types[2]
+    table, count = model.get_input_embeddings().weight, kind.remainder_rows(lm.ROWS)
+    rows = torch.tensor([*IDS[::2], *range(100, 95 + count)]).sort().values
+    first, rest = (to_nearest(x, kind, torch.ones(64)) for x in (table, table[-count:]))
+    rounded = replace(first, remainder=Remainder(rows, rest))
+    table.copy_(first.values()).index_add_(0, rows, rest.values())
+    files = written(model, ONNX, {"model.embed_tokens.weight": rounded}.get)
+    assert error_of(files, model) < 0.01
+    assert genai_greedy(files.folder.path, IDS, 8) == greedy(files.generator(), IDS, {}, 8, ())
 
 
 @pytest.mark.parametrize("name", ["t5", "whisper"])

@@ -45,6 +45,7 @@ class WeightType:
     # The method that asks for this type, if inputs are rounded to it too. Each row is one block.
     with_activations: str | None = None
     rounds_inputs: bool = False  # whether its kernel rounds each tile of the inputs to 8 bits
+    remainder_share: float = 0  # of a token table's rows, which get a `Remainder`
 
     @property
     def input_type(self) -> "WeightType | None":
@@ -54,6 +55,9 @@ class WeightType:
 
     def for_rows_of(self, columns: int) -> "WeightType":
         return replace(self, block=columns) if self.with_activations else self
+
+    def remainder_rows(self, rows: int) -> int:
+        return int(rows * self.remainder_share)
 
     @property
     def tile(self) -> int:
@@ -107,6 +111,13 @@ class Scales(NamedTuple):
         )
 
 
+class Remainder(NamedTuple):
+    """What rounding left of a token table's most used rows, itself rounded."""
+
+    rows: Tensor
+    matrix: "Rounded"
+
+
 @dataclass(frozen=True)
 class Rounded:
     """A matrix that is rounded to a type."""
@@ -114,6 +125,7 @@ class Rounded:
     type: WeightType
     codes: Tensor  # each weight's index in the type's levels, or what its codec has encoded
     scales: Scales
+    remainder: Remainder | None = None
 
     @staticmethod
     def encoded(kind: WeightType, stored: Tensor) -> "Rounded":
@@ -121,11 +133,15 @@ class Rounded:
 
     def packed(self) -> list[Tensor]:
         """Return it compactly and on the CPU, for a type whose scales are exact in float16."""
-        return [self.codes.cpu(), *(each.half().cpu() for each in self.scales)]
+        rest = (
+            [self.remainder.rows.cpu(), *self.remainder.matrix.packed()] if self.remainder else []
+        )
+        return [self.codes.cpu(), *(each.half().cpu() for each in self.scales), *rest]
 
     @staticmethod
     def unpacked(kind: WeightType, packed: list[Tensor]) -> "Rounded":
-        return Rounded(kind, packed[0], Scales(*(each.float() for each in packed[1:])))
+        rest = Remainder(packed[5], Rounded.unpacked(kind, packed[6:])) if packed[5:] else None
+        return Rounded(kind, packed[0], Scales(*(each.float() for each in packed[1:5])), rest)
 
     def values(self) -> Tensor:
         if self.type.codec:
@@ -134,9 +150,13 @@ class Rounded:
         table = torch.tensor(self.type.levels, dtype=torch.float32, device=codes.device)
         levels = table.index_select(0, codes.flatten().int()).view(codes.shape)
         step, offset = (each[..., None] for each in self.scales.by_block())
-        return levels.mul_(step).add_(offset).flatten(-2)[..., : self.codes.shape[-1]]
+        values = levels.mul_(step).add_(offset).flatten(-2)[..., : self.codes.shape[-1]]
+        if self.remainder:
+            values[self.remainder.rows] += self.remainder.matrix.values()
+        return values
 
     def rows(self, index: Tensor | slice) -> "Rounded":
+        """Any remainder is left out."""
         return Rounded(self.type, self.codes[index], Scales(*(x[index] for x in self.scales)))
 
     @staticmethod

@@ -24,11 +24,11 @@ class Link(NamedTuple):
 
     source: str
     readers: Sequence[str]
-    index: Tensor  # for each of the readers' columns, the source's output that it takes
+    places: Tensor  # for each of the readers' columns, the source's output that it takes
     scales: Tensor  # by which those outputs are divided
 
     def column_scales(self) -> Tensor:
-        return self.scales[self.index]
+        return self.scales[self.places]
 
 
 class Weighed(NamedTuple):
@@ -80,7 +80,7 @@ def find_links(stack: Stack, number: int) -> list[Link]:
         own = torch.arange(len(ratios)).to(ratios) + count
         index = (ratios.where(ratios.isfinite(), own).round() - count).clamp(0, count - 1).long()
         readers = [name for name, leader in shape.inputs.items() if leader == first]
-        link = link._replace(readers=readers, index=index.cpu())
+        link = link._replace(readers=readers, places=index.cpu())
         if _is_close(after[first], before[first] * factors[index]):
             rescale(changed := throwaway(block), link)
             if _is_close(watched(changed)[0], expected):
@@ -118,7 +118,7 @@ def balanced(block: nn.Module, link: Link, readers: Sequence[Weighed]) -> Link:
 
     def pooled(own: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
         total = torch.stack([x * y.mean() for x, y in zip(own, others, strict=True)]).sum(0).cpu()
-        total = torch.zeros(len(link.scales)).index_add_(0, link.index, total)
+        total = torch.zeros(len(link.scales)).index_add_(0, link.places, total)
         total = total / total.median().clamp_min(1e-30)
         return total + 1  # An input that these texts hardly use may matter in others.
 

@@ -31,6 +31,7 @@ class Sensitivity:
 
     losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by weight and type
     table_grams: dict[str, Tensor] = field(default_factory=dict)  # by which rows' errors count
+    table_uses: dict[str, Tensor] = field(default_factory=dict)  # each row's share of its errors
     # By weight: how much its errors count at each row of its inputs, and each passage's rows.
     row_weights: dict[str, tuple[Tensor, list[int]]] = field(default_factory=dict)
     links: dict[int, list[tuple]] = field(default_factory=dict)  # by block, the fields of each
@@ -187,13 +188,23 @@ class _Backward:
         grams[table] = grams.get(table, 0) + by_lookup
         for key, module in {table: stack.table, output: stack.head}.items():
             matrix = matrix_of(module)
-            uses = torch.bincount(ids.clamp(max=len(matrix) - 1), minlength=len(matrix)).to(matrix)
+            found.table_uses[key] = uses = self._row_uses(ids, len(matrix))
             with exact_products():
                 factor = factored(grams[key], damping_for(width, len(ids)))
-                losses = type_losses(matrix, uses / len(ids), factor, self.types, _SAMPLED_TOKENS)
+                losses = type_losses(matrix, uses.to(matrix), factor, self.types, _SAMPLED_TOKENS)
+            for kind in (x for x in self.types if x.name in losses):
+                losses[kind.name] *= 1 - float(uses.topk(kind.remainder_rows(len(uses)))[0].sum())
             found.losses[key] = losses
         found.losses[output] = head.with_rounded_inputs(found.losses[output], len(ids))
         found.table_grams = {key: each.cpu() for key, each in grams.items()}
+
+    def _row_uses(self, ids: Tensor, rows: int) -> Tensor:
+        """A token counts when it is read, and when it is expected."""
+        expected = self.found.probabilities
+        assert expected is not None
+        uses = expected + torch.bincount(ids, minlength=len(expected))[: len(expected)] / len(ids)
+        places = getattr(self.stack.head, "column_of_token", torch.arange(len(uses)))
+        return torch.bincount(places.cpu(), uses / 2, minlength=rows)[:rows]
 
     def _place(self, number: int, passage: int) -> int:
         return number * len(self.passages) + passage

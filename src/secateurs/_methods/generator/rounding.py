@@ -7,7 +7,7 @@ at a token counts by the gradient at its output there.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from secateurs._fit.precision import rounded_products
 from secateurs._fit.repair.refit import is_for_validation
 from secateurs._fit.repair.ridge import Fold, best_fit
 from secateurs._fit.rounding import Compensation, compensation, held_out_damping, with_compensation
-from secateurs._fit.weight_types import Rounded, Scales, WeightType, to_nearest
+from secateurs._fit.weight_types import Remainder, Rounded, Scales, WeightType, to_nearest
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._methods.generator.decisions import DecoderEdit
 from secateurs._process_group import ProcessGroup
@@ -79,8 +79,10 @@ class Rounder:
         }
         layers = {key: module for module, key in stack.keys.items()}
         self.progress.say("Rounding the token table")
+        kept = torch.tensor(edit.tokens.ids) if edit.tokens else None
         for key in edit.types.keys() - inside:
-            weights.add(key, self._outside_the_blocks(key, matrix_of(layers[key]), edit.types[key]))
+            matrix = matrix_of(layers[key])
+            weights.add(key, self._outside_the_blocks(key, matrix, edit.types[key], kept))
         streams = _Streams(Spool(), Spool(), Spool())
         with (
             closing(streams.contexts),
@@ -92,22 +94,31 @@ class Rounder:
             for number in self.progress.over(range(len(stack.blocks)), "Rounding the blocks"):
                 with stack.loaded(stack.blocks[number]):
                     self._block(number, edit, streams, weights)
-        if edit.tokens is not None:
+        if kept is not None:
             for key in {stack.keys[stack.table], stack.keys[stack.head]} & edit.types.keys():
                 whole = weights(key)
                 assert whole is not None
-                weights.add(key, whole.rows(torch.tensor(edit.tokens.ids)))
+                if rest := whole.remainder:
+                    rest = rest._replace(rows=torch.searchsorted(kept, rest.rows))
+                weights.add(key, replace(whole.rows(kept), remainder=rest))
         return weights
 
-    def _outside_the_blocks(self, key: str, matrix: Tensor, kind: WeightType) -> Rounded:
-        if (
-            gram := self.sensitivity.table_grams.get(key)
-        ) is None:  # An encoder's are not measured.
+    def _outside_the_blocks(
+        self, key: str, matrix: Tensor, kind: WeightType, kept: Tensor | None
+    ) -> Rounded:
+        """`kept` are the rows that a cut vocabulary keeps."""
+        if key not in self.sensitivity.table_grams:  # An encoder's are not measured.
             return to_nearest(matrix, kind, matrix.new_ones(matrix.shape[1]))
-        how = compensation(gram.to(matrix), kind.tile, 0.1)
+        how = compensation(self.sensitivity.table_grams[key].to(matrix), kind.tile, 0.1)
         parts = [with_compensation(rows, kind, how) for rows in matrix.split(_TABLE_ROWS_AT_ONCE)]
         scales = Scales(*map(torch.cat, zip(*(each.scales for each in parts), strict=True)))
-        return Rounded(kind, torch.cat([each.codes for each in parts]), scales)
+        table = Rounded(kind, torch.cat([each.codes for each in parts]), scales)
+        kept = torch.arange(len(matrix)) if kept is None else kept
+        if not (count := kind.remainder_rows(len(kept))):
+            return table
+        rows = kept[self.sensitivity.table_uses[key][kept].topk(count).indices].sort().values
+        left = with_compensation(matrix[rows] - table.rows(rows).values(), kind, how)
+        return replace(table, remainder=Remainder(rows, left))
 
     def _enter(self, streams: _Streams, table: Rounded | None) -> None:
         weight = self.stack.table.weight

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
 from torch import nn
 
 from secateurs._audit.generation import score_tokens
@@ -12,7 +13,7 @@ from secateurs._data.models import count_parameters
 from secateurs._fit.decoder.experts import stacked_experts
 from secateurs._fit.decoder.sensitivity import Sensitivity
 from secateurs._fit.decoder.stack import Stack
-from secateurs._fit.weight_types import Rounded, WeightType
+from secateurs._fit.weight_types import Remainder, Rounded, WeightType
 from secateurs._graph.surgery.plan import Plan
 from secateurs._methods.generator.cutting import cut_model, with_vectors
 from secateurs._methods.generator.decisions import Allowed, Decisions, DecoderEdit, per_token_keys
@@ -137,7 +138,14 @@ class GeneratorSpace:
 
         def blank(key: str) -> Rounded | None:
             kind, (rows, columns) = edit.types.get(key), shapes[key]
-            return Rounded.blank(kind, rows, columns, seeds[key]) if kind else None
+            if kind is None:
+                return None
+            matrix = Rounded.blank(kind, rows, columns, seeds[key])
+            if key in self._predicted[0].table_uses and (count := kind.remainder_rows(rows)):
+                return replace(
+                    matrix, remainder=Remainder(torch.arange(count), matrix.rows(slice(count)))
+                )
+            return matrix
 
         return self._written(model, edit, blank)
 

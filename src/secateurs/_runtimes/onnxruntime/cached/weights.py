@@ -18,8 +18,9 @@ from secateurs._runtimes.onnxruntime.quantize.editing import GraphWriter, replac
 
 DATA_FILE = "model.onnx.data"
 FLOAT = WeightType("float32", 32)
+# A few of a table's rows cause most of its loss, so in 4 bits those get 4 more.
 TYPES = tuple(
-    replace(block_type(bits, block), rounds_inputs=True)
+    replace(block_type(bits, block), rounds_inputs=True, remainder_share=(bits == 4) / 16)
     for bits in (4, 8)
     for block in (128, 64, 32)
 )
@@ -40,7 +41,7 @@ class DataFile:
         for node in [each for each in graph if each.domain == DOMAIN]:
             key, x = weight_of(node), node.inputs[0]
             kind, arrays = self._initializers(graph, key, key in tables)
-            stored = StoredMatrix(write, arrays, kind, *matrix_of(self._layers[key]).shape)
+            stored = StoredMatrix(write, arrays[:3], kind, *matrix_of(self._layers[key]).shape)
             if node.op_type == LOOKUP:
                 y = write("Gather", arrays[0], x) if kind is FLOAT else stored.look_up(x)
             elif kind is FLOAT:  # The runtime transposes a table once, as it opens the file.
@@ -49,6 +50,12 @@ class DataFile:
                 )
             else:
                 y = stored.multiply(x, rounds_inputs=True)
+            if arrays[3:]:
+                rest = replace(stored, arrays=arrays[4:], rows=kind.remainder_rows(stored.rows))
+                if node.op_type == LOOKUP:
+                    y = write("Add", y, _looked_up(rest, arrays[3], stored.rows, x))
+                else:
+                    y = _added_at(write, y, arrays[3], rest.multiply(x, rounds_inputs=True))
             replace_value(node.outputs[0], y)
         return tidy(model)
 
@@ -58,6 +65,8 @@ class DataFile:
         if key not in self._stored:
             rounded, matrix = self._weights(key), matrix_of(self._layers[key])
             arrays = stored_arrays(rounded) if rounded else [_floats(matrix, is_table)]
+            if rest := rounded and rounded.remainder:
+                arrays += [rest.rows.int().numpy(), *stored_arrays(rest.matrix)]
             tensors = [self._written(f"{key}.{n}", each) for n, each in enumerate(arrays)]
             self._stored[key] = rounded.type if rounded else FLOAT, tensors
         kind, tensors = self._stored[key]
@@ -71,6 +80,21 @@ class DataFile:
         self._stream.write(array.data)
         shape = ir.Shape(array.shape)
         return ir.ExternalTensor(DATA_FILE, place, array.nbytes, kind, shape=shape, name=name)
+
+
+def _looked_up(remainder: StoredMatrix, rows: ir.Value, tokens: int, ids: ir.Value) -> ir.Value:
+    """Return the remainder of each token's row, or zeros. `rows` are those that have one."""
+    write = remainder.write
+    counted = write("Range", *np.array([0, remainder.rows, 1], np.int64))
+    by_token = write("ScatterElements", write("Expand", [-1], [tokens]), rows, counted)
+    places = write("Gather", by_token, ids)
+    has_one = write("Unsqueeze", write("GreaterOrEqual", places, np.int64(0)), [-1])
+    return write("Where", has_one, remainder.look_up(places), np.float32(0))
+
+
+def _added_at(write: GraphWriter, logits: ir.Value, places: ir.Value, more: ir.Value) -> ir.Value:
+    places = write("Expand", places, write("Shape", more))
+    return write("ScatterElements", logits, places, more, axis=-1, reduction="add")
 
 
 def weight_of(node: ir.Node) -> str:

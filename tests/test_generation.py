@@ -468,3 +468,17 @@ def test_a_remainder_lowers_the_error_of_a_4_bit_table(methods, monkeypatch, tmp
     ours = error_of_the_smallest()
     monkeypatch.setattr(WeightType, "remainder_rows", lambda *_: 0)
     assert ours < 0.8 * error_of_the_smallest()
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
+def test_a_large_models_passes_in_bfloat16_hardly_change_its_result(kind, monkeypatch):
+    def divergence_of_the_smallest():
+        with pytest.raises(sec.BudgetError) as caught:
+            shrink(lm.decoder(kind), methods=["int4"], size_mb=0.01)
+        return divergence_of(caught.value.best)
+
+    exact = divergence_of_the_smallest()
+    monkeypatch.setattr("secateurs._fit.decoder.stack.is_large_generator", lambda _: True)
+    monkeypatch.setattr("secateurs._fit.decoder.stack.has_bfloat16", lambda _: True)
+    rounded = divergence_of_the_smallest()
+    assert rounded != exact and rounded == pytest.approx(exact, rel=0.2)

@@ -4,8 +4,8 @@ GPTQ (Frantar et al., 2023) rounds column by column, and lets the remaining colu
 error. It needs the Gram matrix of the layer's inputs. SQuant (Guo et al., 2022) needs no data.
 """
 
-import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -63,22 +63,28 @@ def held_out_damping(fitted: Tensor, held_out: Tensor) -> float:
 
     Rounding errors are taken as noise, which the compensation then passes on.
     """
+    best = len(_DAMPINGS) // 2
+    if not held_out.any():
+        return _DAMPINGS[best]
     scales, order = column_scales(fitted.diagonal()).sort()
     fitted, held_out = (
-        x[order[:, None], order] / scales / scales[:, None] for x in (fitted, held_out)
+        x[order[:, None], order].div_(scales).div_(scales[:, None]) for x in (fitted, held_out)
     )
     noise = torch.randn(_PROBES, len(scales), generator=torch.Generator().manual_seed(0))
     noise = noise.to(scales) * scales
-    best, least = _DAMPINGS[len(_DAMPINGS) // 2], math.inf
-    for damping in _DAMPINGS if held_out.any() else ():
-        lower = damped_cholesky(fitted, damping)
+
+    @cache
+    def loss(place: int) -> float:
+        lower = damped_cholesky(fitted, _DAMPINGS[place])
         errors = torch.linalg.solve_triangular(
             lower, noise * lower.diagonal(), upper=False, left=False
         )
-        if not (loss := float((errors @ held_out * errors).sum())) < least:
-            break
-        best, least = damping, loss
-    return best
+        return float((errors @ held_out * errors).sum())
+
+    for step in (1, -1):  # The loss has one minimum, and each try costs a factorization.
+        while 0 <= best + step < len(_DAMPINGS) and loss(best + step) < loss(best):
+            best += step
+    return _DAMPINGS[best]
 
 
 @exact_products()

@@ -100,11 +100,12 @@ def measure_sensitivity(
             hidden.append(first)
             contexts.append(context)
         for number, block in enumerate(progress.over(stack.blocks, "Running the blocks")):
-            with stack.loaded(block):
+            with stack.loaded(block), stack.quickly(block):
                 for n, context in enumerate(contexts):
                     hidden.append(context.run(number, block, hidden[number * len(passages) + n]))
         backward = _Backward(stack, passages, types, contexts, hidden, gradients)
-        head, numbers = backward.from_the_logits(), range(len(stack.blocks))[::-1]
+        with stack.quickly(stack.head):
+            head, numbers = backward.from_the_logits(), range(len(stack.blocks))[::-1]
         for number in progress.over(numbers, "Measuring each block's sensitivity"):
             with stack.loaded(stack.blocks[number]):
                 backward.through_block(number, sampled, width_step)
@@ -151,22 +152,24 @@ class _Backward:
         sizes = {name: matrix_of(x).norm(dim=1).square() for name, x in layers.items()}
         weights, removals = {name: dict[int, Tensor]() for name in layers}, dict[int, float]()
 
-        def passed(n: int) -> Iterator[tuple[str, Tensor, Tensor]]:
-            seen, removals[n] = self._through(number, n, layers)
-            for name, (inputs, gradient) in seen.items():
-                weights[name][n] = (gradient.square() @ sizes[name]).flatten().cpu()
-                yield name, inputs, gradient
+        def passed(passages: range) -> Iterator[tuple[int, str, Tensor, Tensor]]:
+            with stack.quickly(block):
+                for n in passages:
+                    seen, removals[n] = self._through(number, n, layers)
+                    for name, (inputs, gradient) in seen.items():
+                        weights[name][n] = (gradient.square() @ sizes[name]).flatten().cpu()
+                        yield n, name, inputs, gradient
 
-        for name, inputs, gradient in (each for n in range(sampled) for each in passed(n)):
+        for _, name, inputs, gradient in passed(range(sampled)):
             moments[name].add(inputs, gradient)
         losses, scales = self._predicted(number, moments, sampled, width_step)
         # Inputs are rounded once they are equalized, so that is measured on the last passages.
         first, rounds = count - sampled, any(x.input_type for x in self.types)
-        for n in range(min(first, sampled) if rounds else sampled, count):
-            for name, inputs, gradient in passed(n):
-                if rounds and n >= first and gradient.numel():
-                    at_the_inputs = gradient @ matrix_of(layers[name]) * scales[name]
-                    moments[name].add_rounding(inputs / scales[name], at_the_inputs)
+        rest = range(min(first, sampled) if rounds else sampled, count)
+        for n, name, inputs, gradient in passed(rest):
+            if rounds and n >= first and gradient.numel():
+                at_the_inputs = gradient @ matrix_of(layers[name]) * scales[name]
+                moments[name].add_rounding(inputs / scales[name], at_the_inputs)
         for name, own in weights.items():
             key, tokens = stack.key(number, name), token_count(self.passages[first:])
             found.losses[key] = moments[name].with_rounded_inputs(losses[name], tokens)

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from secateurs._data.decoders import (
@@ -21,9 +22,10 @@ from secateurs._data.decoders import (
     token_table,
     weight_keys,
 )
-from secateurs._data.devices import on_device
-from secateurs._data.models import throwaway
+from secateurs._data.devices import has_bfloat16, on_device
+from secateurs._data.models import count_parameters, throwaway
 from secateurs._fit.decoder.experts import unstack
+from secateurs._fit.precision import is_large_generator
 from secateurs._graph.surgery.apply import apply_cut
 from secateurs._graph.surgery.plan import Cut
 
@@ -61,6 +63,7 @@ class Stack:
         model = throwaway(model).eval().requires_grad_(False)
         self.model: Any = model
         self.device = device
+        self._is_large = is_large_generator(count_parameters(model))
         self.paths, self.blocks = map(list, zip(*blocks_of(self.model).items(), strict=True))
         experts = unstack(model) if unstacks else set()
         self.keys = weight_keys(model)
@@ -74,21 +77,39 @@ class Stack:
     def loaded(self, block: nn.Module) -> AbstractContextManager[None]:
         return in_float32(block, self.device)
 
+    @contextmanager
+    def quickly(self, module: nn.Module) -> Iterator[None]:
+        """Let a large model's linear layers multiply in bfloat16, where that is twice as fast.
+
+        All else stays in float32. The layers' weights must not change meanwhile.
+        """
+        gains = self._is_large and has_bfloat16(self.device)
+        with ExitStack() as stack:
+            for layer in linear_layers(module).values() if gains else ():
+                layer.forward = partial(_in_bfloat16, matrix_of(layer).bfloat16(), layer.bias)
+                stack.callback(delattr, layer, "forward")
+            yield
+
     def key(self, number: int, name: str) -> str:
         return self.keys[self.blocks[number].get_submodule(name)]
 
     def enter(self, passage: Passage) -> tuple[Tensor, Context]:
-        """Return the first block's input. Only that block runs, for what it hands to the others."""
+        """Return the first block's input. That block runs only if it hands more to the others."""
         inputs, seen, outputs = self._inputs(passage), list[Arguments](), list[Any]()
+        is_skipped = passage is not self._example and not self.tuple_length
 
         def record(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             seen.append((args, kwargs))
-            outputs.extend([] if outputs else [forward(*args, **kwargs)])
+            if not outputs and is_skipped:
+                outputs.append(args[0])
+            elif not outputs:
+                with self.loaded(self.blocks[0]):
+                    outputs.append(forward(*args, **kwargs))
             if len(seen) == len(self.blocks):
                 raise _Enough
             return outputs[0]
 
-        with self.loaded(self.blocks[0]), self._wrapped(record), suppress(_Enough):
+        with self._wrapped(record), suppress(_Enough):
             self.model(**inputs)
         extra = None if isinstance(outputs[0], Tensor) else len(outputs[0]) - 1
         return seen[0][0][0], Context(inputs, [(args[1:], kwargs) for args, kwargs in seen], extra)
@@ -155,6 +176,11 @@ class Stack:
 
 class _Enough(Exception):
     """Ends a forward pass early."""
+
+
+def _in_bfloat16(matrix: Tensor, bias: Any, inputs: Tensor) -> Tensor:
+    outputs = F.linear(inputs.bfloat16(), matrix).to(inputs.dtype)
+    return outputs if bias is None else outputs + bias
 
 
 def linear_layers(block: nn.Module) -> dict[str, nn.Module]:

@@ -27,6 +27,7 @@ from secateurs._fit.repair.ridge import Fold, best_fit
 from secateurs._fit.rounding import Compensation, compensation, held_out_damping, with_compensation
 from secateurs._fit.weight_types import Remainder, Rounded, Scales, WeightType, to_nearest
 from secateurs._graph.surgery.apply import apply_cut
+from secateurs._graph.surgery.token_tables import KeptVocabulary
 from secateurs._methods.generator.decisions import DecoderEdit
 from secateurs._process_group import ProcessGroup
 from secateurs._progress import Progress
@@ -79,10 +80,9 @@ class Rounder:
         }
         layers = {key: module for module, key in stack.keys.items()}
         self.progress.say("Rounding the token table")
-        kept = torch.tensor(edit.tokens.ids) if edit.tokens else None
         for key in edit.types.keys() - inside:
             matrix = matrix_of(layers[key])
-            weights.add(key, self._outside_the_blocks(key, matrix, edit.types[key], kept))
+            weights.add(key, self._outside_the_blocks(key, matrix, edit.types[key], edit.tokens))
         streams = _Streams(Spool(), Spool(), Spool())
         with (
             closing(streams.contexts),
@@ -94,7 +94,8 @@ class Rounder:
             for number in self.progress.over(range(len(stack.blocks)), "Rounding the blocks"):
                 with stack.loaded(stack.blocks[number]):
                     self._block(number, edit, streams, weights)
-        if kept is not None:
+        if edit.tokens:
+            kept = torch.tensor(edit.tokens.ids)
             for key in {stack.keys[stack.table], stack.keys[stack.head]} & edit.types.keys():
                 whole = weights(key)
                 assert whole is not None
@@ -104,19 +105,20 @@ class Rounder:
         return weights
 
     def _outside_the_blocks(
-        self, key: str, matrix: Tensor, kind: WeightType, kept: Tensor | None
+        self, key: str, matrix: Tensor, kind: WeightType, tokens: KeptVocabulary | None
     ) -> Rounded:
-        """`kept` are the rows that a cut vocabulary keeps."""
         if key not in self.sensitivity.table_grams:  # An encoder's are not measured.
             return to_nearest(matrix, kind, matrix.new_ones(matrix.shape[1]))
         how = compensation(self.sensitivity.table_grams[key].to(matrix), kind.tile, 0.1)
         parts = [with_compensation(rows, kind, how) for rows in matrix.split(_TABLE_ROWS_AT_ONCE)]
         scales = Scales(*map(torch.cat, zip(*(each.scales for each in parts), strict=True)))
         table = Rounded(kind, torch.cat([each.codes for each in parts]), scales)
-        kept = torch.arange(len(matrix)) if kept is None else kept
+        kept, uses = torch.arange(len(matrix)), self.sensitivity.table_uses[key]
+        if tokens:  # A kept row is also read in place of dropped ones.
+            kept, uses = torch.tensor(tokens.ids), torch.bincount(tokens.rows(len(uses)), uses)
         if not (count := kind.remainder_rows(len(kept))):
             return table
-        rows = kept[self.sensitivity.table_uses[key][kept].topk(count).indices].sort().values
+        rows = kept[uses.topk(count).indices].sort().values
         left = with_compensation(matrix[rows] - table.rows(rows).values(), kind, how)
         return replace(table, remainder=Remainder(rows, left))
 
@@ -140,7 +142,7 @@ class Rounder:
     ) -> None:
         original, shape = self.stack.blocks[number], self.stack.shapes[number]
         if number in edit.removed:
-            _advance(streams.original, streams.contexts, number, original)
+            self._advance(streams.original, streams.contexts, number, original)
             return
         block, keys = (
             throwaway(original),
@@ -176,8 +178,15 @@ class Rounder:
             if name not in types:
                 _set_matrix(block, name, refitted.float())
         if not was_computed:
-            _advance(streams.original, streams.contexts, number, original)
-            _advance(streams.rounded, streams.contexts, number, block)
+            self._advance(streams.original, streams.contexts, number, original)
+            self._advance(streams.rounded, streams.contexts, number, block)
+
+    def _advance(
+        self, states: Spool[Tensor], contexts: Spool[Context], number: int, block: nn.Module
+    ) -> None:
+        with self.stack.quickly(block):
+            for n, context in enumerate(contexts):
+                states[n] = context.run(number, block, states[n])
 
     def _links(self, number: int, types: Mapping[str, WeightType]) -> Iterator[Link]:
         """A matrix that stays in float is written as it is, so it cannot be scaled."""
@@ -210,7 +219,7 @@ class Rounder:
             rounded |= {shape.last: last} if last else {}
             refitted = {shape.last: matrix.cpu()} if is_narrowed else {}
         else:
-            _advance(streams.rounded, streams.contexts, number, block)
+            self._advance(streams.rounded, streams.contexts, number, block)
         return {"rounded": {name: x.packed() for name, x in rounded.items()}, "refitted": refitted}
 
     def _grams(
@@ -231,7 +240,7 @@ class Rounder:
                 fold.add(rows[own][None])
 
         with watching({name: block.get_submodule(name) for name in grams}, add):
-            _advance(streams.original, streams.contexts, number, block)
+            self._advance(streams.original, streams.contexts, number, block)
         self.group.average([x for folds in grams.values() for each in folds for x in each.strips()])
         return grams
 
@@ -255,7 +264,7 @@ class Rounder:
         folds = [Fold(Gram(may_keep_rows=False)) for _ in range(2)]
         with closing(Spool[Tensor]()) as inputs:
             with watching({name: layer}, lambda _, x, __: inputs.append(x)):
-                _advance(streams.rounded, streams.contexts, number, block)
+                self._advance(streams.rounded, streams.contexts, number, block)
             for n, weight in enumerate(self._row_weights(number, name)):
                 x, errors = inputs[n], streams.original[n] - streams.rounded[n]
                 is_held_out = self._is_held_out(n, len(weight))
@@ -280,13 +289,6 @@ class Rounder:
 def _compensation(fitted: Tensor, held_out: Tensor, kind: WeightType) -> Compensation:
     damping = held_out_damping(fitted, held_out)
     return compensation(fitted.add_(held_out), kind.tile, damping)
-
-
-def _advance(
-    states: Spool[Tensor], contexts: Spool[Context], number: int, block: nn.Module
-) -> None:
-    for n, context in enumerate(contexts):
-        states[n] = context.run(number, block, states[n])
 
 
 def _set_matrix(block: nn.Module, name: str, matrix: Tensor) -> None:
